@@ -1,0 +1,29 @@
+"""Errors for a user's mistake. Each names its cause and carries a remedy."""
+
+
+class ShoalError(Exception):
+    """Base of every error that bad input can cause. `hint` says what to do about it."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+
+
+class ModelError(ShoalError):
+    """The model cannot be found, read or run."""
+
+
+class InputError(ShoalError, ValueError):
+    """A feed or an argument does not fit the model."""
+
+
+class DataError(ShoalError):
+    """A data file, tokenizer or log cannot be read, or an output cannot be written."""
+
+
+class UnsupportedError(ShoalError):
+    """The request is valid, but shoal cannot do it."""

@@ -1,0 +1,26 @@
+"""What a model takes and returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_SAME_IN_NUMPY = {"bool", "float16"} | {f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)}
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """A model's input or output, spelled as ONNX Runtime spells it."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+def numpy_dtype(arg: NodeArg) -> np.dtype[Any] | None:
+    """The dtype of a tensor that NumPy can hold; None for sequences, maps and narrow types."""
+    element = arg.type.removeprefix("tensor(").removesuffix(")")
+    if element in _NUMPY_NAMES or element in _SAME_IN_NUMPY:
+        return np.dtype(_NUMPY_NAMES.get(element, element))
+    return None
