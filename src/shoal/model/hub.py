@@ -1,0 +1,207 @@
+"""Finds a model, and the files that go with it, on disk or on the Hugging Face Hub.
+
+Importing huggingface_hub's downloader takes longer than a small job, so its cache, whose
+layout is documented and stable, is read directly. The library is used only on a miss.
+"""
+
+import os
+import posixpath
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from shoal.errors import ModelError
+
+# One slash is accepted too, because `Path` collapses the two.
+_SCHEME = re.compile(r"hf://?")
+_ADDRESS = re.compile(
+    r"(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?/(?P<path>.*[^/])"
+)
+_FORM = "hf://OWNER/REPO/PATH or hf://OWNER/REPO@REVISION/PATH"
+_CONNECT_SECONDS = 5
+_ANSWER_SECONDS = 30
+
+
+def locate(model: str | os.PathLike[str]) -> Path:
+    """The model's file on this machine, downloaded if need be.
+
+    Symbolic links are left as they are: the Hub's cache keeps neighbours beside the link.
+    """
+    name = os.fspath(model)
+    if remote := _parse(name):
+        return _require(remote)
+    path = Path(name)
+    if os.path.isdir(path):
+        inside = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
+        example = f", such as {inside[0]}" if inside else ""
+        raise ModelError(f"model {name!r} is a folder", hint=f"name an .onnx file{example}")
+    if not os.path.exists(path):
+        raise ModelError(
+            f"model {name!r} does not exist",
+            hint=f"give the path of an .onnx file, or a model on the Hub as {_FORM}",
+        )
+    return path
+
+
+def find_beside(model: str | os.PathLike[str], filename: str) -> Path | None:
+    """The nearest file of this name in the model's folder or above it.
+
+    On disk the search ends at the folder's parent; on the Hub, at the repository's root.
+    """
+    remote = _parse(os.fspath(model))
+    if remote is None:
+        folder = Path(os.path.abspath(model)).parent
+        nearby = (folder / filename, folder.parent / filename)
+        return next(filter(os.path.isfile, nearby), None)
+    for parent in PurePosixPath(remote.path).parents:
+        candidate = remote.neighbour(str(parent / filename))
+        # An onnx/ folder holds an export of the model above it, so that one's copy will do.
+        if parent.name == "onnx" and not candidate.cached():
+            above = remote.neighbour(str(parent.parent / filename)).cached()
+            if above:
+                return above
+        if found := _fetch(candidate):
+            return found
+    return None
+
+
+def fetch_relative(model: str | os.PathLike[str], relative: str) -> Path:
+    """A file that the model names, such as its external weights, downloaded if need be."""
+    name = os.fspath(model)
+    if not _stays_inside(relative):
+        raise ModelError(
+            f"model {name!r} refers to {relative!r}, which is outside its folder",
+            hint="export the model again with its external data beside it",
+        )
+    if remote := _parse(name):
+        path = posixpath.normpath(posixpath.join(posixpath.dirname(remote.path), relative))
+        return _require(remote.neighbour(path))
+    local = Path(name).parent / relative
+    if not os.path.isfile(local):
+        raise ModelError(
+            f"model {name!r} needs {str(local)!r}, which does not exist",
+            hint="copy the model's external data files along with it",
+        )
+    return local
+
+
+@dataclass(frozen=True)
+class _HubFile:
+    repo: str
+    revision: str
+    path: str
+
+    def __str__(self) -> str:
+        revision = "" if self.revision == "main" else f"@{self.revision}"
+        return f"hf://{self.repo}{revision}/{self.path}"
+
+    def neighbour(self, path: str) -> "_HubFile":
+        """Another file of the same commit, even if the branch has moved since."""
+        return replace(self, revision=self._commit(), path=path)
+
+    def cached(self) -> Path | None:
+        path = self._folder() / "snapshots" / self._commit() / self.path
+        return path if os.path.isfile(path) else None
+
+    def known_absent(self) -> bool:
+        return os.path.isfile(self._folder() / ".no_exist" / self._commit() / self.path)
+
+    def _folder(self) -> Path:
+        return _cache_root() / f"models--{self.repo.replace('/', '--')}"
+
+    def _commit(self) -> str:
+        try:
+            return (self._folder() / "refs" / self.revision).read_text().strip() or self.revision
+        except (OSError, ValueError):
+            return self.revision
+
+
+def _parse(name: str) -> _HubFile | None:
+    scheme = _SCHEME.match(name)
+    if scheme is None:
+        return None
+    if address := _ADDRESS.fullmatch(name, scheme.end()):
+        file = _HubFile(address["repo"], unquote(address["revision"] or "main"), address["path"])
+        if _stays_inside(file.path) and _stays_inside(file.revision):
+            return file
+    raise ModelError(f"{name!r} does not name a file on the Hub", hint=f"write it as {_FORM}")
+
+
+def _stays_inside(relative: str) -> bool:
+    parts = relative.replace("\\", "/").split("/")
+    return parts[0] != "" and ".." not in parts and not os.path.isabs(relative)
+
+
+def _cache_root() -> Path:
+    env = os.environ
+    home = env.get("HF_HOME", os.path.join(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+    root = env.get("HF_HUB_CACHE", env.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub")))
+    return Path(os.path.expandvars(os.path.expanduser(root)))
+
+
+def _require(file: _HubFile) -> Path:
+    if found := _fetch(file):
+        return found
+    raise ModelError(
+        f"{file.repo} has no file {file.path!r}",
+        hint="check the path in the repository's file list (ONNX files are often under onnx/); "
+        f"if the file is new, fetch it with `hf download {file.repo} {file.path}`",
+    )
+
+
+def _fetch(file: _HubFile) -> Path | None:
+    """The file on this machine, or None if the repository does not have it."""
+    return file.cached() or (None if file.known_absent() else _download(file))
+
+
+def _download(file: _HubFile) -> Path | None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import constants, errors, file_download
+
+    # The downloader retries a dead server for minutes, so ask once, briefly, beforehand.
+    patience: Any = (_CONNECT_SECONDS, min(constants.HF_HUB_ETAG_TIMEOUT, _ANSWER_SECONDS))
+    try:
+        url = file_download.hf_hub_url(file.repo, file.path, revision=file.revision)
+        # A missing file goes on to the downloader, which records its absence in the cache.
+        with suppress(errors.EntryNotFoundError):
+            file_download.get_hf_file_metadata(url, timeout=patience)
+        path = file_download.hf_hub_download(
+            file.repo, file.path, revision=file.revision, cache_dir=_cache_root()
+        )
+    except errors.LocalEntryNotFoundError as error:
+        raise _explain(file, error) from error
+    except errors.EntryNotFoundError:
+        return None
+    except Exception as error:  # The HTTP client, and so its errors, varies with the version.
+        raise _explain(file, error) from error
+    return Path(path)
+
+
+def _explain(file: _HubFile, error: Exception) -> ModelError:
+    from huggingface_hub import errors
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return ModelError(
+            f"{file} is not in the Hugging Face cache, and offline mode is on",
+            hint="unset HF_HUB_OFFLINE to download it, or give the path of a local file",
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return ModelError(
+            f"{file.repo} has no revision {file.revision!r}",
+            hint="name a branch, tag or commit after the @, or leave it out",
+        )
+    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        return ModelError(
+            f"{file} does not exist on the Hub, or you have no access to it",
+            hint="check the spelling; for a private or gated model, run `hf auth login`",
+        )
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return ModelError(
+        f"cannot download {file}: {reason}",
+        hint=f"check the network, HF_ENDPOINT and the free space in {_cache_root()}, "
+        "or give the path of a local file",
+    )

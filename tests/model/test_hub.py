@@ -1,0 +1,179 @@
+import hashlib
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from shoal.errors import ModelError
+from shoal.model.hub import fetch_relative, find_beside, locate
+
+COMMIT = "c0ffee" + "0" * 34
+MODEL = "hf://acme/tiny/onnx/model.onnx"
+FILES = {
+    "onnx/model.onnx": b"graph",
+    "onnx/model.onnx_data": b"weights",
+    "tokenizer.json": b"root tokenizer",
+    "french/model.onnx": b"french graph",
+    "french/tokenizer.json": b"french tokenizer",
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves FILES as the repository acme/tiny."""
+
+    def do_HEAD(self):
+        self.server.requests.append(self.path)
+        _, owner, repo, _, revision, path = self.path.split("/", 5)
+        body = FILES.get(path, b"")
+        problem = None
+        if (owner, repo) != ("acme", "tiny"):
+            problem = "RepoNotFound"
+        elif revision not in ("main", "v1", COMMIT):
+            problem = "RevisionNotFound"
+        elif path not in FILES:
+            problem = "EntryNotFound"
+        self.send_response(404 if problem else 200)
+        if problem:
+            self.send_header("X-Error-Code", problem)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD
+
+    def log_message(self, *args):
+        pass
+
+
+def point_at(monkeypatch, port):
+    template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+
+
+@pytest.fixture(autouse=True)
+def requests(tmp_path, monkeypatch):
+    """Put a Hub on loopback, with an empty cache, and give the paths that it was asked for."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.requests = []
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    point_at(monkeypatch, server.server_port)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield server.requests
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_local_model_keeps_its_symbolic_link(tmp_path):
+    (tmp_path / "blob").write_bytes(b"graph")
+    (tmp_path / "model.onnx").symlink_to("blob")
+    assert locate(tmp_path / "model.onnx") == tmp_path / "model.onnx"
+
+
+def test_a_folder_or_missing_file_is_not_a_model(tmp_path):
+    (tmp_path / "model.onnx").touch()
+    with pytest.raises(ModelError, match=r"(?s)is a folder.*model\.onnx"):
+        locate(tmp_path)
+    with pytest.raises(ModelError, match="does not exist"):
+        locate(tmp_path / "other.onnx")
+
+
+def test_local_neighbours_are_found_nearest_first(tmp_path, monkeypatch):
+    (tmp_path / "onnx").mkdir()
+    monkeypatch.chdir(tmp_path / "onnx")
+    assert find_beside("model.onnx", "vocab.txt") is None
+    for folder in (tmp_path, tmp_path / "onnx"):
+        (folder / "vocab.txt").touch()
+        assert find_beside("model.onnx", "vocab.txt") == folder / "vocab.txt"
+
+
+def test_what_was_fetched_or_found_absent_is_not_asked_for_again(requests):
+    def everything():
+        return (
+            locate(MODEL).read_bytes(),
+            fetch_relative(MODEL, "model.onnx_data").read_bytes(),
+            find_beside(MODEL, "tokenizer.json").read_bytes(),
+            find_beside(MODEL, "config.json"),
+        )
+
+    assert everything() == (b"graph", b"weights", b"root tokenizer", None)
+    requests.clear()
+    assert everything() == (b"graph", b"weights", b"root tokenizer", None)
+    assert requests == []
+    assert fetch_relative(MODEL, "model.onnx_data").parent == locate(Path(MODEL)).parent
+
+
+def test_a_cached_model_needs_no_hub_library():
+    path = locate(MODEL)
+    script = (
+        f"import sys; from shoal.model.hub import locate; print(locate({MODEL!r}));"
+        "assert 'huggingface_hub' not in sys.modules"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert result.stdout.decode().strip() == str(path)
+
+
+def test_a_subfolder_keeps_its_own_tokenizer_when_the_root_one_is_cached():
+    find_beside(MODEL, "tokenizer.json")
+    found = find_beside("hf://acme/tiny/french/model.onnx", "tokenizer.json")
+    assert found.read_bytes() == b"french tokenizer"
+
+
+def test_neighbours_come_from_the_commit_of_the_model(requests):
+    model = "hf://acme/tiny@v1/onnx/model.onnx"
+    locate(model)
+    assert "/v1/" in requests[0]
+    fetch_relative(model, "model.onnx_data")
+    assert f"/{COMMIT}/" in requests[-1]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("hf://acme/tiny", "does not name a file"),
+        ("hf://acme/tiny/../other/model.onnx", "does not name a file"),
+        ("hf://acme/tiny/model.onnx", "has no file 'model.onnx'"),
+        ("hf://acme/tinny/model.onnx", "does not exist on the Hub"),
+        ("hf://acme/tiny@v9/onnx/model.onnx", "has no revision 'v9'"),
+    ],
+)
+def test_a_wrong_address_is_explained(model, message):
+    with pytest.raises(ModelError, match=message) as caught:
+        locate(model)
+    assert caught.value.hint
+
+
+@pytest.mark.parametrize("relative", ["../tokenizer.json", "/weights", ""])
+def test_external_data_stays_in_the_folder_of_the_model(relative):
+    with pytest.raises(ModelError, match="outside its folder"):
+        fetch_relative(MODEL, relative)
+
+
+def test_offline_mode_is_named(monkeypatch, requests):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="offline mode"):
+        locate(MODEL)
+    assert requests == []
+
+
+@pytest.mark.parametrize("listening", [False, True], ids=["refusing", "silent"])
+def test_a_dead_server_is_not_waited_for(monkeypatch, listening):
+    monkeypatch.setattr("shoal.model.hub._ANSWER_SECONDS", 0.05)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        if listening:
+            dead.listen()
+        point_at(monkeypatch, dead.getsockname()[1])
+        with pytest.raises(ModelError, match="cannot download"):
+            locate(MODEL)
