@@ -1,0 +1,1 @@
+"""Verify, time, choose and remember candidates. Knows no operator."""

@@ -1,0 +1,104 @@
+"""Write the tuner's records as `AutotuningLog` messages that the oldest schema can read.
+
+That schema has no place for a CPU, a configuration or a winner, so those travel in the `instr`
+payload, and each result's key is its index there. `docs/logs.md` gives the format.
+"""
+
+import contextlib
+import json
+import math
+import os
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pool, text_format
+
+from shoal.errors import DataError
+from shoal.tuning.log_records import FORMAT_VERSION, Record, Result
+from shoal.wire.autotuning import AutotuneResult, AutotuningLog, AutotuningLogs, TuningRecord
+from shoal.wire.binary import join_delimited
+
+TEXT_SUFFIXES = (".textproto", ".txtpb", ".pbtxt", ".prototxt", ".txt")
+
+_HINT = "name a file in a folder that exists, that you may write to and that has room"
+
+
+def write_log(path: Path, records: Sequence[Record]) -> None:
+    """Replace `path` whole or not at all: with text for `TEXT_SUFFIXES`, else with a stream."""
+    logs = [_log(record, len(records) - 1 - i) for i, record in enumerate(records)]
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        # A pool that knows no payload leaves each Any unexpanded, as a strict parser needs it.
+        data = text_format.MessageToString(
+            AutotuningLogs(logs=logs),
+            as_utf8=False,
+            descriptor_pool=descriptor_pool.DescriptorPool(),
+        ).encode()
+    else:
+        data = join_delimited(logs)
+    _write_aside(path, data, rename=True)
+
+
+def check_log_path(path: Path) -> None:
+    """Raise now, before the tuning, what `write_log` would raise about `path`."""
+    _write_aside(path, b"", rename=False)
+
+
+def _write_aside(path: Path, data: bytes, *, rename: bool) -> None:
+    target = Path(os.path.realpath(path))
+    aside = target.parent / f".shoal-log-{secrets.token_hex(8)}.tmp"
+    try:
+        # A rename would replace a device or a pipe instead of writing to it.
+        if path.exists() and not path.is_file():
+            raise DataError(f"cannot write the log {path}: it is not a regular file", _HINT)
+        with aside.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if rename:
+            aside.replace(target)
+    except OSError as error:
+        raise DataError(f"cannot write the log {path}: {error.strerror}", _HINT) from error
+    finally:
+        with contextlib.suppress(OSError):
+            aside.unlink()
+
+
+def _log(record: Record, following: int) -> Any:
+    assert record.winner is None or 0 <= record.winner < len(record.results)
+    payload = {
+        "name": record.name,
+        "problem": record.problem,
+        "device": record.device,
+        "compiler": record.compiler,
+        "count": record.count,
+        "winner": record.winner,
+        "candidates": [
+            {"backend": r.backend, "config": r.config, "failure": r.failure, "message": r.message}
+            for r in record.results
+        ],
+        # A stream cut between two messages is otherwise a valid, shorter stream.
+        "following": following,
+    }
+    # JSON has no infinity or NaN, so they become strings.
+    strict = json.dumps(json.loads(json.dumps(payload), parse_constant=str))
+    log = AutotuningLog(results=[_result(i, result) for i, result in enumerate(record.results)])
+    log.instr.Pack(TuningRecord(version=FORMAT_VERSION, json=strict))
+    return log
+
+
+def _result(index: int, result: Result) -> Any:
+    message = AutotuneResult(gemm={"algorithm": index}, scratch_bytes=result.scratch_bytes)
+    if result.seconds is not None and math.isfinite(result.seconds):
+        message.run_time.FromNanoseconds(round(result.seconds * 1e9))
+    text = result.message.encode(errors="backslashreplace").decode()
+    if result.failure in ("wrong_result", "redzone_modified"):
+        message.failure.kind = AutotuneResult.FailureKind.Value(result.failure.upper())
+        message.failure.msg = text
+    elif result.failure or not message.HasField("run_time"):
+        # The oldest schema lacks DISQUALIFIED, so the kind stays UNKNOWN. An untimed candidate
+        # is marked too, or other readers would take its zero for the best time.
+        reason = "DISQUALIFIED" if result.failure else "NOT TIMED"
+        message.failure.msg = f"{reason}: {text}" if text else reason
+    return message

@@ -1,0 +1,1 @@
+"""Protobuf schemas, length-delimited streams and the text format."""
