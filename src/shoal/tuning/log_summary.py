@@ -1,0 +1,51 @@
+"""One shape for every log, whoever wrote it. Its field names are those of `shoal log --json`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from shoal.tuning.log_records import Record
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`failure` is one of the tuner's kinds, or "unknown" for a failure of no stated kind."""
+
+    backend: str
+    config: dict[str, Any]
+    seconds: float | None
+    scratch_bytes: int = 0
+    failure: str | None = None
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One tuned problem. Whatever the file does not say is None.
+
+    `winner` indexes `results`. TensorFlow's and XLA's logs mark none, so there it is the fastest
+    that did not fail, and `winner_is` says so.
+    """
+
+    name: str
+    results: tuple[Candidate, ...]
+    winner: int | None
+    winner_is: Literal["recorded", "fastest"] = "recorded"
+    problem: dict[str, Any] = field(default_factory=dict)
+    count: int | None = None
+    device: str | None = None
+    compute_capability: str | None = None
+    cudnn_version: str | None = None
+    blas_version: str | None = None
+    compiler: str | None = None
+
+
+def summarise(record: Record) -> Summary:
+    return Summary(
+        name=record.name,
+        results=tuple(Candidate(**vars(result)) for result in record.results),
+        winner=record.winner,
+        problem=record.problem,
+        count=record.count,
+        device=record.device,
+        compiler=record.compiler,
+    )
