@@ -103,6 +103,7 @@ def test_newer_names_are_reported_and_never_read_as_zero():
         ('failure { msg: "\\377" }', "cannot hold"),
         ('failure { msg: "\\q" }', "cannot hold"),
         ('failure { msg: "\\UFFFFFFFF" }', "cannot hold"),
+        ("gemm {} stray words", "expected `:`"),
         ("gemm {} }", "expected a field's name"),
         ("a {" * 100_000, "limit of 64"),
     ],

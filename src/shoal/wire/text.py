@@ -25,7 +25,7 @@ _TOKEN = re.compile(
     r"\s*(?:#[^\r\n]*\s*)*+"
     r"""([-+\w.]+|"[^"\\\n]*(?:\\.[^"\\\n]*)*+"|'[^'\\\n]*(?:\\.[^'\\\n]*)*+'|\S|$)"""
 )
-_NAME = re.compile(r"[A-Za-z_]\w*|\d+")
+_NAME = re.compile(r"[A-Za-z_]\w*|\d+", re.ASCII)
 _SCALAR = re.compile(r"[-+\w.]+")
 _ESCAPE = re.compile(rb"\\(?:([0-7]{1,3})|x([\da-fA-F]{1,2})|(u[\da-fA-F]{4}|U[\da-fA-F]{8})|(.))")
 _ESCAPED = dict(zip(b"abfnrtv\\'\"?", b"\a\b\f\n\r\t\v\\'\"?", strict=True))
@@ -174,7 +174,8 @@ class _Parser:
         fields = []
         while not self._accept(closer):
             at, name = self._at, self._name()
-            self._accept(":")
+            if not self._accept(":") and self.token not in (*_CLOSERS, "["):
+                raise self._unexpected("`:` or `{`")
             if self._accept("["):
                 while not self._accept("]"):
                     fields.append(Field(name, self._value(depth), at))
