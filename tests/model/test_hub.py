@@ -114,6 +114,10 @@ def test_what_was_fetched_or_found_absent_is_not_asked_for_again(requests):
     assert fetch_relative(MODEL, "model.onnx_data").parent == locate(Path(MODEL)).parent
 
 
+def test_external_data_is_fetched_for_a_model_that_was_located_before():
+    assert fetch_relative(locate(MODEL), "model.onnx_data").read_bytes() == b"weights"
+
+
 def test_a_cached_model_needs_no_hub_library():
     path = locate(MODEL)
     script = (

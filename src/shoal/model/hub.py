@@ -69,14 +69,17 @@ def find_beside(model: str | os.PathLike[str], filename: str) -> Path | None:
 
 
 def fetch_relative(model: str | os.PathLike[str], relative: str) -> Path:
-    """A file that the model names, such as its external weights, downloaded if need be."""
+    """A file that the model names, such as its external weights, downloaded if need be.
+
+    For a model on the Hub, `model` may be its address or the path that `locate` gave.
+    """
     name = os.fspath(model)
     if not _stays_inside(relative):
         raise ModelError(
             f"model {name!r} refers to {relative!r}, which is outside its folder",
             hint="export the model again with its external data beside it",
         )
-    if remote := _parse(name):
+    if remote := _parse(name) or _from_cache_path(name):
         path = posixpath.normpath(posixpath.join(posixpath.dirname(remote.path), relative))
         return _require(remote.neighbour(path))
     local = Path(name).parent / relative
@@ -130,6 +133,13 @@ def _parse(name: str) -> _HubFile | None:
     raise ModelError(f"{name!r} does not name a file on the Hub", hint=f"write it as {_FORM}")
 
 
+def _from_cache_path(name: str) -> _HubFile | None:
+    path, root = Path(os.path.abspath(name)), _cache_root()
+    inside = path.relative_to(root).as_posix() if path.is_relative_to(root) else ""
+    found = re.fullmatch(r"models--([^/]+?)--([^/]+)/snapshots/([^/]+)/(.+)", inside)
+    return _HubFile(f"{found[1]}/{found[2]}", found[3], found[4]) if found else None
+
+
 def _stays_inside(relative: str) -> bool:
     parts = relative.replace("\\", "/").split("/")
     return parts[0] != "" and ".." not in parts and not os.path.isabs(relative)
@@ -139,7 +149,7 @@ def _cache_root() -> Path:
     env = os.environ
     home = env.get("HF_HOME", os.path.join(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
     root = env.get("HF_HUB_CACHE", env.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub")))
-    return Path(os.path.expandvars(os.path.expanduser(root)))
+    return Path(os.path.abspath(os.path.expandvars(os.path.expanduser(root))))
 
 
 def _require(file: _HubFile) -> Path:
@@ -177,7 +187,8 @@ def _download(file: _HubFile) -> Path | None:
         return None
     except Exception as error:  # The HTTP client, and so its errors, varies with the version.
         raise _explain(file, error) from error
-    return Path(path)
+    # The downloader resolves links in the cache's path, and a later hit would not.
+    return file.cached() or Path(path)
 
 
 def _explain(file: _HubFile, error: Exception) -> ModelError:

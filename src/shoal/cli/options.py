@@ -1,0 +1,120 @@
+"""The arguments and options that `run`, `tune` and `bench` share."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shoal.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from shoal.job import TextOptions
+
+
+class PoolChoice(StrEnum):
+    MEAN = "mean"
+    CLS = "cls"
+    NONE = "none"
+
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/PATH.")
+]
+# `readable=False` leaves files to shoal's own checks, which give a hint and exit with 1.
+_DATA = typer.Argument(metavar="DATA", readable=False, help="A .csv, .parquet or .jsonl file.")
+Data = Annotated[Path, _DATA]
+OptionalData = Annotated[Path | None, _DATA]
+Text = Annotated[
+    str | None, typer.Option("--text", metavar="COLUMN", help="The column of text to tokenize.")
+]
+Pool = Annotated[
+    PoolChoice | None,
+    typer.Option(
+        "--pool", help="Make one `embedding` a row: the mean of its tokens, or its first token."
+    ),
+]
+Normalize = Annotated[bool, typer.Option("--normalize", help="Scale each vector to length 1.")]
+MaxLength = Annotated[
+    int | None,
+    typer.Option(
+        "--max-length",
+        metavar="N",
+        min=1,
+        max=2**31,
+        help="Cut each text to N tokens, special ones included. Default: the model's limit.",
+    ),
+]
+TokenizerFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--tokenizer",
+        metavar="FILE",
+        readable=False,
+        help="A tokenizer.json. Default: the one beside the model.",
+    ),
+]
+Tolerance = Annotated[
+    float | None,
+    typer.Option("--tolerance", metavar="E", help="Allowed relative error. Not supported yet."),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(
+        "--threads", metavar="N", min=1, help="Default: one for each CPU that shoal may use."
+    ),
+]
+Device = Annotated[
+    str, typer.Option("--device", metavar="D", help="Where to run. CUDA is not supported yet.")
+]
+CacheDir = Annotated[
+    Path | None,
+    typer.Option(
+        "--cache-dir",
+        metavar="DIR",
+        readable=False,
+        help="Where compiled and tuned kernels are kept. "
+        "Default: SHOAL_CACHE_DIR, else the user's cache.",
+    ),
+]
+
+
+def check_supported(device: str, tolerance: float | None) -> None:
+    """Refuse the devices and the precision that shoal does not have."""
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
+        raise typer.BadParameter(f"{device!r} is not cpu, cuda or cuda:N", param_hint="--device")
+    if device != "cpu":
+        raise UnsupportedError(
+            f"cannot use --device {device}: this version of shoal has no CUDA back end",
+            hint="leave out --device to run on the CPU",
+        )
+    if tolerance is not None:
+        raise UnsupportedError(
+            "--tolerance is not supported yet: shoal always computes in the model's own types",
+            hint="leave out --tolerance",
+        )
+
+
+def text_options(
+    column: str | None,
+    pool: PoolChoice | None,
+    normalize: bool,
+    max_length: int | None,
+    tokenizer: Path | None,
+) -> "TextOptions | None":
+    """The options for text, or None without --text, when none of the others may be given."""
+    if column is None:
+        others = {
+            "--pool": pool,
+            "--normalize": normalize,
+            "--max-length": max_length,
+            "--tokenizer": tokenizer,
+        }
+        for flag, value in others.items():
+            if value:
+                raise typer.BadParameter("it needs --text COLUMN", param_hint=flag)
+        return None
+    from shoal.job import TextOptions
+
+    return TextOptions(column, pool.value if pool else None, normalize, max_length, tokenizer)

@@ -1,0 +1,59 @@
+"""`shoal run`: a model over a table."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shoal.cli import options
+from shoal.cli.display import Progress, duration, rate, say
+
+
+def run(
+    model: options.Model,
+    data: options.Data,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "-o",
+            metavar="OUT",
+            readable=False,
+            help="The .parquet, .csv or .jsonl file to write.",
+        ),
+    ],
+    keep: Annotated[
+        list[str] | None,
+        typer.Option("--keep", metavar="COL,COL", help="Columns to copy to the output."),
+    ] = None,
+    text: options.Text = None,
+    pool: options.Pool = None,
+    normalize: options.Normalize = False,
+    max_length: options.MaxLength = None,
+    tokenizer: options.TokenizerFile = None,
+    tolerance: options.Tolerance = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """Run a model over every row of a table.
+
+    OUT gets one row for each row of DATA, in the same order, and appears only when it is whole.
+    """
+    start = time.monotonic()
+    options.check_supported(device, tolerance)
+    text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
+    from shoal.data.feeder import count
+    from shoal.job import Job, run_job
+
+    job = Job(model, data, output, tuple(keep or ()), text_options, threads, cache_dir)
+    progress = Progress()
+    try:
+        summary = run_job(job, progress)
+    finally:
+        progress.clear()
+    seconds = time.monotonic() - start
+    for remark in summary.remarks:
+        say(remark)
+    rows = count(summary.rows, "row")
+    say(f"wrote {rows} to {output} in {duration(seconds)} ({rate(summary.rows, seconds)})")

@@ -1,0 +1,1 @@
+"""Files to Arrow arrays to model inputs, and outputs back to files."""

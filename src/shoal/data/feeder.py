@@ -1,0 +1,41 @@
+"""What stands between a table's columns and a model's inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Tensors = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A batch of rows, ready to be fed in any order.
+
+    Rows of one `kind` have inputs of the same shapes, and so can share a feed. For text the kind
+    is the number of real tokens. Kind 0 has nothing to feed. `work` is a row's cost in tokens.
+    """
+
+    kind: NDArray[np.int64]
+    work: NDArray[np.int64]
+    feed: Callable[[NDArray[np.intp]], Tensors]
+
+
+class Feeder(Protocol):
+    reads: list[pa.Field]
+
+    def prepare(self, columns: Sequence[pa.Array], first_row: int) -> Prepared:
+        """Take one array for each of `reads`. `first_row` counts from 1, for messages."""
+
+    def example(self) -> Tensors:
+        """A valid feed of one made-up row."""
+
+    def remarks(self) -> list[str]:
+        """What the user should know about the rows prepared so far."""
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

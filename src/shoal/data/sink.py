@@ -1,0 +1,95 @@
+"""What every writer of tables offers, and the file that appears whole or not at all."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from shoal.errors import DataError
+
+
+class Sink(ABC):
+    """Writes batches of one schema to an open file."""
+
+    def __init__(self, file: BinaryIO, schema: pa.Schema) -> None:
+        self.file = file
+        self.schema = schema
+        # Cells that were changed so that a spreadsheet would not run them.
+        self.guarded_cells = 0
+
+    @abstractmethod
+    def write(self, batch: pa.RecordBatch) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Write what is held back, and the format's ending."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Let go of a file that will not be finished."""
+
+
+def in_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """A batch in parts small enough to hold as text, which is many times larger."""
+    step = max(1, batch.num_rows * (256 << 10) // max(1, batch.nbytes))
+    for start in range(0, batch.num_rows, step):
+        # Copied, because casting a slice of lists converts the whole of the original.
+        columns = [pa.concat_arrays([column.slice(start, step)]) for column in batch.columns]
+        yield pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+
+@contextmanager
+def replacing(path: Path, inputs: Sequence[str | Path] = ()) -> Iterator[BinaryIO]:
+    """A file beside `path` that takes its place on success, and is removed otherwise."""
+    _check_replaceable(path, inputs)
+    # Through a symbolic link, the file to replace is the one that it points at.
+    target = Path(os.path.realpath(path))
+    aside = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.partial")
+    file = None
+    try:
+        with writing(path):
+            file = aside.open("xb")
+            if target.exists():
+                with suppress(OSError):  # Some file systems have no modes.
+                    shutil.copymode(target, aside)
+        yield file
+        with writing(path):
+            file.flush()
+            os.fsync(file.fileno())
+            file.close()
+            aside.replace(target)
+    except BaseException:
+        with suppress(OSError):
+            if file:
+                file.close()
+        with suppress(OSError):
+            aside.unlink()
+        raise
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explain a failure to write the output."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"cannot write {path}: {error.strerror or error}",
+            hint=f"check that the folder {path.absolute().parent} exists, is writable "
+            "and has free space, or choose another place with -o",
+        ) from error
+
+
+def _check_replaceable(path: Path, inputs: Sequence[str | Path]) -> None:
+    if not os.path.exists(path):
+        return
+    hint = "choose another name with -o"
+    if not path.is_file():
+        raise DataError(f"cannot write {path}: it is a folder or a device", hint=hint)
+    if any(os.path.exists(other) and path.samefile(other) for other in inputs):
+        raise DataError(f"the output {path} is also an input, and would replace it", hint=hint)
+    if not os.access(path, os.W_OK):
+        raise DataError(f"cannot write {path}: it is read-only", hint=hint)

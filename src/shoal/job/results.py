@@ -1,0 +1,144 @@
+"""Decides which outputs a job writes, and reduces each feed's to one value a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shoal.data.arrays import tensor_type
+from shoal.data.feeder import Feeder
+from shoal.data.text_feeder import TextFeeder
+from shoal.errors import InputError, UnsupportedError
+from shoal.job.options import TextOptions
+from shoal.model.signature import NodeArg, numpy_dtype
+
+if TYPE_CHECKING:
+    from shoal.engine import Engine
+
+EMBEDDING = "embedding"
+_TOKEN_VECTORS = ("last_hidden_state", "token_embeddings", "sequence_output")
+# Stands for a size that the model leaves open, where only memory depends on it.
+_GUESSED_SIZE = 512
+
+
+@dataclass(frozen=True)
+class Result:
+    """A column of the output file. `sizes` is one row's shape, with None for an open size."""
+
+    name: str
+    output: str
+    dtype: np.dtype[Any]
+    sizes: tuple[int | None, ...]
+    per_token: bool = False
+    pool: str | None = None
+    normalize: bool = False
+
+    @property
+    def field(self) -> pa.Field:
+        return pa.field(self.name, tensor_type(self.dtype, len(self.sizes)))
+
+    def row_bytes(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
+        """About how much each row's value will take."""
+        sizes = self.sizes[self.per_token :]
+        size = self.dtype.itemsize * math.prod(size or _GUESSED_SIZE for size in sizes)
+        return tokens * size if self.per_token else np.full_like(tokens, size)
+
+    def reduce(self, tensor: NDArray[Any], rows: int, tokens: int) -> NDArray[Any]:
+        """The values for a feed of `rows` rows, each with `tokens` real tokens."""
+        rank = 1 + len(self.sizes) + bool(self.pool)
+        if tensor.ndim != rank or len(tensor) != rows:
+            raise UnsupportedError(
+                f"the model's output {self.output!r} has shape {list(tensor.shape)} for a batch "
+                f"of {rows}, where one value of rank {rank - 1} for each row was expected",
+                hint="export the model with the batch as the first axis of every output",
+            )
+        # NaN and infinity pass through as the model gave them, without warnings.
+        with np.errstate(all="ignore"):
+            if self.pool == "mean":
+                tensor = tensor[:, :tokens].mean(axis=1, dtype=np.float32)
+            elif self.pool == "cls":
+                tensor = tensor[:, 0]
+            elif self.per_token:
+                tensor = tensor[:, :tokens]
+            # The copy lets go of the whole output, of which this may be a small view.
+            tensor = tensor.astype(self.dtype)
+            if self.normalize:
+                norms = np.sqrt(np.square(tensor, dtype=np.float64).sum(axis=-1, keepdims=True))
+                tensor /= np.where(norms == 0, 1, norms)
+        return tensor
+
+
+def choose_results(
+    engine: Engine, feeder: Feeder, text: TextOptions | None, note: Callable[[str], None]
+) -> list[Result]:
+    outputs = engine.outputs
+    if text and text.pools:
+        outputs = [arg for arg in outputs if numpy_dtype(arg) is not None]
+    results = _describe(engine, outputs, feeder)
+    if text is None:
+        return results
+    if text.pools:
+        results = [_pooled(results, text, note)]
+    elif text.pool is None and (wide := [r.name for r in results if _is_token_vectors(r)]):
+        note(f"writing {wide[0]!r} for every token; --pool mean gives one vector a row")
+    return _normalized(results) if text.normalize else results
+
+
+def _describe(engine: Engine, outputs: Sequence[NodeArg], feeder: Feeder) -> list[Result]:
+    for arg in outputs:
+        if numpy_dtype(arg) is None:
+            raise UnsupportedError(
+                f"the model's output {arg.name!r} is {arg.type}, which cannot be written yet",
+                hint="export the model with plain tensors as outputs (in skl2onnx, zipmap=False)",
+            )
+    shapes = [arg.shape for arg in outputs]
+    token_axes: set[int | str | None] = {n for arg in engine.inputs for n in arg.shape[1:2]}
+    if not all(shapes):
+        # The file's schema comes before its rows, so ask the model what it does not declare.
+        example = feeder.example()
+        tensors = engine.run(example, [arg.name for arg in outputs])
+        shapes = [shape or list(t.shape) for shape, t in zip(shapes, tensors, strict=True)]
+        token_axes.update(n for tensor in example.values() for n in tensor.shape[1:2])
+
+    results = []
+    for arg, shape in zip(outputs, shapes, strict=True):
+        # In [batch, n], a number that equals a fixed length is more likely a vector's width.
+        per_token = isinstance(feeder, TextFeeder) and (
+            (len(shape) > 2 and (shape[1] in token_axes or not isinstance(shape[1], int)))
+            or (len(shape) == 2 and isinstance(shape[1], str) and shape[1] in token_axes)
+        )
+        dtype = np.dtype(np.float32 if arg.type == "tensor(float16)" else numpy_dtype(arg))
+        sizes = tuple(size if isinstance(size, int) and size > 0 else None for size in shape[1:])
+        results.append(Result(arg.name, arg.name, dtype, sizes, per_token))
+    return results
+
+
+def _is_token_vectors(result: Result) -> bool:
+    return result.per_token and len(result.sizes) == 2 and result.dtype.kind == "f"
+
+
+def _pooled(results: list[Result], text: TextOptions, note: Callable[[str], None]) -> Result:
+    candidates = list(filter(_is_token_vectors, results))
+    if not candidates:
+        names = ", ".join(repr(result.name) for result in results)
+        raise InputError(
+            f"--pool {text.pool} needs a vector for each token, and the model gives none",
+            hint=f"leave out --pool to write its outputs as they are: {names}",
+        )
+    chosen = min(candidates, key=lambda r: (r.name not in _TOKEN_VECTORS, "logits" in r.name))
+    if len(results) > 1:
+        note(f"pooling the output {chosen.name!r}")
+    return Result(EMBEDDING, chosen.name, np.dtype(np.float32), chosen.sizes[1:], pool=text.pool)
+
+
+def _normalized(results: list[Result]) -> list[Result]:
+    vectors = [r.dtype.kind == "f" and len(r.sizes) > r.per_token for r in results]
+    if not any(vectors):
+        raise InputError("the model gives no vectors to normalize", hint="leave out --normalize")
+    return [replace(r, normalize=vector) for r, vector in zip(results, vectors, strict=True)]

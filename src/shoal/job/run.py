@@ -1,0 +1,143 @@
+"""Runs a job: everything that can be checked cheaply first, then the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from shoal.data.feeder import Tensors, count
+from shoal.data.formats import format_of, open_source
+from shoal.data.sink import Sink, replacing, writing
+from shoal.errors import DataError, InputError, UnsupportedError
+from shoal.job.binding import Binder, Model, check_tokenizer
+from shoal.job.options import Job, Reporter, Summary, TextOptions
+from shoal.job.results import EMBEDDING, choose_results
+from shoal.job.stream import Stream
+from shoal.job.windows import read_windows
+from shoal.model.hub import locate
+from shoal.threads import available_threads
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from shoal.engine import Engine
+
+
+def run_job(job: Job, reporter: Reporter) -> Summary:
+    """Write one row of outputs for each row of the data. On any failure, write nothing."""
+    text = job.text
+    output_format = format_of(job.output)
+    with replacing(job.output, inputs=[job.data, job.model]) as file:
+        source = open_source(job.data)
+        keep = _kept_names(job.keep, source.names)
+        kept = [source.field(name, output_format.keeps) for name in keep]
+        if text:
+            source.field(text.column, "text")
+            check_tokenizer(text.tokenizer)
+            _check_collisions(keep, [EMBEDDING] if text.pools else [])
+        total = source.count_rows()
+
+        path = locate(job.model)
+        binder = Binder(job.model, source, text, job.threads or available_threads())
+        engine = _load_engine(job, path)
+        feeder = binder.bind(engine.inputs, reporter.note)
+        alone = _needs_single_rows(engine, reporter.note)
+        results = choose_results(engine, feeder, text, reporter.note)
+        _check_collisions(keep, [result.name for result in results])
+
+        windows = read_windows(source, kept, feeder, results, alone)
+        with writing(job.output):
+            sink = output_format.sink(file, pa.schema([*kept, *(r.field for r in results)]))
+        reporter.advance(0, total)
+        rows = _drain(Stream(engine, windows, results, total, reporter), sink, job.output)
+
+    remarks = feeder.remarks()
+    if source.blank_lines:
+        remarks.append(f"{count(source.blank_lines, 'blank line')} skipped")
+    if sink.guarded_cells:
+        remarks.append(
+            f"{count(sink.guarded_cells, 'cell')} given a leading ' so that spreadsheets see "
+            "text, not a formula; Parquet and JSON Lines keep them as they were"
+        )
+    return Summary(rows, remarks)
+
+
+def sample_feeds(
+    engine: Engine,
+    model: Model,
+    data: Path,
+    text: TextOptions | None = None,
+    note: Callable[[str], None] = lambda message: None,
+) -> list[Tensors]:
+    """Up to three feeds, longest rows first, like those that a job on this data would run.
+
+    `model` is the name that the user gave, beside which the tokenizer is found.
+    """
+    source = open_source(data)
+    if text:
+        source.field(text.column, "text")
+        check_tokenizer(text.tokenizer)
+    feeder = Binder(model, source, text, engine.threads).bind(engine.inputs, note)
+    for window in read_windows(source, [], feeder, [], _needs_single_rows(engine, note)):
+        if window.parts:
+            return window.samples()
+    raise DataError(f"{data} has no rows to take samples from", hint="give a file with some rows")
+
+
+def _load_engine(job: Job, path: Path) -> Engine:
+    # Imported late, so that the tokenizer loads meanwhile.
+    from shoal.engine import Engine
+
+    return Engine(path, threads=job.threads, cache_dir=job.cache_dir)
+
+
+def _drain(stream: Iterable[list[pa.Array]], sink: Sink, output: Path) -> int:
+    rows = 0
+    try:
+        for columns in stream:
+            rows += len(columns[0])
+            with writing(output):
+                sink.write(pa.RecordBatch.from_arrays(columns, schema=sink.schema))
+        with writing(output):
+            sink.close()
+    except BaseException:
+        sink.abandon()
+        raise
+    return rows
+
+
+def _kept_names(keep: Sequence[str], columns: Sequence[str]) -> list[str]:
+    """Split lists such as "id,name", unless the comma is part of a column's name."""
+    names: list[str] = []
+    for entry in keep:
+        parts = [entry] if entry in columns else entry.split(",")
+        names += [part if part in columns else part.strip() for part in parts]
+    return list(dict.fromkeys(names))
+
+
+def _check_collisions(keep: Sequence[str], outputs: Sequence[str]) -> None:
+    for name in keep:
+        if name in outputs:
+            raise InputError(
+                f"the kept column {name!r} has the same name as an output",
+                hint="leave it out of --keep, or rename it in the data",
+            )
+
+
+def _needs_single_rows(engine: Engine, note: Callable[[str], None]) -> bool:
+    fixed = {n for arg in engine.inputs for n in arg.shape[:1] if isinstance(n, int) and n > 0}
+    if fixed - {1}:
+        raise UnsupportedError(
+            f"the model takes only batches of exactly {max(fixed)} rows",
+            hint="export it with a dynamic first axis, or with a batch of 1",
+        )
+    if fixed:
+        note("running one row at a time, which is slower: the model's batch size is fixed at 1")
+    elif not engine.rows_independent:
+        note(
+            "running one row at a time, which is slower: "
+            "in this model, rows that share a batch might change each other's results"
+        )
+    return bool(fixed) or not engine.rows_independent
