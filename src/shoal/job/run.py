@@ -10,7 +10,8 @@ import pyarrow as pa
 from shoal.data.feeder import Tensors, count
 from shoal.data.formats import format_of, open_source
 from shoal.data.sink import Sink, replacing, writing
-from shoal.errors import DataError, InputError, UnsupportedError
+from shoal.data.text_feeder import TextFeeder
+from shoal.errors import DataError, InputError, ModelError, UnsupportedError
 from shoal.job.binding import Binder, Model, check_tokenizer
 from shoal.job.options import Job, Reporter, Summary, TextOptions
 from shoal.job.results import EMBEDDING, choose_results
@@ -51,7 +52,17 @@ def run_job(job: Job, reporter: Reporter) -> Summary:
         with writing(job.output):
             sink = output_format.sink(file, pa.schema([*kept, *(r.field for r in results)]))
         reporter.advance(0, total)
-        rows = _drain(Stream(engine, windows, results, total, reporter), sink, job.output)
+        try:
+            rows = _drain(Stream(engine, windows, results, total, reporter), sink, job.output)
+        except (InputError, ModelError) as error:
+            if not isinstance(feeder, TextFeeder):
+                raise
+            # The engine's hint is about feeds, which the user did not make.
+            raise type(error)(
+                error.message,
+                hint="check that the tokenizer is the model's own, "
+                "and that --max-length is no more than the model takes",
+            ) from error
 
     remarks = feeder.remarks()
     if source.blank_lines:
