@@ -26,6 +26,8 @@ FILES = {
 class Hub(BaseHTTPRequestHandler):
     """Serves FILES as the repository acme/tiny."""
 
+    names_errors = True
+
     def do_HEAD(self):
         self.server.requests.append(self.path)
         _, owner, repo, _, revision, path = self.path.split("/", 5)
@@ -38,7 +40,7 @@ class Hub(BaseHTTPRequestHandler):
         elif path not in FILES:
             problem = "EntryNotFound"
         self.send_response(404 if problem else 200)
-        if problem:
+        if problem and self.names_errors:
             self.send_header("X-Error-Code", problem)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
@@ -126,6 +128,12 @@ def test_a_cached_model_needs_no_hub_library():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert result.stdout.decode().strip() == str(path)
+
+
+def test_a_mirror_that_gives_no_error_codes_is_understood(monkeypatch):
+    monkeypatch.setattr(Hub, "names_errors", False)
+    assert find_beside(MODEL, "tokenizer.json").read_bytes() == b"root tokenizer"
+    assert find_beside(MODEL, "config.json") is None
 
 
 def test_a_subfolder_keeps_its_own_tokenizer_when_the_root_one_is_cached():

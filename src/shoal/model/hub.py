@@ -157,7 +157,7 @@ def _require(file: _HubFile) -> Path:
         return found
     raise ModelError(
         f"{file.repo} has no file {file.path!r}",
-        hint="check the path in the repository's file list (ONNX files are often under onnx/); "
+        hint="check the repository's name and the path (ONNX files are often under onnx/); "
         f"if the file is new, fetch it with `hf download {file.repo} {file.path}`",
     )
 
@@ -181,20 +181,23 @@ def _download(file: _HubFile) -> Path | None:
         path = file_download.hf_hub_download(
             file.repo, file.path, revision=file.revision, cache_dir=_cache_root()
         )
-    except errors.LocalEntryNotFoundError as error:
-        raise _explain(file, error) from error
-    except errors.EntryNotFoundError:
-        return None
     except Exception as error:  # The HTTP client, and so its errors, varies with the version.
+        # Mirrors answer a bare 404 for a missing file, without the Hub's error code.
+        larger = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
+        if _status(error) == 404 and not isinstance(error, larger):
+            return None
         raise _explain(file, error) from error
     # The downloader resolves links in the cache's path, and a later hit would not.
     return file.cached() or Path(path)
 
 
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _explain(file: _HubFile, error: Exception) -> ModelError:
     from huggingface_hub import errors
 
-    status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.OfflineModeIsEnabled):
         return ModelError(
             f"{file} is not in the Hugging Face cache, and offline mode is on",
@@ -205,7 +208,7 @@ def _explain(file: _HubFile, error: Exception) -> ModelError:
             f"{file.repo} has no revision {file.revision!r}",
             hint="name a branch, tag or commit after the @, or leave it out",
         )
-    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+    if isinstance(error, errors.HFValidationError) or _status(error) in (401, 403, 404):
         return ModelError(
             f"{file} does not exist on the Hub, or you have no access to it",
             hint="check the spelling; for a private or gated model, run `hf auth login`",
