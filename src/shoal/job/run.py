@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -25,12 +26,21 @@ if TYPE_CHECKING:
 
     from shoal.engine import Engine
 
+_SLOW_TO_CHECK_BYTES = 200 << 20
+
 
 def run_job(job: Job, reporter: Reporter) -> Summary:
     """Write one row of outputs for each row of the data. On any failure, write nothing."""
     text = job.text
     output_format = format_of(job.output)
-    with replacing(job.output, inputs=[job.data, job.model]) as file:
+    inputs: list[str | Path] = [
+        job.data,
+        job.model,
+        *([text.tokenizer] if text and text.tokenizer else []),
+    ]
+    with replacing(job.output, inputs) as file:
+        if os.path.isfile(job.data) and os.path.getsize(job.data) > _SLOW_TO_CHECK_BYTES:
+            reporter.note(f"checking {job.data} before starting")
         source = open_source(job.data)
         keep = _kept_names(job.keep, source.names)
         kept = [source.field(name, output_format.keeps) for name in keep]

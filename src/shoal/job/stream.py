@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -65,13 +64,10 @@ class Stream:
     def __iter__(self) -> Iterator[list[pa.Array]]:
         names = [result.output for result in self._results]
         while not self._exhausted:
-            batches: Any = self._engine.run_batches(self._feeds(), names)
-            # On a failure, the engine's threads should stop now rather than when collected.
-            with closing(batches) if hasattr(batches, "close") else nullcontext():
-                for outputs in batches:
-                    yield from self._complete_windows()
-                    self._accept(outputs)
-                    yield from self._complete_windows()
+            for outputs in self._engine.run_batches(self._feeds(), names):
+                # Windows with nothing to feed may be ahead of the one that this belongs to.
+                yield from self._complete_windows()
+                self._accept(outputs)
             yield from self._complete_windows()
             if self._samples:
                 self._tune()
