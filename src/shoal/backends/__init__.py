@@ -1,0 +1,1 @@
+"""What runs a region: kernels generated for the CPU, or ONNX Runtime."""

@@ -1,0 +1,38 @@
+"""A kernel for each operation of a plan, and the ways in which each can be built."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shoal.backends.cpu.kernels import attention, linear, matmul, rowwise
+from shoal.backends.cpu.kernels.kernel import Kernel
+from shoal.backends.cpu.language import Cpu
+from shoal.plan import steps
+
+Config = linear.Blocking | matmul.Tile | None
+
+_KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
+    steps.Map: rowwise.elementwise,
+    steps.Reduce: rowwise.reduce_rows,
+    steps.ReduceColumns: rowwise.reduce_columns,
+    steps.CumSum: rowwise.cumulative_sum,
+    steps.Norm: rowwise.norm,
+    steps.Softmax: rowwise.softmax,
+    steps.Linear: linear.linear,
+    steps.MatMul: matmul.matmul,
+    steps.Attention: attention.attention,
+}
+
+
+def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
+    """The default first, then the others from most to least promising."""
+    if isinstance(operation, steps.Linear):
+        return [*linear.blockings(operation, cpu)]
+    if isinstance(operation, steps.MatMul | steps.Attention):
+        return [*matmul.tiles(cpu)]
+    return [None]
+
+
+def build(operation: steps.Operation, config: Config, cpu: Cpu) -> Kernel:
+    k = Kernel(operation, cpu)
+    _KERNELS[type(operation)](k, operation, config)
+    return k

@@ -1,0 +1,134 @@
+"""What every kernel shares: its arguments, its tasks, and the formulas fused into it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from shoal.backends.cpu import frame
+from shoal.backends.cpu.kernels.scalar import ELEMENTWISE
+from shoal.backends.cpu.language import Cpu, Function, Lanes, Operand, Pointer, Value
+from shoal.plan.dims import Dim, Shape, evaluate, product
+from shoal.plan.steps import Access, Formula, Operation, Term, parts_of, symbols_in
+
+LINE = 16  # floats in a cache line
+
+
+class Kernel(Function):
+    """A function with the signature that `frame` describes."""
+
+    def __init__(self, operation: Operation, cpu: Cpu) -> None:
+        super().__init__("kernel", 4, cpu)
+        operands, words, self._task, scratch = self.arguments
+        self._operands, self._frame = operands.as_pointer("int64"), words.as_pointer("int64")
+        self._scratch = scratch.as_pointer("float32")
+        self.scratch_floats: Dim = 0
+        self.threads = self._frame[frame.THREADS]
+        buffers = len({access.buffer for access in parts_of(operation, Access)} - {None})
+        symbols = symbols_in(operation)
+        given = [self._frame[self._operands[i]] for i in range(buffers + len(symbols))]
+        self._buffers, self._sizes = given[:buffers], dict(zip(symbols, given[buffers:], strict=True))
+
+    def size(self, dim: Dim) -> Any:
+        """An int where the size is fixed, so that the kernel can be built around it."""
+        return evaluate(dim, self._sizes)
+
+    def scratch(self, floats: Dim) -> Pointer:
+        """Memory of this thread's own, starting on a cache line. `floats` is an upper bound."""
+        start = self.ceil_divide(self.size(self.scratch_floats), LINE) * LINE
+        self.scratch_floats += floats + LINE
+        return self._scratch + start
+
+    def task(self, count: Operand) -> Value:
+        """Declare how many tasks there are, and return which of them this call is."""
+        with self.when(self._task < 0):
+            self.leave(count)
+        return self._task
+
+    @contextmanager
+    def parallel(self, shape: Shape, cost: Operand) -> Iterator[list[Value]]:
+        """Loop over the indices of `shape` on all threads, each index worth `cost` elements."""
+        total = self.size(product(shape))
+        # Waking another core costs more than a few thousand elements do.
+        each = self.max(self.ceil_divide(total, self.threads * 4), self.ceil_divide(4096, cost))
+        first = self.task(self.ceil_divide(total, each)) * each
+        with self.loop(self.min(first + each, total), start=first) as i:
+            yield self.unravel(i, shape)
+
+    def unravel(self, i: Value, shape: Shape) -> list[Value]:
+        index = []
+        for dim in shape[:0:-1]:
+            index.append(i % self.size(dim))
+            i //= self.size(dim)
+        return [i, *index[::-1]] if shape else []
+
+    def offset(self, access: Access, index: Sequence[Operand]) -> Value:
+        total = self.value(self.size(access.offset))
+        for i, stride in zip(index, access.strides, strict=False):
+            total += self.value(i) * self.size(stride)
+        return total
+
+    def pointer(self, access: Access, index: Sequence[Operand] = (), dtype: str = "float32") -> Pointer:
+        """The address of an element. Axes left out are at 0."""
+        assert access.buffer is not None
+        return self._buffers[access.buffer].as_pointer(dtype) + self.offset(access, index)
+
+    def read(self, pointer: Pointer, stride: Dim, mask: Value | None) -> Value:
+        """A vector of elements `stride` apart; a scalar if they are all the same one."""
+        if stride in (0, 1):
+            return pointer.load(mask) if stride else pointer[0]
+        return pointer.gather(self.lane_numbers() * self.size(stride), mask)
+
+    def write(self, out: Access, row: Sequence[Operand], j: Lanes, value: Value) -> None:
+        pointer = self.pointer(out, [*row, j.start], value.dtype)
+        if out.strides[-1] == 1:
+            pointer.store(value, j.mask)
+        else:
+            pointer.scatter(self.lane_numbers() * self.size(out.strides[-1]), value, j.mask)
+
+    def compute(
+        self, formula: Formula, row: Sequence[Operand], j: Lanes, result: Value | None = None
+    ) -> Value:
+        """The formula for one vector along the last axis. What no lane changes stays scalar."""
+        values: list[Value] = []
+        for term in formula:
+            args = [values[arg] for arg in term.args]
+            if term.access:
+                value = self._fetch(term, term.access, [*row, j.start], args, j.mask)
+            elif term.op == "literal":
+                parse = {"float32": float, "bool": "True".__eq__}.get(term.dtype, int)
+                value = self.constant(parse(term.value), term.dtype)
+            elif term.op == "result":
+                assert result is not None
+                value = result
+            else:
+                value = ELEMENTWISE[term.op](*args).cast(term.dtype)
+            values.append(value)
+        return values[-1]
+
+    def _fetch(
+        self, term: Term, access: Access, index: list[Operand], args: list[Value], mask: Value | None
+    ) -> Value:
+        stride = access.strides[-1]
+        if term.op == "index":
+            position = self.offset(access, index)
+            return position + self.lane_numbers() * self.size(stride) if stride else position
+        moved = self.value(0)
+        for arg, (step, size) in zip(args, term.gathers, strict=True):
+            moved += self._checked(arg.cast("int64"), self.size(size), mask) * self.size(step)
+        pointer = self.pointer(access, index, term.dtype)
+        if moved.lanes == 1:
+            return self.read(pointer + moved, stride, mask)
+        return pointer.gather(moved + self.lane_numbers() * self.size(stride), mask)
+
+    def _checked(self, index: Value, size: Operand, mask: Value | None) -> Value:
+        """A gather's index as a position. One out of range is reported, and reads position 0."""
+        if mask is not None and index.lanes > 1:
+            index = self.where(mask, index, 0)
+        position = self.where(index < 0, index + size, index)
+        wild = (position < 0) | (position >= size)
+        with self.when(self.across(Value.__or__, wild)):
+            with self.when((self._frame + frame.FAULTS).atomic("add", 1).equals(0)):
+                self._frame[frame.FAULT_STEP] = self._operands.address()
+                self._frame[frame.FAULT_INDEX] = self.across(self.max, self.where(wild, index, -(2**63)))
+                self._frame[frame.FAULT_SIZE] = size
+        return self.where(wild, 0, position)

@@ -1,0 +1,78 @@
+"""A matrix product over weights that were packed beforehand, with its epilogue."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from shoal.backends.cpu.kernels.kernel import LINE, Kernel
+from shoal.backends.cpu.kernels.matmul import Matrix, Tile, multiply, tile_lanes, tiles
+from shoal.backends.cpu.language import Cpu, Value
+from shoal.plan import steps
+from shoal.plan.dims import product
+
+
+@dataclass(frozen=True)
+class Blocking(Tile):
+    """How a product is cut up for the caches and the threads."""
+
+    block_rows: int = 96  # rows of the left matrix that meet each panel; they stay in L2
+    block_depth: int = 0  # rows of a panel that meet those at a time; they stay in L1
+    shares: int = 4  # tasks for each thread, at least
+    prefetches: int = 1  # lines of the next panel asked for in each pass of the tile's loop
+    level: int = 2
+
+
+def blockings(op: steps.Linear, cpu: Cpu) -> Iterator[Blocking]:
+    for tile in tiles(cpu):
+        yield Blocking(tile.rows, tile.vectors, tile.unroll, max(24, 48 * 1536 // op.depth), op.depth)
+
+
+def linear(k: Kernel, op: steps.Linear, blocking: Blocking) -> None:
+    """A task is a block of rows times a range of panels.
+
+    for each panel:
+        for each block of the depth:
+            for each tile of rows:
+                multiply, while asking for a share of the weights that come next
+                after the last block: out = epilogue(tile)
+    """
+    *leading, columns = op.shape
+    rows, width = k.size(product(leading)), blocking.vectors * k.lanes
+    panels, depth = -(-k.size(columns) // width), blocking.block_depth
+    pitch = op.a.strides[-2]
+    sums = k.scratch((blocking.block_rows + blocking.rows) * width)
+
+    # Blocks of nearly equal size, so that none is left with a sliver.
+    even = k.ceil_divide(rows, k.ceil_divide(rows, blocking.block_rows))
+    block = k.ceil_divide(even, blocking.rows) * blocking.rows
+    blocks = k.ceil_divide(rows, block)
+    wanted = k.ceil_divide(blocking.shares, blocks) * k.threads
+    ranges = k.where(k.threads > 1, k.min(wanted, panels), 1)
+    task = k.task(blocks * ranges)
+    first, part = task // ranges * block, task % ranges
+    height = k.min(rows - first, block)
+
+    # The tiles of a block share the fetching of the next weights evenly between them.
+    passes = max(1, depth // blocking.unroll)
+    stride = k.ceil_divide(depth * width, k.ceil_divide(height, blocking.rows) * passes)
+    with k.loop((part + 1) * panels // ranges, start=part * panels // ranges) as panel:
+        with k.loop(op.depth, step=depth) as p:
+            weights = k.pointer(op.weights) + (panel * op.depth + p) * width
+            with k.loop(height, step=blocking.rows) as top:
+                upcoming = weights + (depth * width + top // blocking.rows * passes * stride)
+
+                def prefetch(number: Value) -> None:
+                    for line in range(blocking.prefetches):
+                        (upcoming + (number * stride + line * LINE)).prefetch(level=blocking.level)
+
+                a = Matrix(k.pointer(op.a) + ((first + top) * k.size(pitch) + p), pitch, 1)
+                c = sums + top * width if depth < op.depth else sums
+                resume = p > 0 if depth < op.depth else None
+                multiply(
+                    k, blocking, height - top, depth, a, weights, Matrix(c, width, 1),
+                    resume=resume, each_pass=prefetch,
+                )
+                with k.when(p.equals(op.depth - depth)), k.loop(k.min(height - top, blocking.rows)) as i:
+                    row = k.unravel(first + top + i, tuple(leading))
+                    for place, j in tile_lanes(k, panel * width, width, columns):
+                        result = (c + (i * width + place)).load()
+                        k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))

@@ -1,0 +1,141 @@
+"""The register tile that all matrix products share, and the product of two computed matrices."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from shoal.backends.cpu.kernels.kernel import Kernel
+from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
+from shoal.plan import steps
+from shoal.plan.dims import Dim, floor_divide
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The block of the result that stays in registers, and the steps in one pass of its loop."""
+
+    rows: int
+    vectors: int
+    unroll: int = 4
+
+
+def tiles(cpu: Cpu) -> list[Tile]:
+    """Each leaves registers for a row of the right matrix and for one element of the left."""
+    if cpu.vector_registers < 32:
+        return [Tile(6, 2), Tile(4, 3), Tile(5, 2), Tile(4, 2)]
+    return [Tile(6, 4, 2), Tile(8, 3, 2), Tile(12, 2, 2), Tile(8, 2), Tile(4, 4)]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Floats at `start + i·down + j·across`."""
+
+    start: Pointer
+    down: Dim
+    across: Dim
+
+
+def matrix(k: Kernel, access: steps.Access, index: Sequence[Operand]) -> Matrix:
+    return Matrix(k.pointer(access, index), *access.strides[-2:])
+
+
+def multiply(
+    k: Kernel,
+    tile: Tile,
+    rows: Value,
+    depth: Operand,
+    a: Matrix,
+    panel: Pointer,
+    c: Matrix,
+    *,
+    resume: Value | None = None,
+    each_pass: Callable[[Value], None] | None = None,
+) -> None:
+    """c = a @ panel for up to `tile.rows` rows, added to what c holds if `resume`.
+
+    A panel is `depth` rows of `tile.vectors` vectors each, with no gaps.
+
+        for p in range(depth):
+            for i in range(rows):          # unrolled, with a copy for each number of rows
+                for j in range(vectors):   # unrolled
+                    sums[i][j] += a[i, p] * panel[p, j]
+    """
+    width = tile.vectors * k.lanes
+    for count in k.cases(k.min(rows, tile.rows), range(tile.rows, 0, -1)):
+        cells = [(i, j) for i in range(count) for j in range(tile.vectors)]
+        places = {(i, j): c.start + (k.size(c.down) * i + j * k.lanes) for i, j in cells}
+        sums = {cell: k.accumulator() for cell in cells}
+        if resume is not None:
+            with k.when(resume):
+                for cell in cells:
+                    sums[cell].value = places[cell].load()
+        for p in _unrolled(k, depth, tile.unroll, each_pass):
+            b = [(panel + (p * width + j * k.lanes)).load() for j in range(tile.vectors)]
+            for i in range(count):
+                element = a.start[p * k.size(a.across) + k.size(a.down) * i]
+                for j in range(tile.vectors):
+                    sums[i, j].value = k.fma(element, b[j], sums[i, j].value)
+        for cell in cells:
+            places[cell].store(sums[cell].value)
+
+
+def _unrolled(
+    k: Kernel, count: Operand, unroll: int, each_pass: Callable[[Value], None] | None
+) -> Iterator[Value]:
+    whole = count // unroll * unroll
+    with k.loop(count // unroll) as number:
+        if each_pass:
+            each_pass(number)
+        for step in range(unroll):
+            yield number * unroll + step
+    if unroll > 1 and (isinstance(count, Value) or count != whole):
+        with k.loop(count, start=whole) as p:
+            yield p
+
+
+def pack(k: Kernel, b: Matrix, depth: Dim, first: Value, stop: Operand, vectors: int, panel: Pointer) -> None:
+    """Copy the columns of b from `first` into a panel. Columns from `stop` on get any value."""
+    width = vectors * k.lanes
+    with k.loop(width, step=k.lanes) as j:
+        column = first + j
+        if b.down == 1 and isinstance(depth, int) and depth % k.lanes == 0:
+            # Keys lie the other way round, so they are turned a square at a time.
+            lines = [k.min(column + i, stop - 1) * k.size(b.across) for i in range(k.lanes)]
+            with k.loop(depth, step=k.lanes) as p:
+                square = k.transpose([(b.start + (line + p)).load() for line in lines])
+                for i, vector in enumerate(square):
+                    (panel + ((p + i) * width + j)).store(vector)
+        else:
+            mask = k.first_lanes(stop - column)
+            with k.loop(k.size(depth)) as p:
+                source = b.start + (p * k.size(b.down) + column * k.size(b.across))
+                (panel + (p * width + j)).store(k.read(source, b.across, mask))
+
+
+def tile_lanes(k: Kernel, first: Value, width: int, columns: Dim) -> Iterator[tuple[Value, Lanes]]:
+    """The vectors of a tile's row that exist: each one's place in the tile, and in the result."""
+    if isinstance(columns, int) and columns % width == 0:
+        for j in range(0, width, k.lanes):
+            yield k.value(j), Lanes(first + j)
+    else:
+        for lanes in k.vectors(k.min(k.size(columns) - first, width)):
+            yield lanes.start, Lanes(first + lanes.start, lanes.mask)
+
+
+def matmul(k: Kernel, op: steps.MatMul, tile: Tile) -> None:
+    """A task packs one panel of b, and multiplies a block of a's rows by it."""
+    *batch, rows, columns = op.shape
+    width, block = tile.vectors * k.lanes, 32 * tile.rows
+    panel, c = k.scratch(op.depth * width), k.scratch(tile.rows * width)
+    grid = (*batch, floor_divide(rows + block - 1, block), floor_divide(columns + width - 1, width))
+    cost = k.min(k.size(rows), block) * k.size(op.depth) * tile.vectors
+    with k.parallel(grid, cost) as (*index, down, across):
+        first, stop = across * width, k.min((down + 1) * block, k.size(rows))
+        pack(k, matrix(k, op.b, index), op.depth, first, k.size(columns), tile.vectors, panel)
+        with k.loop(stop, start=down * block, step=tile.rows) as top:
+            a = matrix(k, op.a, [*index, top])
+            multiply(k, tile, stop - top, k.size(op.depth), a, panel, Matrix(c, width, 1))
+            with k.loop(k.min(stop - top, tile.rows)) as i:
+                row = [*index, top + i]
+                for place, j in tile_lanes(k, first, width, columns):
+                    result = (c + (i * width + place)).load()
+                    k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))

@@ -1,0 +1,127 @@
+"""Kernels that pass over memory a row at a time: maps, reductions, norms and softmax."""
+
+import math
+from collections.abc import Callable
+
+from shoal.backends.cpu.kernels.kernel import Kernel
+from shoal.backends.cpu.kernels.scalar import exp_nonpositive, maximum, minimum
+from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
+from shoal.plan import steps
+from shoal.plan.dims import floor_divide
+
+_REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
+    "sum": (Value.__add__, 0),
+    "max": (maximum, -math.inf),
+    "min": (minimum, math.inf),
+}
+_PIECE = 4096
+_LOWEST = -3.4028234663852886e38
+
+
+def elementwise(k: Kernel, op: steps.Map, _: None) -> None:
+    """Long rows are cut into pieces, so that a tensor of one row still uses every thread."""
+    *rows, width = op.shape
+    pieces = floor_divide(width + _PIECE - 1, _PIECE)
+    with k.parallel((*rows, pieces), k.min(k.size(width), _PIECE)) as (*row, piece):
+        start = piece * _PIECE
+        for j in k.vectors(width if pieces == 1 else k.min(k.size(width) - start, _PIECE)):
+            j = Lanes(start + j.start, j.mask)
+            k.write(op.out, row, j, k.compute(op.formula, row, j))
+
+
+def reduce_rows(k: Kernel, op: steps.Reduce, _: None) -> None:
+    """Sums go piece by piece, which keeps the rounding error of a long row small."""
+    combine, identity = _REDUCTIONS[op.kind]
+    width, dtype = k.size(op.shape[-1]), op.formula[-1].dtype
+    with k.parallel(op.shape[:-1], width) as row:
+        total = k.accumulator(identity, dtype)
+        with k.loop(width, step=_PIECE) as start:
+            part = k.accumulator(identity, dtype)
+            for j in k.vectors(k.min(width - start, _PIECE)):
+                x = k.compute(op.formula, row, Lanes(start + j.start, j.mask))
+                part.value = combine(part.value, j.keep(x, identity))
+            total.value = combine(total.value, part.value)
+        k.pointer(op.out, row, dtype)[0] = k.across(combine, total.value)
+
+
+def reduce_columns(k: Kernel, op: steps.ReduceColumns, _: None) -> None:
+    combine, identity = _REDUCTIONS[op.kind]
+    *outer, height, width = op.shape
+    dtype, strip, piece = op.formula[-1].dtype, 4 * k.lanes, _PIECE // k.lanes
+    strips = floor_divide(width + strip - 1, strip)
+    with k.parallel((*outer, strips), k.size(height) * strip) as (*row, column):
+        for j in k.vectors(k.min(k.size(width) - column * strip, strip)):
+            j = Lanes(column * strip + j.start, j.mask)
+            total = k.accumulator(identity, dtype)
+            with k.loop(k.size(height), step=piece) as start:
+                part = k.accumulator(identity, dtype)
+                with k.loop(k.min(start + piece, k.size(height)), start=start) as i:
+                    part.value = combine(part.value, k.compute(op.formula, [*row, i], j))
+                total.value = combine(total.value, part.value)
+            k.write(op.out, [*row, 0], j, total.value)
+
+
+def cumulative_sum(k: Kernel, op: steps.CumSum, _: None) -> None:
+    width, dtype = k.size(op.shape[-1]), op.formula[-1].dtype
+    with k.parallel(op.shape[:-1], width) as row:
+        for j in k.vectors(width):
+            k.write(op.out, row, j, k.compute(op.formula, row, j))
+        y = k.pointer(op.out, row, dtype)
+        with k.loop(width, start=1) as i:
+            y[i] = y[i - 1] + y[i]
+
+
+def norm(k: Kernel, op: steps.Norm, _: None) -> None:
+    """The mean comes off before squaring, so a large offset costs no accuracy."""
+    width = k.size(op.shape[-1])
+    count = k.value(width).cast("float32")
+    x = k.scratch(op.shape[-1] + k.lanes)
+    with k.parallel(op.shape[:-1], width) as row:
+        total = k.accumulator()
+        for j in k.vectors(width):
+            value = k.compute(op.formula, row, j)
+            (x + j.start).store(value)
+            total.value += j.keep(value, 0.0)
+        mean = k.sum(total.value) / count if op.center else 0.0
+        squares = k.accumulator()
+        for j in k.vectors(width):
+            deviation = j.keep((x + j.start).load() - mean, 0.0)
+            squares.value = k.fma(deviation, deviation, squares.value)
+        scale = 1 / k.math("sqrt", k.sum(squares.value) / count + op.epsilon)
+        for j in k.vectors(width):
+            y = ((x + j.start).load() - mean) * scale
+            k.write(op.out, row, j, k.compute(op.epilogue, row, j, y))
+
+
+def softmax(k: Kernel, op: steps.Softmax, _: None) -> None:
+    width = k.size(op.shape[-1])
+    p = k.scratch(op.shape[-1] + k.lanes)
+    with k.parallel(op.shape[:-1], width) as row:
+        scale = exponentiate(k, p, width, lambda j: k.compute(op.formula, row, j), op.zeros)
+        for j in k.vectors(width):
+            y = (p + j.start).load() * scale
+            k.write(op.out, row, j, k.compute(op.epilogue, row, j, y))
+
+
+def exponentiate(
+    k: Kernel, p: Pointer, width: Operand, score: Callable[[Lanes], Value], zeros: str
+) -> Value:
+    """Fill whole vectors of `p` with exp(score − max), and return what scales them to sum to 1."""
+    peaks = k.accumulator(_LOWEST if zeros == "masked" else -math.inf)
+    for j in k.vectors(width):
+        x = j.keep(score(j), -math.inf)
+        (p + j.start).store(x)
+        peaks.value = k.max(x, peaks.value)
+    peak = k.across(k.max, peaks.value)
+    sums = k.accumulator()
+    with k.loop(width, step=k.lanes) as i:
+        power = exp_nonpositive((p + i).load() - peak)
+        (p + i).store(power)
+        sums.value += power
+    total = k.sum(sums.value)
+    if zeros == "never":
+        return 1 / total
+    empty = total.is_nan() if zeros == "nan" else total.equals(0)
+    with k.when(empty), k.loop(width, step=k.lanes) as i:
+        (p + i).store(k.constant(0, "float32"))
+    return k.where(empty, 1.0, 1 / total)

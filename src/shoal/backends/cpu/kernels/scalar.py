@@ -1,0 +1,130 @@
+"""Elementwise functions. The polynomials are minimax fits; tests hold each to its stated bound."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from shoal.backends.cpu.language import Value
+
+# 2^f − 1 on [−½, ½] and e^r − 1 on [−ln 2 / 2, ln 2 / 2], by rising powers from the first.
+_EXP2 = (0.693146978, 0.24022242, 0.0555073376, 0.00967151798, 0.00132647423)
+_EXP = (0.999999707, 0.499991494, 0.166676362, 0.0418979524, 0.00829032413)
+# log2 Φ(−x) for x ≥ 0. Past the fitted range it keeps falling, so it needs no clamp.
+_LOG2_TAIL = (
+    *(-1.0, -1.15110605, -0.459198236, -0.0525337862, 0.00712715969),
+    *(-0.000191960845, -0.00016117471, 3.37101485e-05, -2.33242253e-06),
+)
+# erf(x) / x and tanh(x) / x in powers of x², for |x| < ½.
+_ERF = (1.12837902, -0.376107336, 0.112456245, -0.0243891698)
+_TANH = (1.0, -0.333331439, 0.133258783, -0.0530454394, 0.0172413607)
+# Adding this rounds to an integer, and leaves that integer plus the exponent's bias in the low bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_LN2_HIGH = 0.693359375
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.k.constant(coefficients[-1], "float32")
+    for coefficient in coefficients[-2::-1]:
+        total = x.k.fma(total, x, coefficient)
+    return total
+
+
+def _power_of_two(rounded: Value) -> Value:
+    return (rounded.reinterpret("int32") << 23).reinterpret("float32")
+
+
+def _reduced_exp(x: Value) -> tuple[Value, Value]:
+    """e^x as a factor near 1, and a power of two in `_ROUNDER`'s form."""
+    k = x.k
+    rounded = k.fma(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    rest = k.fma(n, _LN2_HIGH - math.log(2), k.fma(n, -_LN2_HIGH, x))
+    return _polynomial(rest, (1.0, *_EXP)), rounded
+
+
+def exp_nonpositive(x: Value) -> Value:
+    """e^x for x ≤ 0, within 3e-7 relative. What would be subnormal may come out as 0."""
+    factor, rounded = _reduced_exp(x.k.max(-88.0, x))
+    return factor * _power_of_two(rounded)
+
+
+def exp(x: Value) -> Value:
+    """Within 3e-7 relative."""
+    k = x.k
+    factor, rounded = _reduced_exp(k.min(89.0, k.max(-104.0, x)))
+    # Two powers of half the size each reach both the subnormals and infinity.
+    n = rounded - _ROUNDER
+    half = k.fma(n, 0.5, _ROUNDER)
+    return factor * _power_of_two(half) * _power_of_two(n - (half - _ROUNDER) + _ROUNDER)
+
+
+def _normal_tail(x: Value) -> Value:
+    """Φ(−x) for x ≥ 0, within 1e-7 absolute, and exactly 0 far out."""
+    power = x.k.max(-127.0, _polynomial(x, _LOG2_TAIL))
+    rounded = power + _ROUNDER
+    return _polynomial(power - (rounded - _ROUNDER), (1.0, *_EXP2)) * _power_of_two(rounded)
+
+
+def gelu(x: Value) -> Value:
+    """Within 2e-7·max(1, |x|)."""
+    tail = _normal_tail(abs(x))
+    return x * x.k.where(x > 0, 1 - tail, tail)
+
+
+def gelu_tanh(x: Value) -> Value:
+    """Within 3e-7·max(1, |x|)."""
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(x * x.k.fma(x * x, scale * 0.044715, scale))
+
+
+def sigmoid(x: Value) -> Value:
+    """Within 5e-7 relative."""
+    small = exp_nonpositive(-abs(x))
+    return x.k.where(x < 0, small, 1.0) / (small + 1)
+
+
+def erf(x: Value) -> Value:
+    """Within 5e-7 relative."""
+    return _odd(x, _ERF, x.k.fma(_normal_tail(abs(x) * math.sqrt(2)), -2.0, 1.0))
+
+
+def tanh(x: Value) -> Value:
+    """Within 5e-7 relative."""
+    small = exp_nonpositive(abs(x) * -2)
+    return _odd(x, _TANH, (1 - small) / (1 + small))
+
+
+def _odd(x: Value, near_zero: Sequence[float], magnitude: Value) -> Value:
+    series = x * _polynomial(x * x, near_zero)
+    return x.k.where(abs(x) < 0.5, series, x.k.math("copysign", magnitude, x))
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return a.k.where(a.is_nan(), a, a.k.max(a, b))
+
+
+def minimum(a: Value, b: Value) -> Value:
+    """NaN if either is."""
+    return a.k.where(a.is_nan(), a, a.k.min(a, b))
+
+
+def _intrinsic(name: str) -> Callable[..., Value]:
+    return lambda x, *others: x.k.math(name, x, *others)
+
+
+ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
+    **{name: _intrinsic(name) for name in ("pow", "floor", "ceil", "sqrt", "log", "sin", "cos")},
+    **{f.__name__: f for f in (exp, tanh, erf, sigmoid, gelu, gelu_tanh)},
+    "div": operator.truediv,
+    "min": minimum,
+    "max": maximum,
+    "eq": Value.equals,
+    "isnan": Value.is_nan,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "where": lambda condition, a, b: condition.k.where(condition, a, b),
+    "cast": lambda x: x,
+}

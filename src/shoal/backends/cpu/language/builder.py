@@ -1,0 +1,235 @@
+"""Builds one function's LLVM IR. Context managers own the basic blocks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from shoal.backends.cpu.language.compiler import Cpu
+from shoal.backends.cpu.language.values import Operand, Value, literal, type_name, type_suffix
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """One vector's worth of a loop: where it starts, and at the tail which lanes exist."""
+
+    start: Value
+    mask: Value | None = None
+
+    def keep(self, value: Value, otherwise: float) -> Value:
+        """`value`, with `otherwise` in the lanes past the end."""
+        return value.vector() if self.mask is None else value.k.where(self.mask, value, otherwise)
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM keeps it in a register."""
+
+    def __init__(self, k: Function, initial: Value) -> None:
+        self._k, self._initial = k, initial
+        self._slot = k.reserve(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        like = self._initial
+        return self._k.emit(f"load {like.type}, ptr {self._slot}", like.dtype, like.lanes)
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        self._k.statement(f"store {self._k.alike(self._initial, value)[1]}, ptr {self._slot}")
+
+
+class Function:
+    """A function of 64-bit integers, which addresses also are, that returns one."""
+
+    def __init__(self, name: str, arguments: int, cpu: Cpu) -> None:
+        self.name, self.cpu, self.lanes = name, cpu, cpu.lanes
+        self.arguments = [Value(self, f"%argument{i}", "int64") for i in range(arguments)]
+        self._numbers = itertools.count()
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._declarations: set[str] = set()
+
+    def __str__(self) -> str:
+        # Without the width, LLVM would split 512-bit vectors on CPUs that prefer 256 bits.
+        attributes = f'nounwind "min-legal-vector-width"="{self.lanes * 32}"'
+        head = f"define i64 @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
+        return "\n".join([head, *self._entry, *self._body, "ret i64 0", "}", *self._declarations])
+
+    def statement(self, text: str) -> None:
+        self._body.append(text)
+
+    def emit(self, text: str, dtype: str, lanes: int = 1) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self.statement(f"{name} = {text}")
+        return Value(self, name, dtype, lanes)
+
+    def reserve(self, of_type: str) -> str:
+        name = f"%slot{next(self._numbers)}"
+        self._entry.append(f"{name} = alloca {of_type}")
+        return name
+
+    # Values
+
+    def constant(self, number: float, dtype: str) -> Value:
+        return Value(self, literal(number, dtype), dtype)
+
+    def value(self, x: Operand, dtype: str = "int64") -> Value:
+        return x if isinstance(x, Value) else self.constant(x, dtype)
+
+    def alike(self, *operands: Operand) -> list[Value]:
+        """The operands as values of one type: all vectors if any is one."""
+        given = [x for x in operands if isinstance(x, Value)]
+        plain = "float32" if isinstance(operands[0], float) else "int64"
+        values = [self.value(x, given[0].dtype if given else plain) for x in operands]
+        return [x.vector() for x in values] if any(x.lanes > 1 for x in given) else values
+
+    def variable(self, initial: Operand) -> Variable:
+        return Variable(self, self.alike(initial)[0])
+
+    def accumulator(self, initial: float = 0.0, dtype: str = "float32") -> Variable:
+        return Variable(self, self.constant(initial, dtype).vector())
+
+    def lane_numbers(self, dtype: str = "int64") -> Value:
+        numbers = ", ".join(f"{type_name(dtype)} {i}" for i in range(self.lanes))
+        return Value(self, f"<{numbers}>", dtype, self.lanes)
+
+    def first_lanes(self, count: Operand) -> Value:
+        """A mask of the first `count` lanes."""
+        return self.lane_numbers("int32") < self.min(count, self.lanes).cast("int32")
+
+    def where(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+        a, b = self.alike(chosen, otherwise)
+        if condition.lanes > 1:
+            a, b = a.vector(), b.vector()
+        return self.emit(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
+
+    def min(self, a: Operand, b: Operand) -> Value:
+        """Gives `b` if either is NaN, which takes x86 one instruction."""
+        x, y = self.alike(a, b)
+        return self.where(x < y, x, y)
+
+    def max(self, a: Operand, b: Operand) -> Value:
+        """Gives `b` if either is NaN."""
+        x, y = self.alike(a, b)
+        return self.where(x > y, x, y)
+
+    def ceil_divide(self, a: Operand, b: Operand) -> Value:
+        return (self.value(a) + b - 1) // b
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
+        """a·b + c, rounded once where the CPU can."""
+        return self.math("fmuladd", a, b, c)
+
+    def math(self, intrinsic: str, *operands: Operand) -> Value:
+        values = self.alike(*operands)
+        dtype, lanes = values[0].dtype, values[0].lanes
+        return self.call(f"llvm.{intrinsic}.{type_suffix(dtype, lanes)}", values, dtype, lanes)
+
+    def across(self, combine: Callable[[Value, Value], Value], x: Value) -> Value:
+        """Combine a vector's lanes pairwise into a scalar."""
+        while x.lanes > 2:
+            half = x.lanes // 2
+            x = combine(x.shuffle(x, range(half)), x.shuffle(x, range(half, x.lanes)))
+        return combine(x, x.shuffle(x, [1, 0])).first() if x.lanes > 1 else x
+
+    def sum(self, x: Value) -> Value:
+        return self.across(Value.__add__, x)
+
+    def transpose(self, rows: Sequence[Value]) -> Sequence[Value]:
+        """The columns of a square of vectors."""
+        n = self.lanes
+        for stage in range(n.bit_length() - 1):
+            bit = 1 << stage
+            low = [i if not i & bit else n + i - bit for i in range(n)]
+            high = [i + bit if not i & bit else n + i for i in range(n)]
+            rows = [rows[i & ~bit].shuffle(rows[i | bit], high if i & bit else low) for i in range(n)]
+        return rows
+
+    # Calls
+
+    def call(self, name: str, arguments: Sequence[object], dtype: str = "int64", lanes: int = 1) -> Value:
+        """Call an intrinsic, or a function of the C library."""
+        return self.emit(self._call_text(type_name(dtype, lanes), name, arguments), dtype, lanes)
+
+    def call_void(self, name: str, arguments: Sequence[object]) -> None:
+        self.statement(self._call_text("void", name, arguments))
+
+    def invoke(self, function: Function | Value, *arguments: Operand) -> Value:
+        """Call another generated function, of this module or by its address."""
+        target = f"@{function.name}" if isinstance(function, Function) else function.as_pointer("uint8").name
+        return self.emit(f"call i64 {target}({', '.join(str(self.value(x)) for x in arguments)})", "int64")
+
+    def pause(self) -> None:
+        """Tell the CPU that this is a waiting loop."""
+        if self.cpu.triple.startswith("x86"):
+            self.call_void("llvm.x86.sse2.pause", [])
+        elif self.cpu.triple.startswith(("aarch64", "arm64")):
+            self.call_void("llvm.aarch64.isb", [self.constant(15, "int32")])
+
+    def _call_text(self, result: str, name: str, arguments: Sequence[object]) -> str:
+        texts = [str(argument) for argument in arguments]
+        types = [text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts]
+        self._declarations.add(f"declare {result} @{name}({', '.join(types)})")
+        return f"call {result} @{name}({', '.join(texts)})"
+
+    # Control flow
+
+    def leave(self, result: Operand) -> None:
+        self.statement(f"ret {self.value(result)}")
+        self.statement(f"{self._label()}:")
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        inside, after = self._label(), self._label()
+        self.statement(f"br {condition}, label %{inside}, label %{after}")
+        self.statement(f"{inside}:")
+        yield
+        self._go(after, after)
+
+    @contextmanager
+    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+        top = self._label()
+        self._go(top, top)
+        with self.when(condition()):
+            yield
+            self._go(top, self._label())
+
+    @contextmanager
+    def loop(self, stop: Operand, *, start: Operand = 0, step: Operand = 1) -> Iterator[Value]:
+        counter = self.variable(start)
+        with self.while_(lambda: counter.value < stop):
+            i = counter.value
+            yield i
+            counter.value = self.emit(f"add nsw {i}, {self.value(step).name}", "int64")
+
+    def vectors(self, count: Operand) -> Iterator[Lanes]:
+        """Loop over `count` elements by vectors. The body is built twice, masked for the tail."""
+        whole = count // self.lanes * self.lanes
+        if isinstance(whole, Value) or whole:
+            with self.loop(whole, step=self.lanes) as start:
+                yield Lanes(start)
+        if isinstance(count, Value) or count != whole:
+            with self.when(self.value(whole) < count):
+                yield Lanes(self.value(whole), self.first_lanes(count - whole))
+
+    def cases(self, selector: Value, options: Iterable[int]) -> Iterator[int]:
+        """Build the body once for each option, and run the one that `selector` equals."""
+        labels = {option: self._label() for option in options}
+        after = self._label()
+        table = " ".join(f"i64 {option}, label %{label}" for option, label in labels.items())
+        self.statement(f"switch {selector}, label %{after} [{table}]")
+        for option, label in labels.items():
+            self.statement(f"{label}:")
+            yield option
+            self.statement(f"br label %{after}")
+        self.statement(f"{after}:")
+
+    def _label(self) -> str:
+        return f"block{next(self._numbers)}"
+
+    def _go(self, target: str, then: str) -> None:
+        self.statement(f"br label %{target}")
+        self.statement(f"{then}:")

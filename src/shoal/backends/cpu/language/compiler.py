@@ -1,0 +1,104 @@
+"""Compiles LLVM IR to object code for a CPU, and loads it into this process."""
+
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+_lock = threading.RLock()
+_library_numbers = itertools.count()
+# A child must not inherit LLVM in the middle of another thread's call.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """What kernels are compiled for. LLVM splits vectors that are wider than the hardware's."""
+
+    triple: str
+    name: str
+    features: str
+    lanes: int
+    vector_registers: int
+
+
+@functools.cache
+def host() -> Cpu:
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # Some systems tell only the CPU's name, which implies the features.
+        features = llvm.FeatureMap()
+    if features.get("avx512f"):
+        lanes, registers = 16, 32
+    elif features.get("avx"):
+        lanes, registers = 8, 16
+    else:
+        lanes, registers = 4, 16 if triple.startswith("x86") else 32
+    return Cpu(triple, llvm.get_host_cpu_name(), features.flatten(), lanes, registers)
+
+
+def compiler_version() -> str:
+    return f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
+
+
+def compile_module(functions: Sequence[object], cpu: Cpu, *, assembly: bool = False) -> bytes:
+    """Object code, or its assembly listing, for functions that print as LLVM IR."""
+    lines = [line for function in functions for line in str(function).splitlines()]
+    declarations = {line for line in lines if line.startswith("declare")}
+    source = "\n".join([*(line for line in lines if line not in declarations), *sorted(declarations)])
+    with _lock:
+        machine = _target_machine(cpu)
+        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+            module.triple, module.data_layout = cpu.triple, str(machine.target_data)
+            module.verify()
+            options = llvm.create_pipeline_tuning_options(speed_level=2)
+            # Kernels choose their own vectors and unrolling.
+            options.loop_vectorization = options.slp_vectorization = False
+            options.loop_unrolling = options.loop_interleaving = False
+            builder = llvm.create_pass_builder(machine, options)
+            builder.getModulePassManager().run(module, builder)
+            code = machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+    return bytes(code)
+
+
+class Library:
+    """Loaded object code. It stays for as long as this object lives, or else `forever`."""
+
+    def __init__(self, code: bytes, names: Sequence[str], *, forever: bool = False) -> None:
+        with _lock:
+            builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            for name in names:
+                builder.export_symbol(name)
+            self._tracker = builder.link(_linker(), f"shoal{next(_library_numbers)}")
+        self._tracker._owned = forever
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+@functools.cache
+def _target_machine(cpu: Cpu) -> Any:
+    if cpu.triple != llvm.get_process_triple():
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(cpu.triple)
+    return target.create_target_machine(cpu.name, cpu.features, opt=3, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    linker = llvm.create_lljit_compiler(use_jit_link=True)
+    # Never freed: threads may still be inside generated code while Python shuts down.
+    linker._owned = True
+    return linker

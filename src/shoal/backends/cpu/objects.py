@@ -1,0 +1,37 @@
+"""Compiled kernels, from the cache or from LLVM."""
+
+import json
+from dataclasses import dataclass
+
+from shoal.backends.cpu import kernels
+from shoal.backends.cpu.language import Cpu, Library, compile_module, compiler_version
+from shoal.cache import Cache, key_of
+from shoal.plan import codec
+from shoal.plan.dims import Dim
+from shoal.plan.steps import Operation
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    library: Library
+    scratch_bytes: Dim  # for each thread
+
+    @property
+    def address(self) -> int:
+        return self.library["kernel"]
+
+
+def cache_key(cpu: Cpu, *what: object) -> str:
+    return key_of(cpu, compiler_version(), *what)
+
+
+def load_kernel(operation: Operation, config: kernels.Config, cpu: Cpu, cache: Cache) -> CompiledKernel:
+    """An entry is a line of JSON for the scratch size, then the object code."""
+    key = cache_key(cpu, operation, config)
+    entry = cache.get("kernels", key)
+    if entry is None:
+        k = kernels.build(operation, config, cpu)
+        scratch = json.dumps(codec.encode(k.scratch_floats * 4)).encode()
+        entry = cache.put("kernels", key, scratch + b"\n" + compile_module([k], cpu))
+    scratch, code = bytes(entry).split(b"\n", 1)
+    return CompiledKernel(Library(code, ["kernel"]), codec.decode(json.loads(scratch)))

@@ -1,0 +1,66 @@
+"""Starts native threads and hands them jobs. Sessions with equal thread counts share a pool."""
+
+import ctypes
+import os
+import threading
+
+from shoal.backends.cpu import runtime
+from shoal.backends.cpu.language import Library, compile_module, host
+from shoal.backends.cpu.objects import cache_key
+from shoal.cache import Cache
+
+_libc = ctypes.CDLL(None)
+_libc.calloc.restype = ctypes.c_void_p
+_Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class Pool:
+    """The caller and `threads - 1` others, which start with the first job and sleep when idle."""
+
+    def __init__(self, library: Library, threads: int) -> None:
+        self.threads = threads
+        self._library = library
+        self._run = _Run(library["run"])  # ctypes releases the GIL around the call.
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        self.turn = threading.Lock()
+        self._state = 0
+
+    def run(self, job: int, *, alone: bool) -> None:
+        """Unless `alone`, the caller must hold `turn`."""
+        if not alone and not self._state:
+            self._start()
+        self._run(None if alone else self._state, job)
+
+    def _start(self) -> None:
+        # Never freed, because the threads last as long as the process.
+        state = _libc.calloc(runtime.POOL_WORDS, 8)
+        _libc.pthread_mutex_init(ctypes.c_void_p(state + 8 * runtime.MUTEX), None)
+        _libc.pthread_cond_init(ctypes.c_void_p(state + 8 * runtime.CONDITION), None)
+        self._state = state
+        entry = ctypes.c_void_p(self._library["serve"])
+        for _ in range(self.threads - 1):
+            # If the system refuses a thread, the others draw its tasks.
+            _libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, entry, ctypes.c_void_p(state))
+
+
+_pools: dict[int, Pool] = {}
+
+
+def shared_pool(threads: int, cache: Cache) -> Pool:
+    key = cache_key(host(), "runtime")
+    code = cache.get("kernels", key)
+    if code is None:
+        code = cache.put("kernels", key, compile_module(runtime.functions(host()), host()))
+    if threads not in _pools:
+        _pools.setdefault(threads, Pool(Library(bytes(code), ["run", "serve"], forever=True), threads))
+    return _pools[threads]
+
+
+def _after_fork() -> None:
+    for pool in _pools.values():
+        pool.forget_threads()
+
+
+os.register_at_fork(after_in_child=_after_fork)

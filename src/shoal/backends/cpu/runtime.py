@@ -1,0 +1,126 @@
+"""The native half of the thread pool, written in the kernel language.
+
+A job is a program of steps and one or more frames. With one frame, the threads share each step:
+all tasks of all steps are numbered in one sequence, a thread draws the next number, and waits
+until as many tasks are done as precede its step. Nobody waits for a thread that holds no task,
+so a sleeping or descheduled one delays nothing. With several frames, each a chunk of the batch's
+rows, a thread draws a frame and runs the whole program on it alone.
+"""
+
+from collections.abc import Callable
+
+from shoal.backends.cpu import frame
+from shoal.backends.cpu.language import Cpu, Function, Pointer, Value
+
+# The words of a job. The two counters have cache lines to themselves.
+PROGRAM, STEPS, ENDS, FRAMES, FRAME_COUNT, FRAME_WORDS, SLOTS, SCRATCH, THREAD_BYTES = range(9)
+_NEXT, _DONE, JOB_WORDS = 24, 40, 56
+# The words of a pool. Sixteen are room enough for any system's mutex or condition.
+MUTEX, CONDITION, _EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, POOL_WORDS = 0, 16, 32, 33, 34, 35, 36, 48
+
+# About a tenth of a millisecond, which spans the gap between calls made in a loop.
+_SPINS = 4000
+
+
+def functions(cpu: Cpu) -> list[Function]:
+    """`run(pool or 0, job)` for the caller, and `serve(pool)` for every other thread."""
+    work = _work(cpu)
+    return [work, _run(cpu, work), _serve(cpu, work)]
+
+
+def _step(k: Function, job: Pointer, step: Value, words: Value, task: Value | int, scratch: Value | int) -> Value:
+    program = job[PROGRAM].as_pointer("int64")
+    return k.invoke(program[step * 2], program[step * 2 + 1], words, task, scratch)
+
+
+def _wait_while(k: Function, condition: Callable[[], Value]) -> None:
+    spins = k.variable(0)
+    with k.while_(condition):
+        k.pause()
+        spins.value += 1
+        with k.when(spins.value > _SPINS):  # The thread that we wait for may need this core.
+            k.call("sched_yield", [], "int32")
+
+
+def _work(cpu: Cpu) -> Function:
+    k = Function("work", 2, cpu)
+    job, thread = k.arguments[0].as_pointer("int64"), k.arguments[1]
+    shift = thread * job[THREAD_BYTES]
+    scratch, ends = job[SCRATCH] + shift, job[ENDS].as_pointer("int64")
+    ticket = k.variable(0)
+
+    def draw(total: Value) -> Value:
+        ticket.value = (job + _NEXT).atomic("add", 1)
+        return ticket.value < total
+
+    with k.when(job[FRAME_COUNT] > 1):
+        with k.while_(lambda: draw(job[FRAME_COUNT])):
+            words = job[FRAMES].as_pointer("int64") + ticket.value * job[FRAME_WORDS]
+            with k.loop(job[SLOTS] + frame.HEADER, start=frame.HEADER) as slot:
+                words[slot] += shift
+            with k.loop(job[STEPS]) as step, k.loop(_step(k, job, step, words.address(), -1, 0)) as task:
+                _step(k, job, step, words.address(), task, scratch)
+        k.leave(0)
+
+    current = k.variable(0)
+    with k.while_(lambda: draw(ends[job[STEPS]])):
+        with k.while_(lambda: ticket.value >= ends[current.value + 1]):
+            current.value += 1
+        before = ends[current.value]
+        _wait_while(k, lambda: (job + _DONE).atomic_load() < before)
+        _step(k, job, current.value, job[FRAMES], ticket.value - before, scratch)
+        (job + _DONE).atomic("add", 1)
+    return k
+
+
+def _run(cpu: Cpu, work: Function) -> Function:
+    k = Function("run", 2, cpu)
+    pool, job = (argument.as_pointer("int64") for argument in k.arguments)
+    ends = job[ENDS].as_pointer("int64")
+    with k.loop(job[STEPS]) as step:
+        ends[step + 1] = ends[step] + _step(k, job, step, job[FRAMES], -1, 0)
+    nothing_to_share = job[FRAME_COUNT].equals(1) & ends[job[STEPS]].equals(job[STEPS])
+    with k.when(pool.address().equals(0) | nothing_to_share):
+        k.leave(k.invoke(work, job.address(), 0))
+
+    (pool + _JOB).atomic("xchg", job.address())
+    (pool + _EPOCH).atomic("add", 1)
+    with k.when((pool + _SLEEPERS).atomic_load() > 0):
+        k.call("pthread_mutex_lock", [pool + MUTEX], "int32")
+        k.call("pthread_mutex_unlock", [pool + MUTEX], "int32")
+        k.call("pthread_cond_broadcast", [pool + CONDITION], "int32")
+    k.invoke(work, job.address(), 0)
+    # A thread counts itself active before it looks for a job, so after this none can hold ours.
+    (pool + _JOB).atomic("xchg", 0)
+    _wait_while(k, lambda: (pool + _ACTIVE).atomic_load() > 0)
+    return k
+
+
+def _serve(cpu: Cpu, work: Function) -> Function:
+    k = Function("serve", 1, cpu)
+    pool = k.arguments[0].as_pointer("int64")
+    thread = (pool + _STARTED).atomic("add", 1) + 1
+    seen = k.variable(0)
+
+    def idle() -> Value:
+        return (pool + _EPOCH).atomic_load().equals(seen.value)
+
+    with k.while_(lambda: k.constant(True, "bool")):
+        spins = k.variable(0)
+        with k.while_(lambda: idle() & (spins.value < _SPINS)):
+            k.pause()
+            spins.value += 1
+        with k.when(idle()):
+            k.call("pthread_mutex_lock", [pool + MUTEX], "int32")
+            (pool + _SLEEPERS).atomic("add", 1)
+            with k.while_(idle):
+                k.call("pthread_cond_wait", [pool + CONDITION, pool + MUTEX], "int32")
+            (pool + _SLEEPERS).atomic("add", -1)
+            k.call("pthread_mutex_unlock", [pool + MUTEX], "int32")
+        seen.value = (pool + _EPOCH).atomic_load()
+        (pool + _ACTIVE).atomic("add", 1)
+        job = (pool + _JOB).atomic_load()
+        with k.when(~job.equals(0)):
+            k.invoke(work, job, thread)
+        (pool + _ACTIVE).atomic("add", -1)
+    return k

@@ -1,0 +1,120 @@
+"""A folder of plans, weights, kernels and tuning results that any number of processes may share.
+
+An entry is written aside and renamed, so a reader sees all of it or none. It starts with a
+checksum of its format, kind, key and content, so a damaged or misplaced one is a miss. A cache that
+cannot be written only makes the next start slower.
+"""
+
+import functools
+import json
+import os
+import re
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from shoal.memory import allocate
+
+KINDS = ("plans", "constants", "kernels", "tuning")
+_FORMAT = b"shoal cache 1"
+_CHECKSUM_BYTES = 16
+_OURS = re.compile(r"[0-9a-f]{32}(\..+\.partial)?")
+_DAY = 24 * 3600
+
+Bytes = bytes | NDArray[np.uint8]
+
+
+def digest(content: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def key_of(*parts: object) -> str:
+    """A key for whatever follows from `parts` and from this version of shoal's code."""
+    return digest(repr((_code_digest(), parts)).encode())
+
+
+@functools.cache
+def _code_digest() -> str:
+    package = Path(__file__).parent
+    files = sorted(f for part in ("model", "plan", "backends", "engine") for f in (package / part).rglob("*.py*") if "__pycache__" not in f.parts)
+    return digest(b"".join(file.read_bytes() for file in files))
+
+
+class Cache:
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        folder = folder or os.environ.get("SHOAL_CACHE_DIR")
+        if not folder:
+            import platformdirs
+
+            folder = platformdirs.user_cache_dir("shoal")
+        self.folder = Path(os.path.abspath(os.path.expanduser(folder)))
+
+    def get(self, kind: str, key: str) -> NDArray[np.uint8] | None:
+        path = self.folder / kind / key
+        try:
+            with path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                checksum = file.read(_CHECKSUM_BYTES)
+                content = allocate(max(0, status.st_size - _CHECKSUM_BYTES))
+                file.readinto(content.data)
+        except (OSError, MemoryError):
+            return None
+        if checksum != _checksum(kind, key, content):
+            return None
+        if time.time() - status.st_mtime > _DAY:  # `prune` goes by the last use.
+            with suppress(OSError):
+                path.touch()
+        return content
+
+    def put(self, kind: str, key: str, content: Bytes) -> NDArray[np.uint8]:
+        """Store the content if possible, and return it as `get` would."""
+        array = np.frombuffer(content, np.uint8)
+        with suppress(OSError):
+            # Private, because entries hold code that will run.
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / kind).mkdir(exist_ok=True)
+            handle, partial = tempfile.mkstemp(".partial", f"{key}.", self.folder / kind)
+            try:
+                with open(handle, "wb") as file:
+                    file.write(_checksum(kind, key, array))
+                    file.write(array.data)
+                os.replace(partial, self.folder / kind / key)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+        return array
+
+    def get_json(self, kind: str, key: str) -> Any:
+        content = self.get(kind, key)
+        return None if content is None else json.loads(bytes(content))
+
+    def put_json(self, kind: str, key: str, data: object) -> None:
+        self.put(kind, key, json.dumps(data, separators=(",", ":")).encode())
+
+    def prune(self, unused_days: float | None) -> tuple[int, int]:
+        """Remove entries unused for so long, or all. Returns the files and bytes removed.
+
+        Files that shoal did not name are left alone, in case the folder is used for more.
+        """
+        files = size = 0
+        for path in (path for kind in KINDS for path in (self.folder / kind).glob("*")):
+            with suppress(FileNotFoundError):
+                status = path.lstat()
+                age = (time.time() - status.st_mtime) / _DAY
+                abandoned = path.suffix == ".partial" and age > 1
+                stale = unused_days is None or age > unused_days or abandoned
+                if stale and _OURS.fullmatch(path.name) and not path.is_dir():
+                    path.unlink()
+                    files, size = files + 1, size + status.st_size
+        return files, size
+
+
+def _checksum(kind: str, key: str, content: NDArray[np.uint8]) -> bytes:
+    state = xxhash.xxh3_128(_FORMAT + f"/{kind}/{key}/".encode())
+    state.update(content.data)
+    return state.digest()

@@ -1,0 +1,36 @@
+"""Memory for kernels."""
+
+import contextlib
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LINE = 64
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """Bytes that start on a cache line.
+
+    Large blocks are mapped directly, so that they return to the system when freed, and ask for
+    huge pages, which spare a pass over the weights most of its TLB misses.
+    """
+    if size < _HUGE_PAGE:
+        block, alignment = np.empty(size + _LINE, np.uint8), _LINE
+    else:
+        try:
+            pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise MemoryError(f"cannot allocate {size:,} bytes") from error
+        block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE, -address_of(block) % alignment, size)
+    start = -address_of(block) % alignment
+    return block[start : start + size]
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return array.ctypes.data

@@ -1,0 +1,30 @@
+"""Plans to JSON data and back. Only the classes listed here can be built from a file."""
+
+import dataclasses
+from typing import Any
+
+from shoal.plan import dims, steps
+
+_CLASSES = {
+    name: value
+    for module in (dims, steps)
+    for name, value in vars(module).items()
+    if isinstance(value, type) and dataclasses.is_dataclass(value)
+}
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [encode(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {type(value).__name__: [encode(item) for item in vars(value).values()]}
+    return value
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return tuple(map(decode, data))
+    if isinstance(data, dict):
+        ((name, fields),) = data.items()
+        return _CLASSES[name](*map(decode, fields))
+    return data

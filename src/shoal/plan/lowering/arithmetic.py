@@ -1,0 +1,128 @@
+"""Elementwise operators and reductions."""
+
+from functools import reduce
+
+import numpy as np
+import onnx
+
+from shoal.plan.dims import product
+from shoal.plan.graph import DTYPES, Graph, Node, require, static
+from shoal.plan.lowering.registry import Call, axis_in, lowers
+
+_SAME_NAME = (
+    *("Add", "Sub", "Mul", "Neg", "Abs", "Floor", "Ceil", "Sqrt", "Exp", "Log", "Sin", "Cos"),
+    *("Tanh", "Erf", "Sigmoid", "IsNaN", "And", "Or", "Xor", "Not", "Where"),
+)
+
+
+@lowers(*_SAME_NAME)
+def same_name(g: Graph, call: Call) -> Node:
+    return g.map(call.op_type.lower(), *call.all())
+
+
+@lowers("Min", "Max", "Sum")
+def variadic(g: Graph, call: Call) -> Node:
+    op = "add" if call.op_type == "Sum" else call.op_type.lower()
+    return reduce(lambda a, b: g.map(op, a, b), call.all())
+
+
+@lowers("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+def comparison(g: Graph, call: Call) -> Node:
+    op = "eq" if call.op_type == "Equal" else "le" if call.op_type.endswith("Equal") else "lt"
+    return g.map(op, *call.all()[:: -1 if call.op_type.startswith("Greater") else 1])
+
+
+@lowers("Div")
+def divide(g: Graph, call: Call) -> Node:
+    if not call[1].dtype.startswith("float"):
+        # The processor traps on an integer division by 0, or of the least integer by -1.
+        divisor = call[1].known()
+        require(divisor is not None and min(static(list(divisor.flat))) > 0, "integer divisor")
+    return g.map("div", call[0], call[1])
+
+
+@lowers("Reciprocal")
+def reciprocal(g: Graph, call: Call) -> Node:
+    return g.map("div", 1, call[0])
+
+
+@lowers("Pow")
+def power(g: Graph, call: Call) -> Node:
+    x, exponent = call[0], call[1]
+    require(x.dtype == "float32", "element type")
+    if exponent.scalar() in (2, 3):
+        x = g.expand(x, g.broadcast(x.shape, exponent.shape))
+        square = g.map("mul", x, x)
+        return square if exponent.scalar() == 2 else g.map("mul", square, x)
+    return g.map("pow", x, g.map("cast", exponent, dtype=x.dtype))
+
+
+@lowers("Relu")
+def relu(g: Graph, call: Call) -> Node:
+    return g.map("max", call[0], 0)
+
+
+@lowers("LeakyRelu")
+def leaky_relu(g: Graph, call: Call) -> Node:
+    x = call[0]
+    return g.map("where", g.map("lt", x, 0), g.map("mul", x, call.attribute("alpha", 0.01)), x)
+
+
+@lowers("Gelu")
+def gelu(g: Graph, call: Call) -> Node:
+    return g.map("gelu_tanh" if call.attribute("approximate") == "tanh" else "gelu", call[0])
+
+
+@lowers("Swish")
+def swish(g: Graph, call: Call) -> Node:
+    gate = g.map("sigmoid", g.map("mul", call[0], call.attribute("alpha", 1.0)))
+    return g.map("mul", call[0], gate)
+
+
+@lowers("Clip")
+def clip(g: Graph, call: Call) -> Node:
+    x = call[0]
+    limits = np.finfo(x.dtype) if x.dtype.startswith("float") else np.iinfo(x.dtype)
+    low = call.optional(1) or g.const(call.attribute("min", limits.min), x.dtype)
+    high = call.optional(2) or g.const(call.attribute("max", limits.max), x.dtype)
+    # Unlike Min and Max, Clip ignores a bound that is NaN.
+    x = g.map("where", g.map("lt", x, low), low, x)
+    return g.map("where", g.map("lt", high, x), high, x)
+
+
+@lowers("Cast", "CastLike")
+def cast(g: Graph, call: Call) -> Node:
+    call.attribute("saturate")  # These two concern only 8-bit floats.
+    call.attribute("round_mode")
+    if call.op_type == "CastLike":
+        dtype = call[1].dtype
+    else:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(call.attribute("to")).name
+    require(dtype in DTYPES, "element type")
+    return g.map("cast", call[0], dtype=dtype)
+
+
+@lowers("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")
+def reduction(g: Graph, call: Call) -> Node:
+    x, kind = call[0], call.op_type.removeprefix("Reduce").lower()
+    axes = call.axes(1, x.rank)
+    require(not call.attribute("noop_with_empty_axes") or axes, "no axes")
+    require(x.rank and (x.dtype == "float32" or kind == "sum"), "element type or rank")
+    axes = sorted(axes or range(x.rank), reverse=True)
+    kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
+    y = g.map("mul", x, x) if kind == "l2" else x
+    for axis in axes:
+        y = g.reduce(kind if kind in ("max", "min") else "sum", y, axis)
+    if kind == "mean":
+        count = g.const(product(x.shape[axis] for axis in axes))
+        y = g.map("div", y, g.map("cast", count, dtype=x.dtype))
+    if kind == "l2":
+        y = g.map("sqrt", y)
+    return y if call.attribute("keepdims", 1) else g.reshape(y, kept)
+
+
+@lowers("CumSum")
+def cumulative_sum(g: Graph, call: Call) -> Node:
+    require(not call.attribute("reverse") and not call.attribute("exclusive"), "direction")
+    (axis,) = static(call.sizes(1) or [])
+    return g.along("cumsum", call[0], axis_in(call[0].rank, axis))

@@ -1,0 +1,127 @@
+"""Matrix products, norms, softmax and attention."""
+
+import math
+
+from shoal.plan.dims import floor_divide, product
+from shoal.plan.graph import Graph, Node, require, static
+from shoal.plan.lowering.registry import Call, lowers
+
+
+@lowers("MatMul")
+def matmul(g: Graph, call: Call) -> Node:
+    a, b = call[0], call[1]
+    y = g.matmul(
+        g.reshape(a, (1, *a.shape)) if a.rank == 1 else a,
+        g.reshape(b, (*b.shape, 1)) if b.rank == 1 else b,
+    )
+    rows, columns = y.shape[-2:-1] * (a.rank > 1), y.shape[-1:] * (b.rank > 1)
+    return g.reshape(y, y.shape[:-2] + rows + columns)
+
+
+@lowers("Gemm")
+def gemm(g: Graph, call: Call) -> Node:
+    a = g.transpose(call[0], (1, 0) if call.attribute("transA") else (0, 1))
+    b = g.transpose(call[1], (1, 0) if call.attribute("transB") else (0, 1))
+    alpha, beta, c = call.attribute("alpha", 1.0), call.attribute("beta", 1.0), call.optional(2)
+    require(alpha != 0, "alpha is 0")
+    y = g.matmul(a, b)
+    y = y if alpha == 1 else g.map("mul", y, alpha)
+    if c is None or beta == 0:
+        return y
+    return g.map("add", y, g.expand(c if beta == 1 else g.map("mul", c, beta), y.shape))
+
+
+@lowers("Conv")
+def patch_embedding(g: Graph, call: Call) -> Node:
+    """A convolution whose windows tile the image is a matrix product over the patches."""
+    x, weights, bias = call[0], call[1], call.optional(2)
+    require(weights.array is not None and x.rank == weights.rank == 4, "no kernel")
+    features, channels, *window = static(weights.shape)
+    call.attribute("kernel_shape")
+    require(
+        call.attribute("strides") == window != [1, 1]
+        and call.attribute("group", 1) == 1
+        and call.attribute("dilations", [1, 1]) == [1, 1]
+        and call.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+        and not any(call.attribute("pads", [])),
+        "no kernel",
+    )
+    g.assume_equal(x.shape[1], channels)
+    x = g.slice(x, 1, 0, channels)
+    down, across = (floor_divide(dim, size) for dim, size in zip(x.shape[2:], window, strict=True))
+    for axis, count, size in zip((2, 3), (down, across), window, strict=True):
+        g.assume_at_most(size, x.shape[axis])
+        x = g.slice(x, axis, 0, count * size)
+    x = g.reshape(x, (x.shape[0], channels, down, window[0], across, window[1]))
+    depth = channels * window[0] * window[1]
+    patches = g.reshape(g.transpose(x, (0, 2, 4, 1, 3, 5)), (x.shape[0], down, across, depth))
+    y = g.matmul(patches, g.transpose(g.reshape(weights, (features, depth)), (1, 0)))
+    return g.move_axis(g.map("add", y, g.expand(bias, y.shape)) if bias else y, -1, 1)
+
+
+@lowers("LayerNormalization", "RMSNormalization")
+def normalization(g: Graph, call: Call) -> Node:
+    x, bias = call[0], call.optional(2)
+    require(call.attribute("stash_type", 1) == 1 and x.dtype == "float32", "element type")
+    rows = _flatten_from(g, x, call.axis(x.rank, -1))
+    center, epsilon = call.op_type == "LayerNormalization", call.attribute("epsilon", 1e-5)
+    y = g.reshape(g.along("norm", rows, -1, center=center, epsilon=epsilon), x.shape)
+    y = g.map("mul", y, g.expand(call[1], x.shape))
+    return g.map("add", y, g.expand(bias, x.shape)) if bias else y
+
+
+@lowers("Softmax")
+def softmax(g: Graph, call: Call) -> Node:
+    x = call[0]
+    require(x.dtype == "float32", "element type")
+    if call.opset >= 13:
+        return g.along("softmax", x, call.axis(x.rank, -1), zeros="never")
+    rows = _flatten_from(g, x, call.axis(x.rank, 1))
+    return g.reshape(g.along("softmax", rows, -1, zeros="never"), x.shape)
+
+
+@lowers("Attention")
+def attention(g: Graph, call: Call) -> Node:
+    require(not any(call.inputs[4:]), "a key-value cache")
+    require(call.attribute("softmax_precision", 1) == 1, "element type")
+    require(not call.attribute("softcap"), "a soft cap")
+    call.attribute("qk_matmul_output_mode")  # It concerns an output that `lower` refuses.
+    query_heads, key_heads = call.attribute("q_num_heads"), call.attribute("kv_num_heads")
+    q = _heads(g, call[0], query_heads)
+    k, v = (_share_heads(g, _heads(g, call[i], key_heads), q) for i in (1, 2))
+    (depth,) = static(q.shape[-1:])
+    scale = call.attribute("scale", depth**-0.5)
+    require(scale > 0, "a scale that is not positive")
+    scores = g.map("mul", g.matmul(q, g.move_axis(k, -1, -2)), scale)
+    if mask := call.optional(3):
+        g.assume_equal(mask.shape[-1], scores.shape[-1])  # A shorter mask would be padded.
+        if mask.dtype == "bool":
+            mask = g.map("where", mask, g.const(0, "float32"), -math.inf)
+        scores = g.map("add", scores, g.expand(mask, scores.shape))
+    if call.attribute("is_causal"):
+        visible = g.map("le", g.iota(scores.shape[-2:], 1), g.iota(scores.shape[-2:], 0))
+        scores = g.map("add", scores, g.map("where", visible, g.const(0, "float32"), -math.inf))
+    y = g.matmul(g.along("softmax", scores, -1, zeros="masked"), v)
+    return _flatten_from(g, g.move_axis(y, 1, 2), 2) if call[0].rank == 3 else y
+
+
+def _heads(g: Graph, x: Node, heads: int | None) -> Node:
+    """As batch × heads × length × depth."""
+    if x.rank == 4:
+        return x
+    (width,) = static(x.shape[2:])
+    require(heads, "the number of heads is missing")
+    return g.move_axis(g.reshape(x, (*x.shape[:2], heads or 1, width // (heads or 1))), 2, 1)
+
+
+def _share_heads(g: Graph, x: Node, q: Node) -> Node:
+    """Repeat each head of keys or values for its group of query heads."""
+    have, want = static([x.shape[1], q.shape[1]])
+    batch, _, *rest = x.shape
+    g.assume_equal(batch, q.shape[0])
+    x = g.expand(g.reshape(x, (batch, have, 1, *rest)), (batch, have, want // have, *rest))
+    return g.reshape(x, (batch, want, *rest))
+
+
+def _flatten_from(g: Graph, x: Node, axis: int) -> Node:
+    return g.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))

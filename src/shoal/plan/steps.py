@@ -1,0 +1,231 @@
+"""A plan, as data. It holds no ONNX, so running a cached plan imports none."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from shoal.plan.dims import Dim, Guard, Polynomial, Shape, symbols_of
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Access:
+    """Element (i, j, ...) lies at `offset + i·strides[0] + j·strides[1] + ...` in a buffer."""
+
+    buffer: int | None
+    offset: Dim
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Term:
+    """One line of a formula. `args` are positions of earlier lines.
+
+    literal   `value`, kept as text because NaN equals nothing
+    index     the position that `access` gives, as a number
+    load      the element at `access`, moved along `gathers` by one checked index in each arg
+    result    what the operation around the formula has computed
+    others    see `folding.ELEMENTWISE`
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    value: str = ""
+    access: Access | None = None
+    gathers: tuple[tuple[Dim, Dim], ...] = ()  # (stride, number of positions)
+
+
+# An elementwise computation whose value is its last term's.
+Formula = tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What one kernel computes. All but the last `core` axes of `shape` are independent rows."""
+
+    core: ClassVar[int] = 1
+    shape: Shape
+    out: Access
+
+
+@dataclass(frozen=True)
+class Map(Operation):
+    """out = formula."""
+
+    core: ClassVar[int] = 0
+    formula: Formula
+
+
+@dataclass(frozen=True)
+class Reduce(Operation):
+    """out = the sum, max or min of formula along the last axis."""
+
+    formula: Formula
+    kind: str
+
+
+@dataclass(frozen=True)
+class ReduceColumns(Reduce):
+    """The same along the last axis but one, so that vectors still run along the last."""
+
+    core: ClassVar[int] = 2
+
+
+@dataclass(frozen=True)
+class CumSum(Operation):
+    """out = the running sum of formula along the last axis."""
+
+    formula: Formula
+
+
+@dataclass(frozen=True)
+class Norm(Operation):
+    """out = epilogue(x / sqrt(mean(x²) + epsilon)), where x = formula, less its mean if `center`."""
+
+    formula: Formula
+    epilogue: Formula
+    center: bool
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Softmax(Operation):
+    """out = epilogue(softmax(formula)).
+
+    `zeros` says which rows get zeros: "never" any, those all at −∞ ("masked"), or all that
+    would be "nan".
+    """
+
+    formula: Formula
+    epilogue: Formula
+    zeros: str
+
+
+@dataclass(frozen=True)
+class Linear(Operation):
+    """out = epilogue(a @ weights). The rows of `a` are evenly spaced and contiguous."""
+
+    depth: int
+    a: Access
+    weights: Access
+    epilogue: Formula
+
+
+@dataclass(frozen=True)
+class MatMul(Operation):
+    """out = epilogue(a @ b), for each index of the leading axes."""
+
+    core: ClassVar[int] = 2
+    depth: Dim
+    a: Access
+    b: Access
+    epilogue: Formula
+
+
+@dataclass(frozen=True)
+class Attention(Operation):
+    """out = softmax(scores(q @ k)) @ v, where `shape` is that of the scores."""
+
+    core: ClassVar[int] = 2
+    depth: Dim
+    width: Dim
+    q: Access
+    k: Access
+    v: Access
+    scores: Formula
+    zeros: str
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named tensor at a region's edge."""
+
+    name: str
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that steps use: an "input", "output" or "constant" by name, or "temporary"."""
+
+    kind: str
+    name: str
+    dtype: str
+    shape: Shape
+    slot: int = -1  # Temporaries that are never alive together share one.
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of `operations[operation]`, whose buffer i is `buffers[operands[i]]`."""
+
+    operation: int
+    operands: tuple[int, ...]
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class CompiledRegion:
+    """Steps on generated kernels. `batch` is the symbol along which they treat rows separately."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    guards: tuple[Guard, ...]
+    operations: tuple[Operation, ...]
+    steps: tuple[Step, ...]
+    buffers: tuple[Buffer, ...]
+    slots: tuple[Dim, ...]  # bytes
+    batch: str | None
+
+
+@dataclass(frozen=True)
+class OrtRegion:
+    """Nodes left to ONNX Runtime, stored as a model under the digest `model`."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    model: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Regions in running order. With none, ONNX Runtime runs the whole model."""
+
+    inputs: tuple[Tensor, ...]
+    regions: tuple[CompiledRegion | OrtRegion, ...]
+    notes: tuple[str, ...]  # why nodes were left to ONNX Runtime
+
+
+def parts_of(value: object, kind: type[T]) -> Iterator[T]:
+    """Everything of a given class inside a piece of a plan."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from parts_of(item, kind)
+    elif dataclasses.is_dataclass(value):
+        yield from parts_of(tuple(vars(value).values()), kind)
+
+
+def with_accesses(value: T, change: Callable[[Access], Access]) -> T:
+    """A piece of a plan with every access in it changed."""
+    changed: Any = value
+    if isinstance(value, Access):
+        changed = change(value)
+    elif isinstance(value, tuple):
+        changed = tuple(with_accesses(item, change) for item in value)
+    elif isinstance(value, Term | Operation):
+        changed = type(value)(*(with_accesses(item, change) for item in vars(value).values()))
+    result: T = changed
+    return result
+
+
+def symbols_in(value: object) -> list[str]:
+    return sorted({name for dim in parts_of(value, Polynomial) for name in symbols_of(dim)})
