@@ -11,6 +11,7 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,16 @@ _CHECKSUM_BYTES = 16
 _OURS = re.compile(r"[0-9a-f]{32}(\..+\.partial)?")
 _DAY = 24 * 3600
 
-Bytes = bytes | NDArray[np.uint8]
-
 
 def digest(content: Any) -> str:
     return xxhash.xxh3_128_hexdigest(content)
+
+
+def digest_of_pieces(pieces: Iterable[bytes]) -> str:
+    state = xxhash.xxh3_128()
+    for piece in pieces:
+        state.update(piece)
+    return state.hexdigest()
 
 
 def key_of(*parts: object) -> str:
@@ -41,9 +47,9 @@ def key_of(*parts: object) -> str:
 
 @functools.cache
 def _code_digest() -> str:
-    package = Path(__file__).parent
-    files = sorted(f for part in ("model", "plan", "backends", "engine") for f in (package / part).rglob("*.py*") if "__pycache__" not in f.parts)
-    return digest(b"".join(file.read_bytes() for file in files))
+    parts = (Path(__file__).parent / part for part in ("model", "plan", "backends", "engine"))
+    files = sorted(file for part in parts for file in part.rglob("*.py"))
+    return digest_of_pieces(file.read_bytes() for file in files)
 
 
 class Cache:
@@ -72,8 +78,8 @@ class Cache:
                 path.touch()
         return content
 
-    def put(self, kind: str, key: str, content: Bytes) -> NDArray[np.uint8]:
-        """Store the content if possible, and return it as `get` would."""
+    def put(self, kind: str, key: str, content: bytes | memoryview) -> bool:
+        """Store the content, and say whether that was possible."""
         array = np.frombuffer(content, np.uint8)
         with suppress(OSError):
             # Private, because entries hold code that will run.
@@ -87,7 +93,17 @@ class Cache:
                 os.replace(partial, self.folder / kind / key)
             finally:
                 Path(partial).unlink(missing_ok=True)
-        return array
+            return True
+        return False
+
+    def remember(self, kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+        """The entry, made and stored first if it is missing."""
+        found = self.get(kind, key)
+        if found is not None:
+            return bytes(found)
+        content = make()
+        self.put(kind, key, content)
+        return content
 
     def get_json(self, kind: str, key: str) -> Any:
         content = self.get(kind, key)

@@ -1,5 +1,6 @@
 """A model made ready to run: what sessions, jobs and commands share."""
 
-from shoal.engine.engine import Engine, Feed
+from shoal.engine.engine import Engine
+from shoal.engine.feeds import Feed
 
 __all__ = ["Engine", "Feed"]

@@ -24,3 +24,34 @@ def numpy_dtype(arg: NodeArg) -> np.dtype[Any] | None:
     if element in _NUMPY_NAMES or element in _SAME_IN_NUMPY:
         return np.dtype(_NUMPY_NAMES.get(element, element))
     return None
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model says about itself, under ONNX Runtime's names."""
+
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`overridable` are the weights that a feed may replace."""
+
+    inputs: list[NodeArg]
+    outputs: list[NodeArg]
+    overridable: list[NodeArg]
+    metadata: ModelMetadata
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Signature":
+        """The reverse of `dataclasses.asdict`."""
+        inputs, outputs, overridable = (
+            [NodeArg(**arg) for arg in data[part]] for part in ("inputs", "outputs", "overridable")
+        )
+        return cls(inputs, outputs, overridable, ModelMetadata(**data["metadata"]))

@@ -90,7 +90,11 @@ def reshaped(access: Access, old: Shape, new: Shape) -> Access | None:
         rest = divide(runs[-1][0], dim) if runs else None
         if rest is None:
             # A guard has made the sizes equal, though they are spelled differently.
-            return replace(contiguous(access.buffer, new), offset=access.offset) if _dense(access, old) else None
+            return (
+                replace(contiguous(access.buffer, new), offset=access.offset)
+                if _dense(access, old)
+                else None
+            )
         _, stride = runs.pop()
         strides.append(stride)
         if rest != 1:

@@ -84,7 +84,9 @@ class Fusion:
         position = formulas.index(0, contiguous(None, node.shape).strides)
         formula, *others = (formulas.index(size, (0,) * node.rank) for size in node.array.flat)
         for i, size in enumerate(others, 1):
-            here = formulas.apply(Term("eq", "bool"), [position, formulas.index(i, (0,) * node.rank)])
+            here = formulas.apply(
+                Term("eq", "bool"), [position, formulas.index(i, (0,) * node.rank)]
+            )
             formula = formulas.apply(Term("where", "int64"), [here, size, formula])
         if node.dtype != "int64":
             formula = formulas.apply(Term("cast", node.dtype), [formula])
@@ -96,7 +98,10 @@ class Fusion:
     def _elementwise(self, node: Node) -> Lazy:
         waiting = [x for x in node.inputs if self._values[x].pending]
         for x in waiting:
-            if self._values[x].pending is not self._values[waiting[-1]].pending or self._values[x].scores:
+            if (
+                self._values[x].pending is not self._values[waiting[-1]].pending
+                or self._values[x].scores
+            ):
                 self._stored(x)
         values = [self._values[x] for x in node.inputs]
         operands = [value.formula for value in values]
@@ -126,7 +131,9 @@ class Fusion:
         out, axis = self._access(whole), node.attributes["axis"]
         for x in node.inputs:
             part = self._settled(x)
-            strides = tuple(0 if dim == 1 else s for dim, s in zip(x.shape, out.strides, strict=True))
+            strides = tuple(
+                0 if dim == 1 else s for dim, s in zip(x.shape, out.strides, strict=True)
+            )
             operation = steps.Map(x.shape, replace(out, strides=strides), part.formula)
             self.calls.append((operation, part.origins | node.origins))
             out = replace(out, offset=out.offset + x.shape[axis] * out.strides[axis])
@@ -138,7 +145,9 @@ class Fusion:
         indices = (self._settled(x) for x in rest)
         offset, strides = table.offset, list[Dim]([0] * node.rank)
         checked, gathers, origins = [], [], frozenset[int]()
-        for axis, size, stride in zip(node.attributes["axes"], data.shape, table.strides, strict=True):
+        for axis, size, stride in zip(
+            node.attributes["axes"], data.shape, table.strides, strict=True
+        ):
             if axis is not None:
                 strides[axis] += 0 if node.shape[axis] == 1 else stride
                 continue
@@ -236,11 +245,15 @@ class Fusion:
         assert access.buffer is not None
         buffer = self.buffers[access.buffer]
         same_size = product(buffer.shape) == product(shape)
-        return buffer.kind == "temporary" and same_size and access == contiguous(access.buffer, shape)
+        return (
+            buffer.kind == "temporary" and same_size and access == contiguous(access.buffer, shape)
+        )
 
     def _whole(self, buffer: Buffer) -> Lazy:
         self.buffers.append(buffer)
-        return Lazy(buffer.shape, load(contiguous(len(self.buffers) - 1, buffer.shape), buffer.dtype))
+        return Lazy(
+            buffer.shape, load(contiguous(len(self.buffers) - 1, buffer.shape), buffer.dtype)
+        )
 
     def _store(self, value: Lazy) -> Lazy:
         """Compute the value into a new buffer."""
@@ -253,7 +266,9 @@ class Fusion:
                 scores = self._store(Lazy(pending.shape, pending.formula, value.scores))
                 pending = replace(pending, formula=scores.formula)
             out = contiguous(self._access(result).buffer, pending.shape)
-            operation = replace(pending, out=out, epilogue=self._reshaped(value, pending.shape).formula)
+            operation = replace(
+                pending, out=out, epilogue=self._reshaped(value, pending.shape).formula
+            )
         self.calls.append((operation, value.origins))
         return result
 
@@ -311,7 +326,9 @@ def _stays_within(form: Access, shape: Shape, size: Dim) -> bool:
     return all(at_most(0, x) for x in (form.offset, *form.strides)) and at_most(last + 1, size)
 
 
-def _shared(nodes: Sequence[Node], users: Mapping[Node, list[Node]], outputs: set[Node]) -> set[Node]:
+def _shared(
+    nodes: Sequence[Node], users: Mapping[Node, list[Node]], outputs: set[Node]
+) -> set[Node]:
     """The nodes that more than one step would compute if they stayed formulas."""
     shared = set(outputs)
     # The node whose step each node's formula would end up in.

@@ -125,7 +125,9 @@ class Graph:
     def iota(self, shape: Shape, axis: int) -> Node:
         """Each element's own position along `axis`."""
         line = self.node("iota", (), (shape[axis],), "int64")
-        return self.expand(self.reshape(line, replaced((1,) * len(shape), axis, shape[axis])), shape)
+        return self.expand(
+            self.reshape(line, replaced((1,) * len(shape), axis, shape[axis])), shape
+        )
 
     def reshape(self, x: Node, shape: Shape) -> Node:
         if shape == x.shape:
@@ -194,11 +196,17 @@ class Graph:
         if all(array is not None for array in arrays):
             return self.const(np.concatenate(arrays, axis), first.dtype)  # type: ignore[arg-type]
         for x in parts:
-            for have, want in zip(replaced(x.shape, axis, 0), replaced(first.shape, axis, 0), strict=True):
+            for have, want in zip(
+                replaced(x.shape, axis, 0), replaced(first.shape, axis, 0), strict=True
+            ):
                 self.assume_equal(have, want)
         parts = [self.expand(x, replaced(first.shape, axis, x.shape[axis])) for x in parts]
         shape = replaced(first.shape, axis, sum(x.shape[axis] for x in parts))
-        return parts[0] if len(parts) == 1 else self.node("concat", parts, shape, first.dtype, axis=axis)
+        return (
+            parts[0]
+            if len(parts) == 1
+            else self.node("concat", parts, shape, first.dtype, axis=axis)
+        )
 
     def take(self, data: Node, shape: Shape, coordinates: Sequence[int | Node]) -> Node:
         """For each axis of `data`: the result's axis that runs along it, or a tensor of indices."""
@@ -322,9 +330,7 @@ def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     return users
 
 
-def rewrite(
-    outputs: Sequence[Node], visit: Callable[[Node, list[Node]], Node]
-) -> list[Node]:
+def rewrite(outputs: Sequence[Node], visit: Callable[[Node, list[Node]], Node]) -> list[Node]:
     """Replace each node, inputs first, by `visit(node, its new inputs)`."""
     new: dict[Node, Node] = {}
     for node in in_order(outputs):

@@ -63,7 +63,11 @@ def _averaged(node: Node) -> Node | None:
     """What `node` is the mean of, along the last axis."""
     for total, factor in _scaled(node):
         x = _reduced(total, "sum")
-        if x and isinstance(x.shape[-1], int) and math.isclose(factor * x.shape[-1], 1, rel_tol=1e-6):
+        if (
+            x
+            and isinstance(x.shape[-1], int)
+            and math.isclose(factor * x.shape[-1], 1, rel_tol=1e-6)
+        ):
             return x
     return None
 

@@ -39,7 +39,9 @@ def schedule(
         nodes = improve(g, nodes)
     fusion = Fusion(g, dict(zip(outputs, nodes, strict=True)), store)
     used = {a.buffer for call, _ in fusion.calls for a in parts_of(call, Access)} - {None}
-    renumbered = {old: new for new, old in enumerate(i for i in range(len(fusion.buffers)) if i in used)}
+    renumbered = {
+        old: new for new, old in enumerate(i for i in range(len(fusion.buffers)) if i in used)
+    }
     operations: dict[Operation, int] = {}
     steps = []
     names = describe([origins for _, origins in fusion.calls])

@@ -186,10 +186,14 @@ class CompiledRegion:
 
 @dataclass(frozen=True)
 class OrtRegion:
-    """Nodes left to ONNX Runtime, stored as a model under the digest `model`."""
+    """Nodes left to ONNX Runtime, stored as a model under the digest `model`.
+
+    `expected` are the outputs whose types and shapes later regions count on.
+    """
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    expected: tuple[Tensor, ...]
     model: str
     nodes: tuple[str, ...]
 

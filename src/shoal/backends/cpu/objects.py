@@ -22,16 +22,19 @@ class CompiledKernel:
 
 
 def cache_key(cpu: Cpu, *what: object) -> str:
-    return key_of(cpu, compiler_version(), *what)
+    return key_of(vars(cpu), compiler_version(), *what)
 
 
-def load_kernel(operation: Operation, config: kernels.Config, cpu: Cpu, cache: Cache) -> CompiledKernel:
+def load_kernel(
+    operation: Operation, config: kernels.Config, cpu: Cpu, cache: Cache
+) -> CompiledKernel:
     """An entry is a line of JSON for the scratch size, then the object code."""
-    key = cache_key(cpu, operation, config)
-    entry = cache.get("kernels", key)
-    if entry is None:
+
+    def build() -> bytes:
         k = kernels.build(operation, config, cpu)
         scratch = json.dumps(codec.encode(k.scratch_floats * 4)).encode()
-        entry = cache.put("kernels", key, scratch + b"\n" + compile_module([k], cpu))
-    scratch, code = bytes(entry).split(b"\n", 1)
+        return scratch + b"\n" + compile_module([k], cpu)
+
+    entry = cache.remember("kernels", cache_key(cpu, operation, config), build)
+    scratch, code = entry.split(b"\n", 1)
     return CompiledKernel(Library(code, ["kernel"]), codec.decode(json.loads(scratch)))

@@ -42,19 +42,21 @@ class Pool:
         entry = ctypes.c_void_p(self._library["serve"])
         for _ in range(self.threads - 1):
             # If the system refuses a thread, the others draw its tasks.
-            _libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, entry, ctypes.c_void_p(state))
+            _libc.pthread_create(
+                ctypes.byref(ctypes.c_void_p()), None, entry, ctypes.c_void_p(state)
+            )
 
 
 _pools: dict[int, Pool] = {}
 
 
 def shared_pool(threads: int, cache: Cache) -> Pool:
-    key = cache_key(host(), "runtime")
-    code = cache.get("kernels", key)
-    if code is None:
-        code = cache.put("kernels", key, compile_module(runtime.functions(host()), host()))
+    cpu = host()
+    code = cache.remember(
+        "kernels", cache_key(cpu, "runtime"), lambda: compile_module(runtime.functions(cpu), cpu)
+    )
     if threads not in _pools:
-        _pools.setdefault(threads, Pool(Library(bytes(code), ["run", "serve"], forever=True), threads))
+        _pools.setdefault(threads, Pool(Library(code, ["run", "serve"], forever=True), threads))
     return _pools[threads]
 
 

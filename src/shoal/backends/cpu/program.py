@@ -66,7 +66,9 @@ class Program:
         self.kernels = [self._kernel(i, source) for i in range(len(region.operations))]
         self._load_constants(source)
         # Idle working memory. There is one block for each caller that has run at the same time.
-        self._workspaces: list[NDArray[np.uint8]] = source._workspaces if isinstance(source, Program) else []
+        self._workspaces: list[NDArray[np.uint8]] = (
+            source._workspaces if isinstance(source, Program) else []
+        )
 
         first_buffer = frame.HEADER + len(region.slots)
         self.words = [
@@ -74,8 +76,12 @@ class Program:
             for i, buffer in enumerate(region.buffers)
         ]
         symbols = symbols_in(region.operations)
-        self._symbols = {name: first_buffer + len(region.buffers) + i for i, name in enumerate(symbols)}
-        self._edges = [(i, b) for i, b in enumerate(region.buffers) if b.kind in ("input", "output")]
+        self._symbols = {
+            name: first_buffer + len(region.buffers) + i for i, name in enumerate(symbols)
+        }
+        self._edges = [
+            (i, b) for i, b in enumerate(region.buffers) if b.kind in ("input", "output")
+        ]
         self._template = np.zeros(first_buffer + len(region.buffers) + len(symbols), np.int64)
         for i, array in self.constants.items():
             self._template[self.words[i]] = address_of(array)
@@ -86,12 +92,22 @@ class Program:
         ]
         calls = zip(region.steps, self._operands, strict=True)
         self._table = np.array(
-            [(self.kernels[step.operation].address, address_of(words)) for step, words in calls], np.int64
+            [(self.kernels[step.operation].address, address_of(words)) for step, words in calls],
+            np.int64,
         )
         self._scratch = {kernel.scratch_bytes for kernel in self.kernels}
-        self._product_rows = {product(op.shape[:-1]) for op in region.operations if isinstance(op, Linear)}
+        self._product_rows = {
+            product(op.shape[:-1]) for op in region.operations if isinstance(op, Linear)
+        }
 
-    def run(self, inputs: Mapping[str, Array], sizes: Mapping[str, int], *, alone: bool = False) -> dict[str, Array]:
+    def under(self, choices: Choices) -> Program:
+        return (
+            self if choices == self.choices else Program(self.region, choices, self.machine, self)
+        )
+
+    def run(
+        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], *, alone: bool = False
+    ) -> dict[str, Array]:
         """Inputs are contiguous, aligned, and of the shapes that the plan gives at `sizes`."""
         outputs = {
             tensor.name: np.empty([evaluate(dim, sizes) for dim in tensor.shape], tensor.dtype)
@@ -133,7 +149,9 @@ class Program:
     def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
         return _whole_lines(max(evaluate(dim, sizes) for dim in self._scratch))
 
-    def execute(self, steps: range, frames: NDArray[np.int64], scratch: int, thread_bytes: int, threads: int) -> None:
+    def execute(
+        self, steps: range, frames: NDArray[np.int64], scratch: int, thread_bytes: int, threads: int
+    ) -> None:
         """Run some steps. Each thread's scratch, and slots if it has its own, lie `thread_bytes` on."""
         job = np.zeros(runtime.JOB_WORDS + len(steps) + 1, np.int64)
         start = address_of(job)
@@ -146,7 +164,9 @@ class Program:
         if frames[:, frame.FAULTS].any():
             raise self._index_error(frames[frames[:, frame.FAULTS].argmax()])
 
-    def _launch(self, edges: Mapping[str, Mapping[str, Array]], sizes: Mapping[str, int], threads: int) -> None:
+    def _launch(
+        self, edges: Mapping[str, Mapping[str, Array]], sizes: Mapping[str, int], threads: int
+    ) -> None:
         batch, cuts = self.region.batch, self.cuts(sizes, threads)
         if batch is None or cuts is None:
             frames = self.frame(sizes, threads)[None]
@@ -189,16 +209,27 @@ class Program:
         """Fill `constants`, by buffer, sharing with `source` whatever is laid out alike."""
         buffers = self.region.buffers
         self._packed: dict[int, Packed] = {}
-        for number, (op, config) in enumerate(zip(self.region.operations, self.choices.configs, strict=True)):
+        for number, (op, config) in enumerate(
+            zip(self.region.operations, self.choices.configs, strict=True)
+        ):
             if isinstance(op, Linear) and config and op.weights.buffer is not None:
                 steps = (step for step in self.region.steps if step.operation == number)
-                self._pack([step.operands[op.weights.buffer] for step in steps], config.vectors, source)
+                self._pack(
+                    [step.operands[op.weights.buffer] for step in steps], config.vectors, source
+                )
         self.constants: dict[int, Array] = {i: packed.panels for i, packed in self._packed.items()}
         for i, buffer in enumerate(buffers):
             if buffer.kind == "constant" and i not in self.constants:
-                self.constants[i] = source.constants[i] if isinstance(source, Program) else _typed(source, buffer)
+                self.constants[i] = (
+                    source.constants[i] if isinstance(source, Program) else _typed(source, buffer)
+                )
 
-    def _pack(self, indices: Sequence[int], vectors: int, source: Callable[[str], NDArray[np.uint8]] | Program) -> None:
+    def _pack(
+        self,
+        indices: Sequence[int],
+        vectors: int,
+        source: Callable[[str], NDArray[np.uint8]] | Program,
+    ) -> None:
         width, buffers = vectors * self.machine.cpu.lanes, self.region.buffers
         if isinstance(source, Program) and source._packed[indices[0]].panels.shape[-1] == width:
             self._packed |= {i: source._packed[i] for i in indices}
@@ -207,7 +238,11 @@ class Program:
 
         def read(name: str) -> Array:
             i = by_name[name]
-            return source._packed[i].unpacked() if isinstance(source, Program) else _typed(source, buffers[i])
+            return (
+                source._packed[i].unpacked()
+                if isinstance(source, Program)
+                else _typed(source, buffers[i])
+            )
 
         depth, columns = static(buffers[indices[0]].shape)
         packed = pack_all(list(by_name), (depth, columns), width, read)

@@ -16,7 +16,16 @@ from shoal.backends.cpu.language import Cpu, Function, Pointer, Value
 PROGRAM, STEPS, ENDS, FRAMES, FRAME_COUNT, FRAME_WORDS, SLOTS, SCRATCH, THREAD_BYTES = range(9)
 _NEXT, _DONE, JOB_WORDS = 24, 40, 56
 # The words of a pool. Sixteen are room enough for any system's mutex or condition.
-MUTEX, CONDITION, _EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, POOL_WORDS = 0, 16, 32, 33, 34, 35, 36, 48
+MUTEX, CONDITION, _EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, POOL_WORDS = (
+    0,
+    16,
+    32,
+    33,
+    34,
+    35,
+    36,
+    48,
+)
 
 # About a tenth of a millisecond, which spans the gap between calls made in a loop.
 _SPINS = 4000
@@ -28,7 +37,9 @@ def functions(cpu: Cpu) -> list[Function]:
     return [work, _run(cpu, work), _serve(cpu, work)]
 
 
-def _step(k: Function, job: Pointer, step: Value, words: Value, task: Value | int, scratch: Value | int) -> Value:
+def _step(
+    k: Function, job: Pointer, step: Value, words: Value, task: Value | int, scratch: Value | int
+) -> Value:
     program = job[PROGRAM].as_pointer("int64")
     return k.invoke(program[step * 2], program[step * 2 + 1], words, task, scratch)
 
@@ -58,7 +69,10 @@ def _work(cpu: Cpu) -> Function:
             words = job[FRAMES].as_pointer("int64") + ticket.value * job[FRAME_WORDS]
             with k.loop(job[SLOTS] + frame.HEADER, start=frame.HEADER) as slot:
                 words[slot] += shift
-            with k.loop(job[STEPS]) as step, k.loop(_step(k, job, step, words.address(), -1, 0)) as task:
+            with (
+                k.loop(job[STEPS]) as step,
+                k.loop(_step(k, job, step, words.address(), -1, 0)) as task,
+            ):
                 _step(k, job, step, words.address(), task, scratch)
         k.leave(0)
 

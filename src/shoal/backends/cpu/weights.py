@@ -21,7 +21,10 @@ class Packed:
 
 
 def pack_all(
-    names: Sequence[str], shape: tuple[int, int], width: int, read: Callable[[str], NDArray[np.float32]]
+    names: Sequence[str],
+    shape: tuple[int, int],
+    width: int,
+    read: Callable[[str], NDArray[np.float32]],
 ) -> dict[str, Packed]:
     """Pack matrices of one shape into one block, so that they can share huge pages."""
     depth, columns = shape

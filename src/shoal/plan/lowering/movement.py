@@ -206,7 +206,9 @@ def gather(g: Graph, call: Call) -> Node:
 def gather_elements(g: Graph, call: Call) -> Node:
     x, indices = call[0], call[1]
     axis = call.axis(x.rank, 0)
-    for have, want in zip(replaced(x.shape, axis, 0), replaced(indices.shape, axis, 0), strict=True):
+    for have, want in zip(
+        replaced(x.shape, axis, 0), replaced(indices.shape, axis, 0), strict=True
+    ):
         g.assume_at_most(want, have)
     return g.take(x, indices.shape, [indices if i == axis else i for i in range(x.rank)])
 

@@ -32,6 +32,10 @@ def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
     return [None]
 
 
+def describe(config: Config) -> dict[str, int]:
+    return dict(vars(config)) if config else {}
+
+
 def build(operation: steps.Operation, config: Config, cpu: Cpu) -> Kernel:
     k = Kernel(operation, cpu)
     _KERNELS[type(operation)](k, operation, config)

@@ -40,7 +40,9 @@ def attention(k: Kernel, op: steps.Attention, tile: Tile) -> None:
     with k.loop(key_count, step=key_step) as j:
         pack(k, matrix(k, op.k, head), op.depth, j, key_count, tile.vectors, key_panels + j * depth)
     with k.loop(width, step=value_step) as j:
-        pack(k, matrix(k, op.v, head), keys, j, width, out_tile.vectors, value_panels + j * key_count)
+        pack(
+            k, matrix(k, op.v, head), keys, j, width, out_tile.vectors, value_panels + j * key_count
+        )
     with k.loop(stop, start=first, step=tile.rows) as top:
         rows, q = k.min(stop - top, tile.rows), matrix(k, op.q, [*head, top])
         with k.loop(key_count, step=key_step) as j:
@@ -56,7 +58,9 @@ def attention(k: Kernel, op: steps.Attention, tile: Tile) -> None:
             )
         with k.loop(width, step=value_step) as j:
             panel = value_panels + j * key_count
-            multiply(k, out_tile, rows, key_count, Matrix(p, pitch, 1), panel, Matrix(c, value_step, 1))
+            multiply(
+                k, out_tile, rows, key_count, Matrix(p, pitch, 1), panel, Matrix(c, value_step, 1)
+            )
             with k.loop(rows) as i:
                 for place, lanes in tile_lanes(k, j, value_step, op.width):
                     y = (c + (i * value_step + place)).load() * scales[i]

@@ -26,7 +26,10 @@ class Kernel(Function):
         buffers = len({access.buffer for access in parts_of(operation, Access)} - {None})
         symbols = symbols_in(operation)
         given = [self._frame[self._operands[i]] for i in range(buffers + len(symbols))]
-        self._buffers, self._sizes = given[:buffers], dict(zip(symbols, given[buffers:], strict=True))
+        self._buffers, self._sizes = (
+            given[:buffers],
+            dict(zip(symbols, given[buffers:], strict=True)),
+        )
 
     def size(self, dim: Dim) -> Any:
         """An int where the size is fixed, so that the kernel can be built around it."""
@@ -67,7 +70,9 @@ class Kernel(Function):
             total += self.value(i) * self.size(stride)
         return total
 
-    def pointer(self, access: Access, index: Sequence[Operand] = (), dtype: str = "float32") -> Pointer:
+    def pointer(
+        self, access: Access, index: Sequence[Operand] = (), dtype: str = "float32"
+    ) -> Pointer:
         """The address of an element. Axes left out are at 0."""
         assert access.buffer is not None
         return self._buffers[access.buffer].as_pointer(dtype) + self.offset(access, index)
@@ -106,7 +111,12 @@ class Kernel(Function):
         return values[-1]
 
     def _fetch(
-        self, term: Term, access: Access, index: list[Operand], args: list[Value], mask: Value | None
+        self,
+        term: Term,
+        access: Access,
+        index: list[Operand],
+        args: list[Value],
+        mask: Value | None,
     ) -> Value:
         stride = access.strides[-1]
         if term.op == "index":
@@ -129,6 +139,8 @@ class Kernel(Function):
         with self.when(self.across(Value.__or__, wild)):
             with self.when((self._frame + frame.FAULTS).atomic("add", 1).equals(0)):
                 self._frame[frame.FAULT_STEP] = self._operands.address()
-                self._frame[frame.FAULT_INDEX] = self.across(self.max, self.where(wild, index, -(2**63)))
+                self._frame[frame.FAULT_INDEX] = self.across(
+                    self.max, self.where(wild, index, -(2**63))
+                )
                 self._frame[frame.FAULT_SIZE] = size
         return self.where(wild, 0, position)

@@ -23,7 +23,9 @@ class Blocking(Tile):
 
 def blockings(op: steps.Linear, cpu: Cpu) -> Iterator[Blocking]:
     for tile in tiles(cpu):
-        yield Blocking(tile.rows, tile.vectors, tile.unroll, max(24, 48 * 1536 // op.depth), op.depth)
+        yield Blocking(
+            tile.rows, tile.vectors, tile.unroll, max(24, 48 * 1536 // op.depth), op.depth
+        )
 
 
 def linear(k: Kernel, op: steps.Linear, blocking: Blocking) -> None:
@@ -68,10 +70,20 @@ def linear(k: Kernel, op: steps.Linear, blocking: Blocking) -> None:
                 c = sums + top * width if depth < op.depth else sums
                 resume = p > 0 if depth < op.depth else None
                 multiply(
-                    k, blocking, height - top, depth, a, weights, Matrix(c, width, 1),
-                    resume=resume, each_pass=prefetch,
+                    k,
+                    blocking,
+                    height - top,
+                    depth,
+                    a,
+                    weights,
+                    Matrix(c, width, 1),
+                    resume=resume,
+                    each_pass=prefetch,
                 )
-                with k.when(p.equals(op.depth - depth)), k.loop(k.min(height - top, blocking.rows)) as i:
+                with (
+                    k.when(p.equals(op.depth - depth)),
+                    k.loop(k.min(height - top, blocking.rows)) as i,
+                ):
                     row = k.unravel(first + top + i, tuple(leading))
                     for place, j in tile_lanes(k, panel * width, width, columns):
                         result = (c + (i * width + place)).load()

@@ -92,7 +92,9 @@ def _unrolled(
             yield p
 
 
-def pack(k: Kernel, b: Matrix, depth: Dim, first: Value, stop: Operand, vectors: int, panel: Pointer) -> None:
+def pack(
+    k: Kernel, b: Matrix, depth: Dim, first: Value, stop: Operand, vectors: int, panel: Pointer
+) -> None:
     """Copy the columns of b from `first` into a panel. Columns from `stop` on get any value."""
     width = vectors * k.lanes
     with k.loop(width, step=k.lanes) as j:

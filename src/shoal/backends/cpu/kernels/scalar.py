@@ -114,7 +114,10 @@ def _intrinsic(name: str) -> Callable[..., Value]:
 
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
+    **{
+        name: getattr(operator, name)
+        for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")
+    },
     **{name: _intrinsic(name) for name in ("pow", "floor", "ceil", "sqrt", "log", "sin", "cos")},
     **{f.__name__: f for f in (exp, tanh, erf, sigmoid, gelu, gelu_tanh)},
     "div": operator.truediv,

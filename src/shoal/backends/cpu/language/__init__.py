@@ -5,7 +5,13 @@ code. A value is a scalar or a vector of `cpu.lanes` elements, and scalars broad
 """
 
 from shoal.backends.cpu.language.builder import Function, Lanes, Variable
-from shoal.backends.cpu.language.compiler import Cpu, Library, compile_module, compiler_version, host
+from shoal.backends.cpu.language.compiler import (
+    Cpu,
+    Library,
+    compile_module,
+    compiler_version,
+    host,
+)
 from shoal.backends.cpu.language.values import Operand, Pointer, Value
 
 __all__ = [

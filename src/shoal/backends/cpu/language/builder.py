@@ -145,12 +145,16 @@ class Function:
             bit = 1 << stage
             low = [i if not i & bit else n + i - bit for i in range(n)]
             high = [i + bit if not i & bit else n + i for i in range(n)]
-            rows = [rows[i & ~bit].shuffle(rows[i | bit], high if i & bit else low) for i in range(n)]
+            rows = [
+                rows[i & ~bit].shuffle(rows[i | bit], high if i & bit else low) for i in range(n)
+            ]
         return rows
 
     # Calls
 
-    def call(self, name: str, arguments: Sequence[object], dtype: str = "int64", lanes: int = 1) -> Value:
+    def call(
+        self, name: str, arguments: Sequence[object], dtype: str = "int64", lanes: int = 1
+    ) -> Value:
         """Call an intrinsic, or a function of the C library."""
         return self.emit(self._call_text(type_name(dtype, lanes), name, arguments), dtype, lanes)
 
@@ -159,8 +163,14 @@ class Function:
 
     def invoke(self, function: Function | Value, *arguments: Operand) -> Value:
         """Call another generated function, of this module or by its address."""
-        target = f"@{function.name}" if isinstance(function, Function) else function.as_pointer("uint8").name
-        return self.emit(f"call i64 {target}({', '.join(str(self.value(x)) for x in arguments)})", "int64")
+        target = (
+            f"@{function.name}"
+            if isinstance(function, Function)
+            else function.as_pointer("uint8").name
+        )
+        return self.emit(
+            f"call i64 {target}({', '.join(str(self.value(x)) for x in arguments)})", "int64"
+        )
 
     def pause(self) -> None:
         """Tell the CPU that this is a waiting loop."""
@@ -171,7 +181,9 @@ class Function:
 
     def _call_text(self, result: str, name: str, arguments: Sequence[object]) -> str:
         texts = [str(argument) for argument in arguments]
-        types = [text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts]
+        types = [
+            text[: text.index(">") + 1] if text[0] == "<" else text.split()[0] for text in texts
+        ]
         self._declarations.add(f"declare {result} @{name}({', '.join(types)})")
         return f"call {result} @{name}({', '.join(texts)})"
 

@@ -14,7 +14,9 @@ import llvmlite.binding as llvm
 _lock = threading.RLock()
 _library_numbers = itertools.count()
 # A child must not inherit LLVM in the middle of another thread's call.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Cpu:
     features: str
     lanes: int
     vector_registers: int
+
+    def __str__(self) -> str:
+        return f"{self.name} with {32 * self.lanes}-bit vectors"
 
 
 @functools.cache
@@ -52,7 +57,9 @@ def compile_module(functions: Sequence[object], cpu: Cpu, *, assembly: bool = Fa
     """Object code, or its assembly listing, for functions that print as LLVM IR."""
     lines = [line for function in functions for line in str(function).splitlines()]
     declarations = {line for line in lines if line.startswith("declare")}
-    source = "\n".join([*(line for line in lines if line not in declarations), *sorted(declarations)])
+    source = "\n".join(
+        [*(line for line in lines if line not in declarations), *sorted(declarations)]
+    )
     with _lock:
         machine = _target_machine(cpu)
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
@@ -64,7 +71,9 @@ def compile_module(functions: Sequence[object], cpu: Cpu, *, assembly: bool = Fa
             options.loop_unrolling = options.loop_interleaving = False
             builder = llvm.create_pass_builder(machine, options)
             builder.getModulePassManager().run(module, builder)
-            code = machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+            code = (
+                machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+            )
     return bytes(code)
 
 
@@ -91,7 +100,9 @@ def _target_machine(cpu: Cpu) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(cpu.triple)
-    return target.create_target_machine(cpu.name, cpu.features, opt=3, reloc="pic", codemodel="small")
+    return target.create_target_machine(
+        cpu.name, cpu.features, opt=3, reloc="pic", codemodel="small"
+    )
 
 
 @functools.cache

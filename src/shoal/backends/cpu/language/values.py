@@ -107,7 +107,11 @@ class Value:
         return self ^ True
 
     def __neg__(self) -> Value:
-        return self.k.emit(f"fneg {self}", self.dtype, self.lanes) if self.dtype == "float32" else 0 - self
+        return (
+            self.k.emit(f"fneg {self}", self.dtype, self.lanes)
+            if self.dtype == "float32"
+            else 0 - self
+        )
 
     def __abs__(self) -> Value:
         return self.k.math("fabs", self) if self.dtype == "float32" else self.k.max(self, -self)
@@ -133,7 +137,9 @@ class Value:
         else:
             widen = "zext" if unsigned else "sext"
             instruction = "trunc" if _BYTES[dtype] < _BYTES[self.dtype] else widen
-        return self.k.emit(f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
+        return self.k.emit(
+            f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes
+        )
 
     def reinterpret(self, dtype: str) -> Value:
         return self.k.emit(f"bitcast {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
@@ -187,7 +193,9 @@ class Pointer:
         return self.k.emit(text, self._stored).cast(self.dtype)
 
     def __setitem__(self, offset: Operand, value: Operand) -> None:
-        self.k.statement(f"store {self.k.value(value, self.dtype).cast(self._stored)}, {self + offset}")
+        self.k.statement(
+            f"store {self.k.value(value, self.dtype).cast(self._stored)}, {self + offset}"
+        )
 
     def address(self) -> Value:
         return self.k.emit(f"ptrtoint {self} to i64", "int64")
@@ -237,7 +245,9 @@ class Pointer:
         loaded = self.k.call(name, [where, self._or_all(mask), zeros], self._stored, zeros.lanes)
         return loaded.cast(self.dtype)
 
-    def _masked_write(self, kind: str, value: Value, where: str, suffix: str, mask: Value | None) -> None:
+    def _masked_write(
+        self, kind: str, value: Value, where: str, suffix: str, mask: Value | None
+    ) -> None:
         vector = value.vector().cast(self._stored)
         name = f"llvm.masked.{kind}.{type_suffix(self._stored, vector.lanes)}.{suffix}"
         self.k.call_void(name, [vector, where, self._or_all(mask)])

@@ -1,0 +1,79 @@
+"""A plan with its regions loaded, under one set of choices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shoal.backends.cpu.program import Choices, Machine, Program
+from shoal.backends.ort import OrtSession, OrtSettings
+from shoal.engine.feeds import Feed, OutsidePlan, bind
+from shoal.engine.loading import Loaded
+from shoal.errors import ShoalError
+from shoal.plan.steps import CompiledRegion, OrtRegion, Plan
+
+
+class Execution:
+    """`programs` and `sessions` are the compiled regions and ONNX Runtime's, by position."""
+
+    def __init__(
+        self, plan: Plan, programs: dict[int, Program], sessions: dict[int, OrtSession]
+    ) -> None:
+        self.plan, self.programs, self.sessions = plan, programs, sessions
+
+    @classmethod
+    def load(cls, loaded: Loaded, choices: Sequence[Choices], machine: Machine) -> Execution:
+        programs, sessions, remaining = {}, {}, iter(choices)
+        for i, region in enumerate(loaded.plan.regions):
+            if isinstance(region, CompiledRegion):
+                programs[i] = Program(region, next(remaining), machine, loaded.constant)
+            else:
+                model = partial(bytes, bytes(loaded.constant(region.model)))
+                sessions[i] = OrtSession(model, f"region {i}", OrtSettings(machine.pool.threads))
+                sessions[i].load()
+        return cls(loaded.plan, programs, sessions)
+
+    @property
+    def choices(self) -> tuple[Choices, ...]:
+        return tuple(program.choices for program in self.programs.values())
+
+    def under(self, choices: Sequence[Choices]) -> Execution:
+        """The same plan under other choices, sharing all the memory that it can."""
+        programs = {
+            i: program.under(chosen)
+            for (i, program), chosen in zip(self.programs.items(), choices, strict=True)
+        }
+        return Execution(self.plan, programs, self.sessions)
+
+    def run(self, feed: Feed, *, alone: bool = False) -> dict[str, Any]:
+        """Every value at a region's edge. Raises `OutsidePlan` if an assumption fails."""
+        values, sizes = dict(feed), dict[str, int]()
+        for i in self.walk(values, sizes):
+            values |= self.programs[i].run(values, sizes, alone=alone)
+        return values
+
+    def walk(self, values: dict[str, Any], sizes: dict[str, int]) -> Iterator[int]:
+        """Run ONNX Runtime's regions, and yield each compiled one once it is safe to run."""
+        bind(self.plan.inputs, values, sizes)
+        for i, region in enumerate(self.plan.regions):
+            if isinstance(region, OrtRegion):
+                values |= self._run_foreign(region, self.sessions[i], values)
+                bind(region.expected, values, sizes)
+                continue
+            for guard in region.guards:
+                if not guard.holds(sizes):
+                    given = ", ".join(f"{name} is {size}" for name, size in sizes.items())
+                    raise OutsidePlan(f"the model needs {guard}, but {given}")
+            yield i
+
+    @staticmethod
+    def _run_foreign(region: OrtRegion, session: OrtSession, values: Feed) -> dict[str, Any]:
+        try:
+            results = session.run(region.outputs, {name: values[name] for name in region.inputs})
+        except ShoalError as error:  # A guessed type or rank may be the cause.
+            raise OutsidePlan(error.message) from error
+        outputs = dict(zip(region.outputs, results, strict=True))
+        return outputs | {t.name: np.asarray(outputs[t.name], order="C") for t in region.expected}

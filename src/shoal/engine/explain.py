@@ -1,0 +1,38 @@
+"""Which back end and kernel runs which nodes, and what tuning chose."""
+
+from collections.abc import Iterator
+
+from shoal.backends.cpu.kernels import describe
+from shoal.backends.cpu.program import Machine
+from shoal.engine.variants import Variant, Variants
+from shoal.plan.explain import compiled_lines, listing
+from shoal.plan.steps import CompiledRegion, Plan
+
+
+def explain(plan: Plan, variants: Variants, machine: Machine) -> str:
+    lines = [f"{machine.cpu}, {machine.pool.threads} thread{'s' * (machine.pool.threads > 1)}"]
+    if not plan.regions:
+        lines.append("ONNX Runtime runs the whole model")
+    lines += [f"left to ONNX Runtime: {note}" for note in plan.notes]
+    for number, region in enumerate(plan.regions):
+        if isinstance(region, CompiledRegion):
+            lines += [f"region {number}: generated CPU kernels", *compiled_lines(region)]
+        else:
+            lines += [f"region {number}: ONNX Runtime", *listing("  nodes", region.nodes)]
+    if plan.regions:
+        lines += ["defaults:", *_choices(plan, variants.default)]
+        for _, variant in sorted(variants.tuned.items()):
+            lines += [f"tuned for feeds like {variant.sample}:", *_choices(plan, variant)]
+    return "\n".join(lines)
+
+
+def _choices(plan: Plan, variant: Variant) -> Iterator[str]:
+    if variant.on_ort:
+        yield "  the whole model on ONNX Runtime"
+        return
+    numbers = (i for i, region in enumerate(plan.regions) if isinstance(region, CompiledRegion))
+    for region, choices in zip(numbers, variant.choices, strict=True):
+        yield f"  region {region}: chunk={choices.chunk}"
+        for kernel, config in enumerate(choices.configs):
+            if settings := " ".join(f"{name}={value}" for name, value in describe(config).items()):
+                yield f"  region {region}, kernel {kernel}: {settings}"

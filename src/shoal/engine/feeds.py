@@ -1,0 +1,144 @@
+"""The boundary. Generated code trusts its arguments, so every feed is checked here first."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.errors import InputError
+from shoal.model.signature import NodeArg, Signature, numpy_dtype
+from shoal.plan.dims import evaluate, name_of
+from shoal.plan.steps import Tensor
+
+Feed = Mapping[str, Any]
+
+
+class OutsidePlan(Exception):
+    """A feed breaks one of the plan's assumptions. The model itself may still define a result."""
+
+
+class Boundary:
+    def __init__(self, signature: Signature) -> None:
+        arguments = (*signature.overridable, *signature.inputs)
+        self._accepted = {arg.name: (arg, numpy_dtype(arg)) for arg in arguments}
+        self._required = [a.name for a in signature.inputs if not a.type.startswith("optional")]
+        self._outputs = [arg.name for arg in signature.outputs]
+
+    def outputs(self, names: Sequence[str] | None) -> Sequence[str]:
+        if isinstance(names, str):
+            raise InputError("the outputs must be a list of names", hint=f"write [{names!r}]")
+        for name in names or ():
+            if name not in self._outputs:
+                raise InputError(
+                    f"the model has no output {name!r}",
+                    hint=f"choose from {_listed(self._outputs)}",
+                )
+        return list(names or self._outputs)
+
+    def feed(self, feed: Feed) -> dict[str, Any]:
+        """The feed with each tensor contiguous, aligned and in this machine's byte order."""
+        takes = f"the model takes {_listed(self._required)}"
+        if not isinstance(feed, Mapping):
+            raise InputError(f"the feed is a {type(feed).__name__}, not a dict by name", hint=takes)
+        checked = {}
+        for name, value in feed.items():
+            if name not in self._accepted:
+                raise InputError(f"the model has no input {name!r}", hint=takes)
+            arg, dtype = self._accepted[name]
+            checked[name] = value if dtype is None else _tensor(arg, dtype, value)
+        for name in self._required:
+            if name not in checked:
+                raise InputError(f"input {name!r} is missing", hint=takes)
+        return checked
+
+
+def bind(tensors: Iterable[Tensor], values: Mapping[str, Any], sizes: dict[str, int]) -> None:
+    """Learn the symbols' sizes from the tensors' shapes, which must be as the plan has them."""
+    for tensor in tensors:
+        array = values[tensor.name]
+        if array.ndim != len(tensor.shape) or array.dtype != tensor.dtype or not array.size:
+            raise OutsidePlan(f"{tensor.name!r} has shape {array.shape}")
+        for axis, (dim, size) in enumerate(zip(tensor.shape, array.shape, strict=True)):
+            name = name_of(dim)
+            expected = sizes.setdefault(name, size) if name else evaluate(dim, sizes)
+            if size != expected:
+                raise OutsidePlan(
+                    f"axis {axis} of {tensor.name!r} has size {size}, "
+                    f"but {dim} is {expected} elsewhere"
+                )
+
+
+def _tensor(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
+    array = value if type(value) is np.ndarray else _as_array(arg, dtype, value)
+    if dtype.kind == "O":
+        array = _strings(arg, array)
+    elif array.dtype != dtype and array.dtype.newbyteorder("=") != dtype:
+        raise InputError(
+            f"input {arg.name!r} is {array.dtype.name}, but the model takes {dtype}",
+            hint=f"convert it with `.astype('{dtype}')`",
+        )
+    # An empty shape also stands for an unknown rank.
+    if arg.shape and not _fits(array.shape, arg.shape):
+        spelled = ", ".join("?" if dim is None else str(dim) for dim in arg.shape)
+        lacks_batch = array.ndim == len(arg.shape) - 1
+        raise InputError(
+            f"input {arg.name!r} has shape {array.shape}, but the model takes ({spelled})",
+            hint="add the batch's axis with `x[None]`" if lacks_batch else "reshape or resize it",
+        )
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return np.array(array, dtype, order="C")
+
+
+def _fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
+    return len(shape) == len(declared) and all(
+        have == want or not isinstance(want, int) or want < 0
+        for have, want in zip(shape, declared, strict=True)
+    )
+
+
+def _as_array(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
+    """Python's own numbers take the input's type, unless that would change an integer's value."""
+    if type(value).__name__ == "OrtValue":
+        return np.asarray(value.numpy())
+    if np.ma.is_masked(value) if isinstance(value, np.ndarray) else False:
+        raise InputError(f"input {arg.name!r} has masked values", hint="fill them with `.filled()`")
+    try:
+        if hasattr(value, "__array__"):
+            return np.asarray(value)
+        if dtype.kind == "O":
+            return np.array(value, object)
+        given = np.asarray(value)
+        with np.errstate(all="ignore"):
+            array = given.astype(dtype) if given.dtype.kind in "biuf" else None
+        if array is not None and (dtype.kind == "f" or np.array_equal(array, given)):
+            return array
+    except (ValueError, TypeError, RuntimeError):
+        pass
+    raise InputError(
+        f"input {arg.name!r} is a {type(value).__name__} that is no regular array of {dtype}",
+        hint=f"give a NumPy array of {dtype}, or nested lists of equal length with such values",
+    )
+
+
+def _strings(arg: NodeArg, array: NDArray[Any]) -> NDArray[Any]:
+    """ONNX Runtime misreads fixed-width bytes, and would spell None or NaN out as words."""
+    items = array.ravel().tolist()
+    try:
+        texts = [item.decode() if isinstance(item, bytes) else item for item in items]
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"input {arg.name!r} holds bytes that are not UTF-8", hint="decode them to str first"
+        ) from error
+    for item in texts:
+        if not isinstance(item, str):
+            raise InputError(
+                f"input {arg.name!r} holds {item!r}, but the model takes strings",
+                hint="convert every value to str, and choose a string for the missing ones",
+            )
+    return np.array(texts, object).reshape(array.shape)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names)) or "nothing"

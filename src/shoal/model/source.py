@@ -1,0 +1,95 @@
+"""A model's bytes, wherever they came from, identified by their content."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shoal.cache import digest, digest_of_pieces
+from shoal.errors import InputError, ModelError
+from shoal.model.hub import fetch_relative, locate
+
+_PIECE = 1 << 20
+
+
+class ModelSource:
+    """A file stays open instead of in memory, so it can be read again after it is deleted."""
+
+    def __init__(self, model: Any) -> None:
+        self.path: Path | None = None
+        self._content = b""
+        if isinstance(model, str | os.PathLike):
+            self.path = locate(model).absolute()
+            self.name = f"model {os.fspath(model)!r}"
+            self._file = _open(self.path)
+            weakref.finalize(self, os.close, self._file)
+            self.digest = digest_of_pieces(_pieces(self._file))
+        else:
+            self.name, self._content = "the model", _serialised(model)
+            self.digest = digest(self._content)
+
+    def read(self) -> bytes:
+        if self.path is None:
+            return self._content
+        content = os.pread(self._file, os.fstat(self._file).st_size, 0)
+        if digest(content) != self.digest:
+            raise ModelError(
+                f"{self.name} was overwritten after it was loaded",
+                hint="load it again; to replace a model that is in use, rename a new file over it",
+            )
+        return content
+
+    def head(self) -> bytes:
+        return self._content[:512] if self.path is None else os.pread(self._file, 512, 0)
+
+    def neighbour(self, relative: str) -> Path:
+        """A file of external data that the model names."""
+        if self.path is None:
+            raise ModelError(
+                f"the model keeps its weights in {relative!r}, but was given without its folder",
+                hint="give the model's path instead of its bytes",
+            )
+        return fetch_relative(self.path, relative)
+
+    def neighbour_digest(self, relative: str) -> str:
+        file = _open(self.neighbour(relative))
+        try:
+            return digest_of_pieces(_pieces(file))
+        finally:
+            os.close(file)
+
+
+def _serialised(model: Any) -> bytes:
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if type(model).__name__ != "ModelProto":
+        raise InputError(
+            f"a model cannot be loaded from a {type(model).__name__}",
+            hint="give a path, bytes, an onnx.ModelProto or hf://OWNER/REPO/PATH",
+        )
+    from google.protobuf.message import EncodeError
+
+    try:
+        return bytes(model.SerializeToString())
+    except (ValueError, EncodeError) as error:
+        raise ModelError(
+            "the model is larger than the 2 GiB that one protobuf message can hold",
+            hint="save it with `save_as_external_data=True`, and give its path",
+        ) from error
+
+
+def _open(path: Path) -> int:
+    if not path.is_file():
+        raise ModelError(f"{str(path)!r} is not a regular file", hint="save the model to a file")
+    try:
+        return os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise ModelError(
+            f"cannot read {str(path)!r}: {error.strerror}", hint="check the file's permissions"
+        ) from error
+
+
+def _pieces(file: int) -> Iterator[bytes]:
+    while piece := os.read(file, _PIECE):
+        yield piece

@@ -1,0 +1,60 @@
+"""A plan in words."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from shoal.plan import steps
+from shoal.plan.dims import Shape, product
+
+_WIDTH = 100
+
+
+def title(operation: steps.Operation) -> str:
+    """What an operation computes, on one line."""
+    name = re.sub(r"(?<!^)(?=[A-Z])", " ", type(operation).__name__).lower()
+    shape = _times(operation.shape)
+    if isinstance(operation, steps.Linear):
+        shape = _times((product(operation.shape[:-1]), operation.depth, operation.shape[-1]))
+    elif isinstance(operation, steps.Attention):
+        shape += f", depth {operation.depth}"
+    elif isinstance(operation, steps.Norm):
+        name = "layer norm" if operation.center else "RMS norm"
+    elif isinstance(operation, steps.Reduce):
+        name += f" ({operation.kind})"
+    fused = dict.fromkeys(
+        "gather" if term.gathers else term.op
+        for term in steps.parts_of(operation, steps.Term)
+        if term.args
+    )
+    return f"{name} {shape}" + (f", with {' '.join(fused)}" if fused else "")
+
+
+def compiled_lines(region: steps.CompiledRegion) -> Iterator[str]:
+    for number, operation in enumerate(region.operations):
+        yield f"  kernel {number}: {title(operation)}"
+    temporaries = sum(buffer.kind == "temporary" for buffer in region.buffers)
+    yield f"  memory: {temporaries} temporary tensors share {len(region.slots)} buffers"
+    if region.batch:
+        yield f"  rows along {region.batch!r} are independent"
+    for guard in region.guards:
+        yield f"  assumes {guard}"
+    for number, step in enumerate(region.steps):
+        yield from listing(f"  step {number}, kernel {step.operation}", step.nodes)
+
+
+def listing(head: str, nodes: Sequence[str]) -> list[str]:
+    """Node labels after a heading, wrapped between labels only."""
+    labels = ", ".join(label.replace(" ", "\0") for label in nodes)
+    lines = textwrap.wrap(
+        f"{head}: {labels}" if nodes else head,
+        _WIDTH,
+        subsequent_indent=" " * 6,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace("\0", " ") for line in lines]
+
+
+def _times(shape: Shape) -> str:
+    return " × ".join(f"({dim})" if " " in str(dim) else str(dim) for dim in shape)

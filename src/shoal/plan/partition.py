@@ -1,0 +1,63 @@
+"""Divides a model into as few stages as possible: even ones on ONNX Runtime, odd ones compiled."""
+
+import math
+
+from shoal.plan.graph import require
+from shoal.plan.survey import OnnxGraph, Survey
+
+_PRODUCTS = ("MatMul", "Gemm", "Conv")
+_MOST_ROUNDS = 4
+
+
+def partition(graph: OnnxGraph) -> tuple[Survey, list[int]]:
+    """The survey, and each node's stage. Raises `NoKernel` if compiling part would not pay."""
+    declined: set[int] = set()
+    for _ in range(_MOST_ROUNDS):
+        survey = Survey(graph, declined)
+        stages = _stages(survey)
+        if not survey.foreign:
+            return survey, stages
+        own = [i for i in range(len(stages)) if i not in survey.foreign and i not in survey.folded]
+        products = [i for i in own if graph.nodes[i].op_type in _PRODUCTS]
+        # Leaving ONNX Runtime breaks up its fusions and layouts, which only products repay.
+        ours, theirs = (
+            sum(_weights(survey, i) for i in part) for part in (products, survey.foreign)
+        )
+        require(ours > theirs, summarise(survey))
+        paying = {stages[i] for i in products}
+        idle = {i for i in own if stages[i] not in paying}
+        if not idle:
+            break
+        declined |= idle
+    return survey, stages
+
+
+def summarise(survey: Survey) -> str:
+    """Which operators stay on ONNX Runtime, and why."""
+    operators: dict[str, dict[str, None]] = {}
+    for i, reason in survey.foreign.items():
+        operators.setdefault(reason, {})[survey.graph.nodes[i].op_type] = None
+    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in operators.items())
+
+
+def _stages(survey: Survey) -> list[int]:
+    graph = survey.graph
+    stages: list[int] = []
+    for i, reads in enumerate(graph.reads):
+        stage = max((stages[graph.producer[x]] for x in reads if x in graph.producer), default=0)
+        if i not in survey.folded and stage % 2 == (i in survey.foreign):
+            stage += 1
+        stages.append(stage)
+    return stages
+
+
+def _weights(survey: Survey, i: int) -> int:
+    """How many constant numbers a node reads, counting those in its attributes by their bytes."""
+    graph = survey.graph
+    total = graph.nodes[i].ByteSize() // 4
+    for name in graph.reads[i]:
+        if name in graph.weights:
+            total += math.prod(graph.weights[name].dims)
+        elif name in survey.values and (array := survey.values[name].array) is not None:
+            total += array.size
+    return total

@@ -1,0 +1,158 @@
+"""From an ONNX model to a plan."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from shoal.plan.graph import Graph, Node, NoKernel, require
+from shoal.plan.partition import partition, summarise
+from shoal.plan.schedule import schedule
+from shoal.plan.steps import CompiledRegion, OrtRegion, Plan, Tensor, symbols_in
+from shoal.plan.survey import OnnxGraph, Survey
+
+# Keeps some bytes for the plan, and returns the name to find them by.
+Store = Callable[[memoryview], str]
+
+_MOST_PROTOBUF_BYTES = 2**31 - 2**24
+
+
+def make_plan(model: onnx.ModelProto, store: Store) -> Plan:
+    """The model must be valid, with its functions inlined and its external data read."""
+    try:
+        return _Planner(*partition(OnnxGraph(model)), store).plan()
+    except NoKernel as reason:
+        return Plan((), (), (str(reason),))
+
+
+class _Planner:
+    def __init__(self, survey: Survey, stages: Sequence[int], store: Store) -> None:
+        self._survey, self._graph, self._store = survey, survey.graph, store
+        self._members: dict[int, list[int]] = {}
+        for i in sorted(set(range(len(stages))) - survey.folded, key=lambda i: (stages[i], i)):
+            self._members.setdefault(stages[i], []).append(i)
+        for stage, members in self._members.items():
+            if stage % 2 == 0:
+                members[:] = self._with_size_arithmetic(members)
+        self._reads = {stage: self._read_by(members) for stage, members in self._members.items()}
+
+    def plan(self) -> Plan:
+        expected = self._survey.expected
+        inputs = tuple(expected[v.name] for v in self._graph.inputs if v.name in expected)
+        wanted = {*self._graph.outputs, *expected}
+        for stage, names in self._reads.items():
+            wanted |= {name for name in names if stage % 2 == 0 or not self._is_constant(name)}
+        bound = set(symbols_in(inputs))
+        regions: list[CompiledRegion | OrtRegion] = []
+        for stage, members in self._members.items():
+            own = (i for i in members if i not in self._survey.folded)
+            outputs = [name for i in own for name in self._graph.nodes[i].output if name in wanted]
+            if stage % 2 == 0:
+                regions.append(region := self._ort_region(stage, outputs))
+                bound |= set(symbols_in(region.expected))
+            elif outputs:  # Otherwise only their shapes were needed.
+                regions.append(self._compiled_region(stage, outputs, bound))
+        return Plan(inputs, tuple(regions), (summarise(self._survey),) * bool(self._survey.foreign))
+
+    def _compiled_region(
+        self, stage: int, outputs: Sequence[str], bound: set[str]
+    ) -> CompiledRegion:
+        g, members = Graph(), self._members[stage]
+        # Sizes folded in the survey are right only under its guards.
+        guards = self._survey.g.guards.items()
+        g.guards = {key: guard for key, guard in guards if bound.issuperset(symbols_in(guard))}
+        values: dict[str, Node] = {}
+        inputs = []
+        for name in self._reads[stage]:
+            x = self._survey.values[name]
+            if self._is_constant(name):
+                values[name] = g.const(x.known(), x.dtype)
+            else:
+                values[name] = g.node("input", (), x.shape, x.dtype, name=name)
+                inputs.append(Tensor(name, x.dtype, x.shape))
+        for i in members:
+            arguments = [values[name] if name else None for name in self._graph.nodes[i].input]
+            for name, node in self._graph.lower(g, i, arguments).items():
+                require(node.shape == self._survey.values[name].shape, "a shape is in doubt")
+                node.origins.add(i)
+                values[name] = node
+        return schedule(
+            g,
+            inputs,
+            {name: values[name] for name in outputs},
+            lambda array: self._store(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data),
+            partial(self._nodes_of_steps, members),
+        )
+
+    def _nodes_of_steps(
+        self, members: Sequence[int], origins: Sequence[frozenset[int]]
+    ) -> list[tuple[str, ...]]:
+        """A node that a pattern or a view absorbed goes with the first step that uses it."""
+        home = {i: step for step, nodes in reversed(list(enumerate(origins))) for i in nodes}
+        first_use: dict[int, int] = {}
+        for i in reversed(members):
+            home.setdefault(i, first_use.get(i, len(origins) - 1))
+            for name in self._graph.reads[i]:
+                source = self._graph.producer.get(name, -1)
+                first_use[source] = min(home[i], first_use.get(source, home[i]))
+        labels: list[list[str]] = [[] for _ in origins]
+        for i in members:
+            labels[home[i]].append(self._graph.label(i))
+        return [tuple(names) for names in labels]
+
+    def _ort_region(self, stage: int, outputs: Sequence[str]) -> OrtRegion:
+        source, members = self._graph.model, self._members[stage]
+        graph = onnx.GraphProto(name=f"stage {stage}", node=[self._graph.nodes[i] for i in members])
+        for name in self._reads[stage]:
+            if name in self._graph.weights:
+                graph.initializer.append(self._graph.weights[name])
+            elif self._is_constant(name):
+                array = np.asarray(self._survey.values[name].known())
+                graph.initializer.append(numpy_helper.from_array(array, name))
+            else:
+                graph.input.append(self._edge(name))
+        size = sum(len(tensor.raw_data) for tensor in graph.initializer)
+        require(size < _MOST_PROTOBUF_BYTES, "the nodes without kernels have over 2 GiB of weights")
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+        model = helper.make_model(
+            graph, opset_imports=source.opset_import, ir_version=max(4, source.ir_version)
+        )
+        expected = self._survey.expected
+        return OrtRegion(
+            tuple(value.name for value in graph.input),
+            tuple(outputs),
+            tuple(expected[name] for name in outputs if name in expected),
+            self._store(memoryview(model.SerializeToString())),
+            tuple(map(self._graph.label, members)),
+        )
+
+    def _edge(self, name: str) -> onnx.ValueInfoProto:
+        """A tensor's type and rank. ONNX Runtime would optimise on sizes that are only guesses."""
+        kind = self._survey.type_of(name)
+        tensor = kind.tensor_type if kind is not None else onnx.TypeProto.Tensor()
+        require(tensor.elem_type, f"the type of {name!r} is unknown, or no tensor")
+        shape = [None] * len(tensor.shape.dim) if tensor.HasField("shape") else None
+        return helper.make_tensor_value_info(name, tensor.elem_type, shape)
+
+    def _with_size_arithmetic(self, members: Sequence[int]) -> list[int]:
+        """Add the folded nodes whose symbolic results these need, for ONNX Runtime to repeat."""
+        found, waiting = set(members), list(members)
+        while waiting:
+            for name in self._graph.reads[waiting.pop()]:
+                i = self._graph.producer.get(name, -1)
+                if i in self._survey.folded and i not in found:
+                    if np.asarray(self._survey.values[name].known()).dtype == object:
+                        found.add(i)
+                        waiting.append(i)
+        return sorted(found)
+
+    def _read_by(self, members: Sequence[int]) -> list[str]:
+        """What these nodes read from outside."""
+        inside = set(members)
+        names = dict.fromkeys(name for i in members for name in self._graph.reads[i])
+        return [name for name in names if self._graph.producer.get(name) not in inside]
+
+    def _is_constant(self, name: str) -> bool:
+        return name in self._graph.weights or self._graph.producer.get(name) in self._survey.folded

@@ -1,0 +1,52 @@
+"""Whether a candidate gave the right answer, and stayed inside its buffers."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.memory import allocate
+
+_REDZONE_BYTES = 16 << 10
+# As a float this is NaN, so reading past a buffer spoils the answer too.
+_POISON = 0xFF
+
+
+def difference(actual: Any, expected: Any, tolerance: float = 1e-4) -> str:
+    """How two results differ, or "" if floats agree within ‖a−b‖/‖b‖ and all else exactly."""
+    if isinstance(expected, dict) and isinstance(actual, dict) and list(actual) == list(expected):
+        actual, expected = (np.array(list(x.values())) for x in (actual, expected))
+    if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
+        found = (difference(a, b, tolerance) for a, b in zip(actual, expected, strict=True))
+        return next(filter(None, found), "")
+    a, b = np.asarray(actual), np.asarray(expected)
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return f"{a.dtype} {a.shape} instead of {b.dtype} {b.shape}"
+    if b.dtype.kind != "f":
+        return "" if np.array_equal(a, b) else "values differ"
+    finite = np.isfinite(b)
+    if not finite.all():
+        if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+            return "NaN or infinity differs"
+        a, b = a[finite], b[finite]
+    with np.errstate(all="ignore"):
+        error, size = _norm(a - b), _norm(b)
+        return "" if error <= tolerance * size else f"relative error {error / size:.1e}"
+
+
+def _norm(x: NDArray[Any]) -> np.float64:
+    # Not `linalg.norm`, whose BLAS threads would go on spinning while candidates are timed.
+    return np.float64(np.sqrt(np.square(x, dtype=np.float64).sum()))
+
+
+class Guarded:
+    """Poisoned `content` of a given size, between two redzones."""
+
+    def __init__(self, size: int) -> None:
+        self._whole = allocate(size + 2 * _REDZONE_BYTES)
+        self._whole[:] = _POISON
+        self.content = self._whole[_REDZONE_BYTES : _REDZONE_BYTES + size]
+
+    def is_intact(self) -> bool:
+        zones = (self._whole[:_REDZONE_BYTES], self._whole[-_REDZONE_BYTES:])
+        return all((zone == _POISON).all() for zone in zones)
