@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -127,22 +128,20 @@ class Engine:
 
     def tune(self, feeds: Sequence[Feed], budget: float) -> list[Record]:
         """Choose kernels for these samples within `budget` seconds, and remember them."""
-        from shoal.engine.tuning import tune
+        deadline = time.monotonic() + budget
+        from shoal.engine.tuning import Tuner
 
         checked = [self.boundary.feed(feed) for feed in feeds]
         if not self.plan.regions:
             return []
         usable = [feed for feed in checked if self._weights.isdisjoint(feed)]
-        records: list[Record] = []
-        for size, variant, execution, tried in tune(
-            self._execution(None), self.ort, self.variants, usable, budget
-        ):
+        tuner = Tuner(self._execution(None), self.ort, self.boundary.outputs(None), self.machine)
+        for size, variant, execution in tuner.tune_classes(usable, self.variants, deadline):
             self._executions[size] = execution
             self.variants.remember(size, variant)
-            records += tried
         if not any(variant.on_ort for variant in self.variants.tuned.values()):
             self.ort.unload()
-        return records
+        return tuner.records
 
     def explain(self) -> str:
         from shoal.engine.explain import explain

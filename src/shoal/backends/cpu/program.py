@@ -26,6 +26,8 @@ Array = NDArray[Any]
 # Below this many rows of a matrix product, reading all weights on every thread costs too much.
 _LEAST_CHUNK = 96
 _MOST_IMBALANCE = 1.04
+# The default first.
+CHUNKS = (512, 0, 256, 1024)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Choices:
     """
 
     configs: tuple[kernels.Config, ...]
-    chunk: int = 512
+    chunk: int = CHUNKS[0]
 
     @classmethod
     def default(cls, region: CompiledRegion, cpu: Cpu) -> Choices:
@@ -149,15 +151,30 @@ class Program:
     def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
         return _whole_lines(max(evaluate(dim, sizes) for dim in self._scratch))
 
-    def execute(
-        self, steps: range, frames: NDArray[np.int64], scratch: int, thread_bytes: int, threads: int
+    def run_step(self, number: int, frames: NDArray[np.int64], scratch: NDArray[np.uint8]) -> None:
+        """Run one step on frames whose memory is all their own. The threads divide `scratch`."""
+        pool = self.machine.pool
+        with pool.turn:
+            each = len(scratch) // pool.threads
+            self._execute(
+                range(number, number + 1), frames, 0, address_of(scratch), each, pool.threads
+            )
+
+    def _execute(
+        self,
+        steps: range,
+        frames: NDArray[np.int64],
+        slots: int,
+        scratch: int,
+        thread_bytes: int,
+        threads: int,
     ) -> None:
-        """Run some steps. Each thread's scratch, and slots if it has its own, lie `thread_bytes` on."""
+        """Each thread's scratch, and its first `slots` slots, lie `thread_bytes` after the last's."""
         job = np.zeros(runtime.JOB_WORDS + len(steps) + 1, np.int64)
         start = address_of(job)
         job[runtime.PROGRAM] = address_of(self._table) + 16 * steps.start
         job[runtime.STEPS], job[runtime.ENDS] = len(steps), start + 8 * runtime.JOB_WORDS
-        job[runtime.FRAMES], job[runtime.SLOTS] = address_of(frames), len(self.region.slots)
+        job[runtime.FRAMES], job[runtime.SLOTS] = address_of(frames), slots
         job[runtime.FRAME_COUNT], job[runtime.FRAME_WORDS] = frames.shape
         job[runtime.SCRATCH], job[runtime.THREAD_BYTES] = scratch, thread_bytes
         self.machine.pool.run(start, alone=threads == 1)
@@ -187,7 +204,14 @@ class Program:
         try:
             start = address_of(workspace)
             frames[:, frame.HEADER : frame.HEADER + len(offsets)] = [start + at for at in offsets]
-            self.execute(range(len(self._table)), frames, start + slot_bytes, thread_bytes, threads)
+            self._execute(
+                range(len(self._table)),
+                frames,
+                len(offsets),
+                start + slot_bytes,
+                thread_bytes,
+                threads,
+            )
         finally:
             self._workspaces.append(workspace)
 

@@ -1,0 +1,143 @@
+"""A compiled region on sample inputs, run a step at a time so that candidates can be compared."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.backends.cpu import frame, kernels
+from shoal.backends.cpu.program import Array, Choices, Program
+from shoal.memory import address_of, allocate
+from shoal.plan.dims import evaluate, product
+from shoal.tuning.checks import Guarded, difference
+from shoal.tuning.log_records import Result
+from shoal.tuning.search import Pass
+
+BACKEND = "shoal-cpu"
+# Candidates differ only in the order of their sums.
+_TOLERANCE = 2e-5
+
+
+class Rehearsal:
+    """The `Workload` whose problems are the region's operations.
+
+    Where the threads would take chunks of the batch, each rehearses one chunk.
+    """
+
+    def __init__(
+        self, program: Program, inputs: Mapping[str, Array], sizes: Mapping[str, int]
+    ) -> None:
+        self._program, self._region = program, program.region
+        threads = program.machine.pool.threads
+        self.sizes = dict(sizes)
+        cuts = program.cuts(sizes, threads)
+        if cuts and self._region.batch:
+            self.sizes[self._region.batch] = cuts[1]
+            inputs = {tensor.name: inputs[tensor.name][: cuts[1]] for tensor in self._region.inputs}
+        self._threads_per_frame = 1 if cuts else threads
+        self._memories = [self._memory(inputs) for _ in range(threads if cuts else 1)]
+        self._configs = [
+            kernels.candidates(op, program.machine.cpu) for op in self._region.operations
+        ]
+        self.candidate_counts = [len(configs) for configs in self._configs]
+        # The latest program, from which the next takes whatever it has in common.
+        self._latest = program
+        self._samples = self._sample_steps()
+
+    def choices(self, picks: Sequence[int]) -> Choices:
+        return Choices(tuple(options[i] for options, i in zip(self._configs, picks, strict=True)))
+
+    def check(self, problem: int, candidate: int) -> Result:
+        config = self._configs[problem][candidate]
+        result = Result(BACKEND, kernels.describe(config), None)
+        configs = list(self._latest.choices.configs)
+        configs[problem] = config
+        try:
+            program = self._latest = self._latest.under(Choices(tuple(configs)))
+            threads = program.machine.pool.threads
+            scratch = evaluate(program.kernels[problem].scratch_bytes, self.sizes)
+            result = replace(result, scratch_bytes=scratch * threads)
+            return self._verify(program, problem, result) if problem in self._samples else result
+        except (MemoryError, RuntimeError) as error:  # LLVM reports its failures as RuntimeError.
+            return replace(result, failure="disqualified", message=str(error) or "out of memory")
+
+    def load(self, picks: Sequence[int]) -> Pass:
+        program = (self._latest if any(picks) else self._program).under(self.choices(picks))
+        return partial(self._timed_pass, program)
+
+    def _timed_pass(self, program: Program) -> list[list[float]]:
+        seconds: list[list[float]] = [[] for _ in self._region.operations]
+        frames, scratch = self._frames(program, self._memories), self._scratch(program)
+        for number, step in enumerate(self._region.steps):
+            start = time.perf_counter()
+            program.run_step(number, frames, scratch)
+            seconds[step.operation].append(time.perf_counter() - start)
+        return seconds
+
+    def _verify(self, program: Program, problem: int, result: Result) -> Result:
+        number, before, expected = self._samples[problem]
+        out = self._out(number)
+        guarded = {i: Guarded(len(content)) for i, content in (before | {out: expected}).items()}
+        for i, content in before.items():
+            guarded[i].content[:] = content
+        memory = {program.words[i]: block.content for i, block in guarded.items()}
+        scratch = Guarded(result.scratch_bytes)
+        program.run_step(number, self._frames(program, [memory]), scratch.content)
+        if not all(block.is_intact() for block in (*guarded.values(), scratch)):
+            return replace(result, failure="redzone_modified", message="wrote outside its buffers")
+        if not all(np.array_equal(guarded[i].content, content) for i, content in before.items()):
+            return replace(result, failure="redzone_modified", message="wrote to an input")
+        dtype = self._region.buffers[out].dtype
+        message = difference(guarded[out].content.view(dtype), expected.view(dtype), _TOLERANCE)
+        return replace(result, failure="wrong_result" if message else None, message=message)
+
+    def _sample_steps(
+        self,
+    ) -> dict[int, tuple[int, dict[int, NDArray[np.uint8]], NDArray[np.uint8]]]:
+        """For each operation with a choice: its first step, that step's inputs and its result."""
+        program, memory = self._program, self._memories[0]
+        frames, scratch = self._frames(program, self._memories), self._scratch(program)
+        samples = {}
+        for number, step in enumerate(self._region.steps):
+            program.run_step(number, frames, scratch)
+            if step.operation not in samples and self.candidate_counts[step.operation] > 1:
+                variable = (i for i in step.operands if i not in program.constants)
+                copies = {i: memory[program.words[i]][: self._bytes(i)].copy() for i in variable}
+                expected = copies.pop(self._out(number))
+                samples[step.operation] = (number, copies, expected)
+        return samples
+
+    def _out(self, number: int) -> int:
+        step = self._region.steps[number]
+        return step.operands[self._region.operations[step.operation].out.buffer or 0]
+
+    def _bytes(self, i: int) -> int:
+        buffer = self._region.buffers[i]
+        return int(evaluate(product(buffer.shape), self.sizes) * np.dtype(buffer.dtype).itemsize)
+
+    def _memory(self, inputs: Mapping[str, Array]) -> dict[int, NDArray[np.uint8]]:
+        """Every buffer but the constants, by its word in the frame."""
+        slots = enumerate(self._region.slots, frame.HEADER)
+        memory = {word: allocate(evaluate(size, self.sizes)) for word, size in slots}
+        for i, buffer in enumerate(self._region.buffers):
+            if buffer.kind == "input":
+                memory[self._program.words[i]] = inputs[buffer.name].reshape(-1).view(np.uint8)
+            elif buffer.kind == "output":
+                memory[self._program.words[i]] = allocate(self._bytes(i))
+        return memory
+
+    def _frames(
+        self, program: Program, memories: Sequence[Mapping[int, Array]]
+    ) -> NDArray[np.int64]:
+        frames = np.stack([program.frame(self.sizes, self._threads_per_frame) for _ in memories])
+        for words, memory in zip(frames, memories, strict=True):
+            words[list(memory)] = [address_of(array) for array in memory.values()]
+        return frames
+
+    def _scratch(self, program: Program) -> NDArray[np.uint8]:
+        scratch = allocate(program.scratch_bytes(self.sizes) * program.machine.pool.threads)
+        scratch[:] = 0  # Page faults are not the candidate's doing.
+        return scratch

@@ -1,0 +1,82 @@
+"""Confirms a choice where it counts: whole runs of the model, checked first and timed in turns."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.tuning.checks import difference
+from shoal.tuning.log_records import Result
+
+_MOST_ROUNDS = 9
+_BURST_SECONDS = 0.03
+# One that is this much slower than the leader need not run again.
+_HOPELESS = 1.15
+
+
+@dataclass(frozen=True)
+class Contender:
+    """It replaces an earlier one if it takes less than `margin` times as long."""
+
+    backend: str
+    config: dict[str, Any]
+    run: Callable[[], Any]
+    margin: float = 0.99
+
+
+def contest(
+    contenders: Sequence[Contender],
+    expected: Any,
+    deadline: float,
+    clock: Callable[[], float] = time.monotonic,
+) -> tuple[list[Result], int | None]:
+    """Each contender's result, and the winner: None if there was no time to check any."""
+    times: list[list[float]] = [[] for _ in contenders]
+    wrong: dict[int, str] = {}
+    running, longest = list(range(len(contenders))), 0.0
+    for _ in range(_MOST_ROUNDS):
+        for i in running:
+            if clock() + longest > deadline:
+                break
+            start = clock()
+            outputs = contenders[i].run()
+            seconds = clock() - start
+            if not times[i] and (message := difference(outputs, expected)):
+                wrong[i] = message
+                continue
+            # A short run is repeated, because the first finds the caches full of another's data.
+            burst = min(50, int(_BURST_SECONDS / (seconds + 1e-9)))
+            repeated = [_timed(contenders[i].run, clock) for _ in range(burst)]
+            times[i].append(statistics.median(repeated or [seconds]))
+            longest = max(longest, clock() - start)
+        best = min((min(each) for each in times if each), default=0.0)
+        running = [
+            i
+            for i in running
+            if times[i] and (len(times[i]) < 2 or min(times[i]) <= _HOPELESS * best)
+        ]
+        if len(running) < 2:
+            break
+    winner = None
+    for i in (i for i, each in enumerate(times) if each):
+        if winner is None or min(times[i]) < contenders[i].margin * min(times[winner]):
+            winner = i
+    results = [
+        Result(
+            c.backend,
+            c.config,
+            min(each, default=None),
+            0,
+            "wrong_result" if i in wrong else None,
+            wrong.get(i, ""),
+        )
+        for i, (c, each) in enumerate(zip(contenders, times, strict=True))
+    ]
+    return results, winner
+
+
+def _timed(run: Callable[[], Any], clock: Callable[[], float]) -> float:
+    start = clock()
+    run()
+    return clock() - start
