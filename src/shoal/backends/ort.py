@@ -1,4 +1,4 @@
-"""ONNX Runtime as a back end: held to shoal's thread budget, safe to fork, and with clear errors."""
+"""ONNX Runtime as a back end: within the thread budget, safe to fork, and with clear errors."""
 
 import ctypes
 import dataclasses
@@ -16,7 +16,8 @@ from shoal.model.signature import ModelMetadata, NodeArg, Signature
 _FATAL_ONLY = 4
 # The status code, and the places in ONNX Runtime's own source.
 _NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? (?=\w)"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? (?=\w)"
 )
 
 
@@ -47,6 +48,13 @@ class OrtSession:
 
     def unload(self) -> None:
         self._session = None
+
+    def at_its_best(self) -> "OrtSession":
+        """Another session of this model, with the spinning threads that it has by default."""
+        import onnxruntime
+
+        settings = OrtSettings(self._settings.threads, onnxruntime.SessionOptions())
+        return OrtSession(self._model, self._name, settings)
 
     def signature(self) -> Signature:
         session = self.load()

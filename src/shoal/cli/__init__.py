@@ -10,9 +10,12 @@ from typing import Annotated
 
 import typer
 
+from shoal.cli import cache
+from shoal.cli.bench import bench
 from shoal.cli.display import say, show_error
 from shoal.cli.log import log
 from shoal.cli.run import run
+from shoal.cli.tune import tune
 from shoal.errors import ShoalError
 
 # Some versions of typer use click's class and others their own copy, and none exports it.
@@ -26,7 +29,10 @@ app = typer.Typer(
     context_settings={"max_content_width": 100},
 )
 app.command()(run)
+app.command()(tune)
+app.command()(bench)
 app.command()(log)
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(wanted: bool) -> None:

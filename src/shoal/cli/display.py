@@ -15,9 +15,13 @@ _FIRST_LINE_SECONDS = 1.0
 _LINE_SECONDS = 10.0
 
 
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
 def say(message: str, label: str = "", colour: int = 1) -> None:
     """Print a line, after a label such as `note:` if one is given."""
-    text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], message)
+    text = printable(message)
     if label and _is_terminal() and not os.environ.get("NO_COLOR"):
         label = f"\x1b[1;{colour}m{label}\x1b[0m"
     _write(f"{label} {text}\n" if label else f"{text}\n")

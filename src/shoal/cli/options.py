@@ -26,6 +26,10 @@ Model = Annotated[
 _DATA = typer.Argument(metavar="DATA", readable=False, help="A .csv, .parquet or .jsonl file.")
 Data = Annotated[Path, _DATA]
 OptionalData = Annotated[Path | None, _DATA]
+Shape = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="INPUT:N,N", help="Without DATA, an input's shape. Repeats."),
+]
 Text = Annotated[
     str | None, typer.Option("--text", metavar="COLUMN", help="The column of text to tokenize.")
 ]
@@ -118,3 +122,22 @@ def text_options(
     from shoal.job import TextOptions
 
     return TextOptions(column, pool.value if pool else None, normalize, max_length, tokenizer)
+
+
+def parse_shapes(
+    entries: list[str] | None, data: Path | None, text: "TextOptions | None"
+) -> list[dict[str, list[int]]]:
+    """Each feed's shapes by input. An input that is named again starts another feed."""
+    if entries and data:
+        raise typer.BadParameter("DATA sets the shapes, so give only one", param_hint="--shape")
+    if text and not data:
+        raise typer.BadParameter("it needs a DATA file", param_hint="--text")
+    feeds: list[dict[str, list[int]]] = []
+    for entry in entries or ():
+        name, _, sizes = entry.rpartition(":")
+        if not name or not re.fullmatch(r"[1-9]\d{0,9}(,[1-9]\d{0,9})*", sizes):
+            raise typer.BadParameter(f"{entry!r} is not like x:1,3,224,224", param_hint="--shape")
+        if not feeds or name in feeds[-1]:
+            feeds.append({})
+        feeds[-1][name] = [int(size) for size in sizes.split(",")]
+    return feeds

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 from shoal.backends.cpu.language import host
 from shoal.backends.cpu.pool import shared_pool
 from shoal.backends.cpu.program import Machine
-from shoal.backends.ort import OrtSettings
+from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.cache import Cache
 from shoal.engine import loading
 from shoal.engine.execution import Execution
 from shoal.engine.feeds import Boundary, Feed, OutsidePlan
 from shoal.engine.variants import Variants
 from shoal.errors import InputError, ModelError
+from shoal.model.signature import Signature
 from shoal.model.source import ModelSource
 from shoal.plan.steps import CompiledRegion, Plan
 from shoal.threads import available_threads
@@ -32,6 +33,10 @@ if TYPE_CHECKING:
 
 class Engine:
     """A loaded model. `ort_options` and `ort_arguments` are the user's, for ONNX Runtime."""
+
+    signature: Signature
+    plan: Plan
+    ort: OrtSession
 
     def __init__(
         self,
@@ -90,6 +95,9 @@ class Engine:
     ) -> list[Any]:
         """Compute the named outputs, or all of them, for exactly this feed."""
         names, feed = self.boundary.outputs(outputs), self.boundary.feed(feed)
+        # Run options can stop a run, and can replace weights through an adapter.
+        if options is not None and (options.terminate or self._weights):
+            return self.ort.run(names, feed, options)
         results = self._run(self._execution_for(feed), feed, names, options=options)
         return self._confirm(feed, names, results) if self._unconfirmed else results
 

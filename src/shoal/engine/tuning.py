@@ -117,7 +117,7 @@ class Tuner:
         others = (
             searched.under([replace(c, chunk=chunk) for c in searched.choices]) for chunk in CHUNKS
         )
-        threads, distinct = self._machine.pool.threads, {}
+        threads, distinct = self._machine.pool.threads, dict[str, Execution]()
         for execution in (self._default, searched, *others):
             cuts = [program.cuts(sizes, threads) for program in execution.programs.values()]
             distinct.setdefault(repr((_configs(execution), cuts)), execution)

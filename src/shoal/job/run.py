@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from shoal.data.feeder import Tensors, count
+from shoal.data.feeder import count
 from shoal.data.formats import format_of, open_source
 from shoal.data.sink import Sink, replacing, writing
 from shoal.data.text_feeder import TextFeeder
@@ -24,7 +24,7 @@ from shoal.threads import available_threads
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from shoal.engine import Engine
+    from shoal.engine import Engine, Feed
 
 _SLOW_TO_CHECK_BYTES = 200 << 20
 
@@ -52,7 +52,7 @@ def run_job(job: Job, reporter: Reporter) -> Summary:
 
         path = locate(job.model)
         binder = Binder(job.model, source, text, job.threads or available_threads())
-        engine = _load_engine(job, path)
+        engine = _load_engine(path, job.threads, job.cache_dir)
         feeder = binder.bind(engine.inputs, reporter.note)
         alone = _needs_single_rows(engine, reporter.note)
         results = choose_results(engine, feeder, text, reporter.note)
@@ -86,32 +86,33 @@ def run_job(job: Job, reporter: Reporter) -> Summary:
 
 
 def sample_feeds(
-    engine: Engine,
     model: Model,
     data: Path,
-    text: TextOptions | None = None,
-    note: Callable[[str], None] = lambda message: None,
-) -> list[Tensors]:
-    """Up to three feeds, longest rows first, like those that a job on this data would run.
-
-    `model` is the name that the user gave, beside which the tokenizer is found.
-    """
+    text: TextOptions | None,
+    threads: int | None,
+    cache_dir: Path | None,
+    note: Callable[[str], None],
+) -> tuple[Engine, list[Feed]]:
+    """The model, and up to three feeds like those that a job on this data would run."""
     source = open_source(data)
     if text:
         source.field(text.column, "text")
         check_tokenizer(text.tokenizer)
-    feeder = Binder(model, source, text, engine.threads).bind(engine.inputs, note)
+    path = locate(model)
+    binder = Binder(model, source, text, threads or available_threads())
+    engine = _load_engine(path, threads, cache_dir)
+    feeder = binder.bind(engine.inputs, note)
     for window in read_windows(source, [], feeder, [], _needs_single_rows(engine, note)):
         if window.parts:
-            return window.samples()
+            return engine, list(window.samples())
     raise DataError(f"{data} has no rows to take samples from", hint="give a file with some rows")
 
 
-def _load_engine(job: Job, path: Path) -> Engine:
+def _load_engine(path: Path, threads: int | None, cache_dir: Path | None) -> Engine:
     # Imported late, so that the tokenizer loads meanwhile.
     from shoal.engine import Engine
 
-    return Engine(path, threads=job.threads, cache_dir=job.cache_dir)
+    return Engine(path, threads=threads, cache_dir=cache_dir)
 
 
 def _drain(stream: Iterable[list[pa.Array]], sink: Sink, output: Path) -> int:

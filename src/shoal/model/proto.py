@@ -45,7 +45,7 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, and the values from outside that its subgraphs use."""
     names = list(node.input)
     for graph in subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
         own |= {name for inner in graph.node for name in inner.output}
         used = [name for inner in graph.node for name in names_read(inner)]
         names += [name for name in (*used, *(v.name for v in graph.output)) if name not in own]

@@ -95,5 +95,4 @@ def fold(op: str, arrays: Sequence[NDArray[Any]], dtype: str) -> NDArray[Any] | 
         sizes = np.asarray(on_each(*(array.astype(object) for array in arrays)), object)
         return None if any(size is None for size in sizes.flat) else sizes
     with np.errstate(all="ignore"):
-        result = np.asarray(ELEMENTWISE[op](*arrays)).astype(dtype)
-    return result
+        return np.asarray(ELEMENTWISE[op](*arrays)).astype(dtype)

@@ -256,7 +256,7 @@ class Graph:
         return full.inputs[0] if full.op == "expand" else full
 
     def _simplify(self, op: str, operands: Sequence[Node]) -> Node | None:
-        """Exporters' masks hold conditions that are always true; dropping them keeps masks small."""
+        """Exporters' masks hold conditions that always hold; dropping them keeps masks small."""
         if op == "and":
             for x, other in (operands, operands[::-1]):
                 if x.scalar() is True:

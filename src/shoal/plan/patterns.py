@@ -102,6 +102,14 @@ def _scale_after_product(g: Graph, node: Node) -> Node | None:
     return None if (s, t) == (1, 1) else g.map("mul", g.matmul(a, b), s * t)
 
 
+def _scale_without_division(g: Graph, node: Node) -> Node | None:
+    """A product is inexact anyway, and a division costs as much as the rest of a softmax."""
+    if node.op == "div" and node.inputs[0].op == "matmul":
+        x, factor = _mildly_scaled(g, node)
+        return None if x is node else g.map("mul", x, factor)
+    return None
+
+
 def _mildly_scaled(g: Graph, node: Node) -> tuple[Node, float]:
     if node.op == "transpose":
         x, factor = _mildly_scaled(g, node.inputs[0])
@@ -190,5 +198,6 @@ _RULES: tuple[Callable[[Graph, Node], Node | None], ...] = (
     _softmax,
     _softmax_without_nan,
     _scale_after_product,
+    _scale_without_division,
     _gelu,
 )

@@ -142,10 +142,10 @@ class _Planner:
         while waiting:
             for name in self._graph.reads[waiting.pop()]:
                 i = self._graph.producer.get(name, -1)
-                if i in self._survey.folded and i not in found:
-                    if np.asarray(self._survey.values[name].known()).dtype == object:
-                        found.add(i)
-                        waiting.append(i)
+                is_new = i in self._survey.folded and i not in found
+                if is_new and np.asarray(self._survey.values[name].known()).dtype == object:
+                    found.add(i)
+                    waiting.append(i)
         return sorted(found)
 
     def _read_by(self, members: Sequence[int]) -> list[str]:

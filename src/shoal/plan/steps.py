@@ -85,7 +85,7 @@ class CumSum(Operation):
 
 @dataclass(frozen=True)
 class Norm(Operation):
-    """out = epilogue(x / sqrt(mean(x²) + epsilon)), where x = formula, less its mean if `center`."""
+    """out = epilogue(x / sqrt(mean(x²) + epsilon)), for x = formula, less its mean if `center`."""
 
     formula: Formula
     epilogue: Formula

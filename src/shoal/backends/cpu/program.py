@@ -169,7 +169,7 @@ class Program:
         thread_bytes: int,
         threads: int,
     ) -> None:
-        """Each thread's scratch, and its first `slots` slots, lie `thread_bytes` after the last's."""
+        """Each thread's scratch, and its first `slots` slots, lie `thread_bytes` further on."""
         job = np.zeros(runtime.JOB_WORDS + len(steps) + 1, np.int64)
         start = address_of(job)
         job[runtime.PROGRAM] = address_of(self._table) + 16 * steps.start
@@ -280,7 +280,7 @@ class Program:
         return InputError(
             f"index {index} is out of range for a table of {size} entries"
             + (f", in a lookup that reads {names}" if names else ""),
-            hint=f"keep indices below {size}; for text, use the model's own tokenizer and length limit",
+            hint=f"keep indices below {size}; for text, use the model's own tokenizer",
         )
 
 

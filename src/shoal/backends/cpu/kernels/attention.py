@@ -4,9 +4,12 @@ from dataclasses import replace
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.matmul import Matrix, Tile, matrix, multiply, pack, tile_lanes
-from shoal.backends.cpu.kernels.rowwise import exponentiate
+from shoal.backends.cpu.kernels.rowwise import exponentiate, normalizer, store_scores
+from shoal.backends.cpu.language import Lanes, Value
 from shoal.plan import steps
 from shoal.plan.dims import floor_divide, product
+
+_LONGEST_PREFETCH = 256
 
 
 def attention(k: Kernel, op: steps.Attention, tile: Tile) -> None:
@@ -35,6 +38,7 @@ def attention(k: Kernel, op: steps.Attention, tile: Tile) -> None:
     blocks = k.ceil_divide(k.size(queries), block)
     task = k.task(blocks * head_count)
     head, first = k.unravel(task // blocks, tuple(heads)), task % blocks * block
+    following = k.unravel(task // blocks + 1, tuple(heads))
     stop = k.min(first + block, k.size(queries))
 
     with k.loop(key_count, step=key_step) as j:
@@ -47,15 +51,19 @@ def attention(k: Kernel, op: steps.Attention, tile: Tile) -> None:
         rows, q = k.min(stop - top, tile.rows), matrix(k, op.q, [*head, top])
         with k.loop(key_count, step=key_step) as j:
             multiply(k, tile, rows, depth, q, key_panels + j * depth, Matrix(p + j, pitch, 1))
+        # A loop for each phase lets the processor overlap the rows' long chains of latency.
         with k.loop(rows) as i:
             line, row = p + i * k.size(pitch), [*head, top + i]
-            scales[i] = exponentiate(
-                k,
-                line,
-                key_count,
-                lambda j: k.compute(op.scores, row, j, (line + j.start).load()),
-                op.zeros,
-            )
+
+            def score(j: Lanes) -> Value:
+                return k.compute(op.scores, row, j, (line + j.start).load())
+
+            scales[i] = store_scores(k, line, key_count, score, op.zeros)
+        with k.loop(rows) as i:
+            line = p + i * k.size(pitch)
+            _prefetch_row(k, op, following, top + i)
+            sums = exponentiate(k, line, key_count, scales[i])
+            scales[i] = normalizer(k, line, key_count, sums, op.zeros)
         with k.loop(width, step=value_step) as j:
             panel = value_panels + j * key_count
             multiply(
@@ -65,3 +73,17 @@ def attention(k: Kernel, op: steps.Attention, tile: Tile) -> None:
                 for place, lanes in tile_lanes(k, j, value_step, op.width):
                     y = (c + (i * value_step + place)).load() * scales[i]
                     k.write(op.out, [*head, top + i], lanes, y)
+
+
+def _prefetch_row(k: Kernel, op: steps.Attention, head: list[Value], row: Value) -> None:
+    """A head's rows lie too far apart for the processor to see that the next one is coming."""
+    for access, index, length in (
+        (op.q, [row], op.depth),
+        (op.k, [k.value(0), row], op.depth),
+        (op.v, [row], op.width),
+        (op.out, [row], op.width),
+    ):
+        if isinstance(length, int) and length <= _LONGEST_PREFETCH:
+            start = k.pointer(access, [*head, *index])
+            for offset in range(0, length, LINE):
+                (start + offset).prefetch(level=2)

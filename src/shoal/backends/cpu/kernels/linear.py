@@ -9,23 +9,49 @@ from shoal.backends.cpu.language import Cpu, Value
 from shoal.plan import steps
 from shoal.plan.dims import product
 
+# The part of a panel in use, and the next, fit any current second-level cache.
+_PANEL_BYTES = 192 << 10
+
 
 @dataclass(frozen=True)
 class Blocking(Tile):
     """How a product is cut up for the caches and the threads."""
 
-    block_rows: int = 96  # rows of the left matrix that meet each panel; they stay in L2
-    block_depth: int = 0  # rows of a panel that meet those at a time; they stay in L1
+    block_rows: int = 264  # rows of the left matrix that meet each panel
+    block_depth: int = 0  # rows of a panel that meet those at a time; a divisor of the depth
     shares: int = 4  # tasks for each thread, at least
     prefetches: int = 1  # lines of the next panel asked for in each pass of the tile's loop
     level: int = 2
 
 
 def blockings(op: steps.Linear, cpu: Cpu) -> Iterator[Blocking]:
-    for tile in tiles(cpu):
-        yield Blocking(
-            tile.rows, tile.vectors, tile.unroll, max(24, 48 * 1536 // op.depth), op.depth
-        )
+    """The default, then changes to it. Those that keep the weights' layout come in runs."""
+
+    def plain(tile: Tile, panel_bytes: int = _PANEL_BYTES) -> Blocking:
+        most = panel_bytes // (4 * tile.vectors * cpu.lanes)
+        fitting = (d for d in range(most, most // 3, -1) if op.depth % d == 0)
+        depth = next(fitting, op.depth) if op.depth > most else op.depth
+        return Blocking(tile.rows, tile.vectors, tile.unroll, block_depth=depth)
+
+    first, second, *others = tiles(cpu)
+    default, rival = plain(first), plain(second)
+    yield from dict.fromkeys(
+        [
+            default,
+            replace(default, block_rows=96),
+            replace(default, shares=1),
+            rival,
+            replace(rival, block_rows=96),
+            replace(rival, shares=1, level=1),
+            replace(default, level=1),
+            replace(default, unroll=2 * default.unroll, prefetches=2 * default.prefetches),
+            replace(default, block_rows=528),
+            plain(first, _PANEL_BYTES // 8),
+            replace(default, prefetches=0),
+            replace(default, shares=12),
+            *map(plain, others),
+        ]
+    )
 
 
 def linear(k: Kernel, op: steps.Linear, blocking: Blocking) -> None:

@@ -24,7 +24,7 @@ def elementwise(k: Kernel, op: steps.Map, _: None) -> None:
     pieces = floor_divide(width + _PIECE - 1, _PIECE)
     with k.parallel((*rows, pieces), k.min(k.size(width), _PIECE)) as (*row, piece):
         start = piece * _PIECE
-        for j in k.vectors(width if pieces == 1 else k.min(k.size(width) - start, _PIECE)):
+        for j in k.vectors(k.size(width) if pieces == 1 else k.min(k.size(width) - start, _PIECE)):
             j = Lanes(start + j.start, j.mask)
             k.write(op.out, row, j, k.compute(op.formula, row, j))
 
@@ -97,28 +97,38 @@ def softmax(k: Kernel, op: steps.Softmax, _: None) -> None:
     width = k.size(op.shape[-1])
     p = k.scratch(op.shape[-1] + k.lanes)
     with k.parallel(op.shape[:-1], width) as row:
-        scale = exponentiate(k, p, width, lambda j: k.compute(op.formula, row, j), op.zeros)
+        peak = store_scores(k, p, width, lambda j: k.compute(op.formula, row, j), op.zeros)
+        scale = normalizer(k, p, width, exponentiate(k, p, width, peak), op.zeros)
         for j in k.vectors(width):
             y = (p + j.start).load() * scale
             k.write(op.out, row, j, k.compute(op.epilogue, row, j, y))
 
 
-def exponentiate(
+def store_scores(
     k: Kernel, p: Pointer, width: Operand, score: Callable[[Lanes], Value], zeros: str
 ) -> Value:
-    """Fill whole vectors of `p` with exp(score − max), and return what scales them to sum to 1."""
+    """Fill whole vectors of `p` with scores, −∞ past the end, and return the largest."""
     peaks = k.accumulator(_LOWEST if zeros == "masked" else -math.inf)
     for j in k.vectors(width):
         x = j.keep(score(j), -math.inf)
         (p + j.start).store(x)
         peaks.value = k.max(x, peaks.value)
-    peak = k.across(k.max, peaks.value)
+    return k.across(k.max, peaks.value)
+
+
+def exponentiate(k: Kernel, p: Pointer, width: Operand, peak: Value) -> Value:
+    """p = exp(p − peak). Returns the sums, lane by lane."""
     sums = k.accumulator()
     with k.loop(width, step=k.lanes) as i:
         power = exp_nonpositive((p + i).load() - peak)
         (p + i).store(power)
         sums.value += power
-    total = k.sum(sums.value)
+    return sums.value
+
+
+def normalizer(k: Kernel, p: Pointer, width: Operand, sums: Value, zeros: str) -> Value:
+    """What scales `p` to sum to 1. A row that `zeros` covers is cleared instead."""
+    total = k.sum(sums)
     if zeros == "never":
         return 1 / total
     empty = total.is_nan() if zeros == "nan" else total.equals(0)

@@ -17,7 +17,7 @@ _LOG2_TAIL = (
 # erf(x) / x and tanh(x) / x in powers of x², for |x| < ½.
 _ERF = (1.12837902, -0.376107336, 0.112456245, -0.0243891698)
 _TANH = (1.0, -0.333331439, 0.133258783, -0.0530454394, 0.0172413607)
-# Adding this rounds to an integer, and leaves that integer plus the exponent's bias in the low bits.
+# Adding this rounds to an integer, and leaves it, plus the exponent's bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = 0.693359375
 

@@ -1,0 +1,60 @@
+"""`shoal bench`: time a model beside ONNX Runtime."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from shoal.cli import options
+from shoal.cli.display import note, printable
+from shoal.errors import ModelError
+
+if TYPE_CHECKING:
+    from shoal.engine import Engine, Feed
+
+
+def bench(
+    model: options.Model,
+    data: options.OptionalData = None,
+    shape: options.Shape = None,
+    text: options.Text = None,
+    pool: options.Pool = None,
+    normalize: options.Normalize = False,
+    max_length: options.MaxLength = None,
+    tokenizer: options.TokenizerFile = None,
+    tolerance: options.Tolerance = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """Time a model beside ONNX Runtime, in turns, and check that they agree.
+
+    The feeds are rows of DATA, or else made up.
+    """
+    options.check_supported(device, tolerance)
+    text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
+    shapes = options.parse_shapes(shape, data, text_options)
+    from shoal.cli.samples import load
+
+    engine, feeds = load(model, data, text_options, shapes, threads, cache_dir)
+    _compare(engine, feeds)
+    if not all(map(engine.is_tuned, feeds)):
+        note("these sizes are untuned; `shoal tune` with the same arguments may gain more")
+
+
+def _compare(engine: "Engine", feeds: "list[Feed]") -> None:
+    from shoal.tuning.checks import difference
+    from shoal.tuning.turns import median_seconds
+
+    peer, names = engine.ort.at_its_best(), engine.boundary.outputs(None)
+    print(f"{engine.machine.cpu}, threads={engine.threads}; median time of one call")
+    for feed in feeds:
+        ours, theirs = partial(engine.run, feed), partial(peer.run, names, feed)
+        # A model that draws random numbers does not even agree with itself.
+        if (message := difference(ours(), theirs())) and not difference(theirs(), theirs()):
+            raise ModelError(
+                f"shoal and ONNX Runtime disagree: {message}",
+                hint="the model may magnify rounding; `shoal tune` leaves it to ONNX Runtime",
+            )
+        shoal, ort = median_seconds([ours, theirs])
+        print(printable(", ".join(f"{name} {value.shape}" for name, value in feed.items())))
+        print(f"  shoal         {shoal * 1e3:10.3f} ms   {ort / shoal:.2f}× as fast")
+        print(f"  ONNX Runtime  {ort * 1e3:10.3f} ms", flush=True)

@@ -1,0 +1,92 @@
+"""The feeds that `tune` and `bench` work on: rows of the user's data, or made up to a shape."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shoal.cli.display import note
+from shoal.engine import Engine, Feed
+from shoal.errors import InputError, UnsupportedError
+from shoal.model.signature import NodeArg, numpy_dtype
+
+if TYPE_CHECKING:
+    from shoal.job import TextOptions
+
+Shapes = Mapping[str, Sequence[int]]
+
+_USUAL_LENGTH = 64
+_MOST_ELEMENTS = 2**31
+
+
+def load(
+    model: str,
+    data: Path | None,
+    text: "TextOptions | None",
+    shapes: Sequence[Shapes],
+    threads: int | None,
+    cache_dir: Path | None,
+) -> tuple[Engine, list[Feed]]:
+    if data is None:
+        engine = Engine(model, threads=threads, cache_dir=cache_dir)
+        return engine, [_made_up(engine, given) for given in shapes or [{}]]
+    from shoal.job import sample_feeds
+
+    return sample_feeds(model, data, text, threads, cache_dir, note)
+
+
+def _made_up(engine: Engine, given: Shapes) -> Feed:
+    arguments = {arg.name: arg for arg in engine.inputs}
+    named: dict[Any, int] = {}
+    for name, shape in given.items():
+        if name not in arguments:
+            raise InputError(
+                f"--shape names {name!r}, which is not an input",
+                hint=f"the model takes {', '.join(map(repr, arguments))}",
+            )
+        named |= {
+            d: n for d, n in zip(arguments[name].shape, shape, strict=False) if isinstance(d, str)
+        }
+    shapes = {arg.name: given.get(arg.name) or _guess(arg, named) for arg in engine.inputs}
+    # Ones suit a mask, but some tables have only a row 0.
+    feed = {arg.name: _filled(arg, shapes[arg.name], 1) for arg in engine.inputs}
+    try:
+        engine.run(feed)
+    except InputError:
+        feed = {arg.name: _filled(arg, shapes[arg.name], 0) for arg in engine.inputs}
+        try:
+            engine.run(feed)
+        except InputError as error:
+            hint = "give each input's --shape, or a DATA file with real rows"
+            raise InputError(error.message, hint) from error
+    return feed
+
+
+def _guess(arg: NodeArg, named: dict[Any, int]) -> list[int]:
+    shape = []
+    for axis, dim in enumerate(arg.shape):
+        if not isinstance(dim, int) and dim not in named:
+            size = _USUAL_LENGTH if axis else 1
+            note(f"taking {size} for axis {axis} of {arg.name!r}; --shape sets it")
+            named |= {dim: size} if dim else {}
+            dim = size
+        shape.append(dim if isinstance(dim, int) else named[dim])
+    return shape
+
+
+def _filled(arg: NodeArg, shape: Sequence[int], integer: int) -> Any:
+    dtype = numpy_dtype(arg)
+    if dtype is None:
+        raise UnsupportedError(
+            f"cannot make up input {arg.name!r}, of type {arg.type}",
+            hint="call `InferenceSession.tune` with a feed of your own",
+        )
+    if np.prod(shape, dtype=object) > _MOST_ELEMENTS:
+        raise InputError(
+            f"input {arg.name!r} would have over {_MOST_ELEMENTS:,} elements",
+            hint="give a smaller --shape",
+        )
+    if dtype.kind == "f":
+        return np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype)
+    return np.full(shape, "a" if dtype.kind == "O" else integer, dtype)

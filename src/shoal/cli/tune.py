@@ -1,0 +1,67 @@
+"""`shoal tune`: choose kernels for this machine, and remember them."""
+
+import math
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shoal.cli import options
+from shoal.cli.display import duration, note, say
+from shoal.cli.log import show_records
+
+
+def tune(
+    model: options.Model,
+    data: options.OptionalData = None,
+    shape: options.Shape = None,
+    budget: Annotated[
+        float,
+        typer.Option("--budget", metavar="SECONDS", min=0, help="Loading and compiling count too."),
+    ] = 30,
+    log: Annotated[
+        Path | None,
+        typer.Option(
+            "--log",
+            metavar="FILE",
+            readable=False,
+            help="Record every candidate as AutotuningLog messages; as text for .textproto.",
+        ),
+    ] = None,
+    text: options.Text = None,
+    pool: options.Pool = None,
+    normalize: options.Normalize = False,
+    max_length: options.MaxLength = None,
+    tokenizer: options.TokenizerFile = None,
+    tolerance: options.Tolerance = None,
+    threads: options.Threads = None,
+    device: options.Device = "cpu",
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """Choose the fastest kernels for this machine.
+
+    The samples are rows of DATA, or else made up. Later runs find the choices in the cache.
+    """
+    start = time.monotonic()
+    if not math.isfinite(budget):
+        raise typer.BadParameter("it must be a number of seconds", param_hint="--budget")
+    options.check_supported(device, tolerance)
+    text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
+    shapes = options.parse_shapes(shape, data, text_options)
+    from shoal.cli.samples import load
+    from shoal.tuning.log_writer import check_log_path, write_log
+
+    if log:
+        check_log_path(log, [model, *([data] if data else [])])
+    engine, feeds = load(model, data, text_options, shapes, threads, cache_dir)
+    left = max(0.0, start + budget - time.monotonic())
+    say(f"tuning for up to {duration(left)}")
+    records = engine.tune(feeds, left)
+    if log:
+        write_log(log, records)
+    show_records(records)
+    if not all(map(engine.is_tuned, feeds)):
+        note("not every sample was tuned for, so the defaults serve those; try a larger --budget")
+    tried = sum(len(record.results) for record in records)
+    say(f"tried {tried} candidate{'s' * (tried != 1)} in {duration(time.monotonic() - start)}")
