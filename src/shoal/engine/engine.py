@@ -182,7 +182,7 @@ class Engine:
         """None where the whole model runs on ONNX Runtime."""
         if not self.plan.regions or not self._weights.isdisjoint(feed):
             return None
-        size = self.variants.nearest(self.variants.class_of(feed))
+        size = self.variants.nearest(self.variants.class_of(feed)) if self.variants.tuned else None
         return (
             None if size is not None and self.variants.tuned[size].on_ort else self._execution(size)
         )

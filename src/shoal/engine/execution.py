@@ -14,6 +14,7 @@ from shoal.engine.feeds import Feed, OutsidePlan, bind
 from shoal.engine.loading import Loaded
 from shoal.errors import ShoalError
 from shoal.plan.steps import CompiledRegion, OrtRegion, Plan
+from shoal.recent import Recent
 
 
 class Execution:
@@ -23,6 +24,7 @@ class Execution:
         self, plan: Plan, programs: dict[int, Program], sessions: dict[int, OrtSession]
     ) -> None:
         self.plan, self.programs, self.sessions = plan, programs, sessions
+        self._sizes = Recent[dict[str, int]]()
 
     @classmethod
     def load(cls, loaded: Loaded, choices: Sequence[Choices], machine: Machine) -> Execution:
@@ -49,7 +51,11 @@ class Execution:
         return Execution(self.plan, programs, self.sessions)
 
     def run(self, feed: Feed, *, alone: bool = False) -> dict[str, Any]:
-        """Every value at a region's edge. Raises `OutsidePlan` if an assumption fails."""
+        """Every value that a region puts out. Raises `OutsidePlan` if an assumption fails."""
+        if not self.sessions:  # One region, so the feed's shapes decide all.
+            shapes = tuple([feed[tensor.name].shape for tensor in self.plan.inputs])
+            known = self._sizes.get(shapes) or self._sizes.put(shapes, self._checked_sizes(feed))
+            return self.programs[0].run(feed, known, alone=alone)
         values, sizes = dict(feed), dict[str, int]()
         for i in self.walk(values, sizes):
             values |= self.programs[i].run(values, sizes, alone=alone)
@@ -68,6 +74,11 @@ class Execution:
                     given = ", ".join(f"{name} is {size}" for name, size in sizes.items())
                     raise OutsidePlan(f"the model needs {guard}, but {given}")
             yield i
+
+    def _checked_sizes(self, feed: Feed) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        next(self.walk(dict(feed), sizes))
+        return sizes
 
     @staticmethod
     def _run_foreign(region: OrtRegion, session: OrtSession, values: Feed) -> dict[str, Any]:

@@ -23,6 +23,7 @@ class Boundary:
         arguments = (*signature.overridable, *signature.inputs)
         self._accepted = {arg.name: (arg, numpy_dtype(arg)) for arg in arguments}
         self._required = [a.name for a in signature.inputs if not a.type.startswith("optional")]
+        self._takes = f"the model takes {_listed(self._required)}"
         self._outputs = [arg.name for arg in signature.outputs]
 
     def outputs(self, names: Sequence[str] | None) -> Sequence[str]:
@@ -38,8 +39,8 @@ class Boundary:
 
     def feed(self, feed: Feed) -> dict[str, Any]:
         """The feed with each tensor contiguous, aligned and in this machine's byte order."""
-        takes = f"the model takes {_listed(self._required)}"
-        if not isinstance(feed, Mapping):
+        takes = self._takes
+        if not isinstance(feed, dict | Mapping):
             raise InputError(f"the feed is a {type(feed).__name__}, not a dict by name", hint=takes)
         checked = {}
         for name, value in feed.items():
@@ -86,16 +87,19 @@ def _tensor(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
             f"input {arg.name!r} has shape {array.shape}, but the model takes ({spelled})",
             hint="add the batch's axis with `x[None]`" if lacks_batch else "reshape or resize it",
         )
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, dtype, order="C")
 
 
 def _fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
-    return len(shape) == len(declared) and all(
-        have == want or not isinstance(want, int) or want < 0
-        for have, want in zip(shape, declared, strict=True)
-    )
+    if len(shape) != len(declared):
+        return False
+    for have, want in zip(shape, declared, strict=True):
+        if type(want) is int and want != have and want >= 0:
+            return False
+    return True
 
 
 def _as_array(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from shoal.backends.cpu.chunks import CHUNKS
 from shoal.backends.cpu.language import compiler_version
-from shoal.backends.cpu.program import CHUNKS, Choices, Machine, Program
+from shoal.backends.cpu.program import Choices, Machine, Program
 from shoal.backends.cpu.rehearsal import BACKEND, Rehearsal
 from shoal.backends.ort import OrtSession
 from shoal.engine.execution import Execution
@@ -54,7 +55,7 @@ class Tuner:
         start = time.monotonic()
         if start >= deadline:
             return None
-        values = self._default.run(feed)
+        values = {**feed, **self._default.run(feed)}
         run_seconds = time.monotonic() - start
         # What follows cannot be cut short: ONNX Runtime's answer, and one run to compare with it.
         if time.monotonic() + 3 * run_seconds > deadline:

@@ -54,6 +54,7 @@ class _Planner:
                 bound |= set(symbols_in(region.expected))
             elif outputs:  # Otherwise only their shapes were needed.
                 regions.append(self._compiled_region(stage, outputs, bound))
+        require(any(isinstance(x, CompiledRegion) for x in regions), summarise(self._survey))
         return Plan(inputs, tuple(regions), (summarise(self._survey),) * bool(self._survey.foreign))
 
     def _compiled_region(

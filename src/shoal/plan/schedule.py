@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from shoal.plan.dims import Dim, at_most, product
@@ -104,8 +103,7 @@ def _share_memory(
         for operand in temporaries:
             buffer = buffers[operand]
             if buffer.slot < 0:
-                size = product(buffer.shape) * np.dtype(buffer.dtype).itemsize
-                buffers[operand] = replace(buffer, slot=_claim(size, slots, free))
+                buffers[operand] = replace(buffer, slot=_claim(buffer.bytes, slots, free))
         free += [buffers[operand].slot for operand in temporaries if last_use[operand] == i]
     return tuple(buffers), tuple(slots)
 

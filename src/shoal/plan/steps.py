@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from shoal.plan.dims import Dim, Guard, Polynomial, Shape, symbols_of
+import numpy as np
+
+from shoal.plan.dims import Dim, Guard, Polynomial, Shape, product, symbols_of
 
 T = TypeVar("T")
 
@@ -159,6 +161,10 @@ class Buffer:
     dtype: str
     shape: Shape
     slot: int = -1  # Temporaries that are never alive together share one.
+
+    @property
+    def bytes(self) -> Dim:
+        return product(self.shape) * np.dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)

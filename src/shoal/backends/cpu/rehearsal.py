@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shoal.backends.cpu import frame, kernels
 from shoal.backends.cpu.program import Array, Choices, Program
 from shoal.memory import address_of, allocate
-from shoal.plan.dims import evaluate, product
+from shoal.plan.dims import evaluate
 from shoal.tuning.checks import Guarded, difference
 from shoal.tuning.log_records import Result
 from shoal.tuning.search import Pass
@@ -40,7 +40,10 @@ class Rehearsal:
         self._threads_per_frame = 1 if cuts else threads
         self._memories = [self._memory(inputs) for _ in range(threads if cuts else 1)]
         self._configs = [
-            kernels.candidates(op, program.machine.cpu) for op in self._region.operations
+            kernels.distinct_candidates(
+                op, program.machine.cpu, self.sizes, self._threads_per_frame
+            )
+            for op in self._region.operations
         ]
         self.candidate_counts = [len(configs) for configs in self._configs]
         # The latest program, from which the next takes whatever it has in common.
@@ -72,9 +75,7 @@ class Rehearsal:
         seconds: list[list[float]] = [[] for _ in self._region.operations]
         frames, scratch = self._frames(program, self._memories), self._scratch(program)
         for number, step in enumerate(self._region.steps):
-            start = time.perf_counter()
-            program.run_step(number, frames, scratch)
-            seconds[step.operation].append(time.perf_counter() - start)
+            seconds[step.operation].append(_run_step(program, number, frames, scratch))
         return seconds
 
     def _verify(self, program: Program, problem: int, result: Result) -> Result:
@@ -85,7 +86,7 @@ class Rehearsal:
             guarded[i].content[:] = content
         memory = {program.words[i]: block.content for i, block in guarded.items()}
         scratch = Guarded(result.scratch_bytes)
-        program.run_step(number, self._frames(program, [memory]), scratch.content)
+        _run_step(program, number, self._frames(program, [memory]), scratch.content)
         if not all(block.is_intact() for block in (*guarded.values(), scratch)):
             return replace(result, failure="redzone_modified", message="wrote outside its buffers")
         if not all(np.array_equal(guarded[i].content, content) for i, content in before.items()):
@@ -102,9 +103,9 @@ class Rehearsal:
         frames, scratch = self._frames(program, self._memories), self._scratch(program)
         samples = {}
         for number, step in enumerate(self._region.steps):
-            program.run_step(number, frames, scratch)
+            _run_step(program, number, frames, scratch)
             if step.operation not in samples and self.candidate_counts[step.operation] > 1:
-                variable = (i for i in step.operands if i not in program.constants)
+                variable = (i for i in step.operands if i not in program.constants.arrays)
                 copies = {i: memory[program.words[i]][: self._bytes(i)].copy() for i in variable}
                 expected = copies.pop(self._out(number))
                 samples[step.operation] = (number, copies, expected)
@@ -115,8 +116,7 @@ class Rehearsal:
         return step.operands[self._region.operations[step.operation].out.buffer or 0]
 
     def _bytes(self, i: int) -> int:
-        buffer = self._region.buffers[i]
-        return int(evaluate(product(buffer.shape), self.sizes) * np.dtype(buffer.dtype).itemsize)
+        return int(evaluate(self._region.buffers[i].bytes, self.sizes))
 
     def _memory(self, inputs: Mapping[str, Array]) -> dict[int, NDArray[np.uint8]]:
         """Every buffer but the constants, by its word in the frame."""
@@ -141,3 +141,15 @@ class Rehearsal:
         scratch = allocate(program.scratch_bytes(self.sizes) * program.machine.pool.threads)
         scratch[:] = 0  # Page faults are not the candidate's doing.
         return scratch
+
+
+def _run_step(
+    program: Program, number: int, frames: NDArray[np.int64], scratch: NDArray[np.uint8]
+) -> float:
+    """Run one step, and return its seconds."""
+    job, pool = program.step_job(number, frames, scratch), program.machine.pool
+    address = address_of(job)
+    with pool.turn:
+        start = time.perf_counter()
+        pool.run(address, alone=pool.threads == 1)
+        return time.perf_counter() - start

@@ -9,11 +9,18 @@ rows, a thread draws a frame and runs the whole program on it alone.
 
 from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal.backends.cpu import frame
 from shoal.backends.cpu.language import Cpu, Function, Pointer, Value
+from shoal.memory import address_of
 
-# The words of a job. The two counters have cache lines to themselves.
-PROGRAM, STEPS, ENDS, FRAMES, FRAME_COUNT, FRAME_WORDS, SLOTS, SCRATCH, THREAD_BYTES = range(9)
+# The words of a job. After them come each step's first task number, the total, and the frames.
+# A frame's first SLOTS slots, and SCRATCH, are offsets into WORKSPACE. Each thread's scratch, and
+# with several frames its slots, lie THREAD_BYTES after the last one's.
+_PROGRAM, _STEPS, _FRAME_COUNT, _FRAME_WORDS, SLOTS, WORKSPACE, SCRATCH, THREAD_BYTES = range(8)
+# The two counters have cache lines to themselves.
 _NEXT, _DONE, JOB_WORDS = 24, 40, 56
 # The words of a pool. Sixteen are room enough for any system's mutex or condition.
 MUTEX, CONDITION, _EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, POOL_WORDS = (
@@ -31,6 +38,13 @@ MUTEX, CONDITION, _EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, POOL_WORDS = (
 _SPINS = 4000
 
 
+def job(program: NDArray[np.int64], frames: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`program` has a kernel and its operands for each step, and must outlive the job."""
+    words = np.concatenate([np.zeros(JOB_WORDS + len(program) + 1, np.int64), frames.ravel()])
+    words[: _FRAME_WORDS + 1] = address_of(program), len(program), *frames.shape
+    return words
+
+
 def functions(cpu: Cpu) -> list[Function]:
     """`run(pool or 0, job)` for the caller, and `serve(pool)` for every other thread."""
     work = _work(cpu)
@@ -40,8 +54,17 @@ def functions(cpu: Cpu) -> list[Function]:
 def _step(
     k: Function, job: Pointer, step: Value, words: Value, task: Value | int, scratch: Value | int
 ) -> Value:
-    program = job[PROGRAM].as_pointer("int64")
+    program = job[_PROGRAM].as_pointer("int64")
     return k.invoke(program[step * 2], program[step * 2 + 1], words, task, scratch)
+
+
+def _frame(job: Pointer, number: Value | int) -> Pointer:
+    return job + (job[_STEPS] + (JOB_WORDS + 1) + job[_FRAME_WORDS] * number)
+
+
+def _place_slots(k: Function, job: Pointer, words: Pointer, start: Value) -> None:
+    with k.loop(job[SLOTS] + frame.HEADER, start=frame.HEADER) as slot:
+        words[slot] += start
 
 
 def _wait_while(k: Function, condition: Callable[[], Value]) -> None:
@@ -56,33 +79,32 @@ def _wait_while(k: Function, condition: Callable[[], Value]) -> None:
 def _work(cpu: Cpu) -> Function:
     k = Function("work", 2, cpu)
     job, thread = k.arguments[0].as_pointer("int64"), k.arguments[1]
-    shift = thread * job[THREAD_BYTES]
-    scratch, ends = job[SCRATCH] + shift, job[ENDS].as_pointer("int64")
+    start = job[WORKSPACE] + thread * job[THREAD_BYTES]
+    scratch, ends = start + job[SCRATCH], job + JOB_WORDS
     ticket = k.variable(0)
 
     def draw(total: Value) -> Value:
         ticket.value = (job + _NEXT).atomic("add", 1)
         return ticket.value < total
 
-    with k.when(job[FRAME_COUNT] > 1):
-        with k.while_(lambda: draw(job[FRAME_COUNT])):
-            words = job[FRAMES].as_pointer("int64") + ticket.value * job[FRAME_WORDS]
-            with k.loop(job[SLOTS] + frame.HEADER, start=frame.HEADER) as slot:
-                words[slot] += shift
+    with k.when(job[_FRAME_COUNT] > 1):
+        with k.while_(lambda: draw(job[_FRAME_COUNT])):
+            words = _frame(job, ticket.value)
+            _place_slots(k, job, words, start)
             with (
-                k.loop(job[STEPS]) as step,
+                k.loop(job[_STEPS]) as step,
                 k.loop(_step(k, job, step, words.address(), -1, 0)) as task,
             ):
                 _step(k, job, step, words.address(), task, scratch)
         k.leave(0)
 
     current = k.variable(0)
-    with k.while_(lambda: draw(ends[job[STEPS]])):
+    with k.while_(lambda: draw(ends[job[_STEPS]])):
         with k.while_(lambda: ticket.value >= ends[current.value + 1]):
             current.value += 1
         before = ends[current.value]
         _wait_while(k, lambda: (job + _DONE).atomic_load() < before)
-        _step(k, job, current.value, job[FRAMES], ticket.value - before, scratch)
+        _step(k, job, current.value, _frame(job, 0).address(), ticket.value - before, scratch)
         (job + _DONE).atomic("add", 1)
     return k
 
@@ -90,10 +112,12 @@ def _work(cpu: Cpu) -> Function:
 def _run(cpu: Cpu, work: Function) -> Function:
     k = Function("run", 2, cpu)
     pool, job = (argument.as_pointer("int64") for argument in k.arguments)
-    ends = job[ENDS].as_pointer("int64")
-    with k.loop(job[STEPS]) as step:
-        ends[step + 1] = ends[step] + _step(k, job, step, job[FRAMES], -1, 0)
-    nothing_to_share = job[FRAME_COUNT].equals(1) & ends[job[STEPS]].equals(job[STEPS])
+    ends = job + JOB_WORDS
+    with k.when(job[_FRAME_COUNT].equals(1)):
+        _place_slots(k, job, _frame(job, 0), job[WORKSPACE])
+    with k.loop(job[_STEPS]) as step:
+        ends[step + 1] = ends[step] + _step(k, job, step, _frame(job, 0).address(), -1, 0)
+    nothing_to_share = job[_FRAME_COUNT].equals(1) & ends[job[_STEPS]].equals(job[_STEPS])
     with k.when(pool.address().equals(0) | nothing_to_share):
         k.leave(k.invoke(work, job.address(), 0))
 

@@ -1,6 +1,6 @@
 """A kernel for each operation of a plan, and the ways in which each can be built."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal.backends.cpu.kernels import attention, linear, matmul, rowwise
@@ -30,6 +30,18 @@ def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
     if isinstance(operation, steps.MatMul | steps.Attention):
         return [*matmul.tiles(cpu)]
     return [None]
+
+
+def distinct_candidates(
+    operation: steps.Operation, cpu: Cpu, sizes: Mapping[str, int], threads: int
+) -> list[Config]:
+    """The candidates, without those that would do the same as an earlier one at these sizes."""
+    if not isinstance(operation, steps.Linear):
+        return candidates(operation, cpu)
+    distinct: dict[object, Config] = {}
+    for blocking in linear.blockings(operation, cpu):
+        distinct.setdefault(linear.effect(operation, blocking, sizes, threads), blocking)
+    return list(distinct.values())
 
 
 def describe(config: Config) -> dict[str, int]:

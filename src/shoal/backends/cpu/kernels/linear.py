@@ -1,16 +1,20 @@
 """A matrix product over weights that were packed beforehand, with its epilogue."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.matmul import Matrix, Tile, multiply, tile_lanes, tiles
 from shoal.backends.cpu.language import Cpu, Value
 from shoal.plan import steps
-from shoal.plan.dims import product
+from shoal.plan.dims import evaluate, product
 
 # The part of a panel in use, and the next, fit any current second-level cache.
 _PANEL_BYTES = 192 << 10
+# Each task starts with weights that nobody has prefetched, so it should not be much shorter.
+_TASK_PRODUCTS = 4 << 20
+# Less than this is done before another thread has seen it.
+_LEAST_SHARED_PRODUCTS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Blocking(Tile):
 
     block_rows: int = 264  # rows of the left matrix that meet each panel
     block_depth: int = 0  # rows of a panel that meet those at a time; a divisor of the depth
-    shares: int = 4  # tasks for each thread, at least
+    shares: int = 4  # tasks for each thread, where there is work enough
     prefetches: int = 1  # lines of the next panel asked for in each pass of the tile's loop
     level: int = 2
 
@@ -29,9 +33,11 @@ def blockings(op: steps.Linear, cpu: Cpu) -> Iterator[Blocking]:
 
     def plain(tile: Tile, panel_bytes: int = _PANEL_BYTES) -> Blocking:
         most = panel_bytes // (4 * tile.vectors * cpu.lanes)
+        # With three tiles of rows, this many lines a pass fetch all that comes next.
+        lines = -(-tile.unroll * tile.vectors * cpu.lanes // (3 * LINE))
         fitting = (d for d in range(most, most // 3, -1) if op.depth % d == 0)
         depth = next(fitting, op.depth) if op.depth > most else op.depth
-        return Blocking(tile.rows, tile.vectors, tile.unroll, block_depth=depth)
+        return Blocking(tile.rows, tile.vectors, tile.unroll, block_depth=depth, prefetches=lines)
 
     first, second, *others = tiles(cpu)
     default, rival = plain(first), plain(second)
@@ -54,6 +60,18 @@ def blockings(op: steps.Linear, cpu: Cpu) -> Iterator[Blocking]:
     )
 
 
+def effect(
+    op: steps.Linear, blocking: Blocking, sizes: Mapping[str, int], threads: int
+) -> Blocking:
+    """The blocking with every setting that these sizes leave idle at its limit."""
+    work = evaluate(product(op.shape), sizes) * op.depth
+    shares = max(1, work // (threads * _TASK_PRODUCTS)) if threads > 1 else 1
+    rows = evaluate(product(op.shape[:-1]), sizes)
+    return replace(
+        blocking, block_rows=min(blocking.block_rows, rows), shares=min(blocking.shares, shares)
+    )
+
+
 def linear(k: Kernel, op: steps.Linear, blocking: Blocking) -> None:
     """A task is a block of rows times a range of panels.
 
@@ -73,8 +91,10 @@ def linear(k: Kernel, op: steps.Linear, blocking: Blocking) -> None:
     even = k.ceil_divide(rows, k.ceil_divide(rows, blocking.block_rows))
     block = k.ceil_divide(even, blocking.rows) * blocking.rows
     blocks = k.ceil_divide(rows, block)
-    wanted = k.ceil_divide(blocking.shares, blocks) * k.threads
-    ranges = k.where(k.threads > 1, k.min(wanted, panels), 1)
+    work = k.value(rows) * (k.size(columns) * op.depth)
+    shares = k.max(k.min(work // (k.threads * _TASK_PRODUCTS), blocking.shares), 1)
+    wanted = k.min(k.ceil_divide(shares, blocks) * k.threads, panels)
+    ranges = k.where((k.threads > 1) & (work > _LEAST_SHARED_PRODUCTS), wanted, 1)
     task = k.task(blocks * ranges)
     first, part = task // ranges * block, task % ranges
     height = k.min(rows - first, block)

@@ -1,0 +1,33 @@
+"""Decides whether the threads share each step, or each take whole rows of the batch.
+
+Whole rows keep activations in one core's cache and spare all waiting, but every thread then reads
+all the weights. Only a region whose rows are proven independent is ever cut.
+"""
+
+from collections.abc import Mapping
+
+from shoal.plan.dims import evaluate, product
+from shoal.plan.steps import CompiledRegion, Linear
+
+# Rows of a matrix product in one chunk, the default first. 0 never cuts.
+CHUNKS = (512, 0, 256, 1024)
+_LEAST_CHUNK = 96
+_MOST_IMBALANCE = 1.04
+
+
+def cuts(
+    region: CompiledRegion, chunk: int, sizes: Mapping[str, int], threads: int
+) -> list[int] | None:
+    """Where to cut the batch, or None to run it in one piece."""
+    if region.batch is None or not chunk or sizes[region.batch] < max(2, threads):
+        return None
+    rows = sizes[region.batch]
+    products = (op for op in region.operations if isinstance(op, Linear))
+    work = max((evaluate(product(op.shape[:-1]), sizes) for op in products), default=0)
+    uneven = -(-rows // threads) * threads > rows * _MOST_IMBALANCE
+    count = min(rows, max(1, round(work / (chunk * threads))) * threads)
+    if uneven or count == 1 or work < _LEAST_CHUNK * threads:
+        return None
+    # The longer chunks come first, so that each thread draws its share of them.
+    each, longer = divmod(rows, count)
+    return [i * each + min(i, longer) for i in range(count + 1)]

@@ -1,0 +1,18 @@
+"""A memo that stays small however many keys it sees."""
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MOST = 256
+
+
+class Recent(dict[Hashable, T]):
+    """It forgets everything when full, which needs no lock and makes a hit a plain lookup."""
+
+    def put(self, key: Hashable, value: T) -> T:
+        if len(self) >= _MOST:
+            self.clear()
+        self[key] = value
+        return value
