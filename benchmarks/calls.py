@@ -1,0 +1,69 @@
+"""Single calls, after tuning from an empty cache, against ONNX Runtime and OpenVINO."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import openvino
+
+import shoal
+from benchmarks.common import BUILD, MINILM, THREADS, heading, require_close
+from shoal.model.hub import locate
+from shoal.tuning.turns import median_seconds
+
+ROUNDS = 11
+Feed = dict[str, np.ndarray]
+
+
+def tokens(batch: int, length: int, *, types: bool = False) -> Feed:
+    ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    return feed | {"token_type_ids": np.zeros_like(ids)} if types else feed
+
+
+def images(batch: int) -> Feed:
+    shape = (batch, 3, 224, 224)
+    return {"pixel_values": np.random.default_rng(0).standard_normal(shape, np.float32)}
+
+
+def on_ort(model: Path, feed: Feed) -> Callable[[], list[np.ndarray]]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    return partial(onnxruntime.InferenceSession(model, options).run, None, feed)
+
+
+def on_openvino(model: Path, feed: Feed) -> Callable[[], object]:
+    """Compiled for exactly this shape, which spares it work that the other two must do."""
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in feed.items()})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return partial(request.infer, feed, share_inputs=True, share_outputs=True)
+
+
+def compare(name: str, model: Path, feed: Feed) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        session = shoal.InferenceSession(model, threads=THREADS, cache_dir=cache)
+        session.tune([feed], budget=15)
+        runs = [partial(session.run, None, feed), on_ort(model, feed), on_openvino(model, feed)]
+        error = require_close(runs[0]()[0], runs[1]()[0])
+        ours, *peers = median_seconds(runs, ROUNDS)
+    times = "".join(f"{seconds * 1e3:11.2f}" for seconds in (ours, *peers))
+    print(f"  {name:22}{times}{min(peers) / ours:11.2f}×{error:10.0e}", flush=True)
+
+
+def main() -> None:
+    heading("Single calls, median milliseconds")
+    print(f"  {'':22}{'shoal':>11}{'ORT':>11}{'OpenVINO':>11}{'best peer':>12}{'error':>10}")
+    compare("MiniLM 1 × 16", locate(MINILM), tokens(1, 16, types=True))
+    compare("MiniLM 32 × 128", locate(MINILM), tokens(32, 128, types=True))
+    compare("DistilBERT 8 × 64", BUILD / "models/distilbert.onnx", tokens(8, 64))
+    compare("ViT-base, batch 1", BUILD / "models/vit.onnx", images(1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""What the benchmarks share. It imports little, since a child inherits its parent's peak memory."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+BUILD = Path(__file__).parent.parent / "build"
+PARAGRAPHS = BUILD / "paragraphs.csv"
+MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+THREADS = 2
+SHOAL = (sys.executable, "-m", "shoal")
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    peak_megabytes: float
+    stdout: str
+
+
+def measure(*command: object, cache: str | None = None) -> Finished:
+    """Run a process to its end."""
+    environment = os.environ | ({"SHOAL_CACHE_DIR": cache} if cache else {})
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        start = time.perf_counter()
+        child = subprocess.Popen(map(str, command), env=environment, stdout=stdout, stderr=stderr)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
+        child.returncode = os.waitstatus_to_exitcode(status)
+        stdout.seek(0)
+        stderr.seek(0)
+        if child.returncode:
+            sys.exit(stderr.read())
+        unit = 1 if sys.platform == "darwin" else 1024
+        return Finished(seconds, usage.ru_maxrss * unit / 1e6, stdout.read())
+
+
+def heading(title: str) -> None:
+    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    name = re.search(r"model name\s*: (.*)", info)
+    width = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in info), "")
+    print(f"\n{title} ({name[1] if name else platform.machine()}, {width}, {THREADS} threads)")
+
+
+def require_close(ours: object, theirs: object) -> float:
+    """The relative error. A fast wrong answer ends the benchmark."""
+    import numpy as np
+
+    a, b = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+    error = float(np.sqrt(np.square(a - b).sum() / np.square(b).sum()))
+    if not error <= 1e-4:
+        sys.exit(f"the outputs differ from ONNX Runtime's by {error:.1e}")
+    return error
