@@ -81,7 +81,8 @@ def encoder(spelling="layers", width=24, heads=2, layers=2, seed=0, between=None
         return b.Reshape(b.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, width])
 
     length = b.Slice(b.Shape(ids), [1], [2])
-    hidden = b.Sub(1.0, b.Cast(b.Reshape(mask, [0, 1, 1, -1]), to=TensorProto.FLOAT))
+    mask = b.Unsqueeze(mask, axes=[1, 2]) if b.opset < 13 else b.Unsqueeze(mask, [1, 2])
+    hidden = b.Sub(1.0, b.Cast(mask, to=TensorProto.FLOAT))
     bias = b.Mul(hidden, float(np.finfo(np.float32).min))
     places = b.Slice(b.normal(POSITIONS, width), [0], length)
     x = norm(b.Add(b.Gather(b.normal(VOCABULARY, width), ids), places))

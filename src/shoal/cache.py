@@ -78,8 +78,7 @@ class Cache:
                 path.touch()
         return content
 
-    def put(self, kind: str, key: str, content: bytes | memoryview) -> bool:
-        """Store the content, and say whether that was possible."""
+    def put(self, kind: str, key: str, content: bytes | memoryview) -> None:
         array = np.frombuffer(content, np.uint8)
         with suppress(OSError):
             # Private, because entries hold code that will run.
@@ -93,8 +92,6 @@ class Cache:
                 os.replace(partial, self.folder / kind / key)
             finally:
                 Path(partial).unlink(missing_ok=True)
-            return True
-        return False
 
     def remember(self, kind: str, key: str, make: Callable[[], bytes]) -> bytes:
         """The entry, made and stored first if it is missing."""

@@ -1,6 +1,7 @@
 """Memory for kernels."""
 
 import contextlib
+import ctypes
 import mmap
 from typing import Any
 
@@ -30,6 +31,12 @@ def allocate(size: int) -> NDArray[np.uint8]:
                 pages.madvise(mmap.MADV_HUGEPAGE, -address_of(block) % alignment, size)
     start = -address_of(block) % alignment
     return block[start : start + size]
+
+
+def release_freed() -> None:
+    """Give the system back what the C library has kept of large things that were just freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def address_of(array: NDArray[Any]) -> int:

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.errors import InputError, ModelError
+from shoal.memory import release_freed
 from shoal.model.signature import ModelMetadata, NodeArg, Signature
 
 _FATAL_ONLY = 4
 # The status code, and the places in ONNX Runtime's own source.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|Non-zero status code returned while running |Status Message: "
     r"|/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? (?=\w)"
 )
 
@@ -48,6 +50,7 @@ class OrtSession:
 
     def unload(self) -> None:
         self._session = None
+        release_freed()
 
     def at_its_best(self) -> "OrtSession":
         """Another session of this model, with the spinning threads that it has by default."""

@@ -19,6 +19,7 @@ from shoal.engine.execution import Execution
 from shoal.engine.feeds import Boundary, Feed, OutsidePlan
 from shoal.engine.variants import Variants
 from shoal.errors import InputError, ModelError
+from shoal.memory import release_freed
 from shoal.model.signature import Signature
 from shoal.model.source import ModelSource
 from shoal.plan.steps import CompiledRegion, Plan
@@ -56,6 +57,7 @@ class Engine:
             self._adopt(loaded or loading.from_model(source, cache, settings))
         except loading.LostConstant:
             self._adopt(loading.from_model(source, cache, settings))
+        release_freed()
         # Options can replace weights, and cannot be asked whether they do.
         self._unconfirmed = ort_options is not None
         if self._unconfirmed:
@@ -176,7 +178,8 @@ class Engine:
         try:
             return self.ort.run(names, feed, options)
         except InputError as error:
-            raise InputError(reason, hint=error.hint) from error
+            hint = f"{error.hint}. In ONNX Runtime, {error.message}"
+            raise InputError(f"the model cannot take this feed: {reason}", hint) from error
 
     def _execution_for(self, feed: Feed) -> Execution | None:
         """None where the whole model runs on ONNX Runtime."""

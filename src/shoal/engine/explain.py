@@ -28,7 +28,8 @@ def explain(plan: Plan, variants: Variants, machine: Machine) -> str:
 
 def _choices(plan: Plan, variant: Variant) -> Iterator[str]:
     if variant.on_ort:
-        yield "  the whole model on ONNX Runtime"
+        reason = "at every size: the plan disagreed" if variant.disagreed else "which was faster"
+        yield f"  the whole model on ONNX Runtime, {reason}"
         return
     numbers = (i for i, region in enumerate(plan.regions) if isinstance(region, CompiledRegion))
     for region, choices in zip(numbers, variant.choices, strict=True):

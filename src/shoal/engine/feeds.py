@@ -59,7 +59,8 @@ def bind(tensors: Iterable[Tensor], values: Mapping[str, Any], sizes: dict[str, 
     for tensor in tensors:
         array = values[tensor.name]
         if array.ndim != len(tensor.shape) or array.dtype != tensor.dtype or not array.size:
-            raise OutsidePlan(f"{tensor.name!r} has shape {array.shape}")
+            empty = "" if array.size else ", so empty"
+            raise OutsidePlan(f"{tensor.name!r} is {array.dtype} of shape {array.shape}{empty}")
         for axis, (dim, size) in enumerate(zip(tensor.shape, array.shape, strict=True)):
             name = name_of(dim)
             expected = sizes.setdefault(name, size) if name else evaluate(dim, sizes)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.cache import Cache, digest, key_of
 from shoal.errors import ModelError
+from shoal.memory import allocate, release_freed
 from shoal.model.signature import Signature
 from shoal.model.source import ModelSource
 from shoal.plan import codec
@@ -30,10 +31,14 @@ class Loaded:
     fresh: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
 
     def constant(self, name: str) -> NDArray[np.uint8]:
-        content = self.cache.get("constants", name)
-        if content is None and name not in self.fresh:
+        if name in self.fresh:
+            content = allocate(len(self.fresh[name]))
+            content[:] = self.fresh[name]
+            return content
+        found = self.cache.get("constants", name)
+        if found is None:
             raise LostConstant(name)
-        return self.fresh[name] if content is None else content
+        return found
 
 
 def from_cache(source: ModelSource, cache: Cache, settings: OrtSettings) -> Loaded | None:
@@ -48,24 +53,24 @@ def from_model(source: ModelSource, cache: Cache, settings: OrtSettings) -> Load
     from shoal.model import proto
     from shoal.plan.planner import make_plan
 
-    model = proto.parse(source)
-    if model is None and source.head()[4:8] != b"ORTM":
+    files = proto.external_files(source)
+    if files is None and source.head()[4:8] != b"ORTM":
         raise _not_a_model(source)
-    files = proto.external_files(model) if model else []
-    external = {name: source.neighbour_digest(name) for name in files}
+    external = {name: source.neighbour_digest(name) for name in files or ()}
     ort = _whole_model(source, external, settings)
     # ONNX Runtime is the judge of what is valid, and of how types and shapes are spelled.
     loaded = Loaded(ort.signature(), Plan((), (), ("not in ONNX's format",)), ort, cache)
 
     def store(content: memoryview) -> str:
-        ort.unload()  # It is needed again only if a feed falls outside the plan.
         name = digest(content)
-        if not cache.put("constants", name, content):
-            loaded.fresh[name] = np.frombuffer(content, np.uint8)
+        cache.put("constants", name, content)
+        loaded.fresh[name] = np.frombuffer(content, np.uint8)
         return name
 
-    if model:
-        loaded.plan = make_plan(proto.self_contained(model, source), store)
+    if files is not None:
+        ort.unload()  # Planning needs the memory.
+        loaded.plan = make_plan(proto.self_contained(source), store)
+        release_freed()
     if settings.options is None:  # The user's options may have changed the signature.
         signature, plan = dataclasses.asdict(loaded.signature), codec.encode(loaded.plan)
         entry = {"signature": signature, "plan": plan, "external": external}
@@ -77,12 +82,12 @@ def _whole_model(
     source: ModelSource, external: dict[str, str], settings: OrtSettings
 ) -> OrtSession:
     def model() -> bytes | str:
-        content = source.read()
         if any(source.neighbour_digest(name) != was for name, was in external.items()):
             raise ModelError(
                 f"the weights of {source.name} changed after it was loaded", hint="load it again"
             )
-        return str(source.path) if external else content
+        # Given a path, ONNX Runtime finds external data, and keeps no copy of the file.
+        return str(source.path) if source.is_in_place() or external else source.read()
 
     return OrtSession(model, source.name, settings)
 

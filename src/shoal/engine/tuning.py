@@ -90,13 +90,10 @@ class Tuner:
             ]
         sample = ", ".join(f"{t.name} {feed[t.name].shape}" for t in self._default.plan.inputs)
         self._record(f"whole model: {sample}", sizes, 1, results, winner)
-        # A feed that showed the plan to be wrong must not run on it, whatever the time left.
-        on_ort |= winner is None and any(result.failure for result in results)
-        return (
-            (Variant(chosen.choices, on_ort, sample), chosen)
-            if on_ort or winner is not None
-            else None
-        )
+        disagreed = bool(results[0].failure)
+        if winner is None and not disagreed:
+            return None
+        return Variant(chosen.choices, on_ort or disagreed, disagreed, sample), chosen
 
     def _search(
         self, program: Program, values: Feed, sizes: dict[str, int], deadline: float

@@ -22,10 +22,14 @@ _REACH = 2
 
 @dataclass(frozen=True)
 class Variant:
-    """Choices for each compiled region. If `on_ort`, the whole model runs there instead."""
+    """Choices for each compiled region. If `on_ort`, the whole model runs there instead.
+
+    `disagreed` says that the plan's answer for the sample was not ONNX Runtime's.
+    """
 
     choices: tuple[Choices, ...]
     on_ort: bool = False
+    disagreed: bool = False
     sample: str = ""
 
 
@@ -49,8 +53,11 @@ class Variants:
 
     def nearest(self, size: int) -> int | None:
         """The tuned class that serves this one, if any does."""
-        near = [tuned for tuned in list(self.tuned) if abs(tuned - size) <= _REACH]
-        return min(near, key=lambda tuned: (abs(tuned - size), -tuned), default=None)
+        tuned = dict(self.tuned)
+        # A plan that was wrong once is trusted at no size.
+        near = [x for x in tuned if tuned[x].disagreed]
+        near = near or [x for x in tuned if abs(x - size) <= _REACH]
+        return min(near, key=lambda x: (abs(x - size), -x), default=None)
 
     def remember(self, size: int, variant: Variant) -> None:
         self.tuned[size] = variant
@@ -64,7 +71,7 @@ class Variants:
             ]
             for r, chosen in zip(self._regions, variant.choices, strict=True)
         ]
-        entry = {"picks": picks, "on_ort": variant.on_ort, "sample": variant.sample}
+        entry = vars(variant) | {"choices": picks}
         self._machine.cache.put_json("tuning", key_of(self._key, size), entry)
 
     def _read(self, size: int) -> Variant | None:
@@ -75,9 +82,9 @@ class Variants:
             Choices(
                 tuple(options[i] for options, i in zip(self._options(r), picks, strict=True)), chunk
             )
-            for r, (picks, chunk) in zip(self._regions, entry["picks"], strict=True)
+            for r, (picks, chunk) in zip(self._regions, entry["choices"], strict=True)
         )
-        return Variant(tuple(choices), entry["on_ort"], entry["sample"])
+        return Variant(**entry | {"choices": tuple(choices)})
 
     def _options(self, region: CompiledRegion) -> list[Sequence[kernels.Config]]:
         return [kernels.candidates(operation, self._machine.cpu) for operation in region.operations]

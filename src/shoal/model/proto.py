@@ -11,21 +11,19 @@ from shoal.errors import ModelError
 from shoal.model.source import ModelSource
 
 
-def parse(source: ModelSource) -> onnx.ModelProto | None:
+def external_files(source: ModelSource) -> list[str] | None:
     """None if this is no ONNX protobuf. It may yet be in ONNX Runtime's own format."""
     try:
         model = onnx.ModelProto.FromString(source.read())
     except DecodeError:
         return None
-    return model if model.HasField("graph") else None
+    files = {_external(t).get("location", "") for t in _tensors(model) if _external(t)}
+    return sorted(files) if model.HasField("graph") else None
 
 
-def external_files(model: onnx.ModelProto) -> list[str]:
-    return sorted({_external(t).get("location", "") for t in _tensors(model) if _external(t)})
-
-
-def self_contained(model: onnx.ModelProto, source: ModelSource) -> onnx.ModelProto:
+def self_contained(source: ModelSource) -> onnx.ModelProto:
     """The model with its local functions inlined and its external data read."""
+    model = onnx.ModelProto.FromString(source.read())
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     for tensor in _tensors(model):

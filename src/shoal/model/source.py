@@ -24,6 +24,7 @@ class ModelSource:
             self.name = f"model {os.fspath(model)!r}"
             self._file = _open(self.path)
             weakref.finalize(self, os.close, self._file)
+            self._version = _version(os.fstat(self._file))
             self.digest = digest_of_pieces(_pieces(self._file))
         else:
             self.name, self._content = "the model", _serialised(model)
@@ -39,6 +40,13 @@ class ModelSource:
                 hint="load it again; to replace a model that is in use, rename a new file over it",
             )
         return content
+
+    def is_in_place(self) -> bool:
+        """Whether the path still leads to the file, unchanged."""
+        try:
+            return self.path is not None and _version(self.path.stat()) == self._version
+        except OSError:
+            return False
 
     def head(self) -> bytes:
         return self._content[:512] if self.path is None else os.pread(self._file, 512, 0)
@@ -88,6 +96,10 @@ def _open(path: Path) -> int:
         raise ModelError(
             f"cannot read {str(path)!r}: {error.strerror}", hint="check the file's permissions"
         ) from error
+
+
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _pieces(file: int) -> Iterator[bytes]:

@@ -55,17 +55,14 @@ class Rehearsal:
 
     def check(self, problem: int, candidate: int) -> Result:
         config = self._configs[problem][candidate]
-        result = Result(BACKEND, kernels.describe(config), None)
         configs = list(self._latest.choices.configs)
         configs[problem] = config
         try:
-            program = self._latest = self._latest.under(Choices(tuple(configs)))
-            threads = program.machine.pool.threads
-            scratch = evaluate(program.kernels[problem].scratch_bytes, self.sizes)
-            result = replace(result, scratch_bytes=scratch * threads)
-            return self._verify(program, problem, result) if problem in self._samples else result
+            self._latest = self._latest.under(Choices(tuple(configs)))
+            return self.verify(self._latest, problem)
         except (MemoryError, RuntimeError) as error:  # LLVM reports its failures as RuntimeError.
-            return replace(result, failure="disqualified", message=str(error) or "out of memory")
+            message = str(error) or "out of memory"
+            return Result(BACKEND, kernels.describe(config), None, 0, "disqualified", message)
 
     def load(self, picks: Sequence[int]) -> Pass:
         program = (self._latest if any(picks) else self._program).under(self.choices(picks))
@@ -78,7 +75,13 @@ class Rehearsal:
             seconds[step.operation].append(_run_step(program, number, frames, scratch))
         return seconds
 
-    def _verify(self, program: Program, problem: int, result: Result) -> Result:
+    def verify(self, program: Program, problem: int) -> Result:
+        """Run one of the program's kernels between redzones, and compare with the default's."""
+        each = evaluate(program.kernels[problem].scratch_bytes, self.sizes)
+        config = kernels.describe(program.choices.configs[problem])
+        result = Result(BACKEND, config, None, each * program.machine.pool.threads)
+        if problem not in self._samples:
+            return result
         number, before, expected = self._samples[problem]
         out = self._out(number)
         guarded = {i: Guarded(len(content)) for i, content in (before | {out: expected}).items()}

@@ -84,7 +84,8 @@ class Function:
         given = [x for x in operands if isinstance(x, Value)]
         plain = "float32" if isinstance(operands[0], float) else "int64"
         values = [self.value(x, given[0].dtype if given else plain) for x in operands]
-        return [x.vector() for x in values] if any(x.lanes > 1 for x in given) else values
+        lanes = max(x.lanes for x in values)
+        return [x.vector(lanes) for x in values] if lanes > 1 else values
 
     def variable(self, initial: Operand) -> Variable:
         return Variable(self, self.alike(initial)[0])
@@ -103,7 +104,7 @@ class Function:
     def where(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
         a, b = self.alike(chosen, otherwise)
         if condition.lanes > 1:
-            a, b = a.vector(), b.vector()
+            a, b = a.vector(condition.lanes), b.vector(condition.lanes)
         return self.emit(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
 
     def min(self, a: Operand, b: Operand) -> Value:

@@ -144,11 +144,11 @@ class Value:
     def reinterpret(self, dtype: str) -> Value:
         return self.k.emit(f"bitcast {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
 
-    def vector(self) -> Value:
+    def vector(self, lanes: int = 0) -> Value:
         """The scalar in every lane; a vector as it is."""
         if self.lanes > 1:
             return self
-        lanes = self.k.lanes
+        lanes = lanes or self.k.lanes
         empty = f"{type_name(self.dtype, lanes)} poison"
         first = self.k.emit(f"insertelement {empty}, {self}, i32 0", self.dtype, lanes)
         return first.shuffle(first, [0] * lanes)

@@ -1,0 +1,53 @@
+"""Holds each approximated function to the bound that its docstring states."""
+
+import math
+
+import numpy as np
+import pytest
+from encoders import Builder
+
+import shoal
+
+erfc = np.vectorize(math.erfc)
+TINY = 2e-38  # Results below the least normal float may be flushed to zero.
+
+
+def relative(x, y):
+    return abs(y)
+
+
+def absolute(x, y):
+    return np.maximum(1, abs(x))
+
+
+def gelu_tanh(x):
+    return x / (1 + np.exp(-2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+FUNCTIONS = {
+    "exp": ("Exp", {}, np.exp, 3e-7, relative),
+    "sigmoid": ("Sigmoid", {}, lambda x: 1 / (1 + np.exp(-x)), 5e-7, relative),
+    "tanh": ("Tanh", {}, np.tanh, 5e-7, relative),
+    "erf": ("Erf", {}, np.vectorize(math.erf), 5e-7, relative),
+    "gelu": ("Gelu", {}, lambda x: x * erfc(-x / math.sqrt(2)) / 2, 2e-7, absolute),
+    "gelu_tanh": ("Gelu", {"approximate": "tanh"}, gelu_tanh, 3e-7, absolute),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_stays_within_its_bound(name):
+    op_type, attributes, reference, bound, scale = FUNCTIONS[name]
+    b = Builder()
+    session = shoal.InferenceSession(
+        b.model(y=getattr(b, op_type)(b.input("x", ["n"]), **attributes))
+    )
+    assert "generated" in session.explain()
+    sizes = np.concatenate([np.linspace(0, 8, 60_000), np.geomspace(1e-30, 3e38, 40_000)])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(np.float32)
+    (y,) = session.run(None, {"x": x})
+    with np.errstate(all="ignore"):
+        expected = reference(x.astype(np.float64))
+        finite = np.isfinite(expected.astype(np.float32)) & np.isfinite(x)
+        np.testing.assert_array_equal(y[~finite], expected[~finite].astype(np.float32))
+        excess = abs(y - expected) - bound * scale(x, expected)
+    assert excess[finite].max() <= TINY, x[finite][excess[finite].argmax()]
