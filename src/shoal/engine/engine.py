@@ -50,6 +50,7 @@ class Engine:
     ) -> None:
         self.threads = threads or available_threads()
         source, cache = ModelSource(model), Cache(cache_dir)
+        self.source = source
         settings = OrtSettings(self.threads, ort_options, ort_arguments or {})
         self.machine = Machine(host(), cache, shared_pool(self.threads, cache))
         loaded = loading.from_cache(source, cache, settings)
