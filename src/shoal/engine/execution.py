@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -61,19 +62,35 @@ class Execution:
             values |= self.programs[i].run(values, sizes, alone=alone)
         return values
 
+    def profile(self, feed: Feed) -> list[float]:
+        """The seconds of each region in one run."""
+        values, sizes = dict(feed), dict[str, int]()
+        bind(self.plan.inputs, values, sizes)
+        seconds = []
+        for i in range(len(self.plan.regions)):
+            start = time.perf_counter()
+            if self._reach(i, values, sizes):
+                values |= self.programs[i].run(values, sizes)
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
     def walk(self, values: dict[str, Any], sizes: dict[str, int]) -> Iterator[int]:
         """Run ONNX Runtime's regions, and yield each compiled one once it is safe to run."""
         bind(self.plan.inputs, values, sizes)
-        for i, region in enumerate(self.plan.regions):
-            if isinstance(region, OrtRegion):
-                values |= self._run_foreign(region, self.sessions[i], values)
-                bind(region.expected, values, sizes)
-                continue
-            for guard in region.guards:
-                if not guard.holds(sizes):
-                    given = ", ".join(f"{name} is {size}" for name, size in sizes.items())
-                    raise OutsidePlan(f"the model needs {guard}, but {given}")
-            yield i
+        return (i for i in range(len(self.plan.regions)) if self._reach(i, values, sizes))
+
+    def _reach(self, i: int, values: dict[str, Any], sizes: dict[str, int]) -> bool:
+        """Run a region of ONNX Runtime's, or check a compiled one's guards and return True."""
+        region = self.plan.regions[i]
+        if isinstance(region, OrtRegion):
+            values |= self._run_foreign(region, self.sessions[i], values)
+            bind(region.expected, values, sizes)
+            return False
+        for guard in region.guards:
+            if not guard.holds(sizes):
+                given = ", ".join(f"{name} is {size}" for name, size in sizes.items())
+                raise OutsidePlan(f"the model needs {guard}, but {given}")
+        return True
 
     def _checked_sizes(self, feed: Feed) -> dict[str, int]:
         sizes: dict[str, int] = {}

@@ -57,7 +57,8 @@ class Tuner:
             return None
         values = {**feed, **self._default.run(feed)}
         run_seconds = time.monotonic() - start
-        # What follows cannot be cut short: ONNX Runtime's answer, and one run to compare with it.
+        # What follows cannot be cut short: ONNX Runtime's answer, a run to compare, and a profile.
+        deadline -= run_seconds
         if time.monotonic() + 3 * run_seconds > deadline:
             return None
         expected = self._ort.run(self._outputs, feed)
@@ -65,50 +66,52 @@ class Tuner:
         kept = min(_CONTEST_SHARE * left, _CONTEST_SECONDS + _CONTEST_RUNS * run_seconds)
         sizes: dict[str, int] = {}
         programs = [self._default.programs[i] for i in self._default.walk(values, sizes)]
-        first_record, choices = len(self.records), []
+        choices, records = [], []
         for done, program in enumerate(programs):
             now = time.monotonic()
             share = (deadline - kept - now) / (len(programs) - done)
             in_time = share > 4 * run_seconds / len(programs)
-            choices.append(
-                self._search(program, values, sizes, now + share) if in_time else program.choices
-            )
+            found = self._search(program, values, sizes, now + share) if in_time else None
+            choices.append(found[0] if found else program.choices)
+            records.append(found[1] if found else [])
+
         executions = self._finalists(self._default.under(choices), sizes)
         contenders = [
-            Contender(BACKEND, self._config(execution), partial(self._run, execution, feed))
-            for execution in executions
+            *(Contender(BACKEND, self._config(x), partial(self._run, x, feed)) for x in executions),
+            Contender("onnxruntime", {}, partial(self._ort.run, self._outputs, feed), _ORT_MARGIN),
         ]
-        contenders.append(
-            Contender("onnxruntime", {}, partial(self._ort.run, self._outputs, feed), _ORT_MARGIN)
-        )
         results, winner = contest(contenders, expected, deadline)
-        on_ort = winner == len(executions)
+        on_ort, disagreed = winner == len(executions), bool(results[0].failure)
         chosen = self._default if winner is None or on_ort else executions[winner]
         if _configs(chosen) == _configs(self._default):
-            self.records[first_record:] = [
-                replace(r, winner=0) for r in self.records[first_record:]
-            ]
+            records = [[replace(record, winner=0) for record in each] for each in records]
         sample = ", ".join(f"{t.name} {feed[t.name].shape}" for t in self._default.plan.inputs)
-        self._record(f"whole model: {sample}", sizes, 1, results, winner)
-        disagreed = bool(results[0].failure)
+        self.records += [record for each in records for record in each]
+        self.records.append(self._record(f"whole model: {sample}", sizes, 1, results, winner))
         if winner is None and not disagreed:
             return None
-        return Variant(chosen.choices, on_ort or disagreed, disagreed, sample), chosen
+        steps = [[r.results[r.winner or 0].seconds or 0.0 for r in each] for each in records]
+        seconds = chosen.profile(feed)
+        return Variant(
+            chosen.choices, on_ort or disagreed, disagreed, sample, seconds, steps
+        ), chosen
 
     def _search(
         self, program: Program, values: Feed, sizes: dict[str, int], deadline: float
-    ) -> Choices:
+    ) -> tuple[Choices, list[Record]]:
         rehearsal, region = Rehearsal(program, values, sizes), program.region
         standings = search(rehearsal, deadline)
-        for number, (operation, standing) in enumerate(
-            zip(region.operations, standings, strict=True)
-        ):
-            count = sum(step.operation == number for step in region.steps)
-            winner = list(standing.results).index(standing.winner())
+        records = [
             self._record(
-                title(operation), rehearsal.sizes, count, list(standing.results.values()), winner
+                title(region.operations[number]),
+                rehearsal.sizes,
+                sum(step.operation == number for step in region.steps),
+                list(standing.results.values()),
+                list(standing.results).index(standing.winner()),
             )
-        return rehearsal.choices([standing.winner() for standing in standings])
+            for number, standing in enumerate(standings)
+        ]
+        return rehearsal.choices([standing.winner() for standing in standings]), records
 
     def _finalists(self, searched: Execution, sizes: dict[str, int]) -> list[Execution]:
         """The defaults, the search's winners, and those with each other way to cut the batch."""
@@ -139,11 +142,9 @@ class Tuner:
         count: int,
         results: Sequence[Result],
         winner: int | None,
-    ) -> None:
+    ) -> Record:
         device = f"{self._machine.cpu}, threads={self._machine.pool.threads}"
-        self.records.append(
-            Record(name, dict(sizes), device, compiler_version(), count, tuple(results), winner)
-        )
+        return Record(name, dict(sizes), device, compiler_version(), count, tuple(results), winner)
 
 
 def _configs(execution: Execution) -> list[object]:

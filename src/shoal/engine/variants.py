@@ -6,7 +6,7 @@ processes that tune at once lose nothing. Entries ignore the weights, which timi
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shoal.backends.cpu import kernels
 from shoal.backends.cpu.objects import cache_key
@@ -24,13 +24,16 @@ _REACH = 2
 class Variant:
     """Choices for each compiled region. If `on_ort`, the whole model runs there instead.
 
-    `disagreed` says that the plan's answer for the sample was not ONNX Runtime's.
+    `disagreed` says that the plan's answer for the sample was not ONNX Runtime's. `seconds` is
+    each region's time for it, and `step_seconds` that of each kernel of each compiled region.
     """
 
     choices: tuple[Choices, ...]
     on_ort: bool = False
     disagreed: bool = False
     sample: str = ""
+    seconds: list[float] = field(default_factory=list)
+    step_seconds: list[list[float]] = field(default_factory=list)
 
 
 class Variants:

@@ -1,0 +1,100 @@
+"""What runs where, and for how long once it is tuned, without compiling anything."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoal.backends.cpu.language import host
+from shoal.backends.cpu.pool import shared_pool
+from shoal.backends.cpu.program import Machine
+from shoal.backends.ort import OrtSettings
+from shoal.cache import Cache
+from shoal.engine import loading
+from shoal.engine.variants import Variants
+from shoal.model.source import ModelSource
+from shoal.plan.explain import title
+from shoal.plan.steps import CompiledRegion
+from shoal.threads import available_threads
+
+GENERATED, ORT = "generated kernels", "ONNX Runtime"
+
+
+@dataclass(frozen=True)
+class Step:
+    """`after` lists the steps whose results this one reads."""
+
+    kernel: int
+    title: str
+    nodes: tuple[str, ...]
+    seconds: float | None
+    after: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Region:
+    backend: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[str, ...]
+    seconds: float | None = None
+    steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outline:
+    """`tuned_for` describes the sample whose times are given: the largest that was tuned."""
+
+    regions: tuple[Region, ...]
+    notes: tuple[str, ...]
+    tuned_for: str | None
+
+
+def outline(source: ModelSource, threads: int | None, cache_dir: Path | None) -> Outline:
+    threads, cache = threads or available_threads(), Cache(cache_dir)
+    settings = OrtSettings(threads)
+    loaded = loading.from_cache(source, cache, settings)
+    loaded = loaded or loading.from_model(source, cache, settings)
+    plan = loaded.plan
+    if not plan.regions:
+        return Outline(_whole(loaded, source), plan.notes, None)
+    variants = Variants(plan, Machine(host(), cache, shared_pool(threads, cache)))
+    tuned = variants.tuned[max(variants.tuned)] if variants.tuned else None
+    step_seconds, regions = iter(tuned.step_seconds if tuned else ()), []
+    for number, region in enumerate(plan.regions):
+        seconds = tuned.seconds[number] if tuned else None
+        if isinstance(region, CompiledRegion):
+            regions.append(_compiled(region, seconds, next(step_seconds, [])))
+        else:
+            regions.append(Region(ORT, region.inputs, region.outputs, region.nodes, seconds))
+    moved = (
+        f"tuning moved {'every feed' if v.disagreed else f'feeds like {v.sample}'} to {ORT}"
+        for v in variants.tuned.values()
+        if v.on_ort
+    )
+    return Outline(tuple(regions), (*plan.notes, *moved), tuned.sample if tuned else None)
+
+
+def _whole(loaded: loading.Loaded, source: ModelSource) -> tuple[Region, ...]:
+    from shoal.model import proto
+
+    signature = loaded.signature
+    inputs, outputs = (tuple(a.name for a in x) for x in (signature.inputs, signature.outputs))
+    nodes = proto.load(source).graph.node
+    labels = tuple(f"{node.op_type} {node.name or node.output[0]}" for node in nodes)
+    return (Region(ORT, inputs, outputs, labels),)
+
+
+def _compiled(region: CompiledRegion, seconds: float | None, by_kernel: list[float]) -> Region:
+    """Steps were timed one by one, perhaps on part of the batch, so they only divide `seconds`."""
+    total = sum(by_kernel[step.operation] for step in region.steps) if by_kernel else 0.0
+    writers: dict[int, list[int]] = {}
+    steps = []
+    for number, step in enumerate(region.steps):
+        operation = region.operations[step.operation]
+        out = step.operands[operation.out.buffer or 0]
+        after = sorted({w for i in step.operands if i != out for w in writers.get(i, ())})
+        writers.setdefault(out, []).append(number)
+        share = seconds * by_kernel[step.operation] / total if seconds and total else None
+        steps.append(Step(step.operation, title(operation), step.nodes, share, tuple(after)))
+    inputs, outputs = (tuple(t.name for t in x) for x in (region.inputs, region.outputs))
+    nodes = tuple(node for step in region.steps for node in step.nodes)
+    return Region(GENERATED, inputs, outputs, nodes, seconds, tuple(steps))
