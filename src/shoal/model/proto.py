@@ -11,6 +11,26 @@ from shoal.errors import ModelError
 from shoal.model.source import ModelSource
 
 
+def load(source: ModelSource) -> onnx.ModelProto:
+    """The parsed model, without its external data."""
+    try:
+        model = onnx.ModelProto.FromString(source.read())
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.HasField("graph"):
+        raise ModelError(f"{source.name} is not an ONNX model", hint="export it to ONNX first")
+    return model
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of subgraphs and functions too, in no particular order."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    while nodes:
+        yield (node := nodes.pop())
+        for graph in subgraphs(node):
+            nodes += graph.node
+
+
 def external_files(source: ModelSource) -> list[str] | None:
     """None if this is no ONNX protobuf. It may yet be in ONNX Runtime's own format."""
     try:
