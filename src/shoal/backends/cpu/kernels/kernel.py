@@ -105,6 +105,9 @@ class Kernel(Function):
             elif term.op == "result":
                 assert result is not None
                 value = result
+            elif term.op == "div" and term.dtype != "float32" and args[1].lanes > 1:
+                # Lanes past the end load as 0, and the processor traps on that divisor.
+                value = args[0] / j.keep(args[1], 1)
             else:
                 value = ELEMENTWISE[term.op](*args).cast(term.dtype)
             values.append(value)
