@@ -1,6 +1,7 @@
 """From an ONNX model to a plan."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from shoal.plan.graph import Graph, Node, NoKernel, require
 from shoal.plan.partition import partition, summarise
+from shoal.plan.rows import leading_symbol
 from shoal.plan.schedule import schedule
 from shoal.plan.steps import CompiledRegion, OrtRegion, Plan, Tensor, symbols_in
 from shoal.plan.survey import OnnxGraph, Survey
@@ -54,7 +56,14 @@ class _Planner:
                 bound |= set(symbols_in(region.expected))
             elif outputs:  # Otherwise only their shapes were needed.
                 regions.append(self._compiled_region(stage, outputs, bound))
-        require(any(isinstance(x, CompiledRegion) for x in regions), summarise(self._survey))
+        compiled = [region for region in regions if isinstance(region, CompiledRegion)]
+        require(compiled, summarise(self._survey))
+        checked = {guard for region in compiled for guard in region.guards}
+        # Sizes folded into ONNX Runtime's regions need their guards too, and it checks none.
+        require(checked.issuperset(self._survey.g.guards.values()), "a size cannot be checked")
+        if len(regions) == 1 and compiled[0].batch != leading_symbol(inputs):
+            # An input of which only the shape is read is no edge of the region.
+            regions = [replace(compiled[0], batch=None)]
         return Plan(inputs, tuple(regions), (summarise(self._survey),) * bool(self._survey.foreign))
 
     def _compiled_region(

@@ -20,11 +20,17 @@ def batch_symbol(
     buffers: Sequence[Buffer],
 ) -> str | None:
     """The symbol that leads every input and output, if its rows are independent."""
-    leading = {name_of(tensor.shape[0]) if tensor.shape else None for tensor in edges}
-    name = leading.pop() if len(leading) == 1 else None
-    if name is None or name in symbols_in((guards, *(tensor.shape[1:] for tensor in edges))):
+    name = leading_symbol(edges)
+    if name is None or name in symbols_in(guards):
         return None
     return name if all(_keeps_rows_apart(call, name, buffers) for call in calls) else None
+
+
+def leading_symbol(tensors: Sequence[Tensor]) -> str | None:
+    """The symbol that is axis 0 of every tensor, and part of no other axis."""
+    leading = {name_of(tensor.shape[0]) if tensor.shape else None for tensor in tensors}
+    name = leading.pop() if len(leading) == 1 else None
+    return None if name in symbols_in(tuple(tensor.shape[1:] for tensor in tensors)) else name
 
 
 def _keeps_rows_apart(call: Operation, name: str, buffers: Sequence[Buffer]) -> bool:
