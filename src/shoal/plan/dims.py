@@ -155,6 +155,18 @@ def at_most(left: Dim, right: Dim) -> bool:
     return grows and sum(factor for _, factor in terms) >= 0
 
 
+def is_modest(dim: Dim, depth: int = 6) -> bool:
+    """Whether `dim` is cheap to reason about, and far from overflowing 64 bits at usual sizes."""
+    if not isinstance(dim, Polynomial):
+        return -(2**63) <= dim < 2**63
+    quotients = (a for monomial, _ in dim.terms for a in monomial if isinstance(a, Quotient))
+    return (
+        len(dim.terms) <= 64
+        and all(len(monomial) <= 8 and abs(factor) < 2**31 for monomial, factor in dim.terms)
+        and all(depth and is_modest(q.dividend, depth - 1) for q in quotients)
+    )
+
+
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     sums: dict[Monomial, int] = {}
     for monomial, factor in terms:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.plan.dims import Dim, at_most, divide
+from shoal.plan.dims import Dim, at_most, divide, is_modest
 
 # Tensors of sizes are as long as a rank; anything longer is data.
 MAX_SIZES = 16
@@ -85,6 +85,13 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
+def _fits(size: Dim | None, dtype: str) -> bool:
+    """Sizes never overflow, so what would wrap around is left to a kernel."""
+    if isinstance(size, int) and dtype == "int32":
+        return -(2**31) <= size < 2**31
+    return size is not None and is_modest(size)
+
+
 def fold(op: str, arrays: Sequence[NDArray[Any]], dtype: str) -> NDArray[Any] | None:
     """The result, or None if it cannot be known before the model runs."""
     if any(array.dtype == object for array in arrays):
@@ -93,6 +100,6 @@ def fold(op: str, arrays: Sequence[NDArray[Any]], dtype: str) -> NDArray[Any] | 
             return None
         on_each = np.frompyfunc(_ON_SIZES[op], len(arrays), 1)
         sizes = np.asarray(on_each(*(array.astype(object) for array in arrays)), object)
-        return None if any(size is None for size in sizes.flat) else sizes
+        return sizes if all(_fits(size, dtype) for size in sizes.flat) else None
     with np.errstate(all="ignore"):
         return np.asarray(ELEMENTWISE[op](*arrays)).astype(dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from shoal.plan.dims import Dim, Shape, divide, product
+from shoal.plan.dims import Dim, Shape, divide, is_modest, product
 from shoal.plan.graph import Node, replaced
 from shoal.plan.steps import Access, Formula, Term
 
@@ -53,12 +53,14 @@ def affine(op: str, operands: Sequence[Formula], rank: int) -> Formula | None:
     if a is None or b is None:
         return None
     if op == "add":
-        sums = tuple(x + y for x, y in zip(a.strides, b.strides, strict=True))
-        return index(a.offset + b.offset, sums)
-    a, b = (b, a) if any(b.strides) else (a, b)
-    if any(b.strides):
-        return None
-    return index(a.offset * b.offset, tuple(stride * b.offset for stride in a.strides))
+        offset = a.offset + b.offset
+        strides = tuple(x + y for x, y in zip(a.strides, b.strides, strict=True))
+    else:
+        a, b = (b, a) if any(b.strides) else (a, b)
+        if any(b.strides):
+            return None
+        offset, strides = a.offset * b.offset, tuple(stride * b.offset for stride in a.strides)
+    return index(offset, strides) if all(map(is_modest, (offset, *strides))) else None
 
 
 def through(view: Node) -> Callable[[Access], Access]:

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.plan import folding
-from shoal.plan.dims import Dim, Guard, Polynomial, Shape, at_most, product
+from shoal.plan.dims import Dim, Guard, Polynomial, Shape, at_most, is_modest, product
 
 VIEWS = frozenset({"reshape", "transpose", "expand", "slice"})
 DTYPES = frozenset({"float32", "int64", "int32", "bool"})
@@ -105,6 +105,7 @@ class Graph:
     ) -> Node:
         require(dtype in DTYPES and all(x.dtype in DTYPES for x in inputs), "element type")
         require(0 not in shape and all(0 not in x.shape for x in inputs), "an empty tensor")
+        require(all(map(is_modest, shape)), "a size that is too intricate")
         key = (op, tuple(inputs), shape, dtype, tuple(sorted(attributes.items())))
         return self._nodes.setdefault(key, Node(op, tuple(inputs), shape, dtype, attributes))
 

@@ -53,7 +53,7 @@ def _over_square_root(node: Node) -> Iterator[tuple[Node, Node]]:
 
 def _power_of(node: Node, exponent: float) -> Node | None:
     if node.op == "div" and node.inputs[0].scalar() == 1:
-        return _power_of(node.inputs[1], -exponent)
+        node, exponent = node.inputs[1], -exponent
     if node.op == "pow" and node.inputs[1].scalar() == exponent:
         return node.inputs[0]
     return node.inputs[0] if node.op == "sqrt" and exponent == 0.5 else None

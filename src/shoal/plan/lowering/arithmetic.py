@@ -54,12 +54,16 @@ def power(g: Graph, call: Call) -> Node:
         x = g.expand(x, g.broadcast(x.shape, exponent.shape))
         square = g.map("mul", x, x)
         return square if exponent.scalar() == 2 else g.map("mul", square, x)
+    if exponent.dtype != "float32":
+        # Rounded to float32, a large odd exponent would turn even.
+        value = exponent.scalar()
+        require(isinstance(value, int | float) and abs(value) <= 2**24, "type of the exponent")
     return g.map("pow", x, g.map("cast", exponent, dtype=x.dtype))
 
 
 @lowers("Relu")
 def relu(g: Graph, call: Call) -> Node:
-    return g.map("max", call[0], 0)
+    return g.map("max", 0, call[0])  # In this order −0 stays −0, as in ONNX Runtime.
 
 
 @lowers("LeakyRelu")
@@ -85,6 +89,7 @@ def clip(g: Graph, call: Call) -> Node:
     limits = np.finfo(x.dtype) if x.dtype.startswith("float") else np.iinfo(x.dtype)
     low = call.optional(1) or g.const(call.attribute("min", limits.min), x.dtype)
     high = call.optional(2) or g.const(call.attribute("max", limits.max), x.dtype)
+    low, high = g.reshape(low, ()), g.reshape(high, ())
     # Unlike Min and Max, Clip ignores a bound that is NaN.
     x = g.map("where", g.map("lt", x, low), low, x)
     return g.map("where", g.map("lt", high, x), high, x)

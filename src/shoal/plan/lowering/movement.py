@@ -8,7 +8,7 @@ from shoal.plan.dims import Dim, Polynomial, at_most, divide, floor_divide, prod
 from shoal.plan.graph import Graph, Node, NoKernel, is_static, replaced, require, static
 from shoal.plan.lowering.registry import Call, axis_in, lowers
 
-# Exporters write "to the end" as a huge number, and no axis is this long.
+# Exporters write "to the end" as a huge number, and hardly any axis is this long.
 _ENDLESS = 2**31 - 1
 
 
@@ -152,7 +152,8 @@ def slice_(g: Graph, call: Call) -> Node:
 def _position(g: Graph, index: Dim, dim: Dim) -> Dim:
     """A slice's bound as a position, assuming that it needs no clamping where that is unknown."""
     if not isinstance(index, Polynomial) and abs(index) >= _ENDLESS:
-        g.assume_at_most(dim, abs(index))
+        if abs(index) < 2**62:  # A needless guard on the batch would keep it from being cut.
+            g.assume_at_most(dim, abs(index))
         return dim if index > 0 else 0
     if at_most(index, -1):
         index = dim + index
@@ -232,8 +233,8 @@ def gather_nd(g: Graph, call: Call) -> Node:
 @lowers("Trilu")
 def triangle(g: Graph, call: Call) -> Node:
     x, offset = call[0], call.optional(1) or g.const(0, "int64")
-    diagonal = g.map("add", g.iota(x.shape[-2:], 0), g.reshape(offset, ()))
-    order = [diagonal, g.iota(x.shape[-2:], 1)][:: 1 if call.attribute("upper", 1) else -1]
+    diagonal = g.map("sub", g.iota(x.shape[-2:], 1), g.iota(x.shape[-2:], 0))
+    order = [g.reshape(offset, ()), diagonal][:: 1 if call.attribute("upper", 1) else -1]
     return g.map("where", g.map("le", *order), x, 0)
 
 
