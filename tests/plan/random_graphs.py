@@ -1,0 +1,352 @@
+"""Seeded random models.
+
+Each move proposes nodes loosely, and ONNX Runtime runs them on two feeds of different sizes.
+What it rejects is dropped, and what it returns tells later moves the shapes.
+"""
+
+import random
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from plan.support import END, Case, unoptimised
+
+SIZES = ({"n": 3, "m": 5}, {"n": 4, "m": 18})
+_DIMS = ("n", "m", "m", 1, 2, 3, 4, 4, 6, 17)
+# Rounding differs between runtimes, so only what these compute may be compared or rounded.
+_EXACT = {
+    *("Transpose", "Reshape", "Flatten", "Slice", "Gather", "GatherElements", "GatherND", "Tile"),
+    *("Concat", "Expand", "Squeeze", "Unsqueeze", "Split", "Neg", "Abs", "Relu", "Where", "Trilu"),
+    *("Cast", "Floor", "Min", "Max", "ReduceMax", "ReduceMin", "Identity", "Add", "Sub", "Mul"),
+}
+
+
+class Unfit(Exception):
+    """The move does not apply."""
+
+
+class RandomGraph(Case):
+    """With `mixed`, some nodes have no kernel. With `rowwise`, moves tend to spare axis 0."""
+
+    def __init__(self, seed, mixed=False, rowwise=False):
+        super().__init__(20, seed)
+        self.r, self.rowwise = random.Random(seed), rowwise
+        self.arrays, self.inexact, self.pool, self.notes = {}, set(), [], []
+        dims = _DIMS[rowwise:] if seed % 4 else _DIMS[3:]
+        shape = ["n"] * rowwise + self.r.choices(dims, k=self.r.randint(1, 3))
+        self.pool.append(self.source(shape))
+        moves = _MOVES + [_foreign, _branch, _linear] * 3 * mixed
+        for _ in range(self.r.randint(3, 16)):
+            marks = len(self.nodes), len(self.weights)
+            try:
+                self.pool.append(self.r.choice(moves)(self, self.recent()))
+            except Unfit:
+                del self.nodes[marks[0] :], self.weights[marks[1] :]
+        self.result = self.giving(self.pool[-1], *self.r.choices(self.pool, k=self.r.randint(0, 3)))
+        self.result.graph.value_info.extend(self.notes)
+
+    def source(self, shape, dtype="float32"):
+        name = self.given(*shape, dtype=dtype)
+        self.arrays[name] = [self.feed(**sizes)[name] for sizes in SIZES]
+        return name
+
+    def recent(self):
+        return self.r.choice(self.pool if self.r.random() < 0.3 else self.pool[-1:])
+
+    def constant(self, value):
+        name = super().constant(value)
+        self.arrays[name] = [numpy_helper.to_array(self.weights[-1])] * len(SIZES)
+        return name
+
+    def op(self, op_type, *arguments, outputs=1, reads=(), **attributes):
+        names = self.several(op_type, outputs, *arguments, **attributes)
+        node = self.nodes[-1]
+        read = [name for name in dict.fromkeys((*node.input, *reads)) if name]
+        inputs = [helper.make_tensor_value_info(x, self.element(x), None) for x in read]
+        infos = [onnx.ValueInfoProto(name=name) for name in names]
+        graph = helper.make_graph([node], "move", inputs, infos)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+        try:
+            session = unoptimised(model)
+            runs = [session.run(None, {x: self.arrays[x][i] for x in read}) for i in (0, 1)]
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            raise Unfit from error
+        for name, arrays in zip(names, zip(*runs, strict=True), strict=True):
+            tame = all(0 < a.size < 30000 and a.ndim < 6 and (abs(a) < 300).all() for a in arrays)
+            self.need(tame and arrays[0].ndim == arrays[1].ndim)
+            self.arrays[name] = arrays
+            if self.dtype(name) == "float32" and (op_type not in _EXACT or self.inexact & {*read}):
+                self.inexact.add(name)
+        return self.r.choice(names)
+
+    def need(self, condition):
+        if not condition:
+            raise Unfit
+
+    def dtype(self, x):
+        return self.arrays[x][0].dtype.name
+
+    def element(self, x):
+        return helper.np_dtype_to_tensor_dtype(self.arrays[x][0].dtype)
+
+    def shape(self, x):
+        """None for each size that varies."""
+        small, large = self.arrays[x]
+        return [a if a == b else None for a, b in zip(small.shape, large.shape, strict=True)]
+
+    def axis(self, x):
+        rank = len(self.shape(x))
+        self.need(rank)
+        axis = self.r.randrange(int(self.rowwise and rank > 1 and self.r.random() < 0.8), rank)
+        return self.r.choice([axis, axis - rank])
+
+    def size(self, x, axis):
+        return self.op("Gather", self.op("Shape", x), [axis])
+
+    def numbers(self, shape, dtype):
+        values = self.random.integers(-8, 9, shape)
+        return np.asarray(values / 4 if dtype == "float32" else values * (values > -3), dtype)
+
+    def partner(self, x, dtype=None):
+        """Something that broadcasts with x."""
+        dtype = dtype or self.dtype(x)
+        fitting = [y for y in self.pool if self.dtype(y) == dtype and self._broadcast(x, y)]
+        if fitting and self.r.random() < 0.6:
+            return self.r.choice(fitting)
+        shape = [d if d and self.r.random() < 0.7 else 1 for d in self.shape(x)]
+        return self.constant(self.numbers(shape[self.r.randint(0, len(shape)) :], dtype))
+
+    def as_float(self, x):
+        return x if self.dtype(x) == "float32" else self.op("Cast", x, to=TensorProto.FLOAT)
+
+    def _broadcast(self, x, y):
+        pairs = zip(self.arrays[x][1].shape[::-1], self.arrays[y][1].shape[::-1], strict=False)
+        return all(a == b or 1 in (a, b) for a, b in pairs)
+
+
+def _unary(g, x):
+    if g.dtype(x) != "float32":
+        return g.op("Not" if g.dtype(x) == "bool" else g.r.choice(["Neg", "Abs"]), x)
+    return g.op(g.r.choice(["Neg", "Abs", "Relu", "Tanh", "Sigmoid", "Erf", "Gelu", "Identity"]), x)
+
+
+def _binary(g, x):
+    ops = ["And", "Or", "Xor"] if g.dtype(x) == "bool" else ["Add", "Sub", "Mul", "Min", "Max"]
+    return g.op(g.r.choice(ops), *g.r.sample([x, g.partner(x)], 2))
+
+
+def _scale(g, x):
+    divisor = abs(g.numbers([d or 1 for d in g.shape(x)[-1:]][: g.r.randint(0, 1)], g.dtype(x)))
+    return g.op(g.r.choice(["Div", "Mul"]), x, np.asarray(divisor + 1, g.dtype(x)))
+
+
+def _select(g, x):
+    y = g.partner(x)
+    g.need(not g.inexact & {x, y})
+    test = g.op(g.r.choice(["Less", "GreaterOrEqual", "Equal", "LessOrEqual"]), x, y)
+    other = g.recent()
+    return test if g.r.random() < 0.3 else g.op("Where", test, other, g.partner(other))
+
+
+def _cast(g, x):
+    g.need(x not in g.inexact)
+    types = [TensorProto.FLOAT, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL]
+    return g.op("Cast", x, to=g.r.choice(types))
+
+
+def _transpose(g, x):
+    axes = range(len(g.shape(x)))
+    kept = int(g.rowwise and g.r.random() < 0.7)
+    g.need(axes)
+    return g.op("Transpose", x, perm=[*axes[:kept], *g.r.sample(axes[kept:], len(axes[kept:]))])
+
+
+def _reshape(g, x):
+    shape, axis = g.shape(x), g.axis(x)
+    axis %= len(shape)
+    dims = [g.size(x, i) if d is None else [d] for i, d in enumerate(shape)]
+    match g.r.randrange(6):
+        case 0:
+            return g.op("Flatten", x, axis=axis)
+        case 1:
+            return g.op("Squeeze" if shape[axis] == 1 else "Unsqueeze", x, [axis])
+        case 2:
+            dims[axis : axis + 2] = [[-1]]
+        case 3:
+            dims[axis : axis + 1] = g.r.sample([[-1], [g.r.choice([2, 3])]], 2)
+        case 4:
+            g.r.shuffle(dims)
+        case 5:
+            dims = [g.op("Shape", g.r.choice(g.pool))]
+    return g.op("Reshape", x, g.op("Concat", *dims, axis=0))
+
+
+def _slice(g, x):
+    axis, other = g.axis(x), g.r.choice(g.pool)
+    start, end = g.r.choice([0, 0, 1, 2, -1, -2]), g.r.choice([END, END, 1, 2, 3, -1, -END, None])
+    end = g.size(other, g.axis(other)) if end is None else [end]
+    return g.op("Slice", x, [start], end, [axis], [g.r.choice([1, 1, 1, 2, 3, -1, -2])])
+
+
+def _split(g, x):
+    return g.op("Split", x, outputs=2, axis=g.axis(x), num_outputs=2)
+
+
+def _concat(g, x):
+    like = [y for y in g.pool if (g.dtype(y), g.shape(y)) == (g.dtype(x), g.shape(x))]
+    parts = [x, *g.r.choices([*like, g.partner(x)], k=g.r.randint(1, 2))]
+    return g.op("Concat", *g.r.sample(parts, len(parts)), axis=g.axis(x))
+
+
+def _repeat(g, x):
+    if g.r.random() < 0.5:
+        return g.op("Expand", x, g.op("Shape", g.r.choice(g.pool)))
+    return g.op("Tile", x, np.array([g.r.choice([1, 1, 2]) for _ in g.shape(x)], "int64"))
+
+
+def _count(g, x, axis):
+    return g.op("Range", g.r.choice([0, 0, 1]), g.op("Squeeze", g.size(x, axis)), 1)
+
+
+def _gather(g, x):
+    axis = g.axis(x)
+    length = g.arrays[x][0].shape[axis]
+    match g.r.randrange(6):
+        case 0 | 1:
+            indices = g.random.integers(-length, length, g.r.choice([(), (), (1,), (3,), (2, 2)]))
+        case 2:
+            indices = _count(g, x, axis)
+        case 3:
+            shape = [d or 2 for d in g.shape(x)]
+            return g.op("GatherElements", x, g.random.integers(-length, length, shape), axis=axis)
+        case 4:
+            return g.op("GatherND", x, g.random.integers(-1, 1, (3, g.r.randint(1, 2))))
+        case _:
+            y = g.recent()
+            g.need(y not in g.inexact)
+            indices = g.op("Clip", g.op("Cast", y, to=TensorProto.INT64), -length, length - 1)
+    return g.op("Gather", x, indices, axis=axis)
+
+
+def _sizes(g, x):
+    other = g.r.choice(g.pool)
+    axis = g.axis(x)
+    if g.r.random() < 0.5:
+        value = _count(g, x, axis)
+        for _ in range(len(g.shape(x)) - 1 - axis % len(g.shape(x))):
+            value = g.op("Unsqueeze", value, [-1])
+    else:
+        value = g.op("Shape", x) if g.r.random() < 0.3 else g.size(x, axis)
+    op = g.r.choice(["Add", "Sub", "Mul", "Min", "Max"])
+    value = g.op(op, value, g.r.choice([[2], [-1], g.size(other, g.axis(other))]))
+    return value if g.r.random() < 0.4 else g.op("Add", x, g.op("CastLike", value, x))
+
+
+def _reduce(g, x):
+    op = g.r.choice(["ReduceSum", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"])
+    axes = sorted({g.axis(x) % len(g.shape(x)) for _ in range(g.r.randint(1, 2))})
+    x = x if op == "ReduceSum" else g.as_float(x)
+    return g.op(op, x, axes, keepdims=g.r.randint(0, 1))
+
+
+def _along(g, x):
+    axis = g.axis(x)
+    match g.r.randrange(5):
+        case 0:
+            return g.op("CumSum", x, axis)
+        case 1:
+            return g.op("Trilu", x, g.r.randint(-1, 1), upper=g.r.randint(0, 1))
+        case 2:
+            gain = g.numbers([d or 1 for d in g.shape(x)[axis:]], "float32")
+            return g.op("LayerNormalization", g.as_float(x), gain, gain, axis=axis, epsilon=0.1)
+    return g.op("Softmax", g.as_float(x), axis=axis)
+
+
+def _spelled_out(g, x):
+    """A norm, softmax or GELU in parts, any of which later moves may use too."""
+    x, axes = g.as_float(x), [g.r.choice([-1, g.axis(x)])]
+
+    def op(*arguments):
+        y = g.op(*arguments)
+        g.pool += [y] * (g.r.random() < 0.2)
+        return y
+
+    match g.r.randrange(3):
+        case 0:
+            x = op("Sub", x, op("ReduceMean", x, axes)) if g.r.random() < 0.5 else x
+            return op("Div", x, op("Sqrt", op("Add", op("ReduceMean", op("Mul", x, x), axes), 0.1)))
+        case 1:
+            power = op("Exp", op("Sub", x, op("ReduceMax", x, axes)))
+            return op("Div", power, op("ReduceSum", power, axes))
+    return op("Mul", op("Mul", x, 0.5), op("Add", op("Erf", op("Div", x, 2**0.5)), 1.0))
+
+
+def _linear(g, x):
+    g.need(g.shape(x) and g.shape(x)[-1])
+    depth, x, results = g.shape(x)[-1], g.as_float(x), []
+    for _ in range(g.r.choice([1, 1, 2, 3])):
+        columns = g.r.choice([depth, depth, 1, 6, 20, 70])
+        y = g.op("MatMul", x, g.normal(depth, columns))
+        results.append(g.op("Add", y, g.normal(columns)) if g.r.random() < 0.5 else y)
+    g.pool += results[1:]
+    return results[0]
+
+
+def _product(g, x):
+    x, rank = g.as_float(x), len(g.shape(x))
+    like = [x, *(y for y in g.pool if (g.dtype(y), g.shape(y)) == ("float32", g.shape(x)))]
+    keys = g.r.choice(like)
+    if rank > 1:
+        keys = g.op("Transpose", keys, perm=[*range(rank - 2), rank - 1, rank - 2])
+    y = g.op("MatMul", x, keys)
+    if g.r.random() < 0.4:
+        return y
+    y = g.op("Softmax", g.r.choice([_binary, _scale, _unary])(g, y))
+    if g.r.random() < 0.3:
+        g.pool.append(y)
+    return g.op("MatMul", y, g.r.choice(like))
+
+
+def _foreign(g, x):
+    x = g.as_float(x)
+    match g.r.randrange(4):
+        case 0:
+            pads = [g.r.randint(0, 1) for _ in range(2 * len(g.shape(x)))]
+            y = g.op("Pad", x, np.array(pads, "int64"))
+        case 1:
+            y = g.op("Cast", g.op("Cast", x, to=TensorProto.DOUBLE), to=TensorProto.FLOAT)
+        case 2:
+            g.need(x not in g.inexact)
+            y = g.op("Compress", x, g.numbers([3], "bool"), axis=g.axis(x))
+        case _:
+            y = g.op(g.r.choice(["Softsign", "Elu", "Atan"]), x)
+    return _linear(g, y) if g.shape(y)[-1:] not in ([], [None]) else y
+
+
+def _branch(g, x):
+    """An If or a Loop that reads x from outside, with a note on its shape that may be wrong."""
+    x = g.as_float(x)
+    other, tag = g.partner(x), f"s{len(g.nodes)}"
+
+    def body(op, inputs=(), extra=()):
+        node = helper.make_node(op, [inputs[-1].name if inputs else other, x], [tag + op])
+        output = helper.make_tensor_value_info(tag + op, TensorProto.FLOAT, None)
+        return helper.make_graph([node], op, inputs, [*extra, output])
+
+    if g.r.random() < 0.5:
+        test = g.op("Less", g.op("Size", x), g.arrays[x][1].size)
+        y = g.op("If", test, reads=[x, other], then_branch=body("Add"), else_branch=body("Mul"))
+    else:
+        kinds = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "sum": TensorProto.FLOAT}
+        state = [helper.make_tensor_value_info(tag + n, kind, None) for n, kind in kinds.items()]
+        y = g.op("Loop", 2, True, other, reads=[x], body=body("Add", state, state[1:2]))
+    noted = [d or g.r.choice(["n", "m", None, 3]) for d in g.shape(y)]
+    g.notes.append(helper.make_tensor_value_info(y, TensorProto.FLOAT, noted))
+    return y
+
+
+_MOVES = [
+    *(_unary, _binary, _binary, _binary, _scale, _select, _cast, _transpose, _transpose),
+    *(_reshape, _reshape, _reshape, _slice, _slice, _split, _concat, _repeat, _gather, _gather),
+    *(_sizes, _reduce, _along, _along, _spelled_out, _linear, _linear, _product, _product),
+]

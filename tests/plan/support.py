@@ -1,0 +1,95 @@
+"""Builds models, and compares their plans with ONNX Runtime."""
+
+import numpy as np
+import onnxruntime
+from encoders import Builder
+from onnx import helper
+
+from shoal.engine import Engine
+from shoal.plan.planner import make_plan
+from shoal.plan.steps import CompiledRegion
+
+END = 2**63 - 1
+
+
+class Case(Builder):
+    """A builder whose inputs come with their values."""
+
+    def __init__(self, opset=20, seed=0):
+        super().__init__(opset, seed)
+        self._makers = {}
+
+    def given(self, *shape, dtype="float32", values=None):
+        """An input. Strings in `shape` are symbols; `values` are drawn from, if given."""
+        name = f"x{len(self.inputs)}"
+        self._makers[name] = shape, dtype, values
+        return self.input(name, shape, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def feed(self, **sizes):
+        random, feed = np.random.default_rng(0), {}
+        for name, (dims, dtype, values) in self._makers.items():
+            shape = [sizes.get(dim, dim) for dim in dims]
+            if values is not None:
+                feed[name] = np.asarray(random.choice(np.array(values, dtype), shape))
+            elif dtype == "float32":
+                feed[name] = np.asarray(random.standard_normal(shape), dtype)
+            else:
+                low, high = (0, 2) if dtype == "bool" else (-9, 10)
+                feed[name] = np.asarray(random.integers(low, high, shape), dtype)
+        return feed
+
+    def several(self, op_type, count, *arguments, **attributes):
+        """A node with `count` outputs."""
+        first = getattr(self, op_type)(*arguments, **attributes)
+        self.nodes[-1].output.extend(f"{first}.{i}" for i in range(1, count))
+        return list(self.nodes[-1].output)
+
+    def giving(self, *outputs):
+        return self.model(**{f"y{i}": name for i, name in enumerate(outputs)})
+
+    def check(self, *outputs, at=({},)):
+        """Assert that kernels compute all of the model, as ONNX Runtime does at each of `at`."""
+        model = self.giving(*outputs)
+        engine, reference = Engine(model, threads=1), unoptimised(model)
+        assert not engine.plan.notes
+        for sizes in at:
+            feed = self.feed(**sizes)
+            assert_same(on_plan(engine, feed), reference.run(None, feed))
+        return engine
+
+
+def unoptimised(model):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def on_plan(engine, feed):
+    """Unlike `Engine.run`, this never falls back to ONNX Runtime."""
+    assert engine.plan.regions, engine.plan.notes
+    values = engine._execution(None).run(engine.boundary.feed(feed))
+    return [values[output.name] for output in engine.outputs]
+
+
+def plan_of(model):
+    """The plan alone, which costs no compilation."""
+    return make_plan(model, lambda content: str(hash(bytes(content))))
+
+
+def kinds(plan):
+    """The class of each compiled step's operation, by name."""
+    regions = (region for region in plan.regions if isinstance(region, CompiledRegion))
+    return [type(r.operations[step.operation]).__name__ for r in regions for step in r.steps]
+
+
+def assert_same(actual, expected, label=""):
+    for number, (a, b) in enumerate(zip(actual, expected, strict=True)):
+        message = f"{label} output {number}"
+        if b.dtype.kind == "f":
+            # The error of a sum follows the size of its terms, which may cancel.
+            scale = np.median(np.abs(b[np.isfinite(b)]).tolist() or [0])
+            atol = 2e-5 * max(1, float(scale))
+            np.testing.assert_allclose(a, b, rtol=1e-4, atol=atol, strict=True, err_msg=message)
+        else:
+            np.testing.assert_array_equal(a, b, strict=True, err_msg=message)

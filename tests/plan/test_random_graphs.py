@@ -1,0 +1,34 @@
+"""Random models give ONNX Runtime's answers, whole and, where that is claimed, row by row."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from plan.random_graphs import SIZES, RandomGraph
+from plan.support import assert_same, on_plan, unoptimised
+
+from shoal.engine import Engine
+from shoal.engine.feeds import OutsidePlan
+
+
+@pytest.mark.parametrize("kind", [{}, {"mixed": True}, {"rowwise": True}], ids=str)
+def test_random_graphs(kind):
+    compared = 0
+    for seed in range(20):
+        graph = RandomGraph(seed, **kind)
+        engine, reference = Engine(graph.result, threads=1), unoptimised(graph.result)
+        for sizes in SIZES if engine.plan.regions else ():
+            feed = graph.feed(**sizes)
+            with suppress(OutsidePlan):
+                expected = reference.run(None, feed)
+                assert_same(on_plan(engine, feed), expected, f"seed {seed}")
+                compared += 1
+                if engine.rows_independent:
+                    assert_same(row_by_row(engine, feed), expected, f"seed {seed}")
+    assert compared >= 20
+
+
+def row_by_row(engine, feed):
+    rows = range(len(feed["x0"]))
+    results = [on_plan(engine, {name: x[i : i + 1] for name, x in feed.items()}) for i in rows]
+    return [np.concatenate(parts) for parts in zip(*results, strict=True)]
