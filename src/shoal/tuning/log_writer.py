@@ -13,12 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from google.protobuf import descriptor_pool, text_format
-
 from shoal.errors import DataError
 from shoal.tuning.log_records import FORMAT_VERSION, Record, Result
+from shoal.wire import to_delimited, to_text
 from shoal.wire.autotuning import AutotuneResult, AutotuningLog, AutotuningLogs, TuningRecord
-from shoal.wire.binary import join_delimited
 
 TEXT_SUFFIXES = (".textproto", ".txtpb", ".pbtxt", ".prototxt", ".txt")
 
@@ -28,15 +26,8 @@ _HINT = "name a file in a folder that exists, that you may write to and that has
 def write_log(path: Path, records: Sequence[Record]) -> None:
     """Replace `path` whole or not at all: with text for `TEXT_SUFFIXES`, else with a stream."""
     logs = [_log(record, len(records) - 1 - i) for i, record in enumerate(records)]
-    if path.suffix.lower() in TEXT_SUFFIXES:
-        # A pool that knows no payload leaves each Any unexpanded, as a strict parser needs it.
-        data = text_format.MessageToString(
-            AutotuningLogs(logs=logs),
-            as_utf8=False,
-            descriptor_pool=descriptor_pool.DescriptorPool(),
-        ).encode()
-    else:
-        data = join_delimited(logs)
+    as_text = path.suffix.lower() in TEXT_SUFFIXES
+    data = to_text(AutotuningLogs(logs=logs)).encode() if as_text else to_delimited(logs)
     _write_aside(path, data, rename=True)
 
 

@@ -10,7 +10,7 @@ The pool is private because TensorFlow and JAX register the same names in the de
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,32 +30,35 @@ class Enum:
 
 
 _FIELD = re.compile(
-    r"(?:oneof (?P<oneof>\w+): |(?P<repeated>repeated) )?"
+    r"(?:oneof (?P<oneof>\w+): |(?P<label>repeated|required) )?"
     r"(?:map<(?P<key>\w+),(?P<value>[\w.]+)>|(?P<type>[\w.]+)) (?P<name>\w+)=(?P<number>\d+)"
 )
 
-_pool = descriptor_pool.DescriptorPool()
+POOL = descriptor_pool.DescriptorPool()
 _files: list[str] = []
 # Full name of each declared type, to TYPE_MESSAGE or TYPE_ENUM.
 _kinds: dict[str, "FieldDescriptorProto.Type.ValueType"] = {}
 
 for _file in (any_pb2.DESCRIPTOR, duration_pb2.DESCRIPTOR, wrappers_pb2.DESCRIPTOR):
-    _pool.AddSerializedFile(_file.serialized_pb)
+    POOL.AddSerializedFile(_file.serialized_pb)
     _files.append(_file.name)
     for _message in _file.message_types_by_name.values():
         _kinds[_message.full_name] = FieldDescriptorProto.TYPE_MESSAGE
 
 
-def declare(package: str, table: Mapping[str, Sequence[str] | Enum]) -> None:
-    """Add proto3 types to the pool. They may refer to each other and to earlier ones."""
+def declare(
+    package: str, table: Mapping[str, Sequence[str] | Enum], syntax: str = "proto3"
+) -> None:
+    """Add types to the pool. They may refer to each other and to earlier ones."""
+    prefix = f"{package}." if package else ""
     file = FileDescriptorProto(
-        name=f"shoal/{package}.{next(iter(table))}.proto",
+        name=f"shoal/{prefix}{next(iter(table))}.proto",
         package=package,
-        syntax="proto3",
+        syntax=syntax,
         dependency=_files,
     )
     for name, members in table.items():
-        _kinds[f"{package}.{name}"] = (
+        _kinds[prefix + name] = (
             FieldDescriptorProto.TYPE_ENUM
             if isinstance(members, Enum)
             else FieldDescriptorProto.TYPE_MESSAGE
@@ -72,8 +75,8 @@ def declare(package: str, table: Mapping[str, Sequence[str] | Enum]) -> None:
             siblings = messages[parent].nested_type if parent else file.message_type
             messages[name] = siblings.add(name=short)
             for member in members:
-                _add_field(messages[name], f"{package}.{name}", member)
-    _pool.AddSerializedFile(file.SerializeToString())
+                _add_field(messages[name], prefix + name, member)
+    POOL.AddSerializedFile(file.SerializeToString())
     _files.append(file.name)
 
 
@@ -81,7 +84,7 @@ def message_class(full_name: str) -> Any:
     """The class of a declared message. Raises KeyError for any other name."""
     if _kinds.get(full_name) != FieldDescriptorProto.TYPE_MESSAGE:
         raise KeyError(full_name)
-    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(full_name))
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
 
 
 def is_repeated(field: Any) -> bool:
@@ -91,13 +94,21 @@ def is_repeated(field: Any) -> bool:
     return bool(field.label == field.LABEL_REPEATED)
 
 
+def parts_of(message: Any) -> Iterator[Any]:
+    """The message and all those inside it. No map here has messages for values."""
+    yield message
+    for field, value in message.ListFields():
+        if field.message_type and not field.message_type.GetOptions().map_entry:
+            for child in value if is_repeated(field) else [value]:
+                yield from parts_of(child)
+
+
 def _add_field(message: DescriptorProto, scope: str, text: str) -> None:
     parts = _FIELD.fullmatch(text)
     assert parts, f"malformed field {text!r} in {scope}"
     field = message.field.add(name=parts["name"], number=int(parts["number"]))
-    field.label = (
-        field.LABEL_REPEATED if parts["repeated"] or parts["key"] else field.LABEL_OPTIONAL
-    )
+    label = "repeated" if parts["key"] else parts["label"] or "optional"
+    field.label = FieldDescriptorProto.Label.Value(f"LABEL_{label.upper()}")
     if parts["oneof"]:
         if all(oneof.name != parts["oneof"] for oneof in message.oneof_decl):
             message.oneof_decl.add(name=parts["oneof"])

@@ -69,18 +69,23 @@ def spell(fields: list[Field]) -> str:
     return " ".join(words)
 
 
-def fill(message: Any, fields: list[Field]) -> set[str]:
-    """Set `fields` in `message`. Return the names that its schema lacks, which are skipped."""
+def fill(message: Any, fields: list[Field], *, strict: bool = False) -> set[str]:
+    """Set `fields` in `message`. Return the names that its schema lacks, which are skipped.
+
+    If `strict`, nothing is skipped: an unknown field or enum name is an error.
+    """
     skipped: set[str] = set()
     seen: set[str] = set()
     for field in fields:
         descriptor = message.DESCRIPTOR.fields_by_name.get(field.name)
         if "/" in field.name and message.DESCRIPTOR.full_name == "google.protobuf.Any":
-            _pack(message, field)
+            _pack(message, field, strict)
         elif descriptor is None:
+            if strict:
+                raise TextError(f"{message.DESCRIPTOR.name} has no field `{field.name}`", field.at)
             skipped.add(field.name)
         elif is_repeated(descriptor):
-            skipped |= _append(getattr(message, field.name), descriptor, field)
+            skipped |= _append(getattr(message, field.name), descriptor, field, strict)
         else:
             slot = (descriptor.containing_oneof or descriptor).name
             if slot in seen:
@@ -89,34 +94,37 @@ def fill(message: Any, fields: list[Field]) -> set[str]:
             if descriptor.message_type:
                 child = getattr(message, field.name)
                 child.SetInParent()
-                skipped |= fill(child, _body(field))
+                skipped |= fill(child, _body(field), strict=strict)
             else:
-                setattr(message, field.name, _scalar(descriptor, field))
+                setattr(message, field.name, _scalar(descriptor, field, strict))
     return skipped
 
 
-def _append(container: Any, descriptor: Any, field: Field) -> set[str]:
+def _append(container: Any, descriptor: Any, field: Field, strict: bool) -> set[str]:
     if not descriptor.message_type:
-        container.append(_scalar(descriptor, field))
+        container.append(_scalar(descriptor, field, strict))
         return set()
     if not descriptor.message_type.GetOptions().map_entry:
-        return fill(container.add(), _body(field))
+        return fill(container.add(), _body(field), strict=strict)
     entry = container.GetEntryClass()()
-    skipped = fill(entry, _body(field))
+    skipped = fill(entry, _body(field), strict=strict)
     container[entry.key] = entry.value
     return skipped
 
 
-def _pack(holder: Any, field: Field) -> None:
-    type_url = field.name[1:-1]
+def _pack(holder: Any, field: Field, strict: bool) -> None:
+    type_url, body = field.name[1:-1], _body(field)
     try:
         payload = message_class(type_url.rpartition("/")[2])()
-    except KeyError:
-        holder.Pack(SpelledPayload(type_url=type_url, text=spell(_body(field))))
-    else:
         # Some payloads are declared only in part, so what is skipped here is no news.
-        fill(payload, _body(field))
-        holder.type_url, holder.value = type_url, payload.SerializeToString()
+        fill(payload, body, strict=strict)
+    except (KeyError, TextError) as error:
+        if isinstance(error, TextError) and not strict:
+            raise
+        holder.Pack(SpelledPayload(type_url=type_url, text=spell(body)))
+    else:
+        holder.type_url = type_url
+        holder.value = payload.SerializePartialToString(deterministic=True)
 
 
 def _body(field: Field) -> list[Field]:
@@ -125,7 +133,7 @@ def _body(field: Field) -> list[Field]:
     return field.value
 
 
-def _scalar(descriptor: Any, field: Field) -> object:
+def _scalar(descriptor: Any, field: Field, strict: bool) -> object:
     kind, value = descriptor.cpp_type, field.value
     try:
         if kind == descriptor.CPPTYPE_STRING and isinstance(value, tuple):
@@ -137,14 +145,17 @@ def _scalar(descriptor: Any, field: Field) -> object:
             return text_format.ParseBool(value)
         if kind in (descriptor.CPPTYPE_DOUBLE, descriptor.CPPTYPE_FLOAT):
             return text_format.ParseFloat(value)
-        if kind == descriptor.CPPTYPE_ENUM and value.isidentifier():
-            known = descriptor.enum_type.values_by_name.get(value)
-            return known.number if known else UNKNOWN_ENUM
-        return text_format.ParseInteger(
+        enum = descriptor.enum_type
+        if enum and value.isidentifier():
+            if value in enum.values_by_name or strict or enum.is_closed:
+                return enum.values_by_name[value].number
+            return UNKNOWN_ENUM
+        number = text_format.ParseInteger(
             value,
             is_signed=kind not in (descriptor.CPPTYPE_UINT32, descriptor.CPPTYPE_UINT64),
             is_long=kind in (descriptor.CPPTYPE_INT64, descriptor.CPPTYPE_UINT64),
         )
+        return enum.values_by_number[number].number if enum and enum.is_closed else number
     except (ValueError, KeyError, OverflowError):
         raise TextError(f"`{field.name}` has a value that it cannot hold", field.at) from None
 
