@@ -124,7 +124,7 @@ class InferenceSession:
     def __getattr__(self, name: str) -> Any:
         if name not in _DELEGATED:
             raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
-        return getattr(self._engine.ort.load(), name)
+        return getattr(self._engine.ort.plain(), name)
 
 
 def _check_supported(device: str | None, tolerance: float | None, group: Any) -> None:

@@ -52,6 +52,10 @@ class OrtSession:
         self._session = None
         release_freed()
 
+    def plain(self) -> Any:
+        """ONNX Runtime's own session, for the parts of its interface that shoal passes on."""
+        return self.load()
+
     def at_its_best(self) -> "OrtSession":
         """Another session of this model, with the spinning threads that it has by default."""
         import onnxruntime

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from shoal.backends.cpu.language import host
 from shoal.backends.cpu.pool import shared_pool
 from shoal.backends.cpu.program import Machine
-from shoal.backends.ort import OrtSession, OrtSettings
+from shoal.backends.mixed import General
+from shoal.backends.ort import OrtSettings
 from shoal.cache import Cache
 from shoal.engine import loading
 from shoal.engine.execution import Execution
@@ -37,7 +38,7 @@ class Engine:
 
     signature: Signature
     plan: Plan
-    ort: OrtSession
+    ort: General
 
     def __init__(
         self,
@@ -157,7 +158,8 @@ class Engine:
     def explain(self) -> str:
         from shoal.engine.explain import explain
 
-        return explain(self.plan, self.variants, self.machine)
+        sessions = next(iter(self._executions.values())).sessions if self.plan.regions else {}
+        return explain(self.plan, self.variants, self.machine, sessions or {0: self.ort})
 
     def _run(
         self,

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shoal.backends.cpu.program import Choices, Machine, Program
-from shoal.backends.ort import OrtSession, OrtSettings
+from shoal.backends.mixed import General
 from shoal.engine.feeds import Feed, OutsidePlan, bind
 from shoal.engine.loading import Loaded
 from shoal.errors import ShoalError
@@ -22,7 +21,7 @@ class Execution:
     """`programs` and `sessions` are the compiled regions and ONNX Runtime's, by position."""
 
     def __init__(
-        self, plan: Plan, programs: dict[int, Program], sessions: dict[int, OrtSession]
+        self, plan: Plan, programs: dict[int, Program], sessions: dict[int, General]
     ) -> None:
         self.plan, self.programs, self.sessions = plan, programs, sessions
         self._sizes = Recent[dict[str, int]]()
@@ -34,8 +33,7 @@ class Execution:
             if isinstance(region, CompiledRegion):
                 programs[i] = Program(region, next(remaining), machine, loaded.constant)
             else:
-                model = partial(bytes, bytes(loaded.constant(region.model)))
-                sessions[i] = OrtSession(model, f"region {i}", OrtSettings(machine.pool.threads))
+                sessions[i] = loaded.session_of(region, machine.pool.threads)
                 sessions[i].load()
         return cls(loaded.plan, programs, sessions)
 
@@ -98,7 +96,7 @@ class Execution:
         return sizes
 
     @staticmethod
-    def _run_foreign(region: OrtRegion, session: OrtSession, values: Feed) -> dict[str, Any]:
+    def _run_foreign(region: OrtRegion, session: General, values: Feed) -> dict[str, Any]:
         try:
             results = session.run(region.outputs, {name: values[name] for name in region.inputs})
         except ShoalError as error:  # A guessed type or rank may be the cause.

@@ -1,6 +1,8 @@
 """The boundary. Generated code trusts its arguments, so every feed is checked here first."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ class OutsidePlan(Exception):
 class Boundary:
     def __init__(self, signature: Signature) -> None:
         arguments = (*signature.overridable, *signature.inputs)
-        self._accepted = {arg.name: (arg, numpy_dtype(arg)) for arg in arguments}
+        self._accepted = {arg.name: _checker(arg) for arg in arguments}
         self._required = [a.name for a in signature.inputs if not a.type.startswith("optional")]
         self._takes = f"the model takes {_listed(self._required)}"
         self._outputs = [arg.name for arg in signature.outputs]
@@ -46,8 +48,7 @@ class Boundary:
         for name, value in feed.items():
             if name not in self._accepted:
                 raise InputError(f"the model has no input {name!r}", hint=takes)
-            arg, dtype = self._accepted[name]
-            checked[name] = value if dtype is None else _tensor(arg, dtype, value)
+            checked[name] = self._accepted[name](value)
         for name in self._required:
             if name not in checked:
                 raise InputError(f"input {name!r} is missing", hint=takes)
@@ -69,6 +70,34 @@ def bind(tensors: Iterable[Tensor], values: Mapping[str, Any], sizes: dict[str, 
                     f"axis {axis} of {tensor.name!r} has size {size}, "
                     f"but {dim} is {expected} elsewhere"
                 )
+
+
+def _checker(arg: NodeArg) -> Callable[[Any], Any]:
+    """What checks a value of this input's type. Maps are left to ONNX Runtime."""
+    kind, _, rest = arg.type.partition("(")
+    if kind == "tensor":
+        return partial(_tensor, arg, numpy_dtype(arg) or _narrow_dtype(rest[:-1]))
+    if kind not in ("optional", "seq"):
+        return lambda value: value
+    inner = _checker(replace(arg, type=rest[:-1], shape=arg.shape if kind == "optional" else []))
+
+    def check(value: Any) -> Any:
+        if kind == "optional":
+            return None if value is None else inner(value)
+        if not isinstance(value, list | tuple):
+            raise InputError(
+                f"input {arg.name!r} is a {type(value).__name__}, but the model takes {arg.type}",
+                hint="give a list",
+            )
+        return [inner(item) for item in value]
+
+    return check
+
+
+def _narrow_dtype(element: str) -> np.dtype[Any]:
+    import onnx
+
+    return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(element.upper()))
 
 
 def _tensor(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
@@ -107,7 +136,7 @@ def _as_array(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
     """Python's own numbers take the input's type, unless that would change an integer's value."""
     if type(value).__name__ == "OrtValue":
         return np.asarray(value.numpy())
-    if np.ma.is_masked(value) if isinstance(value, np.ndarray) else False:
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise InputError(f"input {arg.name!r} has masked values", hint="fill them with `.filled()`")
     try:
         if hasattr(value, "__array__"):
@@ -117,7 +146,7 @@ def _as_array(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
         given = np.asarray(value)
         with np.errstate(all="ignore"):
             array = given.astype(dtype) if given.dtype.kind in "biuf" else None
-        if array is not None and (dtype.kind == "f" or np.array_equal(array, given)):
+        if array is not None and ("float" in dtype.name or np.array_equal(array, given)):
             return array
     except (ValueError, TypeError, RuntimeError):
         pass

@@ -2,10 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.cache import Cache, digest, key_of
 from shoal.errors import ModelError
@@ -13,7 +15,10 @@ from shoal.memory import allocate, release_freed
 from shoal.model.signature import Signature
 from shoal.model.source import ModelSource
 from shoal.plan import codec
-from shoal.plan.steps import Plan
+from shoal.plan.steps import OrtRegion, Plan
+
+if TYPE_CHECKING:
+    import onnx
 
 
 class LostConstant(Exception):
@@ -22,11 +27,11 @@ class LostConstant(Exception):
 
 @dataclass
 class Loaded:
-    """`ort` runs the whole model. `fresh` holds the constants of a plan that was just made."""
+    """`ort` runs the whole model without kernels. `fresh` holds the constants of a plan that was just made."""
 
     signature: Signature
     plan: Plan
-    ort: OrtSession
+    ort: General
     cache: Cache
     fresh: dict[str, NDArray[np.uint8]] = field(default_factory=dict)
 
@@ -40,68 +45,114 @@ class Loaded:
             raise LostConstant(name)
         return found
 
+    def session_of(self, region: OrtRegion, threads: int) -> General:
+        """Not yet loaded. A region needs no more than ONNX Runtime unless the whole model does."""
+        content, name = bytes(self.constant(region.model)), "a region of the model"
+        if isinstance(self.ort, OrtSession):
+            return OrtSession(lambda: content, name, OrtSettings(threads))
+        import onnx
+
+        return MixedSession(lambda: onnx.ModelProto.FromString(content), name, OrtSettings(threads))
+
 
 def from_cache(source: ModelSource, cache: Cache, settings: OrtSettings) -> Loaded | None:
     entry = cache.get_json("plans", key_of(source.digest))
     if entry is None or any(source.neighbour_digest(f) != d for f, d in entry["external"].items()):
         return None
-    ort = _whole_model(source, entry["external"], settings)
+    ort = _whole_model(source, entry["external"], settings, entry["mixed"])
     return Loaded(Signature.from_json(entry["signature"]), codec.decode(entry["plan"]), ort, cache)
 
 
 def from_model(source: ModelSource, cache: Cache, settings: OrtSettings) -> Loaded:
+    if source.head()[4:8] == b"ORTM":
+        ort = _whole_model(source, {}, settings, mixed=False)
+        return Loaded(ort.signature(), Plan((), (), ("the file is in its own format",)), ort, cache)
     from shoal.model import proto
     from shoal.plan.planner import make_plan
 
-    files = proto.external_files(source)
-    if files is None and source.head()[4:8] != b"ORTM":
-        raise _not_a_model(source)
-    external = {name: source.neighbour_digest(name) for name in files or ()}
-    ort = _whole_model(source, external, settings)
-    # ONNX Runtime is the judge of what is valid, and of how types and shapes are spelled.
-    loaded = Loaded(ort.signature(), Plan((), (), ("not in ONNX's format",)), ort, cache)
+    mixed = _needs_more_than_ort(source)
+    external = {name: source.neighbour_digest(name) for name in proto.external_files(source) or ()}
+    whole = _whole_model(source, external, settings, mixed)
+    if not mixed:
+        try:
+            whole.load()
+        except ModelError:
+            whole, mixed = _whole_model(source, external, settings, mixed=True), True
+    if mixed:  # The reference evaluator would run nonsense that ONNX Runtime refuses.
+        _require_sound(source)
+    signature, fresh = whole.signature(), {}
 
     def store(content: memoryview) -> str:
         name = digest(content)
         cache.put("constants", name, content)
-        loaded.fresh[name] = np.frombuffer(content, np.uint8)
+        fresh[name] = np.frombuffer(content, np.uint8)
         return name
 
-    if files is not None:
-        ort.unload()  # Planning needs the memory.
-        loaded.plan = make_plan(proto.self_contained(source), store)
-        release_freed()
+    whole.unload()  # Planning needs the memory.
+    plan = make_plan(_prepared(source), store)
+    release_freed()
     if settings.options is None:  # The user's options may have changed the signature.
-        signature, plan = dataclasses.asdict(loaded.signature), codec.encode(loaded.plan)
-        entry = {"signature": signature, "plan": plan, "external": external}
+        entry = {"signature": dataclasses.asdict(signature), "plan": codec.encode(plan)}
+        entry |= {"external": external, "mixed": mixed}
         cache.put_json("plans", key_of(source.digest), entry)
-    return loaded
+    return Loaded(signature, plan, whole, cache, fresh)
+
+
+def _needs_more_than_ort(source: ModelSource) -> bool:
+    """Whether ONNX Runtime would go wrong on this model, even if it loaded it."""
+    from shoal.backends.division import is_narrow
+    from shoal.model import opsets, proto
+    from shoal.model.departures import departures
+
+    model = proto.load(source)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    edges = (v for v in (*model.graph.input, *model.graph.output) if v.name not in weights)
+    return (
+        opsets.normalise(model) or any(is_narrow(v.type) for v in edges) or any(departures(model))
+    )
+
+
+def _require_sound(source: ModelSource) -> None:
+    from shoal.model.check import faults
+
+    found = [fault for fault in faults(source) if not fault.is_warning]
+    if found:
+        first, others = (
+            found[0],
+            f"; `shoal check` lists all {len(found)} faults" * (len(found) > 1),
+        )
+        place = f"{first.operator} node {first.node!r}: " if first.operator else ""
+        raise ModelError(
+            f"{source.name} cannot be run: {place}{first.cause}", first.remedy + others
+        )
+
+
+def _prepared(source: ModelSource) -> "onnx.ModelProto":
+    from shoal.model import opsets, proto
+
+    model = proto.self_contained(source)
+    opsets.normalise(model)
+    return model
 
 
 def _whole_model(
-    source: ModelSource, external: dict[str, str], settings: OrtSettings
-) -> OrtSession:
-    def model() -> bytes | str:
+    source: ModelSource, external: dict[str, str], settings: OrtSettings, mixed: bool
+) -> General:
+    def check_weights() -> None:
         if any(source.neighbour_digest(name) != was for name, was in external.items()):
             raise ModelError(
                 f"the weights of {source.name} changed after it was loaded", hint="load it again"
             )
+
+    def prepared() -> "onnx.ModelProto":
+        check_weights()
+        return _prepared(source)
+
+    def as_it_stands() -> bytes | str:
+        check_weights()
         # Given a path, ONNX Runtime finds external data, and keeps no copy of the file.
         return str(source.path) if source.is_in_place() or external else source.read()
 
-    return OrtSession(model, source.name, settings)
-
-
-def _not_a_model(source: ModelSource) -> ModelError:
-    head = source.head().lstrip().lower()
-    if head.startswith(b"version https://git-lfs"):
-        problem, hint = "is a Git LFS pointer", "fetch the file itself with `git lfs pull`"
-    elif head.startswith((b"<!doctype", b"<html")):
-        problem, hint = "is a web page", "download the raw file, or name it as hf://OWNER/REPO/PATH"
-    elif not head:
-        problem, hint = "is empty", "download or export it again"
-    elif head.startswith(b"\x08"):
-        problem, hint = "is cut short or damaged", "download or export it again"
-    else:
-        problem, hint = "is not an ONNX model", "export the model to ONNX first"
-    return ModelError(f"{source.name} {problem}", hint=hint)
+    if mixed:
+        return MixedSession(prepared, source.name, settings)
+    return OrtSession(as_it_stands, source.name, settings)

@@ -1,15 +1,19 @@
 """What runs where, and for how long once it is tuned, without compiling anything."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.backends.cpu.language import host
 from shoal.backends.cpu.pool import shared_pool
 from shoal.backends.cpu.program import Machine
+from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSettings
 from shoal.cache import Cache
 from shoal.engine import loading
 from shoal.engine.variants import Variants
+from shoal.model import proto
+from shoal.model.nodes import label_of
 from shoal.model.source import ModelSource
 from shoal.plan.explain import title
 from shoal.plan.steps import CompiledRegion
@@ -51,11 +55,24 @@ class Outline:
 def outline(source: ModelSource, threads: int | None, cache_dir: Path | None) -> Outline:
     threads, cache = threads or available_threads(), Cache(cache_dir)
     settings = OrtSettings(threads)
-    loaded = loading.from_cache(source, cache, settings)
-    loaded = loaded or loading.from_model(source, cache, settings)
-    plan = loaded.plan
+    if loaded := loading.from_cache(source, cache, settings):
+        with suppress(loading.LostConstant):
+            return _outline(loaded, source, threads)
+    return _outline(loading.from_model(source, cache, settings), source, threads)
+
+
+def _outline(loaded: loading.Loaded, source: ModelSource, threads: int) -> Outline:
+    plan, cache, notes = loaded.plan, loaded.cache, list(loaded.plan.notes)
+
+    def divided(session: General, region: Region) -> list[Region]:
+        parts = session.load().parts if isinstance(session, MixedSession) else []
+        notes.extend(reason for part in parts for reason in part.reasons)
+        # A region is timed whole, so its time is a part's only where it has just one.
+        seconds = region.seconds if len(parts) == 1 else None
+        return [Region(p.backend, p.inputs, p.outputs, p.nodes, seconds) for p in parts] or [region]
+
     if not plan.regions:
-        return Outline(_whole(loaded, source), plan.notes, None)
+        return Outline(tuple(divided(loaded.ort, _whole(loaded, source))), tuple(notes), None)
     variants = Variants(plan, Machine(host(), cache, shared_pool(threads, cache)))
     tuned = variants.tuned[max(variants.tuned)] if variants.tuned else None
     step_seconds, regions = iter(tuned.step_seconds if tuned else ()), []
@@ -64,23 +81,20 @@ def outline(source: ModelSource, threads: int | None, cache_dir: Path | None) ->
         if isinstance(region, CompiledRegion):
             regions.append(_compiled(region, seconds, next(step_seconds, [])))
         else:
-            regions.append(Region(ORT, region.inputs, region.outputs, region.nodes, seconds))
+            whole = Region(ORT, region.inputs, region.outputs, region.nodes, seconds)
+            regions += divided(loaded.session_of(region, threads), whole)
     moved = (
         f"tuning moved {'every feed' if v.disagreed else f'feeds like {v.sample}'} to {ORT}"
         for v in variants.tuned.values()
         if v.on_ort
     )
-    return Outline(tuple(regions), (*plan.notes, *moved), tuned.sample if tuned else None)
+    return Outline(tuple(regions), (*notes, *moved), tuned.sample if tuned else None)
 
 
-def _whole(loaded: loading.Loaded, source: ModelSource) -> tuple[Region, ...]:
-    from shoal.model import proto
-
+def _whole(loaded: loading.Loaded, source: ModelSource) -> Region:
     signature = loaded.signature
     inputs, outputs = (tuple(a.name for a in x) for x in (signature.inputs, signature.outputs))
-    nodes = proto.load(source).graph.node
-    labels = tuple(f"{node.op_type} {node.name or node.output[0]}" for node in nodes)
-    return (Region(ORT, inputs, outputs, labels),)
+    return Region(ORT, inputs, outputs, tuple(map(label_of, proto.load(source).graph.node)))
 
 
 def _compiled(region: CompiledRegion, seconds: float | None, by_kernel: list[float]) -> Region:

@@ -10,7 +10,7 @@ from shoal.backends.cpu.chunks import CHUNKS
 from shoal.backends.cpu.language import compiler_version
 from shoal.backends.cpu.program import Choices, Machine, Program
 from shoal.backends.cpu.rehearsal import BACKEND, Rehearsal
-from shoal.backends.ort import OrtSession
+from shoal.backends.mixed import General
 from shoal.engine.execution import Execution
 from shoal.engine.feeds import Feed, OutsidePlan
 from shoal.engine.variants import Variant, Variants
@@ -31,7 +31,7 @@ class Tuner:
     """Works on `default`, whose `outputs` must equal those of `ort`."""
 
     def __init__(
-        self, default: Execution, ort: OrtSession, outputs: Sequence[str], machine: Machine
+        self, default: Execution, ort: General, outputs: Sequence[str], machine: Machine
     ) -> None:
         self._default, self._ort, self._outputs, self._machine = default, ort, outputs, machine
         self.records: list[Record] = []

@@ -1,9 +1,19 @@
-"""Where ONNX Runtime runs a node, but not as the specification says."""
+"""Where ONNX Runtime accepts a node, but does not run it as the specification says.
 
-from collections.abc import Iterator
+Each rule goes by operator, version, attributes and types. shoal gives these nodes to ONNX's
+reference evaluator, and `shoal check` warns of them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import onnx
+from onnx import TensorProto
+
+from shoal.model.proto import all_nodes
+from shoal.model.value_types import value_types
 
 
 @dataclass(frozen=True)
@@ -12,5 +22,96 @@ class Departure:
     cause: str
 
 
+@dataclass(frozen=True)
+class _Use:
+    """A node. Types are inferred only if a rule asks, and known only in the main graph."""
+
+    node: onnx.NodeProto
+    types: Callable[[], Mapping[str, onnx.TypeProto]]
+
+    def __getitem__(self, name: str) -> Any:
+        values = (onnx.helper.get_attribute_value(a) for a in self.node.attribute if a.name == name)
+        return next(values, None)
+
+    def has(self, position: int) -> bool:
+        return any(self.node.input[position : position + 1])
+
+    def tensor(self, position: int) -> onnx.TypeProto.Tensor:
+        name = self.node.input[position] if self.has(position) else ""
+        return self.types().get(name, onnx.TypeProto()).tensor_type
+
+
+def _dilated_average(use: _Use) -> bool:
+    is_padded = use["auto_pad"] in (b"SAME_UPPER", b"SAME_LOWER") or use["ceil_mode"]
+    return bool(is_padded and any(step != 1 for step in use["dilations"] or ()))
+
+
+def _causal_with_past(use: _Use) -> bool:
+    return bool(use["is_causal"]) and use.has(4)
+
+
+def _several_zero_points(use: _Use) -> bool:
+    return use.has(3) and any(dim.dim_value != 1 for dim in use.tensor(3).shape.dim)
+
+
+_PACKED_INTEGERS = (TensorProto.INT4, TensorProto.UINT4, TensorProto.INT2, TensorProto.UINT2)
+_RULES: list[tuple[tuple[str, ...], Callable[[_Use], object], str]] = [
+    (
+        ("Attention",),
+        _causal_with_past,
+        "aligns the causal mask differently when there are past keys",
+    ),
+    (
+        ("Attention",),
+        lambda use: use.has(3) and use.has(6),
+        "refuses a mask that is shorter than the padded keys",
+    ),
+    (("AveragePool",), _dilated_average, "pads a dilated window wrongly"),
+    (
+        ("Cast",),
+        lambda use: use["to"] in _PACKED_INTEGERS,
+        "rounds and saturates where it should truncate to 4 or 2 bits",
+    ),
+    (("ConvInteger",), _several_zero_points, "refuses a zero point for each channel"),
+    (
+        ("DFT", "STFT"),
+        lambda use: True,
+        "loses digits, most at lengths that are no power of two",
+    ),
+    (
+        ("LogSoftmax",),
+        lambda use: use.tensor(0).elem_type == TensorProto.DOUBLE,
+        "rounds a log-probability that is near 0 to 0",
+    ),
+    (("SoftmaxCrossEntropyLoss",), lambda use: True, "rounds a small loss to 0"),
+    (
+        ("MaxUnpool",),
+        lambda use: len(use["kernel_shape"] or ()) > 3,
+        "refuses more than three spatial axes",
+    ),
+    (
+        ("ReduceMax", "ReduceMin"),
+        lambda use: use.tensor(0).elem_type == TensorProto.BOOL,
+        "refuses to reduce an empty set of booleans",
+    ),
+]
+
+
 def departures(model: onnx.ModelProto) -> Iterator[Departure]:
-    yield from ()
+    """Those in subgraphs and functions too."""
+    types = cache(partial(value_types, model))
+    for node in all_nodes(model):
+        if cause := departure_of(node, types):
+            yield Departure(node, cause)
+
+
+def departure_of(
+    node: onnx.NodeProto, types: Callable[[], Mapping[str, onnx.TypeProto]]
+) -> str | None:
+    for operators, applies, cause in _RULES if node.domain in ("", "ai.onnx") else ():
+        try:
+            if node.op_type in operators and applies(_Use(node, types)):
+                return f"ONNX Runtime {cause}"
+        except (TypeError, ValueError):  # A malformed attribute is a fault, not a departure.
+            continue
+    return None

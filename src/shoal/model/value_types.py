@@ -1,0 +1,54 @@
+"""The types of a model's values as ONNX's own messages, which is what cutting it up needs."""
+
+import math
+from contextlib import suppress
+
+import onnx
+from onnx import helper
+
+_MOST_ELEMENTS_KEPT = 64
+
+
+def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """For the main graph, as far as ONNX's inference reaches. Weights are never copied."""
+    source = model.graph
+    weights = {
+        t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in source.initializer
+    }
+    graph = onnx.GraphProto(
+        node=source.node,
+        input=source.input,
+        output=source.output,
+        value_info=source.value_info,
+        initializer=[t for t in source.initializer if math.prod(t.dims) <= _MOST_ELEMENTS_KEPT],
+    )
+    listed = {value.name for value in graph.input} | {t.name for t in graph.initializer}
+    graph.input.extend(helper.make_value_info(x, weights[x]) for x in weights if x not in listed)
+    light = onnx.ModelProto(
+        ir_version=max(4, model.ir_version),
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=graph,
+    )
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        graph = onnx.shape_inference.infer_shapes(light).graph
+    values = (*graph.value_info, *graph.output, *graph.input)
+    return weights | {value.name: value.type for value in values if value.type.WhichOneof("value")}
+
+
+def spelled(kind: onnx.TypeProto) -> str:
+    """As ONNX Runtime spells a type."""
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({spelled(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({spelled(kind.optional_type.elem_type)})"
+        case "map_type":
+            return f"map({_element(kind.map_type.key_type)},{spelled(kind.map_type.value_type)})"
+        case "sparse_tensor_type":
+            return f"sparse_tensor({_element(kind.sparse_tensor_type.elem_type)})"
+    return f"tensor({_element(kind.tensor_type.elem_type)})"
+
+
+def _element(number: int) -> str:
+    return str(onnx.TensorProto.DataType.Name(number)).lower()

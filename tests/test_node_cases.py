@@ -1,0 +1,47 @@
+"""ONNX's own node tests, through `InferenceSession` by way of `shoal.backend`."""
+
+import re
+import warnings
+
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import shoal.backend
+
+# Every failure, with its reason.
+FAILURES = {
+    r"bernoulli.*|training_dropout(_default)?(_mask)?": "expects one particular random draw",
+    r"attention_4d_causal_fp16": "off by one rounding of a float16",
+    r"geglu_tanh_expanded": "off by 3e-7 where 1 + tanh(x) cancels",
+    r"logsoftmax_small_log_probability_.*_expanded.*": "the expansion itself rounds them to 0",
+    r"loop16_seq_none": "ONNX's comparison cannot take a sequence that holds a scalar",
+}
+
+
+def arrays(values):
+    return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
+
+
+def failure_of(case):
+    try:
+        prepared = shoal.backend.prepare(case.model, threads=1)
+        for inputs, outputs in case.data_sets:
+            actual = prepared.run(arrays(inputs))
+            Runner.assert_similar_outputs(arrays(outputs), actual, case.rtol, case.atol)
+    except (AssertionError, TypeError, shoal.ShoalError) as error:
+        return " ".join(str(error).split())[:300]
+    return None
+
+
+def test_all_pass_but_those_listed(capsys):
+    with warnings.catch_warnings(action="ignore"):
+        cases = load_model_tests(kind="node")
+        outcomes = {case.name.removeprefix("test_"): failure_of(case) for case in cases}
+    failed = {name: message for name, message in outcomes.items() if message}
+    with capsys.disabled():
+        print(f"\nONNX's node tests: {len(cases) - len(failed):,} of {len(cases):,} pass")
+    listed = re.compile("|".join(FAILURES))
+    assert {name: message for name, message in failed.items() if not listed.fullmatch(name)} == {}
+    assert len(failed) <= 0.025 * len(cases)
