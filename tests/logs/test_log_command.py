@@ -40,7 +40,9 @@ def test_records_print_the_same_from_memory_and_from_a_file(capsys):
 
 def test_json(capsys):
     log(OURS, as_json=True)
-    matmul = json.loads(capsys.readouterr().out)["records"][0]
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["version"] == 1
+    matmul = printed["records"][0]
     assert (matmul["winner"], matmul["winner_is"], matmul["count"]) == (0, "recorded", 6)
     assert matmul["results"][2] == {
         "backend": "cpu",

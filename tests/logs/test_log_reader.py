@@ -8,6 +8,7 @@ from google.protobuf import text_format
 from logs.examples import DEVICE, XLA_TEXT, tensorflow_log
 from onnx import helper
 
+from shoal.cli.log import log as show_log
 from shoal.errors import DataError
 from shoal.tuning import log_formats
 from shoal.tuning.log_reader import read_log
@@ -213,9 +214,10 @@ def test_random_bytes_are_never_a_log(read):
             read(rng.randbytes(rng.choice([4, 16, 200])))
 
 
-def test_mutations_give_a_result_or_an_error(read):
+def test_mutations_give_a_result_or_an_error(read, tmp_path):
     results = AutotuneResults(version=3, results=[ENTRY | {"result": CHOICE}])
-    seeds = [OURS, OURS_TEXT, XLA_TEXT.encode()]
+    seeds = [OURS, OURS_TEXT, XLA_TEXT.encode(), XLA_TEXT.encode("utf-16")]
+    seeds.append(join_delimited([tensorflow_log()] * 2))
     for message in (tensorflow_log(), AutotuningLogs(logs=[tensorflow_log()]), results, CHOICE):
         seeds += [as_binary(message), as_expanded_text(message)]
     rng = random.Random(0)
@@ -235,5 +237,7 @@ def test_mutations_give_a_result_or_an_error(read):
             continue
         assert log.records
         json.dumps(dataclasses.asdict(log), allow_nan=False)
+        if opened % 10 == 0:  # What was read must also be printable.
+            show_log(tmp_path / "file")
         opened += 1
     assert 100 < opened < 1900

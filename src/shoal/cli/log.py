@@ -11,6 +11,7 @@ import typer
 from shoal.tuning.log_records import Record
 from shoal.tuning.log_summary import Candidate, Summary, summarise
 
+JSON_VERSION = 1
 RUNNERS_UP = 4
 _LONGEST_LINE = 320
 
@@ -29,7 +30,7 @@ def log(
 
     contents = read_log(file)
     if as_json:
-        print(json.dumps(dataclasses.asdict(contents), indent=2))
+        print(json.dumps({"version": JSON_VERSION} | dataclasses.asdict(contents), indent=2))
         return
     count = len(contents.records)
     heading = f"{count} record{'' if count == 1 else 's'} ({contents.format})"
