@@ -1,0 +1,38 @@
+"""Proves, for each output, that a row's result depends on neither other rows nor padding.
+
+Each operator has one rule, which says how its axes run from inputs to outputs (`flow`). The same
+rules carry the batch (`batch`) and the tokens (`padding`) through the graph. What no rule covers
+is not proven.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from shoal.model.rows.batch import Rows
+from shoal.model.rows.flow import Unproven
+from shoal.model.rows.follow import describe
+from shoal.model.rows.graph import Graph
+
+__all__ = ["Proof", "prove"]
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Each field is None where the output is proven independent, and otherwise says why not."""
+
+    mixes_rows: str | None
+    reads_padding: str | None
+
+
+def prove(model: onnx.ModelProto) -> Mapping[str, Proof]:
+    """A proof for each output. The model is not changed, and its external data is not read."""
+    outputs = [value.name for value in model.graph.output]
+    try:
+        graph = Graph(model)
+    except Unproven as reason:
+        return dict.fromkeys(outputs, Proof(str(reason), str(reason)))
+    flows, ramps = describe(graph)
+    rows = Rows(graph, flows)
+    return {name: Proof(rows.verdict(name), "padding is not followed") for name in outputs}

@@ -1,0 +1,116 @@
+"""How the elements of one output follow from a node's inputs, axis by axis.
+
+A *lane* joins axes of an operand to axes of the output. Along a lane the node is a plain map:
+place i of the output is computed from place i of the operand, in the same way for every i. An
+operand's axis in no lane is *consumed*: any place on it may reach any place of the output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from shoal.model.rows.sizes import ONE, Size, product
+
+if TYPE_CHECKING:
+    from shoal.model.rows.graph import Node
+
+Shape = tuple[Size, ...]
+Axes = tuple[int, ...]
+
+
+class Unproven(Exception):
+    """Its text is the reason."""
+
+
+class NoRule(Exception):
+    """Nothing is known of this use of an operator. Its text completes "the node ..."."""
+
+    def __init__(self, why: str = "has no rule for this use") -> None:
+        super().__init__(why)
+
+
+class Track(NamedTuple):
+    """Where the rows, or the tokens, lie in a tensor.
+
+    They run along `axis`, which may have other axes merged into it: `outer` is the size of those
+    that vary more slowly. `longer` marks the whole of an axis that goes on past the last token.
+    """
+
+    axis: int
+    outer: Size = ONE
+    longer: bool = False
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Each lane is (its axes, the output's axes), which hold the same elements in the same order.
+
+    `letters` names the consumed axes that other operands share, as in an Einsum.
+    """
+
+    name: str
+    shape: Shape = ()
+    lanes: Sequence[tuple[Axes, Axes]] = ()
+    broadcasts: bool = False
+    letters: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Flow:
+    """One output of a node.
+
+    `sizes` are inputs that matter only through the output's shape. Along the `repeats` axes the
+    output is constant unless an operand has a lane there. Along the `ordered` axes, place i may
+    also depend on i and on earlier places. The output's elements are copies of those of the first
+    `copies` operands. `obstacle` says why there is no rule; then every axis is consumed.
+    """
+
+    node: Node
+    output: str
+    shape: Shape
+    operands: Sequence[Operand]
+    sizes: Sequence[str] = ()
+    repeats: Axes = ()
+    ordered: Axes = ()
+    copies: int = 0
+    obstacle: str | None = None
+
+    def maps_along(self, axis: int) -> bool:
+        lanes = (theirs for operand in self.operands for _, theirs in operand.lanes)
+        return axis in self.repeats or any(axis in theirs for theirs in lanes)
+
+    def forward(self, operand: Operand, track: Track, extent: Size) -> Track | None:
+        """Where an operand's track lies in the output. None if it is consumed or cut up."""
+        for own, theirs in operand.lanes:
+            if track.axis in own:
+                return _move(track, extent, operand.shape, own, self.shape, theirs)
+        return None
+
+    def backward(self, operand: Operand, track: Track, extent: Size) -> Iterator[Track | None]:
+        """Where the output's track lies in an operand: nowhere if that is broadcast along it."""
+        for own, theirs in operand.lanes:
+            if track.axis in theirs:
+                spread = len(own) == 1 and operand.shape[own[0]] == ONE and operand.broadcasts
+                if not spread:
+                    yield _move(track, extent, self.shape, theirs, operand.shape, own)
+
+
+def _move(
+    track: Track, extent: Size, shape: Shape, axes: Axes, new_shape: Shape, new_axes: Axes
+) -> Track | None:
+    if len(axes) == len(new_axes) == 1:
+        same = shape[track.axis] == new_shape[new_axes[0]]
+        return track._replace(axis=new_axes[0]) if same else None
+    if track.longer:
+        return None
+    outer: Size | None = product(shape[axis] for axis in axes[: axes.index(track.axis)])
+    outer = outer and outer.times(track.outer)
+    for axis in new_axes:
+        if outer is None:
+            break
+        if new_shape[axis].over(outer.times(extent)):
+            return Track(axis, outer)
+        outer = outer.over(new_shape[axis])
+    return None

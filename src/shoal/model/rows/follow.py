@@ -1,0 +1,138 @@
+"""Follows the rows, or the tokens, from the inputs to the outputs in one pass."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import onnx
+
+from shoal.model import proto
+from shoal.model.rows import movement, operators  # noqa: F401 (they fill the table of rules)
+from shoal.model.rows.flow import Flow, NoRule, Operand, Track, Unproven
+from shoal.model.rows.graph import Graph
+from shoal.model.rows.ramps import Ramps
+from shoal.model.rows.rules import RULES, Site
+from shoal.model.rows.sizes import Size
+
+_STANDARD = ("", "ai.onnx.ml")
+_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# What a rule runs into on a node that is not valid.
+_MALFORMED = (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError)
+
+Tracks = frozenset[Track]
+
+
+def describe(graph: Graph) -> tuple[dict[str, Flow], Ramps]:
+    """The flow of every value that a node makes, in the graph's order."""
+    flows: dict[str, Flow] = {}
+    ramps = Ramps(graph)
+    for node in graph.nodes:
+        read = None
+        for place, output in enumerate(node.outputs):
+            if not output:
+                continue
+            try:
+                if node.op not in RULES:
+                    raise NoRule("is of an operator for which there is no rule")
+                flow = RULES[node.op](Site(node, place, flows, ramps))
+            except (NoRule, *_MALFORMED) as error:
+                why = str(error) if isinstance(error, NoRule) else "is not valid"
+                read = read or [Operand(name) for name in proto.names_read(node.proto)]
+                flow = Flow(node, output, graph.shape(output) or (), read, obstacle=why)
+            flows[output] = flow
+            ramps.learn(flow)
+    return flows, ramps
+
+
+class Follower(ABC):
+    """Gives each value either its tracks, or the reason why it has none that can be trusted.
+
+    A value with no tracks depends on neither the contents nor the size of what is followed. A
+    value with tracks has a shape that depends on that size only there.
+    """
+
+    # Such as "the size of the batch".
+    measure: str
+
+    def __init__(self, graph: Graph, flows: dict[str, Flow], extent: Size) -> None:
+        self.graph, self.flows, self.extent = graph, flows, extent
+        self.tracks: dict[str, Tracks] = dict.fromkeys(graph.sources, Tracks())
+        self.reasons: dict[str, str] = {}
+
+    def follow(self, inputs: Iterable[str], axis: int) -> None:
+        for name in inputs:
+            self.tracks[name] = Tracks([Track(axis)])
+        for name in self.graph.sources:
+            if self._untracked_axes(self.graph.shape(name) or (), self.tracks[name]):
+                self.reasons[name] = f"another axis of the input {name!r} has {self.measure}"
+        for name, flow in self.flows.items():
+            try:
+                self.tracks[name] = self._step(flow)
+            except Unproven as reason:
+                self.reasons[name] = str(reason)
+
+    def reason(self, name: str) -> str | None:
+        if name in self.tracks or name in self.reasons:
+            return self.reasons.get(name)
+        return f"no earlier node makes {name!r}"
+
+    @abstractmethod
+    def carry(self, flow: Flow) -> Tracks:
+        """The output's tracks that come from its operands."""
+
+    @abstractmethod
+    def admit(self, flow: Flow, tracks: Tracks) -> None:
+        """Raise `Unproven` unless the output may have these tracks."""
+
+    def _step(self, flow: Flow) -> Tracks:
+        node, contents = flow.node, self.graph.contents(flow.output)
+        if contents is not None and not any(size.mentions(self.extent) for size in contents):
+            return Tracks()
+        for operand in flow.operands:
+            if reason := self.reason(operand.name):
+                raise Unproven(reason)
+        loose = [name for name in flow.sizes if self.reason(name) or self.tracks[name]]
+        if not loose and not any(self.tracks[operand.name] for operand in flow.operands):
+            if flow.obstacle and not _is_repeatable(node.proto):
+                raise Unproven(f"{node} may give another result each time")
+            return Tracks()
+        if node.op in ("Shape", "Size"):
+            return self._measured(flow)
+        if flow.obstacle:
+            raise Unproven(f"{node} {flow.obstacle}")
+        if loose and not all(size.known for size in flow.shape):
+            raise Unproven(f"{node} gives a shape that may depend on {self.measure}")
+        tracks = self.carry(flow)
+        for axis in self._untracked_axes(flow.shape, tracks):
+            rest = flow.shape[axis].over(self.extent)
+            fresh = all(track.axis != axis for track in tracks) and flow.maps_along(axis)
+            if not fresh or rest is None or rest.mentions(self.extent):
+                raise Unproven(f"{node} gives a shape that depends on {self.measure}")
+            tracks |= {Track(axis)}
+        self.admit(flow, tracks)
+        return tracks
+
+    def _measured(self, flow: Flow) -> Tracks:
+        node = flow.node
+        axes = range(len(self.graph.shape(node.inputs[0]) or ()))
+        measured = axes[node.get("start", 0) : node.get("end")]
+        if self.extent.atoms and any(t.axis in measured for t in self.tracks[node.inputs[0]]):
+            raise Unproven(f"{node} brings {self.measure} into the result")
+        return Tracks()
+
+    def _untracked_axes(self, shape: Iterable[Size], tracks: Tracks) -> list[int]:
+        """The axes that grow with the extent by more than their tracks explain."""
+        rests: list[Size | None] = list(shape)
+        for track in tracks:
+            rest = rests[track.axis]
+            rests[track.axis] = rest and rest.over(self.extent)
+        return [axis for axis, n in enumerate(rests) if n is None or n.mentions(self.extent)]
+
+
+def _is_repeatable(node: onnx.NodeProto) -> bool:
+    known = node.domain in _STANDARD and onnx.defs.has(node.op_type, node.domain)
+    if not known and f"{node.domain}.{node.op_type}" not in RULES:
+        return False
+    inner = (inner for graph in proto.subgraphs(node) for inner in graph.node)
+    return not node.op_type.startswith(_RANDOM) and all(map(_is_repeatable, inner))

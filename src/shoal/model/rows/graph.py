@@ -1,0 +1,291 @@
+"""A model as the proofs see it: flat, with symbols of its own, and with shapes inferred afresh.
+
+Shapes that the file declares inside the graph are not believed, since nothing enforces them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from shoal.model import opsets, proto
+from shoal.model.analysis import analyse
+from shoal.model.rows.flow import NoRule, Shape, Unproven
+from shoal.model.rows.sizes import Size, parse, unknown
+
+_BATCH, _LENGTH = "B", "L"
+# Larger constants are weights, whose values no shape depends on.
+_MOST_COPIED = 1024
+# Enough for a causal mask of 2,048 positions.
+_MOST_READ = 1 << 22
+
+
+class Graph:
+    """`batched` are the inputs with rows on axis 0, and `padded` those with tokens on axis 1."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        weights = {*self._constants, *(t.values.name for t in model.graph.sparse_initializer)}
+        inputs = [value for value in model.graph.input if value.name not in weights]
+        declared = {value.name: _declared(value) for value in inputs}
+        batch, self.batched = _batch(declared)
+        length, self.padded, self.masks = _sequence(inputs, declared)
+        shapes = _own_symbols(declared, batch, self.batched, length, self.padded)
+        self.batch = Size(1, (_BATCH,)) if batch is None else Size(batch)
+        self.length = Size(1, (_LENGTH,)) if length is None else Size(length)
+
+        outline = _outline(model, inputs, shapes)
+        self._constants |= {tensor.name: tensor for tensor in outline.graph.initializer}
+        self._values = analyse(outline).values
+        self._shapes: dict[str, Shape | None] = {}
+        versions = opsets.imports(outline)
+        self.nodes = [Node(self, node, versions.get(node.domain, 1)) for node in outline.graph.node]
+        self.sources = {*weights, *declared, *self._constants}
+        for node in self.nodes:
+            if node.op == "Constant" and isinstance(value := node.get("value"), onnx.TensorProto):
+                self._constants[node.outputs[0]] = value
+
+    def shape(self, name: str) -> Shape | None:
+        if name not in self._shapes:
+            value = self._values.get(name)
+            self._shapes[name] = None if value is None else _sizes(name, value.shape)
+        return self._shapes[name]
+
+    def assume_shape(self, name: str, shape: Shape) -> None:
+        self._shapes[name] = shape
+
+    def element(self, name: str) -> str:
+        """The type of a tensor's elements, such as "float", or "" if that is not known."""
+        kind = self._values[name].type if name in self._values else ""
+        return kind[len("tensor(") : -1] if kind.startswith("tensor(") else ""
+
+    def contents(self, name: str) -> Shape | None:
+        """The elements of a small integer tensor, if shape arithmetic knows them all."""
+        value = self._values.get(name)
+        sizes = _sizes(name, value.contents) if value else None
+        return sizes if sizes is not None and all(size.known for size in sizes) else None
+
+    def is_constant(self, name: str) -> bool:
+        return name in self._constants
+
+    def array(self, name: str) -> NDArray[Any] | None:
+        """A constant's elements, unless they are too many or lie in another file."""
+        tensor = self._constants.get(name)
+        if tensor is None or tensor.external_data or math.prod(tensor.dims) > _MOST_READ:
+            return None
+        try:
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError):
+            return None
+
+
+@dataclass
+class Node:
+    """What a rule may ask. Whatever is not known raises `NoRule`."""
+
+    graph: Graph
+    proto: onnx.NodeProto
+    version: int
+
+    def __post_init__(self) -> None:
+        domain, op = self.proto.domain, self.proto.op_type
+        self.op = f"{domain}.{op}" if domain else op
+        self.inputs, self.outputs = list(self.proto.input), list(self.proto.output)
+
+    def __str__(self) -> str:
+        name = repr(self.proto.name) if self.proto.name else f"that makes {self.outputs[0]!r}"
+        return f"the {self.proto.op_type} node {name}"
+
+    def get(self, name: str, default: Any = None) -> Any:
+        found = (helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name)
+        return next(found, default)
+
+    def has(self, place: int) -> bool:
+        return place < len(self.inputs) and bool(self.inputs[place])
+
+    def shape(self, which: int | str) -> Shape:
+        """The shape of an input by its place, or of any value by its name."""
+        name = self.inputs[which] if isinstance(which, int) else which
+        shape = self.graph.shape(name)
+        if shape is None:
+            raise NoRule(f"has a value of unknown rank, {name!r}")
+        return shape
+
+    def sizes(self, place: int, attribute: str = "") -> Shape | None:
+        """An integer argument, from its input or else its attribute. None if it is left out."""
+        if not self.has(place):
+            value = self.get(attribute)
+            return None if value is None else tuple(map(Size, np.ravel(value).tolist()))
+        contents = self.graph.contents(self.inputs[place])
+        if contents is None:
+            raise NoRule(f"takes {self.inputs[place]!r}, which is known only when it runs")
+        return contents
+
+    def numbers(self, place: int, attribute: str = "") -> list[int] | None:
+        sizes = self.sizes(place, attribute)
+        if sizes and any(size.atoms for size in sizes):
+            raise NoRule(f"takes {self.inputs[place]!r}, which changes with the inputs' sizes")
+        return None if sizes is None else [size.number for size in sizes]
+
+
+Declared = list[int | str | None]
+
+
+def _declared(value: onnx.ValueInfoProto) -> Declared:
+    if not value.type.tensor_type.HasField("shape"):
+        raise Unproven(f"the input {value.name!r} is not a tensor of known rank")
+    return [
+        dim.dim_value if dim.dim_value > 0 else None if dim.dim_param in "?" else dim.dim_param
+        for dim in value.type.tensor_type.shape.dim
+    ]
+
+
+def _batch(declared: dict[str, Declared]) -> tuple[int | None, list[str]]:
+    """The batch size if it is fixed, and the inputs that have it."""
+    firsts = {name: shape[0] for name, shape in declared.items() if shape}
+    if set(firsts.values()) != {1}:  # Beside a batch, an input of one row is for all rows.
+        firsts = {name: size for name, size in firsts.items() if size != 1}
+    fixed = sorted({size for size in firsts.values() if isinstance(size, int)})
+    if len(fixed) > 1:
+        raise Unproven(f"the inputs' first axes differ in size: {fixed[0]} and {fixed[1]}")
+    return next(iter(fixed), None), list(firsts)
+
+
+def _sequence(
+    inputs: list[onnx.ValueInfoProto], declared: dict[str, Declared]
+) -> tuple[int | None, list[str], list[str]]:
+    """The length if it is fixed, the inputs that have it, and the masks among them."""
+    matrices = [value for value in inputs if len(declared[value.name]) == 2]
+    masks = [value.name for value in matrices if "mask" in value.name.lower()]
+    integers = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+    tokens = [value.name for value in matrices if value.type.tensor_type.elem_type in integers]
+    lengths = {name: shape[1] for name, shape in declared.items() if len(shape) > 1}
+    open_ended = [name for name, size in lengths.items() if not isinstance(size, int)]
+    first = next(iter(masks or tokens or open_ended), None)
+    if first is None or lengths[first] == 1:
+        return None, [], []
+    length = lengths[first]
+    padded = [name for name, size in lengths.items() if size == length]
+    if not isinstance(length, int):
+        # Exporters often name the same length differently on each input, or not at all.
+        padded += [name for name in tokens if name in open_ended and name not in padded]
+    masks = [name for name in masks if name in padded]
+    # Of several masks, some are likely to mark something other than padding.
+    masks = masks if len(masks) < 2 else [name for name in masks if "attention_mask" in name][:1]
+    return length if isinstance(length, int) else None, padded, masks
+
+
+def _own_symbols(
+    declared: dict[str, Declared],
+    batch: int | None,
+    batched: list[str],
+    length: int | None,
+    padded: list[str],
+) -> dict[str, Declared]:
+    """The inputs' shapes, under names that cannot be mistaken for expressions."""
+    places: dict[tuple[str, int], int | str] = {(name, 1): length or _LENGTH for name in padded}
+    places |= {(name, 0): batch or _BATCH for name in batched}
+    names = {declared[name][axis]: size for (name, axis), size in places.items()}
+    fresh = (f"d{number}" for number in itertools.count())
+
+    def rename(name: str, axis: int, size: int | str | None) -> int | str:
+        if (name, axis) in places:
+            return places[name, axis]
+        if isinstance(size, str):
+            return names.setdefault(size, next(fresh))
+        return size or next(fresh)
+
+    return {
+        name: [rename(name, axis, size) for axis, size in enumerate(shape)]
+        for name, shape in declared.items()
+    }
+
+
+def _outline(
+    model: onnx.ModelProto, inputs: list[onnx.ValueInfoProto], shapes: dict[str, Declared]
+) -> onnx.ModelProto:
+    """The model without its weights, functions and declared shapes."""
+    outline = onnx.ModelProto(
+        ir_version=max(model.ir_version, 4),
+        opset_import=model.opset_import,
+        functions=model.functions,
+    )
+    graph, describe = outline.graph, helper.make_tensor_value_info
+    graph.node.extend(model.graph.node)
+    graph.input.extend(
+        describe(v.name, v.type.tensor_type.elem_type, shapes[v.name]) for v in inputs
+    )
+    graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in model.graph.output)
+    for tensor in model.graph.initializer:
+        if tensor.external_data or math.prod(tensor.dims) > _MOST_COPIED:
+            graph.input.append(describe(tensor.name, tensor.data_type, tensor.dims))
+        else:
+            graph.initializer.append(tensor)
+    for sparse in model.graph.sparse_initializer:
+        graph.input.append(describe(sparse.values.name, sparse.values.data_type, sparse.dims))
+    opsets.normalise(outline)
+    if outline.functions:
+        try:
+            outline = onnx.inliner.inline_local_functions(outline)
+        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+            raise Unproven(f"the model's functions cannot be expanded: {error}") from error
+    _forget_shapes(outline.graph.node)
+    nodes = list(_flatten(outline.graph.node, outline.graph, itertools.count()))
+    del outline.graph.node[:], outline.graph.value_info[:]
+    outline.graph.node.extend(nodes)
+    return outline
+
+
+def _forget_shapes(nodes: Iterable[onnx.NodeProto]) -> None:
+    for graph in (graph for node in nodes for graph in proto.subgraphs(node)):
+        del graph.value_info[:]
+        for value in (*graph.input, *graph.output):
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        _forget_shapes(graph.node)
+
+
+def _flatten(
+    nodes: Iterable[onnx.NodeProto], main: onnx.GraphProto, numbers: Iterator[int]
+) -> Iterator[onnx.NodeProto]:
+    """Move the nodes of both branches of each If ahead of it, which leaves it only the choice."""
+    for node in nodes:
+        for branch in proto.subgraphs(node) if (node.domain, node.op_type) == ("", "If") else ():
+            own = [tensor.name for tensor in branch.initializer]
+            own += [name for inner in branch.node for name in inner.output if name]
+            suffix = f" (branch {next(numbers)})"
+            _rename(branch, {name: name + suffix for name in own})
+            main.initializer.extend(branch.initializer)
+            yield from list(_flatten(branch.node, main, numbers))
+            del branch.node[:], branch.initializer[:]
+            for place, value in enumerate(branch.output):
+                chosen = f"output {place}{suffix}"
+                branch.node.append(helper.make_node("Identity", [value.name], [chosen]))
+                value.name = chosen
+        yield node
+
+
+def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
+    for value in (*graph.input, *graph.initializer, *graph.output):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+        for inner in proto.subgraphs(node):
+            _rename(inner, names)
+
+
+def _sizes(name: str, sizes: Iterable[int | str | None] | None) -> Shape | None:
+    if sizes is None:
+        return None
+    parsed = (None if size is None else parse(size) for size in sizes)
+    return tuple(size or unknown(name, place) for place, size in enumerate(parsed))

@@ -1,0 +1,232 @@
+"""Rules for the operators that move elements without changing them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from shoal.model.rows.flow import Axes, Flow, NoRule, Operand, Shape
+from shoal.model.rows.ramps import Ramp, ramp_in
+from shoal.model.rows.rules import Site, rule
+from shoal.model.rows.sizes import ONE, Size
+
+# Exporters write "to the end" as the largest 32-bit or 64-bit integer.
+_TO_THE_END = 2**31 - 1
+
+
+@rule("Identity")
+def _identity(site: Site) -> Flow:
+    return site.flow([site.broadcast(0)], copies=1)
+
+
+@rule("Reshape Flatten Unsqueeze Squeeze")
+def _reshape(site: Site) -> Flow:
+    node = site.node
+    before, after = node.shape(0), node.shape(site.output)
+    if node.op == "Squeeze" and not node.numbers(1, "axes") and any(n.atoms for n in before):
+        raise NoRule("names no axes, so it drops any axis that happens to have size 1")
+    own, new = ([axis for axis, n in enumerate(shape) if n != ONE] for shape in (before, after))
+    if [before[axis] for axis in own] == [after[axis] for axis in new]:
+        operand = site.operand(0, dict(zip(own, new, strict=True)))
+    else:
+        operand = Operand(node.inputs[0], before, [(tuple(own), tuple(new))])
+    return site.flow([operand], sizes=node.inputs[1:] if node.op == "Reshape" else (), copies=1)
+
+
+@rule("Transpose")
+def _transpose(site: Site) -> Flow:
+    order = site.node.get("perm") or range(site.rank)[::-1]
+    return site.flow([site.operand(0, {own: new for new, own in enumerate(order)})], copies=1)
+
+
+@rule("Expand")
+def _expand(site: Site) -> Flow:
+    everywhere = tuple(range(site.rank))
+    return site.flow([site.broadcast(0)], sizes=site.node.inputs[1:], repeats=everywhere, copies=1)
+
+
+@rule("ConstantOfShape")
+def _fill(site: Site) -> Flow:
+    return site.flow([], sizes=site.node.inputs, repeats=tuple(range(site.rank)))
+
+
+@rule("Range")
+def _range(site: Site) -> Flow:
+    start, limit, step = site.node.inputs
+    return site.flow([Operand(start), Operand(step)], sizes=[limit], repeats=(0,), ordered=(0,))
+
+
+@rule("Tile")
+def _tile(site: Site) -> Flow:
+    pairs = zip(site.node.shape(0), site.node.sizes(1) or (), strict=True)
+    tiled = [axis for axis, (size, times) in enumerate(pairs) if ONE not in (size, times)]
+    operand = replace(site.all_but(0, tiled), broadcasts=True)
+    return site.flow([operand], sizes=site.node.inputs[1:], copies=1)
+
+
+@rule("Concat")
+def _concat(site: Site) -> Flow:
+    names = site.node.inputs
+    joined = [site.axis(site.node.get("axis", 1))] if len(names) > 1 else []
+    return site.flow([site.all_but(name, joined) for name in names], copies=len(names))
+
+
+@rule("Split")
+def _split(site: Site) -> Flow:
+    return site.flow([site.all_but(0, [site.axis(site.node.get("axis", 0))])], copies=1)
+
+
+def slices(site: Site) -> dict[int, tuple[Size, Size, int]]:
+    """The start, end and step on each axis that a Slice names."""
+    node = site.node
+    starts, ends = node.sizes(1, "starts") or (), node.sizes(2, "ends") or ()
+    axes = map(site.axis, node.numbers(3, "axes") or range(len(starts)))
+    steps = node.numbers(4) or [1] * len(starts)
+    return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
+
+
+@rule("Slice")
+def _slice(site: Site) -> Flow:
+    node, shape = site.node, site.node.shape(0)
+    try:
+        ranges = slices(site)
+    except NoRule:
+        axes = node.numbers(3)
+        if axes is None:
+            raise
+        return site.flow([site.all_but(0, [*map(site.axis, axes)])], copies=1)
+    cut, prefixes = [], []
+    for axis, (start, end, step) in ranges.items():
+        size = shape[axis]
+        limit = _TO_THE_END if size.atoms else size.number
+        if start != Size(0) or step != 1:
+            cut.append(axis)
+        elif end != size and (end.atoms or end.number < limit):
+            (cut if size.atoms else prefixes).append(axis)
+    # Where the end alone varies, it is seen in the output's shape.
+    from_front = all(not start.atoms and start.number >= 0 for start, _, _ in ranges.values())
+    sizes = node.inputs[2:3] if from_front else ()
+    return site.flow([site.all_but(0, cut)], sizes=sizes, ordered=tuple(prefixes), copies=1)
+
+
+@rule("Pad")
+def _pad(site: Site) -> Flow:
+    pads = site.node.sizes(1, "pads") or ()
+    axes = [*map(site.axis, site.node.numbers(3) or range(site.rank))]
+    if len(pads) != 2 * len(axes):
+        raise NoRule
+    padded = [axes[place % len(axes)] for place, pad in enumerate(pads) if pad.number]
+    return site.flow([site.all_but(0, padded)])
+
+
+@rule("Gather")
+def _gather(site: Site) -> Flow:
+    node = site.node
+    axis, shape = site.axis(node.get("axis", 0)), node.shape(0)
+    added = len(node.shape(1))
+    data = site.operand(
+        0, {a: a + (added - 1) * (a > axis) for a in range(len(shape)) if a != axis}
+    )
+    if order := _counted(site.ramps.of(node.inputs[1]), node.shape(1), shape[axis]):
+        data = replace(data, lanes=[*data.lanes, ((axis,), tuple(axis + a for a in order))])
+        repeats = tuple(range(axis, axis + added))
+        return site.flow([data], sizes=node.inputs[1:], repeats=repeats, copies=1)
+    return site.flow([data, site.operand(1, {a: axis + a for a in range(added)})], copies=1)
+
+
+@rule("GatherND")
+def _gather_nd(site: Site) -> Flow:
+    node, shared = site.node, site.node.get("batch_dims", 0)
+    shape, (*places, depth) = node.shape(0), node.shape(1)
+    if depth.atoms:
+        raise NoRule
+    kept = range(shared + depth.number, len(shape))
+    lanes = {a: a for a in range(shared)} | {a: a - kept.start + len(places) for a in kept}
+    data, indices = site.operand(0, lanes), []
+    for axis, (name, ramp) in enumerate(_coordinates(site, depth.number), shared):
+        if order := _counted(ramp, tuple(places), shape[axis]):
+            data = replace(data, lanes=[*data.lanes, ((axis,), order)])
+        else:
+            indices.append(replace(site.all_but(name, [len(places)]), letters={-1: str(axis)}))
+    repeats = tuple(range(len(places)))
+    return site.flow([data, *indices], sizes=node.inputs[1:], repeats=repeats, copies=1)
+
+
+def _coordinates(site: Site, depth: int) -> list[tuple[str, Ramp | None]]:
+    """Where each of a GatherND's coordinates comes from."""
+    name = site.node.inputs[1]
+    if (array := site.node.graph.array(name)) is not None:
+        return [(name, ramp_in(array[..., place])) for place in range(depth)]
+    if (maker := site.flows.get(name)) and maker.node.op == "Concat" and not maker.obstacle:
+        parts = maker.operands
+        if len(parts) == depth and all(part.shape[-1] == ONE for part in parts):
+            return [(part.name, site.ramps.of(part.name)) for part in parts]
+    return [(name, site.ramps.of(name) if depth == 1 else None)] * depth
+
+
+def _counted(indices: Ramp | None, shape: Shape, size: Size) -> Axes | None:
+    """The axes, slowest first, along which the indices count from 0 to `size` exactly once."""
+    if indices is None or indices.start:
+        return None
+    left, order = dict(indices.steps), []
+    while left:
+        axis = next((a for a, step in left.items() if step.times(shape[a]) == size), None)
+        if axis is None:
+            return None
+        size = left.pop(axis)
+        order.append(axis)
+    return tuple(order) if size == ONE else None
+
+
+@rule("GatherElements")
+def _gather_elements(site: Site) -> Flow:
+    axis = site.axis(site.node.get("axis", 0))
+    return site.flow([site.all_but(0, [axis]), site.all_but(1, [])], copies=1)
+
+
+@rule("ScatterElements Scatter")
+def _scatter_elements(site: Site) -> Flow:
+    axis = site.axis(site.node.get("axis", 0))
+    return site.flow(site.all_but(place, [axis]) for place in range(3))
+
+
+@rule("OneHot")
+def _one_hot(site: Site) -> Flow:
+    new = site.node.get("axis", -1) % site.rank
+    return site.flow([site.operand(0, {a: a + (a >= new) for a in range(site.rank - 1)})])
+
+
+@rule("Trilu")
+def _triangle(site: Site) -> Flow:
+    return site.flow([site.all_but(0, [])], ordered=(site.rank - 2, site.rank - 1))
+
+
+@rule("Resize Upsample")
+def _resize(site: Site) -> Flow:
+    node, graph = site.node, site.node.graph
+    before, after = node.shape(0), node.shape(site.output)
+    mode = node.get("coordinate_transformation_mode", b"half_pixel")
+    if mode.startswith(b"tf_") or node.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+        raise NoRule
+    resized = {axis for axis, size in enumerate(before) if size != after[axis]}
+    if not node.has(3):
+        # A scale of 1.1 may leave a size as it is, and still blend neighbours.
+        scales = graph.array(node.inputs[-1]) if node.has(1) or node.has(2) else node.get("scales")
+        if scales is None:
+            raise NoRule
+        axes = map(site.axis, node.get("axes") or range(len(before)))
+        resized = {axis for axis, scale in zip(axes, scales, strict=True) if scale != 1}
+    return site.flow([site.all_but(0, resized)], sizes=node.inputs[3:])
+
+
+@rule("If")
+def _choose(site: Site) -> Flow:
+    """The branches' nodes were moved out, so each only names its results."""
+    node = site.node
+    names = [node.get(f"{side}_branch").node[site.place].input[0] for side in ("then", "else")]
+    known = node.graph.contents(node.inputs[0])
+    if known and not known[0].atoms:
+        names = [names[not known[0].number]]
+    if len({node.shape(name) for name in names}) > 1:
+        raise NoRule("has branches that give different shapes")
+    node.graph.assume_shape(site.output, node.shape(names[0]))
+    return site.flow([site.all_but(name, []) for name in names], copies=len(names))

@@ -1,0 +1,377 @@
+"""Rules for the operators that compute. See `Site.spelled` for the notation."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from shoal.model.rows.flow import Flow, NoRule, Operand
+from shoal.model.rows.rules import Site, rule, spell
+from shoal.model.rows.sizes import ONE
+
+ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
+
+
+@rule(
+    "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr "
+    "BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater "
+    "GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min "
+    "Mish Mod Mul Neg Not Or Pow PRelu Reciprocal RegexFullMatch Relu Round Selu Shrink Sigmoid "
+    "Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum Swish Tan Tanh ThresholdedRelu "
+    "Where Xor"
+)
+@rule("Binarizer CategoryMapper LabelEncoder", ML)
+@rule(
+    "BiasAdd BiasGelu FastGelu Gelu MurmurHash3 QLinearAdd QLinearLeakyRelu QLinearMul "
+    "QLinearSigmoid QLinearWhere QuickGelu",
+    MICROSOFT,
+)
+def _elementwise(site: Site) -> Flow:
+    if site.node.get("broadcast"):  # Before opset 7, shapes could line up anywhere.
+        raise NoRule
+    return site.flow(site.broadcast(name) for name in site.node.inputs if name)
+
+
+@rule("CastLike")
+def _cast_like(site: Site) -> Flow:
+    return replace(site.flow([]), operands=[site.broadcast(0)])
+
+
+@rule("Dropout")
+def _dropout(site: Site) -> Flow:
+    node = site.node
+    if node.has(2) and ((flag := node.graph.array(node.inputs[2])) is None or flag.any()):
+        raise NoRule("may be in training mode, where it is random")
+    return site.flow([site.broadcast(0)], copies=int(site.place == 0))
+
+
+@rule("QuantizeLinear DequantizeLinear")
+@rule("QuantizeLinear DequantizeLinear", MICROSOFT)
+def _quantize(site: Site) -> Flow:
+    node = site.node
+    if all(size == ONE for size in node.shape(1)):
+        return site.flow([site.broadcast(0)])
+    axis, names = site.axis(node.get("axis", 1)), [name for name in node.inputs if name]
+    if node.get("block_size"):
+        return site.flow(site.all_but(name, [axis]) for name in names)
+    return site.flow([site.broadcast(0), *(site.operand(name, {0: axis}) for name in names[1:])])
+
+
+@rule("DynamicQuantizeLinear")
+@rule("DynamicQuantizeMatMul DynamicQuantizeLSTM", MICROSOFT)
+def _quantize_dynamically(site: Site) -> Flow:
+    raise NoRule("takes one scale from the whole of its input")
+
+
+@rule(
+    "ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin "
+    "ReduceProd ReduceSum ReduceSumSquare"
+)
+def _reduce(site: Site) -> Flow:
+    node, everything = site.node, range(len(site.node.shape(0)))
+    named = [node.get("axis", 0)] if node.op.startswith("Arg") else node.numbers(1, "axes")
+    axes = set(map(site.axis, named or ([] if node.get("noop_with_empty_axes") else everything)))
+    kept = [axis for axis in everything if axis not in axes]
+    lanes = {axis: axis if node.get("keepdims", 1) else new for new, axis in enumerate(kept)}
+    return site.flow([replace(site.operand(0, lanes), letters={a: str(a) for a in axes})])
+
+
+def _softmax_axes(site: Site) -> range:
+    # Before opset 13, the input was seen as a matrix.
+    modern = site.node.get("opset", site.node.version) >= 13
+    axis = site.axis(site.node.get("axis", -1 if modern else 1))
+    return range(axis, axis + 1 if modern else site.rank)
+
+
+@rule("Softmax LogSoftmax Hardmax")
+@rule("QLinearSoftmax", MICROSOFT)
+def _softmax(site: Site) -> Flow:
+    return site.flow([site.all_but(0, _softmax_axes(site))])
+
+
+@rule("LpNormalization TopK")
+def _along_one_axis(site: Site) -> Flow:
+    return site.flow([site.all_but(0, [site.axis(site.node.get("axis", -1))])])
+
+
+@rule("MeanVarianceNormalization")
+def _standardize(site: Site) -> Flow:
+    return site.flow([site.all_but(0, [*map(site.axis, site.node.get("axes", (0, 2, 3)))])])
+
+
+@rule("CumSum CumProd")
+def _accumulate(site: Site) -> Flow:
+    (axis,) = map(site.axis, site.node.numbers(1) or ())
+    if site.node.get("reverse"):
+        return site.flow([site.all_but(0, [axis])])
+    return site.flow([site.all_but(0, [])], ordered=(axis,))
+
+
+@rule("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
+def _layer_norm(site: Site) -> Flow:
+    first = site.axis(site.node.get("axis", -1))
+    word = "*" + "." * (site.rank - first)
+    # A gain may have more axes than those that are normalised.
+    ranks = (len(site.node.shape(name)) if name else 0 for name in site.node.inputs)
+    words = " ".join(word if rank >= len(word) - 1 else "-" for rank in ranks)
+    return site.spelled(words, f"{word} {word} {word}")
+
+
+@rule("BatchNormalization")
+def _batch_norm(site: Site) -> Flow:
+    node = site.node
+    if node.get("training_mode") or any(node.outputs[1:]):
+        raise NoRule("is in training mode, where it takes its statistics from the batch")
+    if site.rank < 2 or not node.get("spatial", 1):
+        return site.spelled("b~ - - - -", "b~")
+    return site.flow([site.broadcast(0), *(site.operand(place, {0: 1}) for place in range(1, 5))])
+
+
+@rule("MaxPool")
+def _max_pool(site: Site) -> Flow:
+    if site.place:
+        raise NoRule("gives indices that count from the start of the batch")
+    return site.spelled("bc~", "bc~")
+
+
+spell(
+    "AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool", inputs="bc~", outputs="bc~"
+)
+spell(
+    "Col2Im Conv ConvInteger ConvTranspose DepthToSpace GroupNormalization InstanceNormalization "
+    "LRN QLinearConv SpaceToDepth STFT",
+    inputs="b~ - - - - - - - -",
+    outputs="b~",
+)
+spell("FusedConv", "b~ - - b~", "b~", MICROSOFT)
+spell(
+    "GroupNorm NhwcConv NhwcMaxPool QLinearAveragePool QLinearConv QLinearGlobalAveragePool",
+    inputs="b~ - - - - - - - -",
+    outputs="b~",
+    domain=MICROSOFT,
+)
+spell("GridSample", "b~ b~", "b~")
+spell("DeformConv", "b~ - b~ - b~", "b~")
+spell("Det", "*..", "*")
+
+
+@rule("DFT")
+def _fourier(site: Site) -> Flow:
+    node = site.node
+    (axis,) = node.numbers(2, "axis") or [-2 if node.version >= 20 else 1]
+    return site.flow([site.all_but(0, [site.axis(axis), site.rank - 1])])
+
+
+def _product_words(site: Site, second: int) -> tuple[str, str, str]:
+    node = site.node
+    left = "k" if len(node.shape(0)) == 1 else "*km" if node.get("transA") else "*mk"
+    right = "k" if len(node.shape(second)) == 1 else "*nk" if node.get("transB") else "*kn"
+    return left, right, "*" + "m" * ("m" in left) + "n" * ("n" in right)
+
+
+def _require_scalars(site: Site, *places: int) -> None:
+    """Scales for each row of a product would have to move with those rows."""
+    shapes = (site.node.shape(place) for place in places if site.node.has(place))
+    if any(size != ONE for shape in shapes for size in shape):
+        raise NoRule
+
+
+def _per_column(site: Site, place: int) -> str:
+    rank = len(site.node.shape(place)) if site.node.has(place) else 0
+    return ("-", "+n", "*.n")[min(rank, 2)]
+
+
+@rule("MatMul Gemm")
+@rule("FusedGemm FusedMatMul", MICROSOFT)
+def _product(site: Site) -> Flow:
+    if site.node.get("transBatchA") or site.node.get("transBatchB"):
+        raise NoRule
+    left, right, result = _product_words(site, 1)
+    flow = site.spelled(f"{left} {right} -", result)
+    added = [site.broadcast(2)] if site.node.has(2) else []
+    return replace(flow, operands=[*flow.operands[:2], *added])
+
+
+@rule("MatMulInteger")
+def _integer_product(site: Site) -> Flow:
+    _require_scalars(site, 2)
+    left, right, result = _product_words(site, 1)
+    return site.spelled(f"{left} {right} - {_per_column(site, 3)}", result)
+
+
+@rule("MatMulIntegerToFloat", MICROSOFT)
+def _scaled_integer_product(site: Site) -> Flow:
+    _require_scalars(site, 2, 4)
+    left, right, result = _product_words(site, 1)
+    scale, zero, bias = (_per_column(site, place) for place in (3, 5, 6))
+    return site.spelled(f"{left} {right} - {scale} - {zero} {bias}", result)
+
+
+@rule("QLinearMatMul")
+@rule("QGemm", MICROSOFT)
+def _quantized_product(site: Site) -> Flow:
+    has_bias = site.node.op != "QLinearMatMul"
+    _require_scalars(site, 1, 2, 6 + has_bias, 7 + has_bias)
+    left, right, result = _product_words(site, 3)
+    scale, zero = _per_column(site, 4), _per_column(site, 5)
+    flow = site.spelled(f"{left} - - {right} {scale} {zero} - - -", result)
+    added = [site.broadcast(6)] if has_bias and site.node.has(6) else []
+    return replace(flow, operands=[*flow.operands, *added])
+
+
+spell("MatMulNBits MatMulBnb4", "*. - - - - -", "*.", MICROSOFT)
+
+
+@rule("GatherBlockQuantized", MICROSOFT)
+def _quantized_embedding(site: Site) -> Flow:
+    if site.node.get("gather_axis", 0):
+        raise NoRule
+    return site.flow([site.all_but(1, [])])
+
+
+@rule("QLinearConcat", MICROSOFT)
+def _quantized_concat(site: Site) -> Flow:
+    axis = site.axis(site.node.get("axis"), 2)
+    return site.flow(site.all_but(name, [axis]) for name in site.node.inputs[2::3])
+
+
+@rule("Einsum")
+def _einsum(site: Site) -> Flow:
+    equation = site.node.get("equation").decode().replace(" ", "").replace("...", "*")
+    inputs, arrow, result = equation.partition("->")
+    if not arrow:
+        once = sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1)
+        result = "*" * ("*" in inputs) + "".join(once)
+    return site.spelled(" ".join("+" + word for word in inputs.split(",")), result or "~")
+
+
+@rule("RNN GRU LSTM")
+def _recurrent(site: Site) -> Flow:
+    # Going forward, a step sees only earlier ones.
+    step = "t" if site.node.get("direction", b"forward") == b"forward" else "."
+    if site.node.get("layout"):
+        return site.spelled("bt. - - - b b.. b.. -", f"b{step}.. b.. b..", ordered="t")
+    return site.spelled("tb. - - - b .b. .b. -", f"{step}.b. .b. .b.", ordered="t")
+
+
+def _attention_mask(site: Site, place: int) -> str:
+    rank = len(site.node.shape(place)) if site.node.has(place) else 0
+    return "+" + "b.qk"[4 - rank :]
+
+
+@rule("Attention")
+def _attention(site: Site) -> Flow:
+    node = site.node
+    query, key = ("b.q.", "b.k.") if len(node.shape(0)) == 4 else ("bq.", "bk.")
+    words = f"{query} {key} {key} {_attention_mask(site, 3)} b~ b~ b"
+    # A causal mask, like a window, depends on where the query is.
+    return site.spelled(words, f"{query} b~ b~ b~", ordered="q")
+
+
+@rule("MultiHeadAttention", MICROSOFT)
+def _multi_head_attention(site: Site) -> Flow:
+    node = site.node
+    key = "bk." if node.has(1) and len(node.shape(1)) == 3 else "b~"
+    query = "bq." if key == "bk." else "b~"
+    words = f"{query} {key} {key} - {_key_mask(site, 4)} {_attention_mask(site, 5)} b~ b~"
+    return site.spelled(words, "bq. b~ b~", ordered="q")
+
+
+@rule("Attention", MICROSOFT)
+def _fused_attention(site: Site) -> Flow:
+    words = f"bq. - - {_key_mask(site, 3)} .b~ {_attention_mask(site, 5)}"
+    flow = site.spelled(words, "bq. .b~", ordered="q")
+    keys = site.lettered(0, "bk.", [*".b"] if site.place else ["b"])
+    return replace(flow, operands=[*flow.operands, keys])
+
+
+def _key_mask(site: Site, place: int) -> str:
+    rank = len(site.node.shape(place)) if site.node.has(place) else 0
+    return {2: "bk", 3: "bqk"}.get(rank, "b~")
+
+
+@rule("RotaryEmbedding")
+def _rotary(site: Site) -> Flow:
+    word = "b.t." if site.rank == 4 else "bt."
+    return site.spelled(f"{word} - - +bt" if site.node.has(3) else f"{word} +bt. +bt.", word)
+
+
+@rule("RotaryEmbedding", MICROSOFT)
+def _fused_rotary(site: Site) -> Flow:
+    word = "b.t." if site.rank == 4 else "bt."
+    positions = "bt" if len(site.node.shape(1)) == 2 else "-"
+    return site.spelled(f"{word} {positions} - -", word, ordered="t")
+
+
+@rule("EmbedLayerNormalization", MICROSOFT)
+def _embed(site: Site) -> Flow:
+    flow = site.spelled("bt bt - - - - - bt +bt", "bt. b bt.", ordered="t")
+    if site.place != 1:
+        return flow
+    # The second output counts each row's tokens, from the mask alone.
+    operands = [site.lettered(7, "bt", ["b"])] if site.node.has(7) else []
+    return replace(flow, operands=operands, sizes=site.node.inputs[:1], repeats=(0,))
+
+
+spell(
+    "SkipLayerNormalization SkipSimplifiedLayerNormalization",
+    inputs="*. *. - - -",
+    outputs="*. *. *. *.",
+    domain=MICROSOFT,
+)
+spell("BiasSplitGelu", "*. -", "*.", MICROSOFT)
+spell("CDist", "m. n.", "mn", MICROSOFT)
+
+
+@rule(
+    "LinearClassifier LinearRegressor Normalizer SVMClassifier SVMRegressor TreeEnsemble "
+    "TreeEnsembleClassifier TreeEnsembleRegressor FeatureVectorizer",
+    ML,
+)
+@rule("TfIdfVectorizer")
+def _features(site: Site) -> Flow:
+    if any(len(site.node.shape(name)) < 2 for name in site.node.inputs):
+        raise NoRule("takes a vector as the features of one row")
+    return site.spelled("b~ " * len(site.node.inputs), "b~ b~")
+
+
+@rule("Imputer Scaler", ML)
+def _per_feature(site: Site) -> Flow:
+    lists = (site.node.get(a.name) for a in site.node.proto.attribute)
+    if all(len(values) <= 1 for values in lists if isinstance(values, list)):
+        return site.flow([site.broadcast(0)])
+    return _features(site)
+
+
+spell("OneHotEncoder", "*", "*.", ML)
+
+
+@rule("ArrayFeatureExtractor", ML)
+def _extract(site: Site) -> Flow:
+    node = site.node
+    if len(node.shape(0)) > 1:
+        return site.spelled("*. -", "*.")
+    # From a vector it makes one row, of an element for each index: so classes become labels.
+    indices = Operand(node.inputs[1], node.shape(1), [(tuple(range(len(node.shape(1)))), (1,))])
+    return site.flow([Operand(node.inputs[0]), indices], copies=1)
+
+
+@rule("ZipMap", ML)
+def _zip_map(site: Site) -> Flow:
+    # The sequence has a map for each row.
+    site.node.graph.assume_shape(site.output, site.node.shape(0)[:1])
+    return site.spelled("b.", "b")
+
+
+@rule("StringNormalizer")
+def _normalize_strings(site: Site) -> Flow:
+    if site.node.get("stopwords"):
+        raise NoRule("removes stop words, which moves the elements after them")
+    site.node.graph.assume_shape(site.output, site.node.shape(0))
+    return site.flow([site.broadcast(0)])
+
+
+@rule("StringSplit")
+def _split_strings(site: Site) -> Flow:
+    if site.place == 0:
+        raise NoRule("pads each row to the longest in the batch")
+    return site.flow([site.broadcast(0)])

@@ -1,0 +1,120 @@
+"""The table of rules, and the notation that most of them are written in."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.model.rows.flow import Flow, NoRule, Operand
+from shoal.model.rows.graph import Node
+from shoal.model.rows.ramps import Ramps
+
+
+@dataclass(frozen=True)
+class Site:
+    """One output of a node, with the flows and ramps of all that came before."""
+
+    node: Node
+    place: int
+    flows: Mapping[str, Flow]
+    ramps: Ramps
+
+    @property
+    def output(self) -> str:
+        return self.node.outputs[self.place]
+
+    @property
+    def rank(self) -> int:
+        return len(self.node.shape(self.output))
+
+    def flow(self, operands: Iterable[Operand], **details: Any) -> Flow:
+        """Inputs that are neither among the operands nor among the sizes are wholly consumed."""
+        operands = list(operands)
+        left = Counter(filter(None, self.node.inputs))
+        left.subtract([*details.get("sizes", ()), *(operand.name for operand in operands)])
+        operands += map(Operand, +left)
+        return Flow(self.node, self.output, self.node.shape(self.output), operands, **details)
+
+    def operand(
+        self, which: int | str, lanes: Mapping[int, int], *, broadcasts: bool = False
+    ) -> Operand:
+        name = self.node.inputs[which] if isinstance(which, int) else which
+        shape = self.node.shape(name)
+        if not all(0 <= own < len(shape) and 0 <= new < self.rank for own, new in lanes.items()):
+            raise NoRule("has values of ranks that do not fit it")
+        return Operand(name, shape, [((own,), (new,)) for own, new in lanes.items()], broadcasts)
+
+    def broadcast(self, which: int | str) -> Operand:
+        rank = len(self.node.shape(which))
+        lanes = {axis: axis + self.rank - rank for axis in range(rank)}
+        return self.operand(which, lanes, broadcasts=True)
+
+    def all_but(self, which: int | str, consumed: Collection[int]) -> Operand:
+        """An operand whose axes stay where they are."""
+        rank = len(self.node.shape(which))
+        return self.operand(which, {axis: axis for axis in range(rank) if axis not in consumed})
+
+    def axis(self, axis: int, place: int = 0) -> int:
+        """An axis of an input, counted from the front."""
+        rank = len(self.node.shape(place))
+        if not -rank <= axis < rank:
+            raise NoRule(f"names axis {axis} of a value of rank {rank}")
+        return axis % rank
+
+    def spelled(self, inputs: str, outputs: str, ordered: str = "", **details: Any) -> Flow:
+        """A flow from one word for each input and output, with one letter for each axis.
+
+        A letter that the output has is a lane. "." is any other axis, "~" is any number of those,
+        and "*" is any number of lanes that broadcast. A word that starts with "+" may broadcast
+        along its letters, and "-" stands for an input that has nothing to do with any lane.
+        """
+        words, results = inputs.split(), outputs.split()
+        if any(self.node.inputs[len(words) :]) or self.place >= len(results):
+            raise NoRule
+        target = _letters(results[self.place], self.rank)
+        operands = [
+            self.lettered(place, word, target) if word != "-" else Operand(self.node.inputs[place])
+            for place, word in enumerate(words)
+            if self.node.has(place)
+        ]
+        axes = tuple(target.index(letter) for letter in ordered if letter in target)
+        return self.flow(operands, ordered=axes, **details)
+
+    def lettered(self, place: int, word: str, target: list[str]) -> Operand:
+        shape = self.node.shape(place)
+        letters = dict(enumerate(_letters(word.removeprefix("+"), len(shape))))
+        named = {axis: letter for axis, letter in letters.items() if letter != "."}
+        lanes = [((axis,), (target.index(x),)) for axis, x in named.items() if x in target]
+        summed = {axis: letter for axis, letter in named.items() if letter not in target}
+        return Operand(self.node.inputs[place], shape, lanes, "+" in word or "*" in word, summed)
+
+
+Rule = Callable[[Site], Flow]
+RULES: dict[str, Rule] = {}
+
+
+def rule(operators: str, domain: str = "") -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update({f"{domain}.{op}" if domain else op: function for op in operators.split()})
+        return function
+
+    return register
+
+
+def spell(operators: str, inputs: str, outputs: str, domain: str = "") -> None:
+    rule(operators, domain)(lambda site: site.spelled(inputs, outputs))
+
+
+def _letters(word: str, rank: int) -> list[str]:
+    """Those of "*" are numbered from the right, so that they line up as broadcasting does."""
+    spare = rank - len(word) + 1
+    for mark in "*~":
+        before, found, after = word.partition(mark)
+        if found and spare >= 0:
+            middle = ["." if mark == "~" else str(spare - n) for n in range(spare)]
+            return [*before, *middle, *after]
+    if len(word) != rank or "*" in word or "~" in word:
+        raise NoRule("has values of ranks that do not fit it")
+    return list(word)
