@@ -1,13 +1,20 @@
 """What can be wrong with a model, in the user's terms."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import onnx
+
+EXPORT_AGAIN = "export the model again"
 
 
 @dataclass(frozen=True)
 class Fault:
-    """`node` and `operator` are empty where the fault is the whole model's.
+    """`node` and `operator` are empty where no one node is at fault.
 
-    A warning leaves the model valid, but the user should know of it.
+    A warning does not stop the model from running, but the user should know of it.
     """
 
     node: str
@@ -16,5 +23,35 @@ class Fault:
     remedy: str
     is_warning: bool = False
 
-    def __str__(self) -> str:
-        return f"node {self.node!r} ({self.operator}): {self.cause}" if self.node else self.cause
+
+@dataclass(frozen=True)
+class Place:
+    """Where faults are found. `within` names the subgraph or function, if there is one."""
+
+    node: str = ""
+    operator: str = ""
+    within: str = ""
+
+    @classmethod
+    def of(cls, node: "onnx.NodeProto", within: str = "") -> "Place":
+        """A node without a name goes by that of its first output."""
+        return cls(node.name or next(filter(None, node.output), ""), node.op_type, within)
+
+    def fault(self, cause: str, remedy: str = EXPORT_AGAIN, is_warning: bool = False) -> Fault:
+        cause = f"{cause} (in {self.within})" if self.within else cause
+        return Fault(self.node, self.operator, cause, remedy, is_warning)
+
+    def warning(self, cause: str, remedy: str = EXPORT_AGAIN) -> Fault:
+        return self.fault(cause, remedy, is_warning=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[str], joint: str = "and", most: int = 8) -> str:
+    """As in `a, b and c`."""
+    words = list(items)
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
+    return f"{', '.join(words[:-1])} {joint} {words[-1]}" if len(words) > 1 else "".join(words)

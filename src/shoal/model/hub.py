@@ -74,21 +74,47 @@ def fetch_relative(model: str | os.PathLike[str], relative: str) -> Path:
     For a model on the Hub, `model` may be its address or the path that `locate` gave.
     """
     name = os.fspath(model)
+    outside = f"model {name!r} refers to {relative!r}, which is outside its folder"
     if not _stays_inside(relative):
-        raise ModelError(
-            f"model {name!r} refers to {relative!r}, which is outside its folder",
-            hint="export the model again with its external data beside it",
-        )
-    if remote := _parse(name) or _from_cache_path(name):
+        raise ModelError(outside, hint="export the model again with its external data beside it")
+    own = locate(name) if _parse(name) else Path(name)
+    local = own.parent / relative
+    missing = f"model {name!r} is missing external data"
+    if not os.path.isfile(local) and (remote := _parse(name) or _from_cache_path(name)):
         path = posixpath.normpath(posixpath.join(posixpath.dirname(remote.path), relative))
-        return _require(remote.neighbour(path))
-    local = Path(name).parent / relative
+        try:
+            local = _require(remote.neighbour(path))
+        except ModelError as error:
+            raise ModelError(f"{missing}: {error.message}", error.hint) from error
     if not os.path.isfile(local):
         raise ModelError(
-            f"model {name!r} needs {str(local)!r}, which does not exist",
+            f"{missing}: {str(local)!r} does not exist",
             hint="copy the model's external data files along with it",
         )
+    if not _belongs_with(local.resolve(), own):
+        raise ModelError(
+            f"{outside}, by way of a symbolic link",
+            hint="replace the link by the file itself, or by a hard link to it",
+        )
     return local
+
+
+def _belongs_with(target: Path, model: Path) -> bool:
+    """Whether a file, with its links followed, is one that the model may read."""
+    folder = model.parent.resolve()
+    if target.is_relative_to(folder) or target.parent == model.resolve().parent:
+        return True
+    # In a Hugging Face cache, wherever it is, a snapshot's files are links to the blobs of its
+    # repository, and those may be links to blobs that repositories share.
+    repositories = (above.parent for above in folder.parents if above.name == "snapshots")
+    return any(
+        target.parent == repository / "blobs"
+        or (
+            repository.name.startswith("models--")
+            and target.parent.parent == repository.parent / "blobs"
+        )
+        for repository in repositories
+    )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from typing import Any
 
 from shoal.cache import digest, digest_of_pieces
 from shoal.errors import InputError, ModelError
+from shoal.model.foreign import HEAD_BYTES, refuse_foreign
 from shoal.model.hub import fetch_relative, locate
+from shoal.model.limits import FILE_BYTES
 
 _PIECE = 1 << 20
 
@@ -24,10 +26,13 @@ class ModelSource:
             self.name = f"model {os.fspath(model)!r}"
             self._file = _open(self.path)
             weakref.finalize(self, os.close, self._file)
-            self._version = _version(os.fstat(self._file))
+            status = os.fstat(self._file)
+            self._refuse_past_limit(status.st_size)
+            self._version = _version(status)
             self.digest = digest_of_pieces(_pieces(self._file))
         else:
             self.name, self._content = "the model", _serialised(model)
+            self._refuse_past_limit(len(self._content))
             self.digest = digest(self._content)
 
     def read(self) -> bytes:
@@ -49,13 +54,16 @@ class ModelSource:
             return False
 
     def head(self) -> bytes:
-        return self._content[:512] if self.path is None else os.pread(self._file, 512, 0)
+        if self.path is None:
+            return self._content[:HEAD_BYTES]
+        return os.pread(self._file, HEAD_BYTES, 0)
 
     def neighbour(self, relative: str) -> Path:
         """A file of external data that the model names."""
         if self.path is None:
             raise ModelError(
-                f"the model keeps its weights in {relative!r}, but was given without its folder",
+                f"the model is missing external data: it keeps weights in {relative!r}, "
+                "but was given without its folder",
                 hint="give the model's path instead of its bytes",
             )
         return fetch_relative(self.path, relative)
@@ -66,6 +74,15 @@ class ModelSource:
             return digest_of_pieces(_pieces(file))
         finally:
             os.close(file)
+
+    def _refuse_past_limit(self, size: int) -> None:
+        if size > FILE_BYTES:
+            refuse_foreign(self.name, self.head())
+            raise ModelError(
+                f"{self.name} has {size:,} bytes, past the limit of 2 GiB for an ONNX file",
+                hint="name the model rather than its weights, "
+                "or save it with `save_as_external_data=True`",
+            )
 
 
 def _serialised(model: Any) -> bytes:

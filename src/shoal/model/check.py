@@ -1,0 +1,41 @@
+"""Every fault of a model, in one pass."""
+
+from shoal.errors import ModelError
+from shoal.model import proto
+from shoal.model.analysis import analyse
+from shoal.model.departures import departures
+from shoal.model.faults import Fault, Place
+from shoal.model.source import ModelSource
+
+# Shapes, axes and scales are this small, and some exporters move even those out of the file.
+_SMALL_TENSOR_BYTES = 1024
+
+
+def faults(source: ModelSource) -> list[Fault]:
+    """Faults come before warnings. A file that holds no model has that as its one fault."""
+    try:
+        return faults_in(proto.parse(source), source)
+    except ModelError as error:
+        return [fault_of(error)]
+
+
+def fault_of(error: ModelError) -> Fault:
+    return Place().fault(error.message, error.hint)
+
+
+def faults_in(parsed: proto.Parsed, source: ModelSource) -> list[Fault]:
+    found = list(map(fault_of, parsed.defects))
+    if not found:
+        proto.embed(parsed.external, source, _SMALL_TENSOR_BYTES)
+    found += analyse(parsed.model).faults
+    # Departures are found by ONNX's native inference, which a faulty model can crash.
+    if all(fault.is_warning for fault in found):
+        found += (
+            Place.of(departure.node).warning(
+                departure.cause,
+                "nothing for shoal, which follows the specification here; "
+                "expect ONNX Runtime to give another answer",
+            )
+            for departure in departures(parsed.model)
+        )
+    return sorted(found, key=lambda fault: fault.is_warning)
