@@ -1,25 +1,26 @@
-"""The type, shape and denotations of every value in a model."""
+"""The type, shape and denotations of every value in a model, and the faults that these reveal."""
 
-import json
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import onnx
-import onnx_ir as ir
-import onnx_shape_inference as library
 
 from shoal.model.faults import Fault
-from shoal.model.opsets import normalise
+from shoal.model.inference import sizes, walk
+from shoal.model.inference.facts import Fact
+from shoal.model.nesting import measure
+from shoal.model.structure import Structure
 
 Size = int | str | None
 
 
 @dataclass(frozen=True)
 class Value:
-    """A size that is a str is an input's symbol, or an expression over those."""
+    """A size that is a str is an input's symbol, or an expression over those. None is unknown.
+
+    `type` is spelled as ONNX Runtime spells it, and is empty if unknown. Each axis has a
+    denotation, which may be empty. `contents` are the elements of a small integer tensor.
+    """
 
     type: str
     shape: tuple[Size, ...] | None
@@ -29,35 +30,25 @@ class Value:
 
 @dataclass(frozen=True)
 class Analysis:
+    """`values` are those of the main graph. `faults` cover subgraphs and functions too."""
+
     values: Mapping[str, Value]
     faults: list[Fault]
 
 
 def analyse(model: onnx.ModelProto) -> Analysis:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    normalise(copy)
-    del copy.graph.value_info[:]
-    for output in copy.graph.output:
-        output.ClearField("type")
-    converted = ir.from_proto(copy)
-    with suppress(ValueError):
-        library.infer_symbolic_shapes(converted, warn_on_missing=False)
-    graph = converted.graph
-    found = [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
-    return Analysis({value.name: _value(value) for value in found if value.name}, [])
+    """Changes nothing and reads no external data. Raises only for a model past the limits."""
+    measure(model, "the model")
+    structure = Structure(model)
+    facts, faults = walk.infer(structure)
+    return Analysis({name: _value(x) for name, x in facts.items()}, structure.faults + faults)
 
 
-def _value(value: ir.Value) -> Value:
-    shape = None if value.shape is None else tuple(map(_size, value.shape))
-    data = json.loads(value.metadata_props.get(library.SYM_DATA_KEY, "null"))
-    constant = ir.convenience.get_const_tensor(value)
-    if constant is not None and constant.size <= 64 and constant.dtype.is_integer():
-        data = constant.numpy().ravel().tolist()
-    element = "" if value.dtype is None else f"tensor({value.dtype.name.lower()})"
-    contents = None if data is None else tuple(map(_size, data))
-    return Value(element, shape, ("",) * len(shape or ()), contents)
-
-
-def _size(dim: Any) -> Size:
-    return dim if isinstance(dim, int) else None if re.search(r"_d\d|None", str(dim)) else str(dim)
+def _value(fact: Fact) -> Value:
+    if fact.shape is None or "seq(" in fact.type:
+        return Value(fact.type, None, (), None)
+    contents = None
+    if fact.contents is not None and "int" in fact.type:
+        contents = tuple(map(sizes.published, fact.contents.flat))
+    denotations = tuple(axis.denotation for axis in fact.axes) or ("",) * len(fact.shape)
+    return Value(fact.type, tuple(map(sizes.published, fact.shape)), denotations, contents)

@@ -1,0 +1,235 @@
+"""Walks the graph, and every subgraph and function call with what is known at that point."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from shoal.model import limits, types
+from shoal.model.faults import Fault, Place, listed
+from shoal.model.inference import (
+    arithmetic,
+    classical,
+    containers,
+    contents,
+    control,
+    declarations,
+    denotations,
+    library,
+    movement,
+    sizes,
+)
+from shoal.model.inference.facts import FIX_SHAPES, Axis, Call, Fact, Knowledge, Undecided, stored
+from shoal.model.inference.sizes import Size
+from shoal.model.nesting import FunctionKey, domain_of
+from shoal.model.schemas import Schema
+from shoal.model.structure import Graph, Node, Structure
+
+_RULES = arithmetic.RULES | movement.RULES | classical.RULES | containers.RULES
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """In a function, `arguments` are the call's attributes, and an input left out is None."""
+
+    values: ChainMap[str, Fact | None]
+    faults: dict[Fault, None]
+    knowledge: Knowledge = field(default_factory=Knowledge)
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    callers: tuple[FunctionKey, ...] = ()
+    depth: int = 0
+
+    def report(self, faults: Iterable[Fault]) -> None:
+        self.faults.update(dict.fromkeys(faults))
+
+
+def infer(structure: Structure) -> tuple[dict[str, Fact], list[Fault]]:
+    """What is known of the main graph's values, and the faults that were found on the way."""
+    frame, graph = _Frame(ChainMap(), {}), structure.graph
+    weights = {tensor.name for tensor in graph.proto.initializer}
+    inputs = {v.name: declarations.fed(v) for v in graph.proto.input if v.name not in weights}
+    symbols = {
+        x.name: x for fact in inputs.values() for x in fact.shape or () if sizes.is_symbol(x)
+    }
+    for value in (*graph.proto.input, *graph.proto.output):
+        frame.report(declarations.odd_denotations(value, Place()))
+    _Walk(structure, symbols).graph(graph, inputs, frame)
+    return {name: fact for name, fact in frame.values.items() if fact}, list(frame.faults)
+
+
+@dataclass
+class _Walk:
+    structure: Structure
+    symbols: dict[str, Size]
+
+    def graph(self, graph: Graph, inputs: dict[str, Fact], frame: _Frame) -> list[Fact]:
+        proto, values = graph.proto, frame.values
+        values.update({tensor.name: stored(tensor) for tensor in proto.initializer})
+        values.update({t.values.name: stored(t.values, t.dims) for t in proto.sparse_initializer})
+        values.update(inputs)
+        declared: dict[str, list[onnx.ValueInfoProto]] = {}
+        for value in (*proto.value_info, *proto.output):
+            declared.setdefault(value.name, []).append(value)
+        for value in (*proto.input, *proto.output):
+            fact = values.maps[0].get(value.name)
+            if fact and "sparse" not in types.spell(value.type):
+                frame.report(declarations.reconcile(fact, value, Place()))
+        self._nodes(graph.nodes, declared, frame)
+        return [values.get(value.name) or Fact() for value in proto.output]
+
+    def _nodes(
+        self, nodes: list[Node], declared: dict[str, list[onnx.ValueInfoProto]], frame: _Frame
+    ) -> None:
+        for node in nodes:
+            call = Call(
+                node.proto,
+                node.place,
+                node.schema.since if node.schema else 0,
+                [frame.values.get(name, Fact()) if name else None for name in node.proto.input],
+                dict(_attributes(node.proto, frame.arguments)),
+                frame.knowledge,
+            )
+            outputs = self._outputs(node, call, frame)
+            frame.report(call.faults)
+            for name, fact in zip(node.proto.output, outputs, strict=True):
+                for value in declared.get(name, ()):
+                    if fact.shape is None and not call.faults and not frame.depth:
+                        _believe(fact, value, self.symbols)
+                    frame.report(declarations.reconcile(fact, value, node.place))
+                if name:
+                    frame.values.maps[0].setdefault(name, fact)
+
+    def _outputs(self, node: Node, call: Call, frame: _Frame) -> list[Fact]:
+        count = len(node.proto.output)
+        if node.schema is None:
+            return _exactly(count, self._function(node.callee, call, frame) if node.callee else [])
+        domain = domain_of(node.proto.domain)
+        operator = f"{domain}:{node.proto.op_type}" if domain else node.proto.op_type
+        bound = _bind_types(call, node.schema)
+        is_mistyped = bool(call.faults)
+        if is_mistyped:
+            call.inputs = [x and Fact(x.shape, "", None, x.axes) for x in call.inputs]
+        try:
+            if operator in control.RULES:
+                found = control.RULES[operator](call, _Subgraphs(self, node, frame))
+            else:
+                found = _RULES.get(operator, library.infer)(call)
+        except Undecided:
+            found = []
+        outputs = _exactly(count, found if isinstance(found, list) else [found])
+        for position, fact in enumerate(outputs):
+            parameter = node.schema.outputs[position]
+            only = next(iter(parameter.types)) if len(parameter.types) == 1 else ""
+            fact.type = only or ("" if is_mistyped else bound.get(parameter.variable) or fact.type)
+            _settle(fact, call)
+        contents.follow(call, operator, outputs)
+        denotations.carry(call, operator, outputs)
+        return outputs
+
+    def _function(self, key: FunctionKey, call: Call, frame: _Frame) -> list[Fact]:
+        if key in frame.callers:
+            return []
+        function = self.structure.functions[key]
+        proto = function.proto
+        arguments = {default.name: default for default in proto.attribute_proto} | {
+            **call.attributes
+        }
+        values: dict[str, Fact | None] = dict.fromkeys(proto.input)
+        values.update(zip(proto.input, call.inputs, strict=False))
+        inner = replace(
+            frame, values=ChainMap(values), arguments=arguments, callers=(*frame.callers, key)
+        )
+        self._nodes(function.nodes, {}, inner)
+        return [replace(values.get(name) or Fact()) for name in proto.output]
+
+
+@dataclass
+class _Subgraphs:
+    walk: _Walk
+    node: Node
+    frame: _Frame
+
+    @property
+    def depth(self) -> int:
+        return self.frame.depth
+
+    def arity(self, name: str) -> tuple[int, int]:
+        # A graph that a function is given as an attribute belongs to another scope.
+        if name not in self.node.graphs:
+            raise Undecided
+        proto = self.node.graphs[name].proto
+        return len(proto.input), len(proto.output)
+
+    def run(self, name: str, inputs: Sequence[Fact], is_live: bool = True) -> list[Fact]:
+        frame, graph = self.frame, self.node.graphs[name]
+        inner = replace(
+            frame,
+            values=frame.values.new_child(),
+            faults=frame.faults if is_live else {},
+            # What a subgraph requires of a size need not hold where it does not run.
+            knowledge=Knowledge(frame.knowledge.measured),
+            depth=frame.depth + 1,
+        )
+        given = {v.name: replace(fact) for v, fact in zip(graph.proto.input, inputs, strict=False)}
+        return self.walk.graph(graph, given, inner)
+
+
+def _attributes(
+    node: onnx.NodeProto, arguments: Mapping[str, onnx.AttributeProto]
+) -> Iterator[tuple[str, onnx.AttributeProto]]:
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            yield attribute.name, attribute
+        elif attribute.ref_attr_name in arguments:
+            yield attribute.name, arguments[attribute.ref_attr_name]
+
+
+def _exactly(count: int, facts: list[Fact]) -> list[Fact]:
+    return facts[:count] + [Fact() for _ in range(count - len(facts))]
+
+
+def _believe(fact: Fact, value: onnx.ValueInfoProto, symbols: dict[str, Size]) -> None:
+    fact.shape = declarations.believed(value, symbols)
+    fact.axes = tuple(Axis() for _ in fact.shape or ())
+
+
+def _bind_types(call: Call, schema: Schema) -> dict[str, str]:
+    """The type of each of the schema's variables that the inputs settle."""
+    bound: dict[str, str] = {}
+    first: dict[str, int] = {}
+    names = call.proto.input
+    for position, fact in enumerate(call.inputs):
+        if fact is None or not fact.type:
+            continue
+        parameter = schema.inputs[position]
+        if fact.type not in parameter.types:
+            allowed = listed(sorted(parameter.types, key=lambda t: (len(t), t)), "or", most=12)
+            call.fault(
+                f"{names[position]!r} is {fact.type}, but the input {parameter.name!r} must be "
+                f"{allowed}",
+                "insert a Cast, or use an operator set in which the operator takes this type",
+            )
+        elif parameter.variable:
+            other = first.setdefault(parameter.variable, position)
+            if bound.setdefault(parameter.variable, fact.type) != fact.type:
+                call.fault(
+                    f"the types {bound[parameter.variable]} and {fact.type} conflict: "
+                    f"{names[other]!r} and {names[position]!r} must have the same type",
+                    "insert a Cast, or correct the type of the input or the weight",
+                )
+    return bound
+
+
+def _settle(fact: Fact, call: Call) -> None:
+    """Keeps a shape within bounds, so that no chain of nodes can make it grow without end."""
+    if fact.shape is None:
+        return
+    shape = [sizes.settled(size) for size in fact.shape]
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        given = f" from {call.named(0)}" if call.has(0) else ""
+        cause = f"the node would make the impossible shape {sizes.shape_text(fact.shape)}{given}"
+        call.fault(cause, FIX_SHAPES)
+        shape = [None if isinstance(size, int) and size < 0 else size for size in shape]
+    is_kept = len(shape) <= limits.RANK
+    fact.shape = tuple(sizes.unknown() if x is None else x for x in shape) if is_kept else None
