@@ -1,0 +1,218 @@
+"""Finding and replacing the parts of a model, without rebuilding the parts around them."""
+
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+from google.protobuf.message import Message
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from shoal.model.opsets import domain_of
+
+Body = onnx.GraphProto | onnx.FunctionProto
+Array = NDArray[Any]
+M = TypeVar("M", bound=Message)
+
+# A tensor with more elements than this is data, and never a shape or a list of axes.
+SMALL = 64
+
+
+def parts(message: Message, kind: type[M]) -> Iterator[M]:
+    """Every message of this kind, at any depth, in the order of the file."""
+    if isinstance(message, kind):
+        yield message
+    if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its data.
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in [value] if isinstance(value, Message) else value:
+                yield from parts(child, kind)
+
+
+def copy_of(message: M) -> M:
+    copy = type(message)()
+    copy.CopyFrom(message)
+    return copy
+
+
+def operator(node: onnx.NodeProto) -> str:
+    """The operator's name, qualified unless it is in the default domain."""
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
+
+
+def described(node: onnx.NodeProto) -> str:
+    return f"node {node.name or next(iter(node.output), '')!r} ({node.op_type})"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that are not weights."""
+    weights = {tensor.name for tensor in graph.initializer}
+    weights |= {tensor.values.name for tensor in graph.sparse_initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
+def dims_of(kind: onnx.TypeProto) -> Sequence[onnx.TensorShapeProto.Dimension]:
+    """Of a tensor, or of the tensors in a sequence or an optional."""
+    if kind.HasField("sequence_type") or kind.HasField("optional_type"):
+        inner = kind.sequence_type if kind.HasField("sequence_type") else kind.optional_type
+        return dims_of(inner.elem_type)
+    tensor = kind.sparse_tensor_type if kind.HasField("sparse_tensor_type") else kind.tensor_type
+    return tensor.shape.dim
+
+
+def constant_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:
+    """What a Constant holds, unless that is sparse or is its function's attribute."""
+    if operator(node) != "Constant":
+        return None
+    for name, value in attributes_of(node).items():
+        if isinstance(value, onnx.TensorProto):
+            return value
+        if name != "sparse_value":
+            dtype = np.int64 if "int" in name else np.float32 if "float" in name else object
+            return numpy_helper.from_array(np.array(value, dtype))
+    return None
+
+
+def small_constants(body: Body, folder: Path) -> dict[str, Array]:
+    """Those that the body itself defines. `folder` holds the external data."""
+    tensors = {n.output[0]: t for n in body.node if (t := constant_tensor(n)) is not None}
+    if isinstance(body, onnx.GraphProto):
+        tensors |= {tensor.name: tensor for tensor in body.initializer}
+    return {
+        name: numpy_helper.to_array(copy_of(tensor), str(folder))
+        for name, tensor in tensors.items()
+        if np.prod(tensor.dims) <= SMALL
+    }
+
+
+def reads(scope: Message) -> Counter[str]:
+    """How often each name is an operand, or part of a graph's signature."""
+    count = Counter(name for node in parts(scope, onnx.NodeProto) for name in node.input)
+    for graph in parts(scope, onnx.GraphProto):
+        count.update(value.name for value in (*graph.input, *graph.output))
+    count.update(name for function in parts(scope, onnx.FunctionProto) for name in function.output)
+    return count
+
+
+class Names:
+    """Makes names that the model does not use, in any of its scopes."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._taken = set(reads(model))
+        self._taken |= {x for n in parts(model, onnx.NodeProto) for x in (n.name, *n.output)}
+        self._taken |= {x.name for x in parts(model, onnx.TensorProto)}
+        self._taken |= {x.name for x in parts(model, onnx.ValueInfoProto)}
+        self._numbers: Counter[str] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._numbers[stem] += 1
+            name = f"{stem}_{self._numbers[stem]}"
+        self._taken.add(name)
+        return name
+
+
+class Nodes:
+    """Collects new nodes. An operand that is no name becomes a Constant."""
+
+    def __init__(self, names: Names, stem: str, opset: int) -> None:
+        self.made: list[onnx.NodeProto] = []
+        self._names, self._stem, self._opset = names, stem, opset
+
+    def add(self, op_type: str, *operands: Any, **attributes: Any) -> str:
+        inputs = [x if isinstance(x, str) else self.constant(x) for x in operands]
+        name = self._names.fresh(f"{self._stem}_{op_type}")
+        self.made.append(helper.make_node(op_type, inputs, [name], name, **attributes))
+        return name
+
+    def constant(self, value: Any) -> str:
+        array = value if isinstance(value, np.ndarray) else np.array(value, np.int64)
+        return self.add("Constant", value=numpy_helper.from_array(array))
+
+    def slice(self, value: str, start: int, end: int, axis: int = 0) -> str:
+        if self._opset < 10:
+            return self.add("Slice", value, starts=[start], ends=[end], axes=[axis])
+        return self.add("Slice", value, [start], [end], [axis])
+
+
+def rewrite(node: onnx.NodeProto, like: onnx.NodeProto) -> None:
+    """Make a node compute what another does, keeping its name, notes and unknown fields."""
+    node.op_type = like.op_type
+    node.input[:], node.output[:] = list(like.input), list(like.output)
+    wanted = {attribute.name: attribute for attribute in like.attribute}
+    for i, own in reversed(list(enumerate(node.attribute))):
+        if own.name in wanted and _meaning(own) == _meaning(wanted[own.name]):
+            del wanted[own.name]
+        else:
+            del node.attribute[i]
+    node.attribute.extend(wanted.values())
+
+
+def _meaning(attribute: onnx.AttributeProto) -> Any:
+    return attribute.type, attribute.ref_attr_name or helper.get_attribute_value(attribute)
+
+
+def splice(body: Body, index: int, nodes: Sequence[onnx.NodeProto]) -> None:
+    """Put these nodes in the place of one, which lives on as the one most like it."""
+    old = body.node[index]
+    heir = max(range(len(nodes)), key=lambda i: (nodes[i].op_type == old.op_type, i))
+    annotated = copy_of(old) if old.device_configurations else None
+    rewrite(old, nodes[heir])
+    for i, node in enumerate(nodes):
+        if i != heir:
+            body.node.insert(index + i, node)
+        if annotated:
+            _annotate(body.node[index + i], annotated)
+
+
+def _annotate(node: onnx.NodeProto, original: onnx.NodeProto) -> None:
+    """A sharding must name one of its node's own tensors, so each goes where its tensor went."""
+    del node.device_configurations[:]
+    node.device_configurations.extend(original.device_configurations)
+    for configuration in node.device_configurations:
+        for i, spec in reversed(list(enumerate(configuration.sharding_spec))):
+            if spec.tensor_name not in (*node.input, *node.output):
+                del configuration.sharding_spec[i]
+
+
+def drop_orphans(model: onnx.ModelProto, once_read: Container[str]) -> None:
+    """Remove what an edit has left unread. What was unread before it stays."""
+    # A subgraph comes before the graphs around it, whose values it may have been the last to read.
+    for graph in reversed(list(parts(model, onnx.GraphProto))):
+        _drop_orphans(graph, once_read)
+    for function in model.functions:
+        _drop_orphans(function, once_read)
+
+
+def _drop_orphans(body: Body, once_read: Container[str]) -> None:
+    count, gone = reads(body), set[str]()
+
+    def is_orphan(names: Sequence[str]) -> bool:
+        return any(x in once_read for x in names) and not any(count[x] for x in names if x)
+
+    for i, node in reversed(list(enumerate(body.node))):
+        if is_orphan(node.output):
+            gone.update(node.output)
+            count.subtract(reads(node))
+            del body.node[i]
+    weights = body.initializer if isinstance(body, onnx.GraphProto) else []
+    for i in reversed(range(len(weights))):
+        if is_orphan([weights[i].name]):
+            gone.add(weights[i].name)
+            del weights[i]
+    for i in reversed(range(len(body.value_info))):
+        if body.value_info[i].name in gone:
+            del body.value_info[i]

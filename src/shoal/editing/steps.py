@@ -1,0 +1,225 @@
+"""Makes the edits one after another, and verifies each against the model before it."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from shoal.data.sink import writing
+from shoal.editing import denotations, dimensions, opset, verification
+from shoal.editing.batch import free_batch
+from shoal.editing.dimensions import Axis, Target, set_size, shown, size_of
+from shoal.editing.graphs import copy_of, counted, dims_of, fed_inputs
+from shoal.editing.layouts import Batch
+from shoal.editing.output import staged
+from shoal.editing.running import Runner
+from shoal.editing.zipmap import replace_zipmaps
+from shoal.errors import InputError
+from shoal.model import proto
+from shoal.model.analysis import analyse
+from shoal.model.opsets import imports
+from shoal.model.source import ModelSource
+
+# Takes a label, such as "changed:", and a sentence.
+Report = Callable[[str, str], None]
+
+_MOST_LABELS_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Edits:
+    """`dims` and `denotations` are spelled as on the command line."""
+
+    dims: Sequence[str] = ()
+    denotations: Sequence[str] = ()
+    opset: int | None = None
+    replace_zipmap: bool = False
+
+
+def edit(location: str, path: Path, edits: Edits, report: Report) -> list[Path]:
+    """Write the edited model to `path`, and return the files that make it up."""
+    source = ModelSource(location)
+    model = proto.load(source)
+    changes = dimensions.parse(model, edits.dims)
+    with staged(model, source, path) as stage:
+        original, editor = copy_of(model), _Editor(model, stage.folder, source.name, report)
+        # Denotations tell which axis is the batch, yet may also be meant for a new name.
+        later = editor.denote(edits.denotations, set(changes.values()))
+        if edits.replace_zipmap:
+            editor.replace_zipmap()
+        # An older operator set may lack what the repairs are made of, and a newer one never does.
+        goes_up = (edits.opset or 0) > imports(model).get("", 0)
+        if edits.opset and goes_up:
+            editor.convert(edits.opset)
+        editor.resize(changes)
+        if edits.opset is not None and not goes_up:
+            editor.convert(edits.opset)
+        editor.denote(later, set())
+        with writing(path):
+            if verification.check_standard(original, model, stage.folder):
+                report("verified:", "the result passes ONNX's checker")
+    return [path, *filter(None, [stage.data])]
+
+
+class _Editor:
+    def __init__(self, model: onnx.ModelProto, folder: Path, name: str, report: Report) -> None:
+        self._model, self._folder, self._report = model, folder, report
+        self._latest = Runner(model, folder, name)
+
+    def denote(self, requests: Sequence[str], new_names: set[int | str]) -> list[str]:
+        """Returns the requests that must wait for one of the new names."""
+        later = [x for x in requests if denotations.parse(x)[0] in new_names]
+        done = {request: denotations.denote(self._model, request) for request in requests}
+        for request, change in done.items():
+            if change is None and request not in later:
+                raise dimensions.not_found(self._model, denotations.parse(request)[0])
+        if changes := list(filter(None, done.values())):
+            before, after = self._advance()
+            self._tell(changes, verification.same_results(before, after, before.samples))
+            known = set(map(str, analyse(before.model).faults))
+            for fault in map(str, analyse(self._model).faults):
+                if fault not in known:
+                    self._report("note:", f"`shoal check` will now report that {fault}")
+        return later
+
+    def replace_zipmap(self) -> None:
+        labels = replace_zipmaps(self._model)
+        before, after = self._advance()
+        changes = [
+            f"output {name!r} is now a tensor with a column for each of {_listed(columns)}; "
+            f"the metadata {name + '.labels'!r} lists them"
+            for name, columns in labels.items()
+        ]
+        self._tell(changes, verification.same_results(before, after, before.samples, labels))
+
+    def convert(self, target: int) -> None:
+        model = self._model
+        old, old_ir = imports(model).get(""), model.ir_version
+        rewritten, caveats = opset.convert(model, target, self._folder)
+        before, after = self._advance(may_outgrow_ort=target > (old or 0))
+        changes = [f"operator set {old or 'none'} to {target}, rewriting {_tally(rewritten)}"]
+        if model.ir_version != old_ir:
+            changes.append(f"IR version {old_ir} to {model.ir_version}, which that needs")
+        self._tell(changes, verification.same_results(before, after, before.samples))
+        for caveat in sorted(caveats):
+            self._report("note:", caveat)
+
+    def resize(self, requested: Mapping[Target, int | str]) -> None:
+        """A fixed size of an input is freed first, even on its way to another fixed size."""
+        model, changes = self._model, dict(requested)
+        inputs = {value.name: value for value in fed_inputs(model.graph)}
+        fixed = {
+            axis: size
+            for name, value in inputs.items()
+            for index, dim in enumerate(dims_of(value.type))
+            if isinstance(size := size_of(dim), int)
+            for axis in [Axis(name, index)]
+        }
+        freeing: dict[tuple[int | str, int], list[Axis]] = {}
+        for axis, size in fixed.items():
+            if (new := changes.pop(axis, size)) != size:
+                freeing.setdefault((new, size), []).append(axis)
+        taken, others = dimensions.names_in(model), dict[Axis, str]()
+        for (new, size), axes in freeing.items():
+            name = new if isinstance(new, str) else f"size_{new}"
+            if not size or (isinstance(new, str) and sum(x == new for x, _ in freeing) > 1):
+                raise InputError(
+                    f"{axes[0]} has size {size}, so cannot become {new!r}",
+                    hint="only equal sizes can share a name, and an empty axis cannot be freed",
+                )
+            while isinstance(new, int) and name in taken:
+                name += "_"
+            taken.add(name)
+            if isinstance(new, int):
+                changes[name] = new
+            if not any(_is_batch(model, axis, name) for axis in axes):
+                others |= dict.fromkeys(axes, name)
+                continue
+            named = {x.value for x in requested if isinstance(x, Axis) and x.index == axes[0].index}
+            named |= {axis.value for axis in axes}
+            axes += [
+                axis
+                for axis in fixed
+                if (axis.index, fixed[axis]) == (axes[0].index, size) and axis.value not in named
+                if axis.of(model).denotation in ("", "DATA_BATCH")
+            ]
+            self._free_batch(axes, size, name)
+        if others:
+            self._free(others, fixed)
+        if changes:
+            self._relabel(changes)
+
+    def _free_batch(self, axes: Sequence[Axis], size: int, name: str) -> None:
+        batch = Batch({axis.value: axis.index for axis in axes}, size, name)
+        style = verification.working_style(self._latest, self._latest.samples)
+        tolerance = self._latest.tolerance
+        layouts, repaired = free_batch(self._model, batch, style, tolerance, self._folder)
+        before, after = self._advance()
+        changes = [f"freed the batch as {name!r}: it was {size} on {', '.join(map(str, axes))}"]
+        if repaired:
+            changes.append(f"repaired the constants of {_tally(repaired)}")
+        self._tell(changes, verification.same_rows(before, after, batch, layouts, style))
+
+    def _free(self, names: Mapping[Axis, str], fixed: Mapping[Axis, int]) -> None:
+        for axis, name in names.items():
+            set_size(axis.of(self._model), name)
+        dimensions.restate(self._model)
+        before, after = self._advance()
+        sizes = {name: fixed[axis] for axis, name in names.items()}
+        alike = [
+            f"{other.value}:{other.index}"
+            for other in fixed
+            if other not in names and fixed[other] in sizes.values()
+        ]
+        hint = "the size is part of the model's weights or constants, so export the model again"
+        hint += f", unless it is enough to free {' and '.join(alike[:4])} too" if alike else ""
+        style = verification.working_style(before, before.samples)
+        self._tell(
+            [f"freed {axis} as {name!r}: it was {fixed[axis]}" for axis, name in names.items()],
+            verification.same_results(before, after, before.samples),
+            verification.runs_at_other_sizes(after, style, sizes, hint),
+        )
+
+    def _relabel(self, changes: Mapping[Target, int | str]) -> None:
+        existing = dimensions.names_in(self._model) - set(changes)
+        dimensions.relabel(self._model, changes)
+        before, after = self._advance()
+        told = [
+            f"fixed {shown(old)} at {new}"
+            if isinstance(new, int)
+            else f"renamed {shown(old)} to {new!r}" + ", a name already in use" * (new in existing)
+            for old, new in changes.items()
+        ]
+        self._tell(told, verification.same_results(before, after, after.samples))
+
+    def _advance(self, may_outgrow_ort: bool = False) -> tuple[Runner, Runner]:
+        """The model as it was last verified, and as it is now."""
+        before, self._latest = self._latest, Runner(self._model, self._folder, "the edited model")
+        if refusal := verification.check_loads(before, self._latest, may_outgrow_ort):
+            self._report(
+                "note:", f"shoal runs the result, but this ONNX Runtime does not: {refusal}"
+            )
+        return before, self._latest
+
+    def _tell(self, changes: Sequence[str], *checks: str) -> None:
+        for change in changes:
+            self._report("changed:", change)
+        self._report("verified:", "; ".join(checks))
+
+
+def _is_batch(model: onnx.ModelProto, axis: Axis, name: str) -> bool:
+    if denotation := axis.of(model).denotation:
+        return bool(denotation == "DATA_BATCH")
+    return axis.index == 0 or "batch" in name.lower()
+
+
+def _listed(labels: Sequence[int | str]) -> str:
+    more = len(labels) - _MOST_LABELS_SHOWN
+    return ", ".join(map(repr, labels[:_MOST_LABELS_SHOWN])) + f" and {more:,} more" * (more > 0)
+
+
+def _tally(operators: Counter[str]) -> str:
+    kinds = ", ".join(f"{count} {name}" for name, count in operators.most_common())
+    return counted(operators.total(), "node") + f" ({kinds})" * bool(kinds)
