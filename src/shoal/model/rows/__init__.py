@@ -14,8 +14,9 @@ from shoal.model.rows.batch import Rows
 from shoal.model.rows.flow import Unproven
 from shoal.model.rows.follow import describe
 from shoal.model.rows.graph import Graph
+from shoal.model.rows.padding import NO_SEQUENCE, Padding
 
-__all__ = ["Proof", "prove"]
+__all__ = ["NO_SEQUENCE", "Proof", "prove"]
 
 
 @dataclass(frozen=True)
@@ -34,5 +35,5 @@ def prove(model: onnx.ModelProto) -> Mapping[str, Proof]:
     except Unproven as reason:
         return dict.fromkeys(outputs, Proof(str(reason), str(reason)))
     flows, ramps = describe(graph)
-    rows = Rows(graph, flows)
-    return {name: Proof(rows.verdict(name), "padding is not followed") for name in outputs}
+    rows, padding = Rows(graph, flows), Padding(graph, flows, ramps)
+    return {name: Proof(rows.verdict(name), padding.verdict(name)) for name in outputs}

@@ -120,6 +120,13 @@ class Node:
             raise NoRule(f"has a value of unknown rank, {name!r}")
         return shape
 
+    def axis(self, axis: int, place: int = 0) -> int:
+        """An axis of an input, counted from the front."""
+        rank = len(self.shape(place))
+        if not -rank <= axis < rank:
+            raise NoRule(f"names axis {axis} of a value of rank {rank}")
+        return axis % rank
+
     def sizes(self, place: int, attribute: str = "") -> Shape | None:
         """An integer argument, from its input or else its attribute. None if it is left out."""
         if not self.has(place):
@@ -275,8 +282,10 @@ def _flatten(
 
 
 def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
-    for value in (*graph.input, *graph.initializer, *graph.output):
+    for value in (*graph.input, *graph.output):
         value.name = names.get(value.name, value.name)
+    for tensor in graph.initializer:
+        tensor.name = names.get(tensor.name, tensor.name)
     for node in graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from shoal.model.rows.flow import Axes, Flow, NoRule, Operand, Shape
+from shoal.model.rows.graph import Node
 from shoal.model.rows.ramps import Ramp, ramp_in
 from shoal.model.rows.rules import Site, rule
 from shoal.model.rows.sizes import ONE, Size
@@ -66,20 +67,19 @@ def _tile(site: Site) -> Flow:
 @rule("Concat")
 def _concat(site: Site) -> Flow:
     names = site.node.inputs
-    joined = [site.axis(site.node.get("axis", 1))] if len(names) > 1 else []
+    joined = [site.node.axis(site.node.get("axis", 1))] if len(names) > 1 else []
     return site.flow([site.all_but(name, joined) for name in names], copies=len(names))
 
 
 @rule("Split")
 def _split(site: Site) -> Flow:
-    return site.flow([site.all_but(0, [site.axis(site.node.get("axis", 0))])], copies=1)
+    return site.flow([site.all_but(0, [site.node.axis(site.node.get("axis", 0))])], copies=1)
 
 
-def slices(site: Site) -> dict[int, tuple[Size, Size, int]]:
+def slices(node: Node) -> dict[int, tuple[Size, Size, int]]:
     """The start, end and step on each axis that a Slice names."""
-    node = site.node
     starts, ends = node.sizes(1, "starts") or (), node.sizes(2, "ends") or ()
-    axes = map(site.axis, node.numbers(3, "axes") or range(len(starts)))
+    axes = map(node.axis, node.numbers(3, "axes") or range(len(starts)))
     steps = node.numbers(4) or [1] * len(starts)
     return dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True))
 
@@ -88,13 +88,13 @@ def slices(site: Site) -> dict[int, tuple[Size, Size, int]]:
 def _slice(site: Site) -> Flow:
     node, shape = site.node, site.node.shape(0)
     try:
-        ranges = slices(site)
+        ranges = slices(node)
     except NoRule:
         axes = node.numbers(3)
         if axes is None:
             raise
-        return site.flow([site.all_but(0, [*map(site.axis, axes)])], copies=1)
-    cut, prefixes = [], []
+        return site.flow([site.all_but(0, [*map(site.node.axis, axes)])], copies=1)
+    cut, prefixes = list[int](), list[int]()
     for axis, (start, end, step) in ranges.items():
         size = shape[axis]
         limit = _TO_THE_END if size.atoms else size.number
@@ -111,7 +111,7 @@ def _slice(site: Site) -> Flow:
 @rule("Pad")
 def _pad(site: Site) -> Flow:
     pads = site.node.sizes(1, "pads") or ()
-    axes = [*map(site.axis, site.node.numbers(3) or range(site.rank))]
+    axes = [*map(site.node.axis, site.node.numbers(3) or range(site.rank))]
     if len(pads) != 2 * len(axes):
         raise NoRule
     padded = [axes[place % len(axes)] for place, pad in enumerate(pads) if pad.number]
@@ -121,7 +121,7 @@ def _pad(site: Site) -> Flow:
 @rule("Gather")
 def _gather(site: Site) -> Flow:
     node = site.node
-    axis, shape = site.axis(node.get("axis", 0)), node.shape(0)
+    axis, shape = site.node.axis(node.get("axis", 0)), node.shape(0)
     added = len(node.shape(1))
     data = site.operand(
         0, {a: a + (added - 1) * (a > axis) for a in range(len(shape)) if a != axis}
@@ -179,13 +179,13 @@ def _counted(indices: Ramp | None, shape: Shape, size: Size) -> Axes | None:
 
 @rule("GatherElements")
 def _gather_elements(site: Site) -> Flow:
-    axis = site.axis(site.node.get("axis", 0))
+    axis = site.node.axis(site.node.get("axis", 0))
     return site.flow([site.all_but(0, [axis]), site.all_but(1, [])], copies=1)
 
 
 @rule("ScatterElements Scatter")
 def _scatter_elements(site: Site) -> Flow:
-    axis = site.axis(site.node.get("axis", 0))
+    axis = site.node.axis(site.node.get("axis", 0))
     return site.flow(site.all_but(place, [axis]) for place in range(3))
 
 
@@ -213,7 +213,7 @@ def _resize(site: Site) -> Flow:
         scales = graph.array(node.inputs[-1]) if node.has(1) or node.has(2) else node.get("scales")
         if scales is None:
             raise NoRule
-        axes = map(site.axis, node.get("axes") or range(len(before)))
+        axes = map(site.node.axis, node.get("axes") or range(len(before)))
         resized = {axis for axis, scale in zip(axes, scales, strict=True) if scale != 1}
     return site.flow([site.all_but(0, resized)], sizes=node.inputs[3:])
 

@@ -50,7 +50,7 @@ def _quantize(site: Site) -> Flow:
     node = site.node
     if all(size == ONE for size in node.shape(1)):
         return site.flow([site.broadcast(0)])
-    axis, names = site.axis(node.get("axis", 1)), [name for name in node.inputs if name]
+    axis, names = site.node.axis(node.get("axis", 1)), [name for name in node.inputs if name]
     if node.get("block_size"):
         return site.flow(site.all_but(name, [axis]) for name in names)
     return site.flow([site.broadcast(0), *(site.operand(name, {0: axis}) for name in names[1:])])
@@ -69,7 +69,9 @@ def _quantize_dynamically(site: Site) -> Flow:
 def _reduce(site: Site) -> Flow:
     node, everything = site.node, range(len(site.node.shape(0)))
     named = [node.get("axis", 0)] if node.op.startswith("Arg") else node.numbers(1, "axes")
-    axes = set(map(site.axis, named or ([] if node.get("noop_with_empty_axes") else everything)))
+    axes = set(
+        map(site.node.axis, named or ([] if node.get("noop_with_empty_axes") else everything))
+    )
     kept = [axis for axis in everything if axis not in axes]
     lanes = {axis: axis if node.get("keepdims", 1) else new for new, axis in enumerate(kept)}
     return site.flow([replace(site.operand(0, lanes), letters={a: str(a) for a in axes})])
@@ -78,7 +80,7 @@ def _reduce(site: Site) -> Flow:
 def _softmax_axes(site: Site) -> range:
     # Before opset 13, the input was seen as a matrix.
     modern = site.node.get("opset", site.node.version) >= 13
-    axis = site.axis(site.node.get("axis", -1 if modern else 1))
+    axis = site.node.axis(site.node.get("axis", -1 if modern else 1))
     return range(axis, axis + 1 if modern else site.rank)
 
 
@@ -90,17 +92,17 @@ def _softmax(site: Site) -> Flow:
 
 @rule("LpNormalization TopK")
 def _along_one_axis(site: Site) -> Flow:
-    return site.flow([site.all_but(0, [site.axis(site.node.get("axis", -1))])])
+    return site.flow([site.all_but(0, [site.node.axis(site.node.get("axis", -1))])])
 
 
 @rule("MeanVarianceNormalization")
 def _standardize(site: Site) -> Flow:
-    return site.flow([site.all_but(0, [*map(site.axis, site.node.get("axes", (0, 2, 3)))])])
+    return site.flow([site.all_but(0, [*map(site.node.axis, site.node.get("axes", (0, 2, 3)))])])
 
 
 @rule("CumSum CumProd")
 def _accumulate(site: Site) -> Flow:
-    (axis,) = map(site.axis, site.node.numbers(1) or ())
+    (axis,) = map(site.node.axis, site.node.numbers(1) or ())
     if site.node.get("reverse"):
         return site.flow([site.all_but(0, [axis])])
     return site.flow([site.all_but(0, [])], ordered=(axis,))
@@ -108,7 +110,7 @@ def _accumulate(site: Site) -> Flow:
 
 @rule("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
 def _layer_norm(site: Site) -> Flow:
-    first = site.axis(site.node.get("axis", -1))
+    first = site.node.axis(site.node.get("axis", -1))
     word = "*" + "." * (site.rank - first)
     # A gain may have more axes than those that are normalised.
     ranks = (len(site.node.shape(name)) if name else 0 for name in site.node.inputs)
@@ -158,7 +160,7 @@ spell("Det", "*..", "*")
 def _fourier(site: Site) -> Flow:
     node = site.node
     (axis,) = node.numbers(2, "axis") or [-2 if node.version >= 20 else 1]
-    return site.flow([site.all_but(0, [site.axis(axis), site.rank - 1])])
+    return site.flow([site.all_but(0, [site.node.axis(axis), site.rank - 1])])
 
 
 def _product_words(site: Site, second: int) -> tuple[str, str, str]:
@@ -230,7 +232,7 @@ def _quantized_embedding(site: Site) -> Flow:
 
 @rule("QLinearConcat", MICROSOFT)
 def _quantized_concat(site: Site) -> Flow:
-    axis = site.axis(site.node.get("axis"), 2)
+    axis = site.node.axis(site.node.get("axis"), 2)
     return site.flow(site.all_but(name, [axis]) for name in site.node.inputs[2::3])
 
 

@@ -45,7 +45,7 @@ def ramp_in(array: NDArray[Any]) -> Ramp | None:
         if differences.any():
             if differences.min() != differences.max():
                 return None
-            steps[axis] = Size(int(differences.flat[0]))
+            steps[axis] = Size(int(np.int64(differences.max())))
     return Ramp(start, steps)
 
 

@@ -56,13 +56,6 @@ class Site:
         rank = len(self.node.shape(which))
         return self.operand(which, {axis: axis for axis in range(rank) if axis not in consumed})
 
-    def axis(self, axis: int, place: int = 0) -> int:
-        """An axis of an input, counted from the front."""
-        rank = len(self.node.shape(place))
-        if not -rank <= axis < rank:
-            raise NoRule(f"names axis {axis} of a value of rank {rank}")
-        return axis % rank
-
     def spelled(self, inputs: str, outputs: str, ordered: str = "", **details: Any) -> Flow:
         """A flow from one word for each input and output, with one letter for each axis.
 

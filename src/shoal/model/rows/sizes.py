@@ -80,8 +80,11 @@ def _terms(node: ast.expr) -> list[Size]:
             return _terms(left) + _terms(ast.UnaryOp(ast.USub(), right))
         case ast.BinOp(left, ast.Mult(), right):
             return [_factor(left).times(_factor(right))]
-        case ast.BinOp(left, ast.Pow(), ast.Constant(2 | 3 | 4 as power)):
-            return [product([_factor(left)] * int(power))]
+        # A slice of a table of positions. The proofs hold for lengths that the table covers.
+        case ast.Call(ast.Name("Min" | "min"), [ast.Constant(), ast.Name("L") as length]):
+            return _terms(length)
+        case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))) if 0 < power < 8:
+            return [product([_factor(left)] * power)]
     return [Size(1, (ast.unparse(node),))]
 
 
