@@ -1,0 +1,59 @@
+"""`shoal inspect`: describe a model, and how shoal would run it."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shoal.cli import options
+from shoal.cli.display import say
+from shoal.errors import DataError
+
+
+def inspect(
+    model: options.Model,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            "--html", metavar="FILE", readable=False, help="Also write a page that draws the plan."
+        ),
+    ] = None,
+    threads: options.Threads = None,
+    cache_dir: options.CacheDir = None,
+) -> None:
+    """Show a model's inputs, outputs, parameters and arithmetic, and what runs where."""
+    from shoal.inspection.page import as_page
+    from shoal.inspection.report import make_report
+    from shoal.inspection.terminal import as_text
+    from shoal.model import proto, tensors
+    from shoal.model.source import ModelSource
+
+    source = ModelSource(model)
+    parsed, path = proto.parse(source), source.path or Path(model)
+    files = [path, *{path.parent / tensors.location(tensor) for tensor in parsed.external}]
+    report = make_report(parsed, source, threads, cache_dir)
+    if html:
+        _write(html, as_page(report, model if "://" in model else path.name), files)
+    text = json.dumps(dataclasses.asdict(report), indent=2) if as_json else as_text(report)
+    encoding = sys.stdout.encoding or "utf-8"
+    # Flushed, or what follows on stderr would overtake it in a pipe.
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    if html:
+        say(f"wrote {html}")
+    if parsed.defects:
+        raise parsed.defects[0]
+
+
+def _write(path: Path, page: str, model_files: list[Path]) -> None:
+    from shoal.data.sink import replacing, writing
+
+    try:
+        with replacing(path, model_files) as file, writing(path):
+            file.write(page.encode())
+    except DataError as error:
+        hint = "give --html another name, in a folder that you may write to"
+        raise DataError(error.message, hint) from error

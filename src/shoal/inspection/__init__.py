@@ -1,0 +1,1 @@
+"""Describes a model, for a terminal, a program or a browser."""

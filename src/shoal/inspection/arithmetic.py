@@ -1,0 +1,154 @@
+"""The arithmetic that one row needs, as a formula in the model's other dimensions."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+import onnx
+
+from shoal.inspection import costs
+from shoal.model.analysis import Size, Value, analyse
+from shoal.model.nesting import domain_of
+from shoal.model.proto import names_read, subgraphs
+
+
+@dataclass(frozen=True)
+class Term:
+    """`factor` times each of `sizes`, which are dimensions' names or expressions over them."""
+
+    factor: int
+    sizes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Uncounted:
+    operator: str
+    nodes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """`counts` is a sum for each kind of work: comparisons for trees, and else multiply-adds."""
+
+    batch: Size
+    counts: dict[str, list[Term]]
+    uncounted: list[Uncounted]
+
+
+def count_arithmetic(model: onnx.ModelProto, values: Mapping[str, Value]) -> Arithmetic:
+    """For a batch of one, or one row's share of a fixed batch. Changes the inputs of `model`."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
+    batch, symbols = _pin_batch(inputs, values)
+    values, rows = analyse(model).values, batch if isinstance(batch, int) and batch else 1
+    sums: dict[str, dict[tuple[str, ...], Fraction]] = defaultdict(lambda: defaultdict(Fraction))
+    uncounted: Counter[tuple[str, str]] = Counter()
+    for node in _varying(model.graph, [value.name for value in inputs]):
+        try:
+            for kind, product in _work(node, values):
+                factor, sizes = _split(product, symbols, batch)
+                sums[kind][sizes] += Fraction(factor, rows)
+        except _Unknown as unknown:
+            uncounted[node.op_type, str(unknown)] += 1
+    counts = {
+        kind: [Term(round(n), sizes) for sizes, n in sorted(terms.items()) if round(n)]
+        for kind, terms in sums.items()
+    }
+    return Arithmetic(
+        batch,
+        {kind: terms for kind, terms in counts.items() if terms},
+        [Uncounted(operator, nodes, why) for (operator, why), nodes in uncounted.most_common()],
+    )
+
+
+class _Unknown(Exception):
+    """Says why a node's work cannot be counted."""
+
+
+def _pin_batch(
+    inputs: list[onnx.ValueInfoProto], values: Mapping[str, Value]
+) -> tuple[Size, set[str]]:
+    """Set a free batch to 1 and name the other unknown sizes. Returns the batch and all names."""
+    batches: list[Size] = []
+    for value in inputs:
+        dims = value.type.tensor_type.shape.dim
+        meanings = values[value.name].denotations if value.name in values else ()
+        axis = meanings.index("DATA_BATCH") if "DATA_BATCH" in meanings else 0
+        for i, dim in enumerate(dims):
+            fixed = dim.HasField("dim_value") and dim.dim_value >= 0
+            if i == axis:
+                batches.append(dim.dim_value if fixed else dim.dim_param or None)
+            if fixed or dim.dim_param:
+                continue
+            if i == axis:
+                dim.dim_value = 1
+            else:
+                dim.dim_param = f"{value.name}[{i}]"
+    batch = batches[0] if batches else None
+    every = [dim for value in inputs for dim in value.type.tensor_type.shape.dim]
+    for dim in every:
+        if batch and dim.dim_param == batch:
+            dim.dim_value = 1
+    return batch, {dim.dim_param for dim in every}
+
+
+def _varying(graph: onnx.GraphProto, inputs: list[str]) -> list[onnx.NodeProto]:
+    """The nodes that the inputs reach. What follows from weights alone is computed only once."""
+    readers, nodes, reached = defaultdict(list), list(graph.node), set()
+    for i, node in enumerate(nodes):
+        for name in names_read(node):
+            readers[name].append(i)
+    while inputs:
+        for i in readers.pop(inputs.pop(), ()):
+            reached.add(i)
+            inputs += nodes[i].output
+    return [nodes[i] for i in sorted(reached)]
+
+
+def _work(node: onnx.NodeProto, values: Mapping[str, Value]) -> list[tuple[str, costs.Shape]]:
+    key = domain_of(node.domain), node.op_type
+    if key not in costs.RULES:
+        if costs.may_be_heavy(*key):
+            raise _Unknown("shoal has no count for it")
+        if _hides_work(node):
+            raise _Unknown("how often its subgraphs run depends on the data")
+        return []
+    kind, rule = costs.RULES[key]
+    try:
+        products = list(rule(costs.Operands(node, values)))
+        if any(None in product for product in products):
+            raise LookupError
+    except costs.NoRule:
+        raise _Unknown("shoal has no count for this form of it") from None
+    except (LookupError, ValueError):
+        raise _Unknown("its sizes are not known") from None
+    return [(kind, product) for product in products]
+
+
+def _hides_work(node: onnx.NodeProto) -> bool:
+    return any(
+        costs.may_be_heavy(domain_of(inner.domain), inner.op_type) or _hides_work(inner)
+        for graph in subgraphs(node)
+        for inner in graph.node
+    )
+
+
+def _split(product: costs.Shape, symbols: set[str], batch: Size) -> tuple[int, tuple[str, ...]]:
+    """The numbers in a product, multiplied, and its other sizes. `12*length` is some of each."""
+    factor, sizes = 1, []
+    for size in product:
+        if isinstance(size, int):
+            factor *= size
+            continue
+        parts = re.split(r" ?\* ?", str(size))
+        if size in symbols or not all(p in symbols or p.isdecimal() for p in parts):
+            parts = [str(size)]
+        for part in parts:
+            if part.isdecimal() and part not in symbols:
+                factor *= int(part)
+            elif part != batch:
+                sizes.append(part)
+    return factor, tuple(sorted(sizes))

@@ -1,0 +1,63 @@
+"""A report as lines of plain text."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from shoal.engine.outline import Outline
+from shoal.inspection import wording
+from shoal.inspection.report import Report
+from shoal.inspection.wording import Row, visible
+
+_WIDTH = 100
+_WIDEST_LABEL = 32
+
+
+def as_text(report: Report) -> str:
+    sections = wording.sections(report)
+    if refusal := report.cannot_run:
+        sections["Cannot run"] = [("cause", refusal.cause), ("remedy", refusal.remedy)]
+    blocks = [[heading, *_table(rows)] for heading, rows in sections.items()]
+    if report.plan:
+        blocks.append(["Plan", *(f"  {visible(line)}" for line in _plan(report.plan))])
+    return "\n\n".join(map("\n".join, blocks))
+
+
+def _plan(plan: Outline) -> Iterator[str]:
+    total = wording.total_seconds(plan)
+    for number, region in enumerate(plan.regions):
+        summary = f"region {number}: {region.backend}, {wording.contents(region)}"
+        if region.seconds:
+            summary += f", {wording.duration(region.seconds)}"
+            summary += f", {wording.percent(region.seconds / total)}"
+        yield summary
+        for kernel in wording.kernels(region.steps):
+            share = f"{wording.percent(kernel.seconds / total):>6} " if kernel.seconds else ""
+            yield f" {share}{kernel.steps:>3} × {kernel.title}"
+        if not region.steps:
+            operators = Counter(label.partition(" ")[0] for label in region.nodes).most_common()
+            yield from (f" {count:>3} × {name}" for name, count in operators)
+    for note in plan.notes:
+        yield f"note: {note}"
+    if timing := wording.timing(plan):
+        yield timing
+
+
+def _table(rows: Sequence[Row]) -> Iterator[str]:
+    rows = [(visible(label), visible(text)) for label, text in rows]
+    width = max((len(label) for label, _ in rows if len(label) <= _WIDEST_LABEL), default=0)
+    margin = " " * (width + 4)
+    for label, text in rows:
+        if len(label) > width:
+            yield f"  {label}"
+            label = ""
+        head = f"  {label:{width}}  "
+        lines = textwrap.wrap(
+            text,
+            _WIDTH,
+            initial_indent=head,
+            subsequent_indent=margin,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        yield from lines or [head.rstrip()]
