@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from onnx.defs import OpSchema
@@ -73,14 +74,14 @@ class Site:
                 default = known and known.default_value.type and known.default_value
                 value = attributes_of(self.node).get(attribute.name)
                 if not default or value != helper.get_attribute_value(default):
-                    raise Impossible(f"{target} has no attribute {attribute.name!r}", source)
+                    raise Impossible(f"in {target} it has no attribute {attribute.name!r}", source)
                 idle.append(attribute.name)
         node = self.without(*idle)
         while node.input and not node.input[-1]:
             node.input.pop()
         for i, name in enumerate(node.input):
             if i >= other.max_input:
-                raise Impossible(f"{target} has no operand {own.inputs[i].name!r}", source)
+                raise Impossible(f"in {target} it has no operand {own.inputs[i].name!r}", source)
             allowed = other.inputs[min(i, len(other.inputs) - 1)].types
             if name in self.types and (kind := spelled(self.types[name])) not in allowed:
                 raise Impossible(f"in {target} it does not take a {kind}", source)
@@ -182,6 +183,29 @@ def _cast_like(site: Site, new: Nodes) -> list[onnx.NodeProto] | None:
     return [_last(site, "Cast", site.node.input[0], to=like.tensor_type.elem_type)]
 
 
+def _grid_sample(site: Site, new: Nodes) -> list[onnx.NodeProto] | None:
+    node = copy_of(site.node)
+    for attribute in node.attribute:
+        if attribute.name == "mode" and attribute.s in (b"linear", b"cubic"):
+            attribute.s = b"bi" + attribute.s
+    return [node] if site.rank == 4 else None
+
+
+def _rms_normalization(site: Site, new: Nodes) -> list[onnx.NodeProto] | None:
+    """ONNX's own definition computes its axes, which must be constant before 18."""
+    given, (x, scale) = attributes_of(site.node), site.node.input
+    axis, rank = given.get("axis", -1), site.rank
+    if len(given) < len(site.node.attribute) or x not in site.types or (axis >= 0 and not rank):
+        return None
+    stash = given.get("stash_type", onnx.TensorProto.FLOAT)
+    epsilon = np.array(given.get("epsilon", 1e-5), helper.tensor_dtype_to_np_dtype(stash))
+    wide, axes = new.add("Cast", x, to=stash), range(axis, rank if rank and axis >= 0 else 0)
+    mean = new.add("ReduceMean", new.add("Mul", wide, wide), list(axes))
+    unit = new.add("Div", wide, new.add("Sqrt", new.add("Add", mean, epsilon)))
+    narrow = new.add("Cast", unit, to=site.types[x].tensor_type.elem_type)
+    return [_last(site, "Mul", narrow, scale)]
+
+
 def _reshape(site: Site, new: Nodes) -> list[onnx.NodeProto] | None:
     target = site.constants.get(site.node.input[1])
     if attributes_of(site.node).get("allowzero"):
@@ -190,6 +214,13 @@ def _reshape(site: Site, new: Nodes) -> list[onnx.NodeProto] | None:
         elif 0 in target:
             raise Impossible("it makes an empty tensor, which needs `allowzero`", 14)
     return [site.without("allowzero")]
+
+
+def _resize(site: Site, new: Nodes) -> list[onnx.NodeProto] | None:
+    """Before 13, an operand that is not wanted must be given as an empty tensor."""
+    node = copy_of(site.node)
+    node.input[1:3] = [name or new.constant(np.empty(0, np.float32)) for name in node.input[1:3]]
+    return [node]
 
 
 def _shape(site: Site, new: Nodes) -> list[onnx.NodeProto] | None:
@@ -241,9 +272,12 @@ def _last(site: Site, op_type: str, *operands: str, **attributes: Any) -> onnx.N
 _RULES: dict[tuple[str, int], Callable[[Site, Nodes], list[onnx.NodeProto] | None]] = {
     ("CastLike", 14): _cast_like,
     ("Constant", 11): _constant,
+    ("GridSample", 19): _grid_sample,
     ("Hardmax", 12): _softmax,
     ("LogSoftmax", 12): _softmax,
     ("Reshape", 13): _reshape,
+    ("Resize", 12): _resize,
+    ("RMSNormalization", 22): _rms_normalization,
     ("Shape", 14): _shape,
     ("Softmax", 12): _softmax,
     ("Split", 17): _split,

@@ -161,6 +161,16 @@ def rewrite(node: onnx.NodeProto, like: onnx.NodeProto) -> None:
     node.attribute.extend(wanted.values())
 
 
+def computes_alike(a: onnx.NodeProto, b: onnx.NodeProto) -> bool:
+    settings = [{x.name: _meaning(x) for x in node.attribute} for node in (a, b)]
+    return (a.op_type, a.input, a.output, settings[0]) == (
+        b.op_type,
+        b.input,
+        b.output,
+        settings[1],
+    )
+
+
 def _meaning(attribute: onnx.AttributeProto) -> Any:
     return attribute.type, attribute.ref_attr_name or helper.get_attribute_value(attribute)
 

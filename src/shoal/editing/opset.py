@@ -97,7 +97,7 @@ class _Converter:
                     hint=f"this node can go as far as operator set {error.reached}; choose that, "
                     f"or export the model again for {self._target}",
                 ) from error
-            if nodes != [node]:
+            if len(nodes) > 1 or not graphs.computes_alike(nodes[0], node):
                 self.rewritten[node.op_type] += 1
                 graphs.splice(body, index, nodes)
 

@@ -228,7 +228,7 @@ def _repeated_operands(
                 assert operand
                 name = _one_row(draft, node.input[index], operand, layout, setting.batch.fixed)
                 if not may_broadcast:
-                    name = _every_row(draft, name, operand.alone.ndim, layout)
+                    name = _every_row(draft, name, operand.alone.shape, layout)
                 draft.node.input[index] = name
             yield [*draft.made, draft.node]
 
@@ -254,9 +254,14 @@ def _one_row(draft: Draft, name: str, operand: Operand, layout: Layout, fixed: i
     return draft.slice(name, 0, layout.inner, layout.axis)
 
 
-def _every_row(draft: Draft, name: str, rank: int, layout: Layout) -> str:
-    repeats = draft.vector([1] * rank, layout.axis, draft.batch())
-    return draft.add("Expand" if layout.inner == 1 else "Tile", name, repeats)
+def _every_row(draft: Draft, name: str, shape: Sequence[int], layout: Layout) -> str:
+    axis = layout.axis
+    if layout.inner == 1:
+        return draft.add("Expand", name, draft.vector([1] * len(shape), axis, draft.batch()))
+    # A Tile would do, but with the rows on an axis of their own it is plain that they are equal.
+    apart = draft.add("Reshape", name, [*shape[:axis], 1, layout.inner, *shape[axis + 1 :]])
+    rows = draft.add("Expand", apart, draft.vector([1] * (len(shape) + 1), axis, draft.batch()))
+    return draft.add("Reshape", rows, [*shape[:axis], -1, *shape[axis + 1 :]])
 
 
 def loosen(model: onnx.ModelProto, node: onnx.NodeProto, setting: Setting) -> bool:

@@ -199,7 +199,7 @@ class _Editor:
         before, self._latest = self._latest, Runner(self._model, self._folder, "the edited model")
         if refusal := verification.check_loads(before, self._latest, may_outgrow_ort):
             self._report(
-                "note:", f"shoal runs the result, but this ONNX Runtime does not: {refusal}"
+                "note:", f"shoal runs the result, but this ONNX Runtime does not: {refusal[:200]}"
             )
         return before, self._latest
 

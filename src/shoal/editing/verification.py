@@ -1,6 +1,6 @@
 """Runs a model before and after an edit, on made-up feeds, and objects to any difference."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -83,23 +83,35 @@ def same_rows(
 
 
 def runs_at_other_sizes(after: Runner, style: Style, freed: Mapping[str, int], hint: str) -> str:
-    """The original takes no other size, so there is nothing to compare with."""
-    worked, failed = [], []
+    """The original takes no other size, so there are only the outputs' shapes to go by."""
+    usual, refusal = (
+        after.samples.feed(style, sizes=freed),
+        f"cannot free {', '.join(map(repr, freed))}",
+    )
+    usual_results, worked, failed = after(usual), [], []
     nearby = {name: size + 1 for name, size in freed.items()}
     for sizes in (nearby, {name: max(4, 2 * size) for name, size in freed.items()}):
         spelled = ", ".join(f"{name}={size}" for name, size in sizes.items())
         feed = after.samples.feed(style, sizes=sizes)
         try:
-            after(feed)
-            worked.append(spelled)
+            results = after(feed)
         except InputError as error:
             failed.append((spelled, error.message))
+            continue
+        # A Reshape to [-1, n] runs with any multiple of n, by making up rows.
+        for name, old, new in zip(after.outputs, usual_results, results, strict=True):
+            if _rows(usual.values()) == _rows(feed.values()) == _rows([old]) != _rows([new]):
+                reason = f"with {spelled}, output {name!r} gets more rows than the inputs have"
+                raise UnsupportedError(f"{refusal}: {reason}", hint)
+        worked.append(spelled)
     if not worked:
-        raise UnsupportedError(
-            f"cannot free {', '.join(map(repr, freed))}: with {failed[0][0]}, {failed[0][1]}", hint
-        )
+        raise UnsupportedError(f"{refusal}: with {failed[0][0]}, {failed[0][1]}", hint)
     limits = "".join(f", but not with {spelled}" for spelled, _ in failed)
     return f"runs with {' and with '.join(worked)}{limits}"
+
+
+def _rows(values: Iterable[Any]) -> tuple[int, ...]:
+    return shape_of(next(iter(values)))[:1]
 
 
 def check_loads(before: Runner, after: Runner, may_outgrow_ort: bool) -> str | None:

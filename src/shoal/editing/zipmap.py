@@ -29,17 +29,23 @@ def replace_zipmaps(model: onnx.ModelProto) -> dict[str, Labels]:
             "cannot replace a ZipMap that is inside a subgraph or a function",
             hint="export the model again without it, as with skl2onnx's `zipmap=False`",
         )
-    values, labelled = analyse(model).values, dict[str, Labels]()
+    maps = {node.output[0] for node in nodes}
+    for reader in graph.node:
+        if not maps.isdisjoint(reads(reader)):
+            raise UnsupportedError(
+                f"cannot replace the ZipMap: {described(reader)} reads its maps",
+                hint="only a ZipMap whose maps are simply returned can be replaced",
+            )
+    values, labelled = analyse(model).values, {node.output[0]: _labels(node) for node in nodes}
     for node in nodes:
-        labels, names = _labels(node), _aliases(graph, node)
+        labels = labelled[node.output[0]]
         scores = values.get(node.input[0])
         shape = [*(scores.shape[:-1] if scores and scores.shape else [None]), len(labels)]
         for value in (*graph.output, *graph.value_info):
-            if value.name in names:
+            if value.name in node.output:
                 value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
                 for size in shape:
                     set_size(value.type.tensor_type.shape.dim.add(), size)
-        labelled |= {value.name: labels for value in graph.output if value.name in names}
         rewrite(node, helper.make_node("Identity", node.input, node.output))
         node.domain = ""
     for name, labels in labelled.items():
@@ -57,18 +63,3 @@ def _labels(node: onnx.NodeProto) -> Labels:
     given = attributes_of(node)
     words = [label.decode(errors="replace") for label in given.get("classlabels_strings", ())]
     return words or list(given.get("classlabels_int64s", ()))
-
-
-def _aliases(graph: onnx.GraphProto, zipmap: onnx.NodeProto) -> set[str]:
-    """The names under which its maps are passed on."""
-    names = set(zipmap.output)
-    for node in graph.node:
-        if names.isdisjoint(reads(node)):
-            continue
-        if operator(node) != "Identity":
-            raise UnsupportedError(
-                f"cannot replace {described(zipmap)}: {described(node)} reads its maps",
-                hint="only a ZipMap whose maps are simply returned can be replaced",
-            )
-        names.update(node.output)
-    return names
