@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, Any
 from shoal.errors import ShoalError
 
 if TYPE_CHECKING:
+    from shoal.model.signature import NodeArg
     from shoal.session import InferenceSession, get_available_providers, get_device
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["InferenceSession", "ShoalError", "get_available_providers", "get_device"]
+__all__ = ["InferenceSession", "NodeArg", "ShoalError", "get_available_providers", "get_device"]
 
 # ONNX Runtime's own, so that `import shoal as ort` is the only change that a program needs.
 _FROM_ORT = (
     *("SessionOptions", "RunOptions", "GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"),
     *("OrtValue", "IOBinding", "set_default_logger_severity", "disable_telemetry_events"),
+    *("OrtDevice", "SparseTensor", "LoraAdapter", "get_all_providers", "capi"),
 )
 
 

@@ -1,4 +1,4 @@
-"""shoal behind `onnx.backend.base.Backend`. The module itself can be given to ONNX's test runner."""
+"""shoal behind `onnx.backend.base.Backend`. The module itself suits ONNX's test runner."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -20,6 +20,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from shoal.errors import DataError
 from shoal.memory import allocate
 
 KINDS = ("plans", "constants", "kernels", "tuning")
@@ -92,6 +93,16 @@ class Cache:
                 os.replace(partial, self.folder / kind / key)
             finally:
                 Path(partial).unlink(missing_ok=True)
+
+    def require_writable(self) -> None:
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            raise DataError(
+                f"cannot write to the cache {self.folder}: {error.strerror}",
+                hint="name another folder with --cache-dir or SHOAL_CACHE_DIR",
+            ) from error
 
     def remember(self, kind: str, key: str, make: Callable[[], bytes]) -> bytes:
         """The entry, made and stored first if it is missing."""

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -66,6 +66,8 @@ class InferenceSession:
             )
         if threads is not None and (not isinstance(threads, Integral) or not 1 <= threads <= 1024):
             raise InputError(f"threads is {threads!r}", hint="give a whole number from 1 to 1024")
+        if not isinstance(cache_dir, str | os.PathLike | None):
+            raise InputError(f"cache_dir is {cache_dir!r}", hint="give the path of a folder")
         self._engine = Engine(
             model,
             threads=int(
@@ -75,13 +77,13 @@ class InferenceSession:
             ort_options=sess_options,
             ort_arguments=ort_arguments,
         )
-        if sess_options is not None and sess_options.enable_profiling:
-            self._engine.leave_to_ort("its profiler was asked for")
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None
     ) -> list[Any]:
         """The named outputs, or all of them. Any number of threads may call this at once."""
+        if run_options is not None and not hasattr(run_options, "terminate"):
+            raise InputError(f"run_options is a {type(run_options).__name__}", "give a RunOptions")
         return self._engine.run(input_feed, output_names, run_options)
 
     def tune(self, feeds: Sequence[Feed], budget: float = 30) -> None:
@@ -91,7 +93,11 @@ class InferenceSession:
         """
         if not isinstance(budget, Real) or not 0 <= budget < math.inf:
             raise InputError(f"the budget is {budget!r}", hint="give a number of seconds")
-        samples = [feeds] if isinstance(feeds, Mapping) else list(feeds)
+        samples = (
+            list(feeds)
+            if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping)
+            else [feeds]
+        )
         if not samples:
             raise InputError("there are no feeds to tune for", hint="give at least one sample feed")
         self._engine.tune(samples, float(budget))
@@ -124,7 +130,7 @@ class InferenceSession:
     def __getattr__(self, name: str) -> Any:
         if name not in _DELEGATED:
             raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
-        return getattr(self._engine.ort.plain(), name)
+        return getattr(self._engine.unchanged.plain(), name)
 
 
 def _check_supported(device: str | None, tolerance: float | None, group: Any) -> None:

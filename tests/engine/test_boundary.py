@@ -115,3 +115,18 @@ def test_strings_of_every_kind_arrive_whole():
         assert session.run(None, {"x": form})[0].tolist() == words
     with pytest.raises(shoal.ShoalError, match="holds None"):
         session.run(None, {"x": ["a", None]})
+
+
+def test_a_repeated_small_call_is_checked_like_the_first(model, without_ort):
+    session = shoal.InferenceSession(model)
+    feeds = [tokens(2, 4, seed=seed) for seed in range(5)]
+    results = [session.run(None, {name: x[::-1] for name, x in feed.items()})[0] for feed in feeds]
+    for feed, states in zip(feeds, results, strict=True):
+        assert_close(states[::-1], on_ort(model, feed)[0])
+    with pytest.raises(shoal.ShoalError, match="index 99"):
+        session.run(None, feeds[0] | {"ids": np.full((2, 4), 99)})
+    with pytest.raises(shoal.ShoalError, match="float64"):
+        session.run(None, feeds[0] | {"ids": np.zeros((2, 4))})
+    first, second = session.run(iter(["states", "states"]), feeds[0])
+    assert_close(first, on_ort(model, feeds[0])[0])
+    assert not np.shares_memory(first, second)

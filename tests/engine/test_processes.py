@@ -88,7 +88,7 @@ def test_ten_thousand_shapes_compile_nothing_and_grow_no_memory(path):
     onnx.save(encoder(width=4, heads=1, layers=1), path)
     program = """
         import shoal.backends.cpu.objects as objects
-        objects.Library = None
+        objects.link = None
         def resident():
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         shapes = [(batch, length) for batch in range(100, 0, -1) for length in range(100, 0, -1)]
@@ -135,3 +135,21 @@ def test_quotas_are_read_from_both_kinds_of_control_group(tmp_path, membership, 
         Path(tmp_path, name).parent.mkdir(parents=True, exist_ok=True)
         Path(tmp_path, name).write_text(content + "\n")
     assert list(cpu_quotas(tmp_path / "cgroup", tmp_path)) == quotas
+
+
+def test_interrupts_leave_the_pool_usable(path):
+    program = """
+        import signal
+        expected, interrupts = run(8, 100), 0
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        while interrupts < 300:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + interrupts % 50))
+                while True:
+                    run(2, 30)
+            except KeyboardInterrupt:
+                interrupts += 1
+        session.tune([dict(ids=np.ones((1, 9), int), mask=np.ones((1, 9), int))], budget=0.5)
+        print(np.allclose(run(8, 100), expected, atol=1e-5))
+    """
+    assert python(path, program) == ["True"]

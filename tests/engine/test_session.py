@@ -1,5 +1,7 @@
 """`InferenceSession` as a user of ONNX Runtime meets it."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -60,6 +62,7 @@ def test_a_program_for_ort_needs_only_another_import(model, path):
     for name, array in feed.items():
         binding.bind_cpu_input(name, array)
     binding.bind_output("states")
+    session.tune([feed], budget=0.5)
     session.run_with_iobinding(binding)
     assert_close(binding.copy_outputs_to_cpu()[0], expected)
     values = {name: shoal.OrtValue.ortvalue_from_numpy(array) for name, array in feed.items()}
@@ -76,16 +79,41 @@ def test_our_keywords_win(path):
     assert options.intra_op_num_threads == 1
 
 
-def test_options_that_replace_a_weight_are_honoured():
+@pytest.mark.parametrize("shape", [(1,), (3, 3)])
+def test_options_that_replace_a_weight_are_honoured_and_only_by_their_session(shape):
     b = Builder()
-    weights = b.constant(np.eye(3))
-    model = b.model(y=b.MatMul(b.input("x", ["n", 3]), weights))
-    options, other = shoal.SessionOptions(), np.full((3, 3), 2, np.float32)
-    value = shoal.OrtValue.ortvalue_from_numpy(other)
+    weights = b.constant(np.ones(shape))
+    model = b.model(y=b.ReduceMax(b.Mul(b.input("x", [1]), weights), keepdims=0))
+    options = shoal.SessionOptions()
+    earlier = shoal.InferenceSession(model, options)
+    value = shoal.OrtValue.ortvalue_from_numpy(np.full(shape, 2, np.float32))
     options.add_initializer(weights, value)
-    session = shoal.InferenceSession(model, options)
-    for _ in range(2):
-        assert session.run(None, {"x": [[1, 1, 1]]})[0].tolist() == [[6, 6, 6]]
+    later = shoal.InferenceSession(model, options)
+    earlier.tune([{"x": [3]}], budget=1)
+    assert [later.run(None, {"x": [x]})[0] for x in (0, 3)] == [0, 6]
+    assert earlier.run(None, {"x": [3]})[0] == 3
+    assert "generated" in earlier.explain()
+
+
+def test_options_that_write_files_still_do(path, tmp_path):
+    options = shoal.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    options.log_severity_level = 3
+    shoal.InferenceSession(path, options)
+    assert onnx.load(tmp_path / "optimised.onnx").graph.node
+    options = shoal.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = shoal.InferenceSession(path, options)
+    session.run(None, tokens(1, 2))
+    assert "Softmax" in Path(session.end_profiling()).read_text()
+
+
+def test_an_empty_batch_survives_orts_optimiser():
+    b = Builder()
+    x = b.input("x", ["n", "length"])
+    model = b.model(y=b.Reshape(x, b.Concat([0, 1], b.Slice(b.Shape(x), [1], [2]), axis=0)))
+    (y,) = shoal.InferenceSession(model).run(None, {"x": np.zeros((0, 5), np.float32)})
+    assert y.shape == (0, 1, 5)
 
 
 def test_a_feed_may_replace_an_overridable_weight():
@@ -138,7 +166,13 @@ def test_external_data_is_read_and_is_part_of_the_cache_key(tmp_path, without_or
         assert_close(
             shoal.InferenceSession(path).run(None, feed)[0], on_ort(encoder(seed=seed), feed)[0]
         )
-    (tmp_path / "weights").unlink()
+    session = shoal.InferenceSession(path)
+    onnx.save(encoder(seed=3), tmp_path / "other.onnx")
+    (tmp_path / "other.onnx").replace(path)
+    with pytest.raises(shoal.ShoalError, match="changed after it was loaded"):
+        session.io_binding()
+    onnx.save(encoder(), path, save_as_external_data=True, location="more weights")
+    (tmp_path / "more weights").unlink()
     with pytest.raises(shoal.ShoalError, match=r"weights.*does not exist"):
         shoal.InferenceSession(path)
     with pytest.raises(shoal.ShoalError, match="without its folder"):

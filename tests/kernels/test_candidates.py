@@ -5,35 +5,17 @@ import re
 import numpy as np
 import pytest
 from encoders import Builder, assert_close, encoder, on_ort, tokens
+from kernels.programs import load, run
 
 from shoal.backends.cpu import kernels
 from shoal.backends.cpu.language import Cpu, compile_module
-from shoal.backends.cpu.pool import shared_pool
-from shoal.backends.cpu.program import Choices, Machine, Program
+from shoal.backends.cpu.program import Choices
 from shoal.backends.cpu.rehearsal import Rehearsal
 from shoal.backends.cpu.runtime import functions
-from shoal.cache import Cache, digest
+from shoal.cache import digest
 from shoal.engine.feeds import bind
 from shoal.plan import steps
 from shoal.plan.planner import make_plan
-
-
-def load(model, cpu):
-    constants = {}
-
-    def store(content):
-        constants[digest(content)] = np.frombuffer(bytes(content), np.uint8)
-        return digest(content)
-
-    (region,) = make_plan(model, store).regions
-    machine = Machine(cpu, Cache(), shared_pool(3, Cache()))
-    return Program(region, Choices.default(region, cpu), machine, constants.__getitem__)
-
-
-def run(program, feed, alone=False):
-    sizes = {}
-    bind(program.region.inputs, feed, sizes)
-    return next(iter(program.run(feed, sizes, alone=alone).values()))
 
 
 def check_candidates(model, kind, cpu, cases, some=slice(None)):

@@ -8,10 +8,11 @@ from shoal.backends.cpu import kernels
 from shoal.engine import Engine
 from shoal.plan import steps
 from shoal.tuning.contest import contest
+from shoal.tuning.log_records import Result
 
 
-def product():
-    b = Builder()
+def product(seed=0):
+    b = Builder(seed=seed)
     model = b.model(y=b.MatMul(b.input("x", ["rows", 64]), b.normal(64, 64)))
     return model, {"x": b.random.standard_normal((300, 64), "float32")}
 
@@ -52,7 +53,7 @@ def test_broken_candidates_are_recorded_and_never_win(tmp_path, monkeypatch):
     failures = [None, "wrong_result", "redzone_modified", "redzone_modified", "disqualified", None]
     assert [result.failure for result in record.results] == failures
     assert record.winner in (0, 5)
-    assert whole.results[-1].backend == "onnxruntime" and whole.results[-1].seconds
+    assert whole.results[1].backend == "onnxruntime" and whole.results[1].seconds
     assert_close(engine.run(feed)[0], on_ort(model, feed)[0])
 
 
@@ -65,11 +66,13 @@ def test_a_plan_that_disagrees_with_ort_is_left_to_it(tmp_path, monkeypatch):
     for rows in (300, 1):
         part = {"x": feed["x"][:rows]}
         assert_close(later.run(part)[0], on_ort(model, part)[0])
+    assert "the plan's answer differs" in later.explain()
+    assert Engine(product(seed=1)[0], cache_dir=tmp_path, threads=1).plan.regions
 
 
 def test_choices_serve_later_sessions_at_sizes_near_their_sample(tmp_path, monkeypatch):
     def last_of_ours_wins(contenders, *arguments):
-        return contest(contenders, *arguments)[0], len(contenders) - 2
+        return contest(contenders, *arguments)[0], len(contenders) - 1
 
     monkeypatch.setattr("shoal.engine.tuning.contest", last_of_ours_wins)
     monkeypatch.setattr("shoal.tuning.search.Standing.winner", lambda self: max(self.results))
@@ -107,3 +110,20 @@ def test_no_budget_compiles_nothing(tmp_path):
 def test_bad_arguments(feeds, budget, message):
     with pytest.raises(shoal.ShoalError, match=message):
         shoal.InferenceSession(encoder()).tune(feeds, budget)
+
+
+def test_tuning_that_had_no_time_to_compare_keeps_what_was_there(tmp_path, monkeypatch):
+    model, feed = product()
+    engine = Engine(model, cache_dir=tmp_path, threads=1)
+    engine.tune([feed], 5)
+    before = dict(engine.variants.tuned)
+
+    def time_for_one(contenders, *arguments):
+        results, winner = contest(contenders[:1], *arguments)
+        return results + [Result("untimed", {}, None)] * (len(contenders) - 1), winner
+
+    monkeypatch.setattr("shoal.engine.tuning.contest", time_for_one)
+    small = {"x": feed["x"][:1]}
+    engine.tune([feed, small], 2)
+    assert engine.variants.tuned == before != {}
+    assert not engine.is_tuned(small)

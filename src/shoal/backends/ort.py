@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shoal.backends.ort_options import changed, own_options
 from shoal.errors import InputError, ModelError
 from shoal.memory import release_freed
 from shoal.model.signature import ModelMetadata, NodeArg, Signature
 
-_FATAL_ONLY = 4
 # The status code, and the places in ONNX Runtime's own source.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
@@ -25,11 +25,12 @@ _NOISE = re.compile(
 
 @dataclass(frozen=True)
 class OrtSettings:
-    """`options` and `arguments` are the user's own, for `onnxruntime.InferenceSession`."""
+    """`options` and `arguments` go to `onnxruntime.InferenceSession` as they are."""
 
     threads: int
     options: Any = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
+    optimise: bool = True
 
 
 class OrtSession:
@@ -38,6 +39,7 @@ class OrtSession:
     def __init__(self, model: Callable[[], bytes | str], name: str, settings: OrtSettings) -> None:
         self._model, self._name, self._settings = model, name, settings
         self._session: Any = None
+        self._pinned = False
         self._loading = threading.Lock()
         _sessions.add(self)
 
@@ -49,19 +51,23 @@ class OrtSession:
             return self._session
 
     def unload(self) -> None:
-        self._session = None
-        release_freed()
+        if not self._pinned:
+            self._session = None
+            release_freed()
 
     def plain(self) -> Any:
-        """ONNX Runtime's own session, for the parts of its interface that shoal passes on."""
+        """ONNX Runtime's own session, which then stays, as what it hands out belongs to it."""
+        self._pinned = True
         return self.load()
+
+    def under(self, settings: OrtSettings) -> "OrtSession":
+        return OrtSession(self._model, self._name, settings)
 
     def at_its_best(self) -> "OrtSession":
         """Another session of this model, with the spinning threads that it has by default."""
         import onnxruntime
 
-        settings = OrtSettings(self._settings.threads, onnxruntime.SessionOptions())
-        return OrtSession(self._model, self._name, settings)
+        return self.under(OrtSettings(self._settings.threads, onnxruntime.SessionOptions()))
 
     def signature(self) -> Signature:
         session = self.load()
@@ -84,35 +90,40 @@ class OrtSession:
         except MemoryError:
             raise
         except Exception as error:  # Its exceptions share no narrower base.
+            is_empty = any(getattr(value, "size", 1) == 0 for value in feed.values())
+            if is_empty and self._settings.optimise:  # Its optimiser assumes that none is.
+                return self._unoptimised().run(outputs, feed, options)
             raise InputError(
                 f"the model failed on this feed: {_plain(error)}",
                 hint="check the feed's sizes and values against what the model was made for",
             ) from error
 
+    def _unoptimised(self) -> "OrtSession":
+        return self.under(dataclasses.replace(self._settings, optimise=False))
+
     def _create(self) -> Any:
         import onnxruntime
 
-        model, options = self._model(), self._settings.options
-        if options is None:
-            options = onnxruntime.SessionOptions()
-            options.log_severity_level = _FATAL_ONLY  # Errors are raised, so need no log.
-            # Between runs, its spinning threads would fight ours.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-        # Options cannot be copied, so the user's are changed and put back.
-        asked, options.intra_op_num_threads = options.intra_op_num_threads, self._settings.threads
+        model, settings = self._model(), self._settings
+        options = settings.options or own_options()
+        unoptimised = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        level = options.graph_optimization_level if settings.optimise else unoptimised
         try:
-            return onnxruntime.InferenceSession(
-                model, options, providers=["CPUExecutionProvider"], **self._settings.arguments
-            )
+            with changed(
+                options, intra_op_num_threads=settings.threads, graph_optimization_level=level
+            ):
+                return onnxruntime.InferenceSession(
+                    model, options, ["CPUExecutionProvider"], **settings.arguments
+                )
         except MemoryError:
             raise
         except Exception as error:
+            if level != unoptimised:  # Its optimiser rejects some valid models.
+                return self._unoptimised().load()
             raise ModelError(
                 f"{self._name} cannot be loaded: {_plain(error)}",
                 hint="export it again with standard operators, or upgrade onnxruntime if it is new",
             ) from error
-        finally:
-            options.intra_op_num_threads = asked
 
     def _after_fork(self) -> None:
         self._loading = threading.Lock()

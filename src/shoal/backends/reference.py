@@ -1,19 +1,43 @@
 """ONNX's reference evaluator: slow, but it runs what ONNX Runtime refuses or gets wrong."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from shoal.errors import InputError, ModelError
+from shoal.model import trees
+from shoal.model.trees.reading import read
+
+
+class _Forest(OpRun):
+    """The evaluator's own forests are slow, and disagree with the training libraries."""
+
+    op_domain = "ai.onnx.ml"
+
+    def _load_attributes(self) -> None:
+        self.attributes_names_, self.has_linked_attribute = set(), False
+        self._read = functools.cache(functools.partial(read, self.onnx_node))
+
+    def _run(self, *inputs: Any, **attributes: Any) -> tuple[Any, ...]:
+        (x,) = inputs
+        rows = np.atleast_2d(x).astype(np.float64 if x.dtype == np.float64 else np.float32)
+        forest, scoring = self._read(rows.dtype)
+        *labels, scores = scoring.apply(forest, forest.votes(rows))
+        return *labels, scores.astype(x.dtype if self.op_type == "TreeEnsemble" else np.float32)
+
+
+_FORESTS: list[type[OpRun]] = [type(name, (_Forest,), {}) for name in trees.OPERATORS]
 
 
 class ReferenceSession:
     def __init__(self, model: onnx.ModelProto, name: str) -> None:
         try:
-            self._evaluator = ReferenceEvaluator(model)
+            self._evaluator = ReferenceEvaluator(model, new_ops=_FORESTS)
         except MemoryError:
             raise
         except Exception as error:  # It raises whatever its operators do.

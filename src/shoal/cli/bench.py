@@ -44,7 +44,7 @@ def _compare(engine: "Engine", feeds: "list[Feed]") -> None:
     from shoal.tuning.checks import difference
     from shoal.tuning.turns import median_seconds
 
-    peer, names = engine.ort.at_its_best(), engine.boundary.outputs(None)
+    peer, names = engine.unchanged.at_its_best(), engine.boundary.names
     print(f"{engine.machine.cpu}, threads={engine.threads}; median time of one call")
     for feed in feeds:
         ours, theirs = partial(engine.run, feed), partial(peer.run, names, feed)

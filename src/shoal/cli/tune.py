@@ -49,11 +49,13 @@ def tune(
     options.check_supported(device, tolerance)
     text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
     shapes = options.parse_shapes(shape, data, text_options)
+    from shoal.cache import Cache
     from shoal.cli.samples import load
     from shoal.tuning.log_writer import check_log_path, write_log
 
     if log:
         check_log_path(log, [model, *([data] if data else [])])
+    Cache(cache_dir).require_writable()
     engine, feeds = load(model, data, text_options, shapes, threads, cache_dir)
     left = max(0.0, start + budget - time.monotonic())
     say(f"tuning for up to {duration(left)}")
@@ -61,6 +63,8 @@ def tune(
     if log:
         write_log(log, records)
     show_records(records)
+    if not engine.plan.regions:
+        note(f"there is nothing to tune, as no part is compiled: {'; '.join(engine.plan.notes)}")
     if not all(map(engine.is_tuned, feeds)):
         note("not every sample was tuned for, so the defaults serve those; try a larger --budget")
     tried = sum(len(record.results) for record in records)

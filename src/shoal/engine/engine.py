@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from shoal.backends.cpu.language import host
 from shoal.backends.cpu.pool import shared_pool
 from shoal.backends.cpu.program import Machine
 from shoal.backends.mixed import General
-from shoal.backends.ort import OrtSettings
+from shoal.backends.ort import OrtSession, OrtSettings
+from shoal.backends.ort_options import own_options, replace_weights
 from shoal.cache import Cache
 from shoal.engine import loading
 from shoal.engine.execution import Execution
 from shoal.engine.feeds import Boundary, Feed, OutsidePlan
+from shoal.engine.maps import Edges, joined
+from shoal.engine.proofs import Proven, proofs_of
+from shoal.engine.replays import Replays, key_of_call
 from shoal.engine.variants import Variants
+from shoal.engine.whole import whole_model
 from shoal.errors import InputError, ModelError
 from shoal.memory import release_freed
-from shoal.model.signature import Signature
 from shoal.model.source import ModelSource
 from shoal.plan.steps import CompiledRegion, Plan
 from shoal.threads import available_threads
-from shoal.tuning.checks import difference
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -34,11 +41,11 @@ if TYPE_CHECKING:
 
 
 class Engine:
-    """A loaded model. `ort_options` and `ort_arguments` are the user's, for ONNX Runtime."""
+    """A loaded model. `ort_options` and `ort_arguments` are the user's, for ONNX Runtime.
 
-    signature: Signature
-    plan: Plan
-    ort: General
+    `signature` is the model's own. `source`, `plan`, `boundary` and `ort` are those of its core,
+    which has plain tensors in place of the `edges`.
+    """
 
     def __init__(
         self,
@@ -51,59 +58,124 @@ class Engine:
     ) -> None:
         self.threads = threads or available_threads()
         source, cache = ModelSource(model), Cache(cache_dir)
-        self.source = source
-        settings = OrtSettings(self.threads, ort_options, ort_arguments or {})
         self.machine = Machine(host(), cache, shared_pool(self.threads, cache))
-        loaded = loading.from_cache(source, cache, settings)
+        theirs = OrtSettings(self.threads, ort_options, ort_arguments or {})
+        self._original = whole_model(source, {}, theirs, mixed=False)
+        self._replays = Replays()
         try:
-            self._adopt(loaded or loading.from_model(source, cache, settings))
-        except loading.LostConstant:
-            self._adopt(loading.from_model(source, cache, settings))
+            ours = replace(theirs, options=ort_options and own_options(like=ort_options))
+            loading.load(source, cache, ours, partial(self._adopt, theirs))
+        except ModelError as refusal:
+            if ort_options is None:
+                raise
+            # The options may bring the operators or the weights that are missing.
+            try:
+                self._adopt(theirs, loading.as_it_stands(source, self._original, cache))
+            except ModelError:
+                raise refusal from None
+        if ort_options and ort_options.optimized_model_filepath and self._original is not self.ort:
+            self._original.load()  # Which writes the file.
+            self._original.unload()
         release_freed()
-        # Options can replace weights, and cannot be asked whether they do.
-        self._unconfirmed = ort_options is not None
-        if self._unconfirmed:
-            self.signature = self.ort.signature()
-        self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
-        self.boundary = Boundary(self.signature)
-        self._weights = frozenset(arg.name for arg in self.signature.overridable)
 
-    def _adopt(self, loaded: loading.Loaded) -> None:
-        self.signature, self.ort, self.plan = loaded.signature, loaded.ort, loaded.plan
-        self.variants = Variants(self.plan, self.machine)
+    def _adopt(self, theirs: OrtSettings, loaded: loading.Loaded) -> None:
+        if theirs.options and (reason := _needs_their_options(theirs.options, loaded)):
+            loaded = loading.as_it_stands(
+                loaded.original, self._original, self.machine.cache, reason
+            )
+        elif theirs.options and not loaded.plan.regions and isinstance(loaded.general, OrtSession):
+            loaded = replace(loaded, general=loaded.general.under(theirs))
+        self.source, self.ort, self.plan = loaded.source, loaded.general, loaded.plan
+        self.edges, self.boundary = (
+            Edges(loaded.edges, loaded.signature),
+            Boundary(loaded.signature),
+        )
+        self.signature = self.edges.signature
+        self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
+        self._weights = frozenset(arg.name for arg in self.signature.overridable)
+        self.variants = Variants(self.plan, self.machine, loaded.identity)
         # By tuned class; None stands for the defaults.
         self._executions: dict[int | None, Execution] = {}
+        if self.variants.distrust:
+            self._leave_to_ort(self.variants.distrust)
         if self.plan.regions:
             size = max(self.variants.tuned, default=None)
             variant = self.variants.default if size is None else self.variants.tuned[size]
             try:
                 self._executions[size] = Execution.load(loaded, variant.choices, self.machine)
             except ModelError as error:
-                self.leave_to_ort(error.message)
+                self._leave_to_ort(error.message)
         if not self.plan.regions:
             self.ort.load()
 
-    def leave_to_ort(self, reason: str) -> None:
-        self.plan = Plan((), (), (reason,))
+    def _leave_to_ort(self, reason: str) -> None:
+        self.plan, self._replays = Plan((), (), (reason,)), Replays()
 
     @property
     def rows_independent(self) -> bool:
-        """Whether axis 0 is proven to be a batch whose rows never mix."""
+        """Whether the plan itself proves that axis 0 is a batch whose rows never mix."""
         regions = self.plan.regions
         if len(regions) != 1 or not isinstance(regions[0], CompiledRegion):
             return False
         return regions[0].batch is not None
 
+    @cached_property
+    def proofs(self) -> dict[str, Proven]:
+        """By output. These cover any model, but take a second to make the first time."""
+        return proofs_of(self.source, self.machine.cache, self.boundary.names)
+
+    @property
+    def unchanged(self) -> General:
+        """The whole model, edges and all, for what only ONNX Runtime's own session can do."""
+        return self._original if self.edges.notes and isinstance(self.ort, OrtSession) else self.ort
+
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
     ) -> list[Any]:
         """Compute the named outputs, or all of them, for exactly this feed."""
-        names, feed = self.boundary.outputs(outputs), self.boundary.feed(feed)
         # Run options can stop a run, and can replace weights through an adapter.
-        if options is not None and (options.terminate or self._weights):
-            return self.ort.run(names, feed, options)
-        results = self._run(self._execution_for(feed), feed, names, options=options)
-        return self._confirm(feed, names, results) if self._unconfirmed else results
+        needs_ort = options is not None and bool(options.terminate or self._weights)
+        key = None if needs_ort else key_of_call(feed, outputs)
+        results = self._replays.run(key, feed)
+        if results is not None:
+            if self.edges.outputs:
+                self.edges.from_core(outputs or self.boundary.names, results, dicts=True)
+            return results
+        names, core_feed = self.boundary.outputs(outputs), self._checked(feed)
+        if self.edges.inputs and (rows := self._rows_to_run_singly(core_feed, names)):
+            singly = zip(
+                *(self.run(self._row(feed, i), names, options) for i in range(rows)), strict=True
+            )
+            return [joined(each, name) for name, each in zip(names, singly, strict=True)]
+        execution, replays = None if needs_ort else self._execution_for(core_feed), self._replays
+        results = self._run(execution, core_feed, names, options=options)
+        if execution and key and replays.wants(key):
+            replays.offer(key, execution.replay(core_feed, names))
+        return self.edges.from_core(names, results, dicts=True)
+
+    def _checked(self, feed: Feed) -> dict[str, Any]:
+        return self.boundary.feed(self.edges.to_core(feed))
+
+    def _rows_to_run_singly(self, feed: Feed, names: Sequence[str]) -> int:
+        """The model takes one map, so a list of them is a batch only if that changes nothing."""
+        counts = {len(feed[name]) for name in self.edges.inputs}
+        if len(counts) > 1:
+            raise InputError(
+                "the lists of dicts differ in length", hint="give one dict for each row"
+            )
+        rows = counts.pop()
+        if rows < 2 or self.rows_independent:
+            return 0
+        return rows if any(self.proofs[name].mixes_rows for name in names) else 0
+
+    def _row(self, feed: Feed, i: int) -> Feed:
+        """Other inputs go along by rows if they have as many, and otherwise whole."""
+        rows = len(feed[next(iter(self.edges.inputs))])
+        return {
+            name: value[i : i + 1] if np.shape(value)[:1] == (rows,) else value
+            for name, value in feed.items()
+            if name not in self.edges.inputs
+        } | {name: feed[name][i] for name in self.edges.inputs}
 
     def run_batches(
         self, feeds: Iterable[Feed], outputs: Sequence[str] | None = None
@@ -111,24 +183,26 @@ class Engine:
         """Run feeds side by side, reading a few ahead, and yield their outputs in order.
 
         Each thread takes whole feeds, so none ever waits for another. The first feed decides
-        which choices serve them all, so that the weights are held in one layout only.
+        which choices serve them all, so that the weights are held in one layout only. Maps come
+        and may go as `MapColumns`, and the caller answers for whether rows may share a feed.
         """
         from concurrent.futures import ThreadPoolExecutor
 
         names, execution = self.boundary.outputs(outputs), None
+        finished = partial(self.edges.from_core, names, dicts=False)
         running: deque[Future[list[Any]]] = deque()
         workers = ThreadPoolExecutor(self.threads, "shoal")
         try:
-            for number, feed in enumerate(map(self.boundary.feed, feeds)):
+            for number, feed in enumerate(map(self._checked, feeds)):
                 execution = execution if number else self._execution_for(feed)
                 if execution is None or execution.sessions:  # ONNX Runtime has its own threads.
-                    yield self._run(execution, feed, names)
+                    yield finished(self._run(execution, feed, names))
                     continue
                 running.append(workers.submit(self._run, execution, feed, names, alone=True))
                 if len(running) > 3 * self.threads:
-                    yield running.popleft().result()
+                    yield finished(running.popleft().result())
             while running:
-                yield running.popleft().result()
+                yield finished(running.popleft().result())
         finally:
             workers.shutdown(cancel_futures=True)
 
@@ -136,30 +210,48 @@ class Engine:
         """Whether tuning has nothing to add for feeds of about this size."""
         if not self.plan.regions:
             return True
-        return self.variants.nearest(self.variants.class_of(self.boundary.feed(feed))) is not None
+        return self.variants.nearest(self.variants.class_of(self._checked(feed))) is not None
 
     def tune(self, feeds: Sequence[Feed], budget: float) -> list[Record]:
         """Choose kernels for these samples within `budget` seconds, and remember them."""
         deadline = time.monotonic() + budget
-        from shoal.engine.tuning import Tuner
+        from shoal.engine.tuning import Disagreement, Sample, Tuner
 
-        checked = [self.boundary.feed(feed) for feed in feeds]
+        usable = [feed for feed in map(self._checked, feeds) if self._weights.isdisjoint(feed)]
         if not self.plan.regions:
             return []
-        usable = [feed for feed in checked if self._weights.isdisjoint(feed)]
-        tuner = Tuner(self._execution(None), self.ort, self.boundary.outputs(None), self.machine)
-        for size, variant, execution in tuner.tune_classes(usable, self.variants, deadline):
-            self._executions[size] = execution
-            self.variants.remember(size, variant)
-        if not any(variant.on_ort for variant in self.variants.tuned.values()):
-            self.ort.unload()
+        by_size, tuned = (
+            {self.variants.class_of(x): x for x in reversed(usable)},
+            self.variants.tuned,
+        )
+        samples = [
+            Sample(size, by_size[size], self._execution(size) if size in tuned else None)
+            for size in sorted(by_size, reverse=True)
+        ]
+        tuner = Tuner(self._execution(None), self.ort, self.boundary.names, self.machine)
+        try:
+            for size, variant, execution in tuner.tune(samples, deadline):
+                self._executions[size] = execution
+                self.variants.remember(size, variant)
+                self._replays = Replays()
+        except Disagreement as reason:
+            self.variants.remember_distrust(str(reason))
+            self._leave_to_ort(str(reason))
+        self._unload_idle_ort()
         return tuner.records
 
     def explain(self) -> str:
         from shoal.engine.explain import explain
 
         sessions = next(iter(self._executions.values())).sessions if self.plan.regions else {}
-        return explain(self.plan, self.variants, self.machine, sessions or {0: self.ort})
+        text = explain(self.plan, self.variants, self.machine, sessions or {0: self.ort})
+        return "\n".join([text, *self.edges.notes])
+
+    def _unload_idle_ort(self) -> None:
+        if self.plan.regions and not any(
+            each.on_ort for each in list(self.variants.tuned.values())
+        ):
+            self.ort.unload()
 
     def _run(
         self,
@@ -177,10 +269,14 @@ class Engine:
         except OutsidePlan as outside:
             reason = str(outside)
         else:
-            return [values[name] for name in names]
+            # An output that is asked for twice is given as two arrays.
+            return [
+                copy.copy(values[x]) if x in names[:i] else values[x] for i, x in enumerate(names)
+            ]
         try:
             return self.ort.run(names, feed, options)
         except InputError as error:
+            self._unload_idle_ort()  # It would keep all the memory that the attempt took.
             hint = f"{error.hint}. In ONNX Runtime, {error.message}"
             raise InputError(f"the model cannot take this feed: {reason}", hint) from error
 
@@ -199,15 +295,10 @@ class Engine:
             self._executions[size] = next(iter(self._executions.values())).under(variant.choices)
         return self._executions[size]
 
-    def _confirm(self, feed: Feed, names: Sequence[str], results: list[Any]) -> list[Any]:
-        """Keep the plan only if, under the user's options, ONNX Runtime agrees with it."""
-        execution = self._execution_for(feed)
-        if execution:
-            everything = self.boundary.outputs(None)
-            with suppress(OutsidePlan):
-                values = execution.run(feed)
-                if difference([values[x] for x in everything], self.ort.run(everything, feed)):
-                    self.leave_to_ort("the session options change the model's results")
-                    results = self.ort.run(names, feed)
-                self._unconfirmed = False
-        return results
+
+def _needs_their_options(options: Any, loaded: loading.Loaded) -> str | None:
+    if options.enable_profiling:
+        return "ONNX Runtime's profiler was asked for"
+    if loaded.probe and replace_weights(options, bytes(loaded.constants.read(loaded.probe))):
+        return "the session options replace weights"
+    return None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shoal.backends.cpu.program import Choices, Machine, Program
+from shoal.backends.cpu.replay import Replay
 from shoal.backends.mixed import General
 from shoal.engine.feeds import Feed, OutsidePlan, bind
 from shoal.engine.loading import Loaded
@@ -31,7 +32,7 @@ class Execution:
         programs, sessions, remaining = {}, {}, iter(choices)
         for i, region in enumerate(loaded.plan.regions):
             if isinstance(region, CompiledRegion):
-                programs[i] = Program(region, next(remaining), machine, loaded.constant)
+                programs[i] = Program(region, next(remaining), machine, loaded.constants.read)
             else:
                 sessions[i] = loaded.session_of(region, machine.pool.threads)
                 sessions[i].load()
@@ -59,6 +60,14 @@ class Execution:
         for i in self.walk(values, sizes):
             values |= self.programs[i].run(values, sizes, alone=alone)
         return values
+
+    def replay(self, feed: Feed, outputs: Sequence[str]) -> Replay | None:
+        """A cheaper way to run small feeds of these shapes, if there is one."""
+        try:
+            sizes = None if self.sessions else self._checked_sizes(feed)
+        except OutsidePlan:
+            return None
+        return None if sizes is None else self.programs[0].replay(sizes, outputs)
 
     def profile(self, feed: Feed) -> list[float]:
         """The seconds of each region in one run."""

@@ -43,8 +43,7 @@ def _general(name: str, session: General, nodes: Sequence[str]) -> Iterator[str]
 
 def _choices(plan: Plan, variant: Variant) -> Iterator[str]:
     if variant.on_ort:
-        reason = "at every size: the plan disagreed" if variant.disagreed else "which was faster"
-        yield f"  the whole model on ONNX Runtime, {reason}"
+        yield "  the whole model on ONNX Runtime, which was faster"
         return
     numbers = (i for i, region in enumerate(plan.regions) if isinstance(region, CompiledRegion))
     for region, choices in zip(numbers, variant.choices, strict=True):

@@ -26,18 +26,19 @@ class Boundary:
         self._accepted = {arg.name: _checker(arg) for arg in arguments}
         self._required = [a.name for a in signature.inputs if not a.type.startswith("optional")]
         self._takes = f"the model takes {_listed(self._required)}"
-        self._outputs = [arg.name for arg in signature.outputs]
+        self.names = [arg.name for arg in signature.outputs]
 
     def outputs(self, names: Sequence[str] | None) -> Sequence[str]:
         if isinstance(names, str):
             raise InputError("the outputs must be a list of names", hint=f"write [{names!r}]")
-        for name in names or ():
-            if name not in self._outputs:
+        listed = list(names) if isinstance(names, Iterable) else [] if names is None else [names]
+        for name in listed:
+            if name not in self.names:
                 raise InputError(
                     f"the model has no output {name!r}",
-                    hint=f"choose from {_listed(self._outputs)}",
+                    hint=f"choose from {_listed(self.names)}",
                 )
-        return list(names or self._outputs)
+        return listed or self.names
 
     def feed(self, feed: Feed) -> dict[str, Any]:
         """The feed with each tensor contiguous, aligned and in this machine's byte order."""
@@ -159,6 +160,8 @@ def _as_array(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
 def _strings(arg: NodeArg, array: NDArray[Any]) -> NDArray[Any]:
     """ONNX Runtime misreads fixed-width bytes, and would spell None or NaN out as words."""
     items = array.ravel().tolist()
+    if set(map(type, items)) <= {str}:
+        return array.astype(object, copy=False)
     try:
         texts = [item.decode() if isinstance(item, bytes) else item for item in items]
     except UnicodeDecodeError as error:

@@ -1,7 +1,7 @@
 """What runs where, and for how long once it is tuned, without compiling anything."""
 
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from shoal.backends.cpu.language import host
@@ -53,16 +53,13 @@ class Outline:
 
 
 def outline(source: ModelSource, threads: int | None, cache_dir: Path | None) -> Outline:
-    threads, cache = threads or available_threads(), Cache(cache_dir)
-    settings = OrtSettings(threads)
-    if loaded := loading.from_cache(source, cache, settings):
-        with suppress(loading.LostConstant):
-            return _outline(loaded, source, threads)
-    return _outline(loading.from_model(source, cache, settings), source, threads)
+    count = threads or available_threads()
+    return loading.load(source, Cache(cache_dir), OrtSettings(count), partial(_outline, count))
 
 
-def _outline(loaded: loading.Loaded, source: ModelSource, threads: int) -> Outline:
-    plan, cache, notes = loaded.plan, loaded.cache, list(loaded.plan.notes)
+def _outline(threads: int, loaded: loading.Loaded) -> Outline:
+    plan, cache, notes = loaded.plan, loaded.constants.cache, list(loaded.plan.notes)
+    notes += [edge.note for edge in loaded.edges]
 
     def divided(session: General, region: Region) -> list[Region]:
         parts = session.load().parts if isinstance(session, MixedSession) else []
@@ -72,8 +69,8 @@ def _outline(loaded: loading.Loaded, source: ModelSource, threads: int) -> Outli
         return [Region(p.backend, p.inputs, p.outputs, p.nodes, seconds) for p in parts] or [region]
 
     if not plan.regions:
-        return Outline(tuple(divided(loaded.ort, _whole(loaded, source))), tuple(notes), None)
-    variants = Variants(plan, Machine(host(), cache, shared_pool(threads, cache)))
+        return Outline(tuple(divided(loaded.general, _whole(loaded))), tuple(notes), None)
+    variants = Variants(plan, Machine(host(), cache, shared_pool(threads, cache)), loaded.identity)
     tuned = variants.tuned[max(variants.tuned)] if variants.tuned else None
     step_seconds, regions = iter(tuned.step_seconds if tuned else ()), []
     for number, region in enumerate(plan.regions):
@@ -83,18 +80,17 @@ def _outline(loaded: loading.Loaded, source: ModelSource, threads: int) -> Outli
         else:
             whole = Region(ORT, region.inputs, region.outputs, region.nodes, seconds)
             regions += divided(loaded.session_of(region, threads), whole)
-    moved = (
-        f"tuning moved {'every feed' if v.disagreed else f'feeds like {v.sample}'} to {ORT}"
-        for v in variants.tuned.values()
-        if v.on_ort
-    )
+    moved = [
+        f"tuning moved feeds like {v.sample} to {ORT}" for v in variants.tuned.values() if v.on_ort
+    ]
+    moved += [variants.distrust] if variants.distrust else []
     return Outline(tuple(regions), (*notes, *moved), tuned.sample if tuned else None)
 
 
-def _whole(loaded: loading.Loaded, source: ModelSource) -> Region:
+def _whole(loaded: loading.Loaded) -> Region:
     signature = loaded.signature
     inputs, outputs = (tuple(a.name for a in x) for x in (signature.inputs, signature.outputs))
-    return Region(ORT, inputs, outputs, tuple(map(label_of, proto.load(source).graph.node)))
+    return Region(ORT, inputs, outputs, tuple(map(label_of, proto.load(loaded.source).graph.node)))
 
 
 def _compiled(region: CompiledRegion, seconds: float | None, by_kernel: list[float]) -> Region:

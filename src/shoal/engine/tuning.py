@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from shoal.backends.cpu.rehearsal import BACKEND, Rehearsal
 from shoal.backends.mixed import General
 from shoal.engine.execution import Execution
 from shoal.engine.feeds import Feed, OutsidePlan
-from shoal.engine.variants import Variant, Variants
+from shoal.engine.variants import Variant
 from shoal.plan.explain import title
 from shoal.tuning.contest import Contender, contest
 from shoal.tuning.log_records import Record, Result
@@ -27,6 +27,19 @@ _CONTEST_SECONDS = 1.0
 _ORT_MARGIN = 0.97
 
 
+class Disagreement(Exception):
+    """The plan's answer for a sample is not the general back ends'."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`current` is what an earlier tuning chose for feeds of this size."""
+
+    size: int
+    feed: Feed
+    current: Execution | None
+
+
 class Tuner:
     """Works on `default`, whose `outputs` must equal those of `ort`."""
 
@@ -36,23 +49,22 @@ class Tuner:
         self._default, self._ort, self._outputs, self._machine = default, ort, outputs, machine
         self.records: list[Record] = []
 
-    def tune_classes(
-        self, feeds: Sequence[Feed], variants: Variants, deadline: float
+    def tune(
+        self, samples: Sequence[Sample], deadline: float
     ) -> Iterator[tuple[int, Variant, Execution]]:
-        """Tune for the first feed of each class of size, in equal shares of the time left."""
-        samples = {variants.class_of(feed): feed for feed in reversed(feeds)}
-        for done, (size, feed) in enumerate(sorted(samples.items(), reverse=True)):
+        """Each sample gets an equal share of the time left, and a result if that was enough."""
+        for done, sample in enumerate(samples):
             now = time.monotonic()
             try:
-                tuned = self._tune(feed, now + (deadline - now) / (len(samples) - done))
+                tuned = self._tune(sample, now + (deadline - now) / (len(samples) - done))
             except OutsidePlan:
-                self._ort.run(self._outputs, feed)  # Raises if the model refuses the feed too.
+                self._ort.run(self._outputs, sample.feed)  # Raises if the model refuses it too.
                 continue
             if tuned:
-                yield size, *tuned
+                yield sample.size, *tuned
 
-    def _tune(self, feed: Feed, deadline: float) -> tuple[Variant, Execution] | None:
-        start = time.monotonic()
+    def _tune(self, sample: Sample, deadline: float) -> tuple[Variant, Execution] | None:
+        start, feed = time.monotonic(), sample.feed
         if start >= deadline:
             return None
         values = {**feed, **self._default.run(feed)}
@@ -61,40 +73,49 @@ class Tuner:
         deadline -= run_seconds
         if time.monotonic() + 3 * run_seconds > deadline:
             return None
+        self._ort.load()
+        start = time.monotonic()
         expected = self._ort.run(self._outputs, feed)
-        left = deadline - time.monotonic()
-        kept = min(_CONTEST_SHARE * left, _CONTEST_SECONDS + _CONTEST_RUNS * run_seconds)
+        ort_seconds, left = time.monotonic() - start, deadline - time.monotonic()
+        needed = _CONTEST_SECONDS + _CONTEST_RUNS * run_seconds + 2 * ort_seconds
         sizes: dict[str, int] = {}
+        choices, records = self._search_all(
+            values, sizes, run_seconds, deadline - min(_CONTEST_SHARE * left, needed)
+        )
+
+        default, *others = self._finalists(self._default.under(choices), sample.current, sizes)
+        contenders = [self._contender(execution, feed) for execution in (default, *others)]
+        on_ort = partial(self._ort.run, self._outputs, feed)
+        contenders.insert(1, Contender("onnxruntime", {}, on_ort, _ORT_MARGIN))
+        results, winner = contest(contenders, expected, deadline)
+        chosen = [default, default, *others][winner or 0]
+        if _configs(chosen) != [each.configs for each in choices]:
+            records = [[replace(record, winner=0) for record in each] for each in records]
+        name = ", ".join(f"{t.name} {feed[t.name].shape}" for t in self._default.plan.inputs)
+        self.records += [record for each in records for record in each]
+        self.records.append(self._record(f"whole model: {name}", sizes, 1, results, winner))
+        if results[0].failure:
+            raise Disagreement(f"tuning found that the plan's answer differs: {results[0].message}")
+        # Too short a tuning must not pass for one, nor displace what a longer one found.
+        compared = all(r.seconds or r.failure for r in results[: 3 if sample.current else 2])
+        if not compared or not (any(records) or winner == 1):
+            return None
+        steps = [[r.results[r.winner or 0].seconds or 0.0 for r in each] for each in records]
+        return Variant(chosen.choices, winner == 1, name, chosen.profile(feed), steps), chosen
+
+    def _search_all(
+        self, values: dict[str, Any], sizes: dict[str, int], run_seconds: float, deadline: float
+    ) -> tuple[list[Choices], list[list[Record]]]:
         programs = [self._default.programs[i] for i in self._default.walk(values, sizes)]
         choices, records = [], []
         for done, program in enumerate(programs):
             now = time.monotonic()
-            share = (deadline - kept - now) / (len(programs) - done)
-            in_time = share > 4 * run_seconds / len(programs)
+            share = (deadline - now) / (len(programs) - done)
+            in_time = share > 2 * run_seconds / len(programs)
             found = self._search(program, values, sizes, now + share) if in_time else None
             choices.append(found[0] if found else program.choices)
             records.append(found[1] if found else [])
-
-        executions = self._finalists(self._default.under(choices), sizes)
-        contenders = [
-            *(Contender(BACKEND, self._config(x), partial(self._run, x, feed)) for x in executions),
-            Contender("onnxruntime", {}, partial(self._ort.run, self._outputs, feed), _ORT_MARGIN),
-        ]
-        results, winner = contest(contenders, expected, deadline)
-        on_ort, disagreed = winner == len(executions), bool(results[0].failure)
-        chosen = self._default if winner is None or on_ort else executions[winner]
-        if _configs(chosen) == _configs(self._default):
-            records = [[replace(record, winner=0) for record in each] for each in records]
-        sample = ", ".join(f"{t.name} {feed[t.name].shape}" for t in self._default.plan.inputs)
-        self.records += [record for each in records for record in each]
-        self.records.append(self._record(f"whole model: {sample}", sizes, 1, results, winner))
-        if winner is None and not disagreed:
-            return None
-        steps = [[r.results[r.winner or 0].seconds or 0.0 for r in each] for each in records]
-        seconds = chosen.profile(feed)
-        return Variant(
-            chosen.choices, on_ort or disagreed, disagreed, sample, seconds, steps
-        ), chosen
+        return choices, records
 
     def _search(
         self, program: Program, values: Feed, sizes: dict[str, int], deadline: float
@@ -113,23 +134,28 @@ class Tuner:
         ]
         return rehearsal.choices([standing.winner() for standing in standings]), records
 
-    def _finalists(self, searched: Execution, sizes: dict[str, int]) -> list[Execution]:
-        """The defaults, the search's winners, and those with each other way to cut the batch."""
+    def _finalists(
+        self, searched: Execution, current: Execution | None, sizes: dict[str, int]
+    ) -> list[Execution]:
+        """The defaults, the last winner, the search's, and that with each way to cut the batch."""
         others = (
             searched.under([replace(c, chunk=chunk) for c in searched.choices]) for chunk in CHUNKS
         )
         threads, distinct = self._machine.pool.threads, dict[str, Execution]()
-        for execution in (self._default, searched, *others):
+        for execution in (self._default, current or self._default, searched, *others):
             cuts = [program.cuts(sizes, threads) for program in execution.programs.values()]
             distinct.setdefault(repr((_configs(execution), cuts)), execution)
         return list(distinct.values())
 
-    def _config(self, execution: Execution) -> dict[str, Any]:
+    def _contender(self, execution: Execution, feed: Feed) -> Contender:
         is_default = _configs(execution) == _configs(self._default)
-        return {
+        config = {
             "kernels": "default" if is_default else "tuned",
             "chunk": execution.choices[0].chunk,
         }
+        replay = execution.replay(feed, self._outputs)
+        run = partial(replay.run, feed) if replay else partial(self._run, execution, feed)
+        return Contender(BACKEND, config, run)
 
     def _run(self, execution: Execution, feed: Feed) -> list[Any]:
         values = execution.run(feed)

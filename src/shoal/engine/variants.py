@@ -24,20 +24,22 @@ _REACH = 2
 class Variant:
     """Choices for each compiled region. If `on_ort`, the whole model runs there instead.
 
-    `disagreed` says that the plan's answer for the sample was not ONNX Runtime's. `seconds` is
-    each region's time for it, and `step_seconds` that of each kernel of each compiled region.
+    `seconds` is each region's time for the sample, and `step_seconds` that of each kernel of each
+    compiled region.
     """
 
     choices: tuple[Choices, ...]
     on_ort: bool = False
-    disagreed: bool = False
     sample: str = ""
     seconds: list[float] = field(default_factory=list)
     step_seconds: list[list[float]] = field(default_factory=list)
 
 
 class Variants:
-    def __init__(self, plan: Plan, machine: Machine) -> None:
+    def __init__(self, plan: Plan, machine: Machine, identity: str) -> None:
+        """`distrust` says why this very model must not run on its plan, if tuning found why."""
+        self._distrust_key = cache_key(machine.cpu, identity, "distrust")
+        self.distrust: str | None = machine.cache.get_json("tuning", self._distrust_key)
         self._plan, self._machine = plan, machine
         self._regions = [region for region in plan.regions if isinstance(region, CompiledRegion)]
         self.default = Variant(tuple(Choices.default(r, machine.cpu) for r in self._regions))
@@ -56,11 +58,12 @@ class Variants:
 
     def nearest(self, size: int) -> int | None:
         """The tuned class that serves this one, if any does."""
-        tuned = dict(self.tuned)
-        # A plan that was wrong once is trusted at no size.
-        near = [x for x in tuned if tuned[x].disagreed]
-        near = near or [x for x in tuned if abs(x - size) <= _REACH]
+        near = [tuned for tuned in list(self.tuned) if abs(tuned - size) <= _REACH]
         return min(near, key=lambda x: (abs(x - size), -x), default=None)
+
+    def remember_distrust(self, reason: str) -> None:
+        self.distrust = reason
+        self._machine.cache.put_json("tuning", self._distrust_key, reason)
 
     def remember(self, size: int, variant: Variant) -> None:
         self.tuned[size] = variant

@@ -1,10 +1,11 @@
 """Where ONNX Runtime accepts a node, but does not run it as the specification says.
 
-Each rule goes by operator, version, attributes and types. shoal gives these nodes to ONNX's
-reference evaluator, and `shoal check` warns of them.
+Each rule goes by operator, version, attributes and types. shoal runs these nodes on its own
+kernels or on ONNX's reference evaluator, and `shoal check` warns of them.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -12,7 +13,9 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
+from shoal.model import trees
 from shoal.model.proto import all_nodes
+from shoal.model.trees.quirks import quirk_of
 from shoal.model.value_types import value_types
 
 
@@ -108,10 +111,12 @@ def departures(model: onnx.ModelProto) -> Iterator[Departure]:
 def departure_of(
     node: onnx.NodeProto, types: Callable[[], Mapping[str, onnx.TypeProto]]
 ) -> str | None:
-    for operators, applies, cause in _RULES if node.domain in ("", "ai.onnx") else ():
-        try:
-            if node.op_type in operators and applies(_Use(node, types)):
-                return f"ONNX Runtime {cause}"
-        except (TypeError, ValueError):  # A malformed attribute is a fault, not a departure.
-            continue
-    return None
+    cause = None
+    with suppress(TypeError, ValueError, IndexError):  # A malformed node is a fault instead.
+        if node.domain == "ai.onnx.ml" and node.op_type in trees.OPERATORS:
+            cause = quirk_of(node)
+        elif node.domain in ("", "ai.onnx"):
+            use = _Use(node, types)
+            rules = (rule for rule in _RULES if node.op_type in rule[0])
+            cause = next((cause for _, applies, cause in rules if applies(use)), None)
+    return cause and f"ONNX Runtime {cause}"

@@ -55,3 +55,24 @@ class Signature:
             [NodeArg(**arg) for arg in data[part]] for part in ("inputs", "outputs", "overridable")
         )
         return cls(inputs, outputs, overridable, ModelMetadata(**data["metadata"]))
+
+
+@dataclass(frozen=True)
+class Edge:
+    """An input or output of type `type` that the model's core sees as a plain tensor.
+
+    ZipMap          the tensor has a column for each of `keys`
+    DictVectorizer  likewise, and keys that are not listed are ignored
+    CastMap         its columns are the keys 0 to `width`, or without one the keys given, in order
+    labels          the tensor holds positions in `keys`
+    """
+
+    name: str
+    kind: str
+    type: str
+    keys: list[Any]
+    width: int | None = None
+
+    @property
+    def note(self) -> str:
+        return f"{self.name!r} is converted outside the plan ({self.kind})"

@@ -18,6 +18,8 @@ def title(operation: steps.Operation) -> str:
         shape = _times((product(operation.shape[:-1]), operation.depth, operation.shape[-1]))
     elif isinstance(operation, steps.Attention):
         shape += f", depth {operation.depth}"
+    elif isinstance(operation, steps.Forest):
+        shape += f", {operation.layout.trees} trees up to {operation.layout.depth} deep"
     elif isinstance(operation, steps.Norm):
         name = "layer norm" if operation.center else "RMS norm"
     elif isinstance(operation, steps.Reduce):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.model.trees.forest import probit
 from shoal.plan.dims import Dim, at_most, divide, is_modest
 
 # Tensors of sizes are as long as a rank; anything longer is data.
@@ -45,6 +46,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "probit": probit,
     "eq": np.equal,
     "lt": np.less,
     "le": np.less_equal,

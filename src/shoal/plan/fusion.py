@@ -185,6 +185,14 @@ class Fusion:
         self.calls.append((operation, x.origins | node.origins))
         return result
 
+    def _forest(self, node: Node) -> Lazy:
+        x, tables = (self._access(self._stored(each)) for each in node.inputs)
+        result = self._whole(Buffer("temporary", "", node.dtype, node.shape))
+        tables, layout = replace(tables, strides=(0, 0)), node.attributes["layout"]
+        operation = steps.Forest(node.shape, self._access(result), x, tables, layout)
+        self.calls.append((operation, frozenset(node.origins)))
+        return result
+
     def _norm(self, node: Node) -> Lazy:
         x = self._settled(node.inputs[0])
         norm = steps.Norm(node.shape, _UNPLACED, x.formula, RESULT, **node.attributes)

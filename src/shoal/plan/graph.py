@@ -8,6 +8,7 @@ is built. That leaves patterns few spellings to know.
     concat, take                         copies
     add, exp, where, cast, ...           elementwise, listed in `folding.ELEMENTWISE`
     reduce, cumsum, norm, softmax        along one axis; all but reduce along the last
+    forest                               the votes of decision trees
     matmul                               equal batch axes, or a constant matrix on the right
 """
 

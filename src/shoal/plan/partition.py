@@ -2,10 +2,11 @@
 
 import math
 
+from shoal.model import trees
 from shoal.plan.graph import require
 from shoal.plan.survey import OnnxGraph, Survey
 
-_PRODUCTS = ("MatMul", "Gemm", "Conv")
+_HEAVY = ("MatMul", "Gemm", "Conv", *trees.OPERATORS)
 _MOST_ROUNDS = 4
 
 
@@ -18,13 +19,11 @@ def partition(graph: OnnxGraph) -> tuple[Survey, list[int]]:
         if not survey.foreign:
             return survey, stages
         own = [i for i in range(len(stages)) if i not in survey.foreign and i not in survey.folded]
-        products = [i for i in own if graph.nodes[i].op_type in _PRODUCTS]
-        # Leaving ONNX Runtime breaks up its fusions and layouts, which only products repay.
-        ours, theirs = (
-            sum(_weights(survey, i) for i in part) for part in (products, survey.foreign)
-        )
+        heavy = [i for i in own if graph.nodes[i].op_type in _HEAVY]
+        # Leaving ONNX Runtime breaks up its fusions and layouts, which only heavy work repays.
+        ours, theirs = (sum(_weights(survey, i) for i in part) for part in (heavy, survey.foreign))
         require(ours > theirs, summarise(survey))
-        paying = {stages[i] for i in products}
+        paying = {stages[i] for i in heavy}
         idle = {i for i in own if stages[i] not in paying}
         if not idle:
             break

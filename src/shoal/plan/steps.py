@@ -143,6 +143,34 @@ class Attention(Operation):
     zeros: str
 
 
+# A byte holds a rank among this many thresholds, and a rank above all for NaN.
+RANKS = 254
+SCALE_WORDS = 32 + 256
+
+
+@dataclass(frozen=True)
+class ForestLayout:
+    """The sizes of a forest's tables, and the word at which each starts. See `forest_tables`."""
+
+    trees: int
+    columns: int
+    width: int
+    depth: int
+    combine: str
+    scales: int  # 0 if the forest cannot be swept
+    moves: int
+    starts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Forest(Operation):
+    """out = the trees' votes for each row of x and each target."""
+
+    x: Access
+    tables: Access
+    layout: ForestLayout
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A named tensor at a region's edge."""

@@ -14,6 +14,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from shoal.model.nodes import label_of, needed_nodes
+from shoal.model.opsets import domain_of, imports
 from shoal.model.proto import names_read, subgraphs
 from shoal.plan.dims import Dim, symbol
 from shoal.plan.folding import MAX_SIZES
@@ -31,13 +33,13 @@ class OnnxGraph:
         self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self.inputs = [value for value in model.graph.input if value.name not in self.weights]
         self.outputs = [value.name for value in model.graph.output]
-        self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-        require(len(self.opsets) == len(model.opset_import), "an operator set is imported twice")
+        self.opsets = imports(model)
         require(not model.graph.sparse_initializer, "the model has sparse weights")
-        self.nodes = _needed(model.graph.node, self.outputs)
+        self.nodes = needed_nodes(model.graph.node, self.outputs)
         self.reads = [names_read(node) for node in self.nodes]
         self.producer = {name: i for i, node in enumerate(self.nodes) for name in node.output}
         require(all(name in self.producer for name in self.outputs), "an output is not computed")
+        self._memos: dict[int, dict[str, Any]] = {}
         self._arrays: dict[str, NDArray[Any]] = {}
 
     def array(self, name: str) -> NDArray[Any]:
@@ -46,12 +48,11 @@ class OnnxGraph:
         return self._arrays[name]
 
     def label(self, i: int) -> str:
-        node = self.nodes[i]
-        return f"{node.op_type} {node.name or node.output[0]}"
+        return label_of(self.nodes[i])
 
     def lower(self, g: Graph, i: int, inputs: Sequence[Node | None]) -> dict[str, Node]:
         node, g.reason = self.nodes[i], self.label(i)
-        outputs = lower(g, node, inputs, self.opsets.get("", 0))
+        outputs = lower(g, node, inputs, self.opsets, self._memos.setdefault(i, {}))
         return dict(zip(node.output, outputs, strict=False))
 
 
@@ -128,7 +129,7 @@ class Survey:
     def _infer(self, node: onnx.NodeProto) -> None:
         inferred: dict[str, onnx.TypeProto] = {}
         types = {name: kind for name in node.input if (kind := self.type_of(name)) is not None}
-        domain = _domain(node.domain)
+        domain = domain_of(node.domain)
         if types.keys() >= set(filter(None, node.input)) and not any(subgraphs(node)):
             with suppress(
                 onnx.defs.SchemaError,
@@ -175,21 +176,3 @@ def _named(name: str, kind: onnx.TypeProto) -> onnx.TypeProto:
         if dim.dim_value <= 0 and dim.dim_param in ("", "?"):
             dim.dim_param = f"{name}[{axis}]"
     return copy
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def _needed(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
-    """The nodes that the outputs need, inputs first. ONNX Runtime accepts them in any order."""
-    producer = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-    done: dict[int, None] = {}
-    stack = [producer[name] for name in reversed(outputs) if name in producer]
-    while stack:
-        sources = (producer.get(name) for name in names_read(nodes[stack[-1]]))
-        waiting = [i for i in sources if i is not None and i not in done]
-        stack += sorted(waiting, reverse=True)
-        if not waiting:
-            done.setdefault(stack.pop())
-    return [nodes[i] for i in done]

@@ -13,9 +13,9 @@ _POISON = 0xFF
 
 
 def difference(actual: Any, expected: Any, tolerance: float = 1e-4) -> str:
-    """How two results differ, or "" if floats agree within ‖a−b‖/‖b‖ and all else exactly."""
-    if isinstance(expected, dict) and isinstance(actual, dict) and list(actual) == list(expected):
-        actual, expected = (np.array(list(x.values())) for x in (actual, expected))
+    """How two results differ, or "" if floats agree within ‖a−b‖/‖b‖ and as few others differ."""
+    if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
+        actual, expected = (np.array([x[key] for key in expected]) for x in (actual, expected))
     if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
         found = (difference(a, b, tolerance) for a, b in zip(actual, expected, strict=True))
         return next(filter(None, found), "")
@@ -23,7 +23,9 @@ def difference(actual: Any, expected: Any, tolerance: float = 1e-4) -> str:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return f"{a.dtype} {a.shape} instead of {b.dtype} {b.shape}"
     if b.dtype.kind != "f":
-        return "" if np.array_equal(a, b) else "values differ"
+        # Among very many labels, rounding will tip one that is all but tied.
+        wrong = int((a != b).sum())
+        return "" if wrong <= tolerance * b.size else f"{wrong:,} of {b.size:,} values differ"
     finite = np.isfinite(b)
     if not finite.all():
         if not np.array_equal(a[~finite], b[~finite], equal_nan=True):

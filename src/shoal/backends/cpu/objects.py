@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from shoal.backends.cpu import kernels
-from shoal.backends.cpu.language import Cpu, Library, compile_module, compiler_version
+from shoal.backends.cpu.language import Cpu, compile_module, compiler_version, link
 from shoal.cache import Cache, key_of
 from shoal.plan import codec
 from shoal.plan.dims import Dim
@@ -13,12 +13,8 @@ from shoal.plan.steps import Operation
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    library: Library
+    address: int
     scratch_bytes: Dim  # for each thread
-
-    @property
-    def address(self) -> int:
-        return self.library["kernel"]
 
 
 def cache_key(cpu: Cpu, *what: object) -> str:
@@ -37,4 +33,4 @@ def load_kernel(
 
     entry = cache.remember("kernels", cache_key(cpu, operation, config), build)
     scratch, code = entry.split(b"\n", 1)
-    return CompiledKernel(Library(code, ["kernel"]), codec.decode(json.loads(scratch)))
+    return CompiledKernel(link(code, ["kernel"])["kernel"], codec.decode(json.loads(scratch)))

@@ -5,7 +5,7 @@ import os
 import threading
 
 from shoal.backends.cpu import runtime
-from shoal.backends.cpu.language import Library, compile_module, host
+from shoal.backends.cpu.language import compile_module, host, link
 from shoal.backends.cpu.objects import cache_key
 from shoal.cache import Cache
 
@@ -17,21 +17,23 @@ _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 class Pool:
     """The caller and `threads - 1` others, which start with the first job and sleep when idle."""
 
-    def __init__(self, library: Library, threads: int) -> None:
+    def __init__(self, addresses: dict[str, int], threads: int) -> None:
         self.threads = threads
-        self._library = library
-        self._run = _Run(library["run"])  # ctypes releases the GIL around the call.
+        self._serve = addresses["serve"]
+        self._run = _Run(addresses["run"])  # ctypes releases the GIL around the call.
         self.forget_threads()
 
     def forget_threads(self) -> None:
-        self.turn = threading.Lock()
+        self._starting = threading.Lock()
         self._state = 0
 
-    def run(self, job: int, *, alone: bool) -> None:
-        """Unless `alone`, the caller must hold `turn`."""
-        if not alone and not self._state:
-            self._start()
-        self._run(None if alone else self._state, job)
+    def run(self, job: int, threads: int) -> None:
+        """With `threads` 1, or while another caller has the pool, the caller works alone."""
+        if threads > 1 and not self._state:
+            with self._starting:
+                if not self._state:
+                    self._start()
+        self._run(self._state if threads > 1 else None, job)
 
     def _start(self) -> None:
         # Never freed, because the threads last as long as the process.
@@ -39,7 +41,7 @@ class Pool:
         _libc.pthread_mutex_init(ctypes.c_void_p(state + 8 * runtime.MUTEX), None)
         _libc.pthread_cond_init(ctypes.c_void_p(state + 8 * runtime.CONDITION), None)
         self._state = state
-        entry = ctypes.c_void_p(self._library["serve"])
+        entry = ctypes.c_void_p(self._serve)
         for _ in range(self.threads - 1):
             # If the system refuses a thread, the others draw its tasks.
             _libc.pthread_create(
@@ -56,7 +58,7 @@ def shared_pool(threads: int, cache: Cache) -> Pool:
         "kernels", cache_key(cpu, "runtime"), lambda: compile_module(runtime.functions(cpu), cpu)
     )
     if threads not in _pools:
-        _pools.setdefault(threads, Pool(Library(code, ["run", "serve"], forever=True), threads))
+        _pools.setdefault(threads, Pool(link(code, ["run", "serve"]), threads))
     return _pools[threads]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -14,6 +15,7 @@ from shoal.backends.cpu import chunks, frame, kernels, runtime
 from shoal.backends.cpu.language import Cpu
 from shoal.backends.cpu.objects import CompiledKernel, load_kernel
 from shoal.backends.cpu.pool import Pool
+from shoal.backends.cpu.replay import MOST_COPIED, MOST_KEPT, Replay
 from shoal.backends.cpu.weights import Constants, Reader
 from shoal.cache import Cache
 from shoal.errors import InputError
@@ -23,6 +25,9 @@ from shoal.plan.steps import CompiledRegion, symbols_in
 from shoal.recent import Recent
 
 Array = NDArray[Any]
+
+# What one unusually large feed needed is given back by the next small one.
+_MOST_IDLE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -108,14 +113,38 @@ class Program:
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], *, alone: bool = False
     ) -> dict[str, Array]:
         """Inputs are contiguous, aligned, and of the shapes that the plan gives at `sizes`."""
-        pool = self.machine.pool
-        # While another caller has the pool, this one works on its own thread.
-        if alone or pool.threads == 1 or not pool.turn.acquire(blocking=False):
-            return self._run(inputs, sizes, 1)
+        threads = 1 if alone else self.machine.pool.threads
+        launch = self._launch(sizes, threads)
+        outputs = self._outputs(launch)
+        workspace = self._workspace(launch.workspace_bytes)
         try:
-            return self._run(inputs, sizes, pool.threads)
+            job, frames = self._job(launch, inputs, outputs, workspace[1])
+            self.machine.pool.run(address_of(job), threads)
         finally:
-            pool.turn.release()
+            self._workspaces.append(workspace)
+        if any(frames[:, frame.FAULTS].tolist()):
+            raise self._index_error(frames[frames[:, frame.FAULTS].argmax()])
+        return outputs
+
+    def replay(self, sizes: Mapping[str, int], outputs: Sequence[str]) -> Replay | None:
+        """A cheaper way to repeat a run of these sizes, or None if it is too large to matter."""
+        pool, region = self.machine.pool, self.region
+        launch = self._launch(sizes, pool.threads)
+        copied = sum(evaluate(buffer.bytes, sizes) for _, buffer in self._edges)
+        if (
+            copied > MOST_COPIED
+            or launch.workspace_bytes > MOST_KEPT
+            or self.cuts(sizes, pool.threads)
+        ):
+            return None
+        inputs = {
+            t.name: np.empty([evaluate(d, sizes) for d in t.shape], t.dtype) for t in region.inputs
+        }
+        results, workspace = self._outputs(launch), allocate(launch.workspace_bytes)
+        job, frames = self._job(launch, inputs, results, address_of(workspace))
+        start = partial(pool.run, address_of(job), pool.threads)
+        wanted = [results[name] for name in outputs]
+        return Replay(inputs, wanted, start, frames[0].data, keep=(self, results, workspace))
 
     def cuts(self, sizes: Mapping[str, int], threads: int) -> list[int] | None:
         return chunks.cuts(self.region, self.choices.chunk, sizes, threads)
@@ -140,27 +169,29 @@ class Program:
         job[runtime.THREAD_BYTES] = len(scratch) // self.machine.pool.threads
         return job
 
-    def _run(
-        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], threads: int
-    ) -> dict[str, Array]:
+    def _launch(self, sizes: Mapping[str, int], threads: int) -> _Launch:
         key = (threads, *sizes.items())
-        launch = self._launches.get(key) or self._launches.put(key, self._prepare(sizes, threads))
+        return self._launches.get(key) or self._launches.put(key, self._prepare(sizes, threads))
+
+    def _outputs(self, launch: _Launch) -> dict[str, Array]:
         shapes = zip(self.region.outputs, launch.output_shapes, strict=True)
-        outputs = {tensor.name: np.empty(shape, tensor.dtype) for tensor, shape in shapes}
+        return {tensor.name: np.empty(shape, tensor.dtype) for tensor, shape in shapes}
+
+    def _job(
+        self,
+        launch: _Launch,
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, Array],
+        workspace: int,
+    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The job with every address filled in, and a view of its frames."""
         job = launch.job.copy()
+        job[runtime.WORKSPACE] = workspace
         frames = job[runtime.JOB_WORDS + len(self._table) + 1 :].reshape(-1, len(self._blank))
         for word, buffer in self._edges:
-            frames[:, word] += address_of(
-                (inputs if buffer.kind == "input" else outputs)[buffer.name]
-            )
-        _, job[runtime.WORKSPACE] = workspace = self._workspace(launch.workspace_bytes)
-        try:
-            self.machine.pool.run(address_of(job), alone=threads == 1)
-        finally:
-            self._workspaces.append(workspace)
-        if any(frames[:, frame.FAULTS].tolist()):
-            raise self._index_error(frames[frames[:, frame.FAULTS].argmax()])
-        return outputs
+            arrays = inputs if buffer.kind == "input" else outputs
+            frames[:, word] += address_of(arrays[buffer.name])
+        return job, frames
 
     def _prepare(self, sizes: Mapping[str, int], threads: int) -> _Launch:
         shapes = [[evaluate(dim, sizes) for dim in tensor.shape] for tensor in self.region.outputs]
@@ -189,7 +220,7 @@ class Program:
         except IndexError:
             pass
         else:
-            if len(workspace[0]) >= size:
+            if size <= len(workspace[0]) <= max(16 * size, _MOST_IDLE_BYTES):
                 return workspace
         # Untouched pages cost nothing, and room to spare saves growing for every longer row.
         memory = allocate(size + size // 4)

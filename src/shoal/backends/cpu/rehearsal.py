@@ -152,7 +152,6 @@ def _run_step(
     """Run one step, and return its seconds."""
     job, pool = program.step_job(number, frames, scratch), program.machine.pool
     address = address_of(job)
-    with pool.turn:
-        start = time.perf_counter()
-        pool.run(address, alone=pool.threads == 1)
-        return time.perf_counter() - start
+    start = time.perf_counter()
+    pool.run(address, pool.threads)
+    return time.perf_counter() - start

@@ -23,16 +23,8 @@ _PROGRAM, _STEPS, _FRAME_COUNT, _FRAME_WORDS, SLOTS, WORKSPACE, SCRATCH, THREAD_
 # The two counters have cache lines to themselves.
 _NEXT, _DONE, JOB_WORDS = 24, 40, 56
 # The words of a pool. Sixteen are room enough for any system's mutex or condition.
-MUTEX, CONDITION, _EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, POOL_WORDS = (
-    0,
-    16,
-    32,
-    33,
-    34,
-    35,
-    36,
-    48,
-)
+MUTEX, CONDITION, POOL_WORDS = 0, 16, 48
+_EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, _TAKEN = range(32, 38)
 
 # About a tenth of a millisecond, which spans the gap between calls made in a loop.
 _SPINS = 4000
@@ -113,12 +105,17 @@ def _run(cpu: Cpu, work: Function) -> Function:
     k = Function("run", 2, cpu)
     pool, job = (argument.as_pointer("int64") for argument in k.arguments)
     ends = job + JOB_WORDS
+    job[_NEXT] = job[_DONE] = 0
     with k.when(job[_FRAME_COUNT].equals(1)):
         _place_slots(k, job, _frame(job, 0), job[WORKSPACE])
+        job[SLOTS] = 0  # They stay placed, so a job of one frame can be run again.
     with k.loop(job[_STEPS]) as step:
         ends[step + 1] = ends[step] + _step(k, job, step, _frame(job, 0).address(), -1, 0)
     nothing_to_share = job[_FRAME_COUNT].equals(1) & ends[job[_STEPS]].equals(job[_STEPS])
     with k.when(pool.address().equals(0) | nothing_to_share):
+        k.leave(k.invoke(work, job.address(), 0))
+
+    with k.when((pool + _TAKEN).atomic("xchg", 1).equals(1)):
         k.leave(k.invoke(work, job.address(), 0))
 
     (pool + _JOB).atomic("xchg", job.address())
@@ -131,6 +128,7 @@ def _run(cpu: Cpu, work: Function) -> Function:
     # A thread counts itself active before it looks for a job, so after this none can hold ours.
     (pool + _JOB).atomic("xchg", 0)
     _wait_while(k, lambda: (pool + _ACTIVE).atomic_load() > 0)
+    (pool + _TAKEN).atomic("xchg", 0)
     return k
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels import Config
+from shoal.backends.cpu.kernels.linear import Blocking
 from shoal.memory import allocate
 from shoal.plan.graph import static
 from shoal.plan.steps import CompiledRegion, Linear
@@ -33,7 +34,11 @@ class Constants:
         self._buffers = region.buffers
         self.arrays: dict[int, NDArray[Any]] = {}
         for number, (op, config) in enumerate(zip(region.operations, configs, strict=True)):
-            if isinstance(op, Linear) and config and op.weights.buffer is not None:
+            if (
+                isinstance(op, Linear)
+                and isinstance(config, Blocking)
+                and op.weights.buffer is not None
+            ):
                 steps = (step for step in region.steps if step.operation == number)
                 indices = [step.operands[op.weights.buffer] for step in steps]
                 self._pack(indices, config.vectors * lanes, source)

@@ -1,27 +1,48 @@
 """Finds the rule for an ONNX node, and hands it the node's inputs and attributes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, TypeVar
 
 import onnx
 from onnx import numpy_helper
 
+from shoal.model.opsets import domain_of
 from shoal.plan.dims import Dim
 from shoal.plan.graph import Graph, Node, NoKernel, require, static
 
-# Before opset 7 broadcasting had other rules. Past 28 an operator may mean something new.
-OPSETS = range(7, 29)
+ML = "ai.onnx.ml"
+# The versions of an operator that a rule implements, unless it says otherwise. A later one may
+# mean something new. Before opset 7, broadcasting had other rules.
+_CHECKED = range(1, 29)
+_LEAST_OPSET = 7
+
+T = TypeVar("T")
 
 
 class Call:
-    """One ONNX node. Indexing gives an input; every attribute must be asked for."""
+    """One ONNX node. Indexing gives an input; every attribute must be asked for.
 
-    def __init__(self, node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> None:
+    `memo` outlives the call, since a node is lowered more than once.
+    """
+
+    def __init__(
+        self, node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int, memo: dict[str, Any]
+    ) -> None:
+        self._node, self._memo = node, memo
         self.op_type = node.op_type
         self.opset = opset
         self.inputs = inputs
         self.outputs = len(node.output)
-        self.unread = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        self.unread = {attribute.name: attribute for attribute in node.attribute}
+
+    def parsed(self, parse: Callable[[onnx.NodeProto], T], name: str = "") -> T:
+        """What `parse` makes of all the attributes, worked out once."""
+        self.unread.clear()
+        if name not in self._memo:
+            self._memo[name] = parse(self._node)
+        result: T = self._memo[name]
+        return result
 
     def __getitem__(self, position: int) -> Node:
         node = self.optional(position)
@@ -36,7 +57,9 @@ class Call:
         return [self[position] for position in range(len(self.inputs))]
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        value = self.unread.pop(name, default)
+        if name not in self.unread:
+            return default
+        value = onnx.helper.get_attribute_value(self.unread.pop(name))
         if isinstance(value, onnx.TensorProto):
             return numpy_helper.to_array(value)
         return value.decode() if isinstance(value, bytes) else value
@@ -70,24 +93,35 @@ def axis_in(rank: int, axis: int) -> int:
 
 
 Rule = Callable[[Graph, Call], Node | list[Node]]
-_RULES: dict[str, Rule] = {}
+_RULES: dict[tuple[str, str], tuple[Rule, Container[int]]] = {}
 
 
-def lowers(*op_types: str) -> Callable[[Rule], Rule]:
+def lowers(
+    *op_types: str, domain: str = "", versions: Container[int] = _CHECKED
+) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(op_types, rule))
+        _RULES.update({(domain, op_type): (rule, versions) for op_type in op_types})
         return rule
 
     return register
 
 
-def lower(g: Graph, node: onnx.NodeProto, inputs: Sequence[Node | None], opset: int) -> list[Node]:
+def lower(
+    g: Graph,
+    node: onnx.NodeProto,
+    inputs: Sequence[Node | None],
+    opsets: Mapping[str, int],
+    memo: dict[str, Any],
+) -> list[Node]:
     """The node's outputs as primitives. Raises `NoKernel` for what they cannot express."""
-    require(node.domain in ("", "ai.onnx") and node.op_type in _RULES, "no kernel")
-    require(opset in OPSETS, f"opset {opset}")
-    call = Call(node, inputs, opset)
+    domain = domain_of(node.domain)
+    require((domain, node.op_type) in _RULES, "no kernel")
+    (rule, versions), opset = _RULES[domain, node.op_type], opsets.get(domain, 0)
+    require(domain or _LEAST_OPSET <= opset <= onnx.defs.onnx_opset_version(), f"opset {opset}")
+    require(_version_of(node.op_type, opset, domain) in versions, f"opset {opset}")
+    call = Call(node, inputs, opset, memo)
     try:
-        result = _RULES[node.op_type](g, call)
+        result = rule(g, call)
     except (IndexError, ValueError) as error:
         # Constants that do not fit together. ONNX Runtime will say what is wrong with them.
         raise NoKernel(str(error)) from error
@@ -95,3 +129,12 @@ def lower(g: Graph, node: onnx.NodeProto, inputs: Sequence[Node | None], opset: 
     require(not call.unread, f"attribute {', '.join(call.unread)}")
     require(not any(node.output[len(outputs) :]), "optional outputs")
     return outputs
+
+
+@functools.cache
+def _version_of(op_type: str, opset: int, domain: str) -> int:
+    """ONNX Runtime offers some operators before ONNX had them, and then as ONNX first did."""
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain).since_version
+    except onnx.defs.SchemaError:
+        return opset

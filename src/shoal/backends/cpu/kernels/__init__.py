@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shoal.backends.cpu.kernels import attention, linear, matmul, rowwise
+from shoal.backends.cpu.kernels import attention, forest, linear, matmul, rowwise
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Cpu
 from shoal.plan import steps
 
-Config = linear.Blocking | matmul.Tile | None
+Config = linear.Blocking | matmul.Tile | forest.Traversal | None
 
 _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.Map: rowwise.elementwise,
@@ -18,6 +18,7 @@ _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.Norm: rowwise.norm,
     steps.Softmax: rowwise.softmax,
     steps.Linear: linear.linear,
+    steps.Forest: forest.forest,
     steps.MatMul: matmul.matmul,
     steps.Attention: attention.attention,
 }
@@ -29,6 +30,8 @@ def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
         return [*linear.blockings(operation, cpu)]
     if isinstance(operation, steps.MatMul | steps.Attention):
         return [*matmul.tiles(cpu)]
+    if isinstance(operation, steps.Forest):
+        return [*dict.fromkeys(forest.traversals(operation, cpu))]
     return [None]
 
 

@@ -17,6 +17,15 @@ _LOG2_TAIL = (
 # erf(x) / x and tanh(x) / x in powers of x², for |x| < ½.
 _ERF = (1.12837902, -0.376107336, 0.112456245, -0.0243891698)
 _TANH = (1.0, -0.333331439, 0.133258783, -0.0530454394, 0.0172413607)
+# Numerators and denominators of Wichura's algorithm AS 241, for the centre and two tails.
+_PROBIT = (
+    (
+        (3.3871327179, 50.434271938, 159.29113202, 59.10937472),
+        (1, 17.895169469, 78.757757664, 67.1875636),
+    ),
+    ((1.4234372777, 2.75681539, 1.3067284816, 0.17023821103), (1, 0.7370016425, 0.12021132975)),
+    ((6.657905115, 3.081226386, 0.42868294337, 0.017337203997), (1, 0.24197894225, 0.012258202635)),
+)
 # Adding this rounds to an integer, and leaves it, plus the exponent's bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = 0.693359375
@@ -99,6 +108,20 @@ def _odd(x: Value, near_zero: Sequence[float], magnitude: Value) -> Value:
     return x.k.where(abs(x) < 0.5, series, x.k.math("copysign", magnitude, x))
 
 
+def probit(p: Value) -> Value:
+    """The inverse of the normal distribution function, within 1e-6·max(1, |y|)."""
+    k, centred = p.k, p - 0.5
+    root = k.math("sqrt", -k.math("log", k.min(1 - p, p)))
+    central, middle, far = (
+        _polynomial(x, above) / _polynomial(x, below)
+        for x, (above, below) in zip(
+            (0.180625 - centred * centred, root - 1.6, root - 5), _PROBIT, strict=True
+        )
+    )
+    tail = k.where(root <= 5, middle, k.where(root.equals(math.inf), root, far))
+    return k.where(abs(centred) <= 0.425, centred * central, k.math("copysign", tail, centred))
+
+
 def maximum(a: Value, b: Value) -> Value:
     """NaN if either is."""
     return a.k.where(a.is_nan(), a, a.k.max(a, b))
@@ -119,7 +142,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
         for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")
     },
     **{name: _intrinsic(name) for name in ("pow", "floor", "ceil", "sqrt", "log", "sin", "cos")},
-    **{f.__name__: f for f in (exp, tanh, erf, sigmoid, gelu, gelu_tanh)},
+    **{f.__name__: f for f in (exp, tanh, erf, sigmoid, gelu, gelu_tanh, probit)},
     "div": operator.truediv,
     "min": minimum,
     "max": maximum,

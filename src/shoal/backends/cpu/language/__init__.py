@@ -7,10 +7,10 @@ code. A value is a scalar or a vector of `cpu.lanes` elements, and scalars broad
 from shoal.backends.cpu.language.builder import Function, Lanes, Variable
 from shoal.backends.cpu.language.compiler import (
     Cpu,
-    Library,
     compile_module,
     compiler_version,
     host,
+    link,
 )
 from shoal.backends.cpu.language.values import Operand, Pointer, Value
 
@@ -18,7 +18,6 @@ __all__ = [
     "Cpu",
     "Function",
     "Lanes",
-    "Library",
     "Operand",
     "Pointer",
     "Value",
@@ -26,4 +25,5 @@ __all__ = [
     "compile_module",
     "compiler_version",
     "host",
+    "link",
 ]

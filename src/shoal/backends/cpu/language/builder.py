@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from shoal.backends.cpu.language.compiler import Cpu
 from shoal.backends.cpu.language.values import Operand, Value, literal, type_name, type_suffix
 
+_MOST_UNROLLED = 4
+
 
 @dataclass(frozen=True)
 class Lanes:
@@ -151,6 +153,21 @@ class Function:
             ]
         return rows
 
+    def look_up(self, table: Value, index: Value) -> Value:
+        """For each byte of `index`, that one of the table's sixteen bytes, or 0 past them."""
+        name, width = self.cpu.byte_shuffle
+        if index.lanes > width:
+            half = index.lanes // 2
+            halves = (index.shuffle(index, range(start, start + half)) for start in (0, half))
+            low, high = (self.look_up(table, part) for part in halves)
+            return low.shuffle(high, range(index.lanes))
+        if self.cpu.triple.startswith("x86"):  # Here only an index with its top bit set gives 0.
+            index = self.math("uadd.sat", index, 0x70)
+        repeated = table.shuffle(table, [i % 16 for i in range(width)])
+        padded = index.shuffle(index, [i % index.lanes for i in range(width)])
+        found = self.call(name, [repeated, padded], "int8", width)
+        return found.shuffle(found, range(index.lanes))
+
     # Calls
 
     def call(
@@ -217,6 +234,14 @@ class Function:
             i = counter.value
             yield i
             counter.value = self.emit(f"add nsw {i}, {self.value(step).name}", "int64")
+
+    def repeat(self, count: int) -> Iterator[Operand]:
+        """A loop that is unrolled if it is short."""
+        if count <= _MOST_UNROLLED:
+            yield from range(count)
+        else:
+            with self.loop(count) as i:
+                yield i
 
     def vectors(self, count: Operand) -> Iterator[Lanes]:
         """Loop over `count` elements by vectors. The body is built twice, masked for the tail."""

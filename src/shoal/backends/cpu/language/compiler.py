@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
+_linked: dict[bytes, dict[str, int]] = {}
 # A child must not inherit LLVM in the middle of another thread's call.
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -28,6 +29,17 @@ class Cpu:
     features: str
     lanes: int
     vector_registers: int
+
+    @property
+    def byte_shuffle(self) -> tuple[str, int]:
+        """The instruction that looks bytes up in a table of sixteen, and how many at a time."""
+        if not self.triple.startswith("x86"):
+            return "llvm.aarch64.neon.tbl1.v16i8", 16
+        if "+avx512bw" in self.features and self.lanes >= 16:
+            return "llvm.x86.avx512.pshuf.b.512", 64
+        if "+avx2" in self.features:
+            return "llvm.x86.avx2.pshuf.b", 32
+        return "llvm.x86.ssse3.pshuf.b.128", 16
 
     def __str__(self) -> str:
         return f"{self.name} with {32 * self.lanes}-bit vectors"
@@ -61,35 +73,37 @@ def compile_module(functions: Sequence[object], cpu: Cpu, *, assembly: bool = Fa
         [*(line for line in lines if line not in declarations), *sorted(declarations)]
     )
     with _lock:
-        machine = _target_machine(cpu)
-        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-            module.triple, module.data_layout = cpu.triple, str(machine.target_data)
-            module.verify()
-            options = llvm.create_pipeline_tuning_options(speed_level=2)
-            # Kernels choose their own vectors and unrolling.
-            options.loop_vectorization = options.slp_vectorization = False
-            options.loop_unrolling = options.loop_interleaving = False
-            builder = llvm.create_pass_builder(machine, options)
-            builder.getModulePassManager().run(module, builder)
-            code = (
-                machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
-            )
-    return bytes(code)
+        return _compile(source, cpu, assembly)
 
 
-class Library:
-    """Loaded object code. It stays for as long as this object lives, or else `forever`."""
+def _compile(source: str, cpu: Cpu, assembly: bool) -> bytes:
+    """A function of its own, so that LLVM's objects are also freed under the lock."""
+    machine = _target_machine(cpu)
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = cpu.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # Kernels choose their own vectors and unrolling.
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        return bytes(
+            machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+        )
 
-    def __init__(self, code: bytes, names: Sequence[str], *, forever: bool = False) -> None:
-        with _lock:
+
+def link(code: bytes, names: Sequence[str]) -> dict[str, int]:
+    """Load object code for good, once however many sessions use it, and give its addresses."""
+    with _lock:
+        if code not in _linked:
             builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
             for name in names:
                 builder.export_symbol(name)
-            self._tracker = builder.link(_linker(), f"shoal{next(_library_numbers)}")
-        self._tracker._owned = forever
-
-    def __getitem__(self, name: str) -> int:
-        return int(self._tracker[name])
+            tracker = builder.link(_linker(), f"shoal{next(_library_numbers)}")
+            tracker._owned = True
+            _linked[code] = {name: int(tracker[name]) for name in names}
+        return _linked[code]
 
 
 @functools.cache

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, TypeAlias
 if TYPE_CHECKING:
     from shoal.backends.cpu.language.builder import Function
 
-_TYPES = {"float32": "float", "int64": "i64", "int32": "i32", "uint8": "i8", "bool": "i1"}
+_TYPES = {"float32": "float", "int64": "i64", "int32": "i32", "bool": "i1"}
+_TYPES |= {"int8": "i8", "uint8": "i8"}
 _SUFFIXES = _TYPES | {"float32": "f32"}
-_BYTES = {"float32": 4, "int64": 8, "int32": 4, "uint8": 1, "bool": 1}
+_BYTES = {"float32": 4, "int64": 8, "int32": 4, "int8": 1, "uint8": 1, "bool": 1}
 
 
 def type_name(dtype: str, lanes: int = 1) -> str:
@@ -142,7 +143,14 @@ class Value:
         )
 
     def reinterpret(self, dtype: str) -> Value:
-        return self.k.emit(f"bitcast {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
+        """The same bits as another type, in as many lanes as they fill."""
+        lanes = self.lanes * _BYTES[self.dtype] // _BYTES[dtype]
+        return self.k.emit(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
+
+    def count(self) -> Value:
+        """How many lanes are true."""
+        bits = self.k.emit(f"bitcast {self} to i{self.lanes}", "int64")
+        return self.k.math("ctpop", self.k.emit(f"zext i{self.lanes} {bits.name} to i64", "int64"))
 
     def vector(self, lanes: int = 0) -> Value:
         """The scalar in every lane; a vector as it is."""
@@ -203,13 +211,13 @@ class Pointer:
     def view(self, dtype: str) -> Pointer:
         return Pointer(self.k, self.name, dtype)
 
-    def load(self, mask: Value | None = None) -> Value:
+    def load(self, mask: Value | None = None, *, lanes: int = 0) -> Value:
         """A vector of neighbours. Lanes outside the mask are not read, and come out as zero."""
         if mask is not None:
             return self._masked_read("load", str(self), "p0", mask)
-        vector = type_name(self._stored, self.k.lanes)
-        text = f"load {vector}, {self}, align {_BYTES[self.dtype]}"
-        return self.k.emit(text, self._stored, self.k.lanes).cast(self.dtype)
+        lanes = lanes or self.k.lanes
+        text = f"load {type_name(self._stored, lanes)}, {self}, align {_BYTES[self.dtype]}"
+        return self.k.emit(text, self._stored, lanes).cast(self.dtype)
 
     def store(self, value: Value, mask: Value | None = None) -> None:
         if mask is None:

@@ -1,0 +1,81 @@
+"""The user's `SessionOptions`, which can be neither copied nor asked what they hold."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import onnx
+
+_COPIED = (
+    *("graph_optimization_level", "execution_mode", "execution_order", "inter_op_num_threads"),
+    *("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "log_severity_level"),
+    "use_deterministic_compute",
+)
+_FATAL_ONLY = 4
+_MARK = -7.25e11
+
+
+def own_options(like: Any = None) -> Any:
+    """Fresh options, with whatever can be read from `like`."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY  # Errors are raised, so need no log.
+    # Between runs, its spinning threads would fight ours.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    for name in _COPIED if like else ():
+        setattr(options, name, getattr(like, name))
+    return options
+
+
+@contextmanager
+def changed(options: Any, **settings: Any) -> Iterator[None]:
+    before = {name: getattr(options, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(options, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(options, name, value)
+
+
+def weights_probe(model: "onnx.ModelProto") -> bytes:
+    """A model that gives out a marked stand-in for each of this one's weights."""
+    from onnx import TensorProto, helper
+
+    from shoal.model.proto import all_nodes, subgraphs
+
+    graphs = [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
+    names = {tensor.name for graph in graphs for tensor in graph.initializer}
+    # ONNX Runtime makes a weight of each Constant.
+    names |= {x for node in all_nodes(model) if node.op_type == "Constant" for x in node.output}
+    ordered = sorted((names | {"shoal's mark"}) - {""})
+    weights = [helper.make_tensor(name, TensorProto.FLOAT, [1], [_MARK]) for name in ordered]
+    node = helper.make_node("Concat", ordered, ["shoal's marks"], axis=0)
+    output = helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None)
+    graph = helper.make_graph([node], "probe", [], [output], weights)
+    probe = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
+    return bytes(probe.SerializeToString())
+
+
+def replace_weights(options: Any, probe: bytes) -> bool:
+    """Whether these options change any weight of the model that the probe was made for."""
+    import onnxruntime
+
+    with changed(
+        options,
+        graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
+        optimized_model_filepath="",
+        enable_profiling=False,
+        log_severity_level=_FATAL_ONLY,
+        intra_op_num_threads=1,
+    ):
+        try:
+            session = onnxruntime.InferenceSession(probe, options, ["CPUExecutionProvider"])
+            return not (session.run(None, {})[0] == np.float32(_MARK)).all()
+        except Exception:  # A replacement of another type or shape does not fit.
+            return True

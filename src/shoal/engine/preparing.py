@@ -1,0 +1,81 @@
+"""All that is done once for a model. The result is JSON data for the cache."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import onnx
+
+from shoal.backends.division import is_narrow
+from shoal.backends.ort import OrtSettings
+from shoal.backends.ort_options import weights_probe
+from shoal.engine.whole import core_of, normalised, whole_model
+from shoal.errors import ModelError
+from shoal.model import opsets, proto
+from shoal.model.departures import departures
+from shoal.model.edges import strip_edges
+from shoal.model.signature import Edge
+from shoal.model.source import ModelSource
+from shoal.plan import codec
+from shoal.plan.planner import make_plan
+from shoal.plan.steps import Plan
+
+Store = Callable[[memoryview | bytes], str]
+
+
+def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "external": {},
+        "core": None,
+        "edges": [],
+        "mixed": False,
+        "probe": None,
+    }
+    if source.head()[4:8] == b"ORTM":
+        signature = whole_model(source, {}, settings, mixed=False).signature()
+        plan = Plan((), (), ("the file is in ONNX Runtime's own format",))
+        return entry | {"signature": asdict(signature), "plan": codec.encode(plan)}
+
+    original, model = source, proto.load(source)
+    entry["probe"] = store(weights_probe(model))
+    files = proto.external_files(source) or ()
+    external = entry["external"] = {name: source.neighbour_digest(name) for name in files}
+    mixed = opsets.normalise(model)
+    if strip_edges(model):
+        model, edges = _core(source)
+        source, external, mixed = core_of(source, model.SerializeToString()), {}, False
+        entry |= {"core": store(source.read()), "edges": list(map(asdict, edges))}
+    mixed = mixed or _has_narrow_edge(model) or any(departures(model))
+    del model  # Only one copy of the weights is held at a time.
+
+    if not mixed:
+        try:
+            signature = whole_model(source, external, settings, mixed).signature()
+        except ModelError:
+            mixed = True
+    if mixed:
+        _require_sound(original)
+        signature = whole_model(source, external, settings, mixed).signature()
+    plan = make_plan(normalised(source), store)
+    return entry | {"mixed": mixed, "signature": asdict(signature), "plan": codec.encode(plan)}
+
+
+def _core(source: ModelSource) -> tuple[onnx.ModelProto, list[Edge]]:
+    model = normalised(source)
+    return model, strip_edges(model)
+
+
+def _has_narrow_edge(model: onnx.ModelProto) -> bool:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    values = (*model.graph.input, *model.graph.output)
+    return any(is_narrow(value.type) for value in values if value.name not in weights)
+
+
+def _require_sound(source: ModelSource) -> None:
+    """The reference evaluator would run nonsense that ONNX Runtime refuses."""
+    from shoal.model.check import faults
+
+    found = [fault for fault in faults(source) if not fault.is_warning]
+    if found:
+        others = f"; `shoal check` lists all {len(found)} faults" * (len(found) > 1)
+        raise ModelError(f"{source.name} cannot be run: {found[0]}", found[0].remedy + others)

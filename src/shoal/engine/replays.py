@@ -1,0 +1,55 @@
+"""The short way for small feeds whose names, shapes and types have been seen before."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from shoal.backends.cpu.replay import Replay
+from shoal.recent import Recent
+
+_MOST_REPLAYS = 16
+
+
+def key_of_call(feed: Any, outputs: Any) -> Hashable | None:
+    """All that the boundary's checks look at; None unless the feed is a dict of plain arrays."""
+    if type(feed) is not dict or (outputs is not None and type(outputs) is not list):
+        return None
+    key: list[Any] = [*outputs] if outputs else []
+    for name, value in feed.items():
+        if type(value) is not np.ndarray:
+            return None
+        key.append((name, value.shape, value.dtype))
+    return tuple(key)
+
+
+class Replays:
+    """A call is prepared the second time that it is seen. A replay in use is out of its list."""
+
+    def __init__(self) -> None:
+        self._idle = Recent[list[Replay]]()
+        self._offered = Recent[None]()
+
+    def run(self, key: Hashable, feed: Any) -> list[Any] | None:
+        try:
+            idle = self._idle[key]
+            replay = idle.pop()
+        except (KeyError, IndexError, TypeError):
+            return None
+        results = replay.run(feed)
+        if results is not None:
+            idle.append(replay)
+        return results
+
+    def wants(self, key: Hashable) -> bool:
+        """Call after a run the long way."""
+        if key not in self._idle:
+            if not self._idle.has_room():
+                self._offered.clear()
+            self._idle.put(key, [])
+            return False
+        return key not in self._offered and len(self._offered) < _MOST_REPLAYS
+
+    def offer(self, key: Hashable, replay: Replay | None) -> None:
+        self._offered.put(key, None)
+        self._idle.put(key, [replay] if replay else [])

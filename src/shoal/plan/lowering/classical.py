@@ -1,0 +1,78 @@
+"""Forests, and the scalers and imputers that come before them."""
+
+import math
+
+import numpy as np
+
+from shoal.model.trees.forest import NO_VOTE
+from shoal.model.trees.reading import read
+from shoal.plan.forest_tables import lay_out
+from shoal.plan.graph import Graph, Node, require
+from shoal.plan.lowering.registry import ML, Call, lowers
+
+
+@lowers("TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=ML, versions=(1, 3))
+@lowers("TreeEnsemble", domain=ML, versions=(5,))
+def forest(g: Graph, call: Call) -> list[Node]:
+    x = call[0]
+    require(x.dtype == "float32" and x.rank == 2, "element type or rank")
+    found, scoring = call.parsed(lambda node: read(node, np.dtype("float32")))
+    layout, words = call.parsed(lambda node: lay_out(found), "tables")
+    g.assume_at_most(int(found.feature.max()) + 1, x.shape[1])
+    shape = (x.shape[0], found.targets)
+    scores = g.node("forest", [x, g.const(words)], shape, "float32", layout=layout)
+    if found.combine != "sum":
+        scores = g.map("where", g.map("eq", scores, NO_VOTE[found.combine]), 0.0, scores)
+    if scoring.divisor != 1:
+        scores = g.map("div", scores, scoring.divisor)
+    if scoring.base.any():
+        scores = g.map("add", scores, g.const(scoring.base, "float32"))
+    if scoring.labels is None:
+        return [_transformed(g, scores, scoring.transform)]
+    require(scoring.labels.dtype != object, "labels that are strings")
+    labels = g.const(scoring.labels)
+    if scoring.complement is None:
+        label = g.take(labels, shape[:1], [_first_largest(g, scores)])
+    else:
+        second = g.map("lt", scoring.complement / 2, g.reshape(scores, shape[:1]))
+        label = g.map("where", second, g.const(scoring.labels[1]), g.const(scoring.labels[0]))
+        signed = g.map("mul", scores, g.const([-1, 1], "float32"))
+        scores = g.map("add", signed, g.const([scoring.complement, 0], "float32"))
+    return [label, _transformed(g, scores, scoring.transform)]
+
+
+def _first_largest(g: Graph, x: Node) -> Node:
+    position = g.map("cast", g.iota(x.shape, 1), dtype="float32")
+    candidates = g.map("where", g.map("lt", x, g.reduce("max", x, 1)), math.inf, position)
+    return g.map("cast", g.reshape(g.reduce("min", candidates, 1), x.shape[:1]), dtype="int64")
+
+
+def _transformed(g: Graph, x: Node, transform: str) -> Node:
+    if transform == "SOFTMAX":
+        return g.along("softmax", x, -1, zeros="never")
+    if transform == "SOFTMAX_ZERO":
+        counted = g.map("where", g.map("eq", x, 0), -math.inf, x)
+        return g.along("softmax", counted, -1, zeros="masked")
+    return x if transform == "NONE" else g.map("probit" if transform == "PROBIT" else "sigmoid", x)
+
+
+@lowers("Scaler", domain=ML, versions=(1,))
+def scaler(g: Graph, call: Call) -> Node:
+    require(call[0].dtype == "float32" and call[0].rank == 2, "element type or rank")
+    offset, scale = (_by_column(g, call, name) for name in ("offset", "scale"))
+    return g.map("mul", g.map("sub", call[0], offset), scale)
+
+
+@lowers("Imputer", domain=ML, versions=(1,))
+def imputer(g: Graph, call: Call) -> Node:
+    x, replaced = call[0], call.attribute("replaced_value_float", 0.0)
+    require(x.dtype == "float32" and x.rank == 2, "element type or rank")
+    call.attribute("replaced_value_int64")
+    is_missing = g.map("isnan", x) if math.isnan(replaced) else g.map("eq", x, replaced)
+    return g.map("where", is_missing, _by_column(g, call, "imputed_value_floats"), x)
+
+
+def _by_column(g: Graph, call: Call, name: str) -> Node:
+    values = call.attribute(name)
+    require(values, f"no {name}")
+    return g.expand(g.const(values, "float32"), call[0].shape)

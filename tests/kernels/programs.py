@@ -1,0 +1,27 @@
+"""Runs a model's compiled region directly, for any CPU and any choices."""
+
+import numpy as np
+
+from shoal.backends.cpu.pool import shared_pool
+from shoal.backends.cpu.program import Choices, Machine, Program
+from shoal.cache import Cache, digest
+from shoal.engine.feeds import bind
+from shoal.plan.planner import make_plan
+
+
+def load(model, cpu):
+    constants = {}
+
+    def store(content):
+        constants[digest(content)] = np.frombuffer(bytes(content), np.uint8)
+        return digest(content)
+
+    (region,) = make_plan(model, store).regions
+    machine = Machine(cpu, Cache(), shared_pool(3, Cache()))
+    return Program(region, Choices.default(region, cpu), machine, constants.__getitem__)
+
+
+def run(program, feed, alone=False):
+    sizes = {}
+    bind(program.region.inputs, feed, sizes)
+    return [*program.run(feed, sizes, alone=alone).values()][-1]
