@@ -115,7 +115,8 @@ def test_a_fixed_length_is_padded_but_not_pooled_over(shoal, feeds):
     write_encoder("model.onnx", length=4, ints=TensorProto.INT32)
     err = shoal(f"{RUN} --pool mean")
     assert_column("embedding", means(TEXTS, limit=4))
-    assert feeds[-1].tolist() == [[*tiny.token_ids("d"), tiny.PAD]]
+    assert feeds[-1][-1].tolist() == [*tiny.token_ids("d"), tiny.PAD]
+    assert "might change" not in err
     assert "--max-length 4, the model's fixed length" in err
     assert "2 rows cut" in err
     assert "fixed at 4" in shoal(f"{RUN} --max-length 5", status=1)
@@ -149,19 +150,74 @@ def test_an_output_of_undeclared_shape_is_pooled(shoal):
     assert_column("embedding", [tiny.VECTORS[tiny.token_ids(t)].mean(axis=0) for t in TEXTS])
 
 
-def test_a_batch_of_one_goes_row_by_row_and_a_larger_one_is_refused(shoal, feeds):
+def test_a_batch_of_one_goes_row_by_row(shoal, feeds):
     write_encoder("model.onnx", batch=1)
     assert "one row at a time" in shoal(f"{RUN} --pool mean")
     assert list(map(len, feeds)) == [1, 1, 1]
     assert_column("embedding", means(TEXTS))
-    write_encoder("model.onnx", batch=2)
-    assert "exactly 2 rows" in shoal(f"{RUN} --pool mean", status=1)
 
 
-def test_rows_that_might_mix_go_one_by_one(shoal, feeds, monkeypatch):
-    dependent = property(lambda self: False, lambda self, value: None)
-    monkeypatch.setattr(Engine, "rows_independent", dependent, raising=False)
-    assert "change each other's results" in shoal(f"{RUN} --pool mean")
+@pytest.mark.parametrize("length", ["length", 8])
+@pytest.mark.parametrize("rows", [1, 4, 9])
+def test_a_fixed_batch_runs_over_any_number_of_rows(shoal, feeds, length, rows):
+    texts = [
+        " ".join("abcdefgh"[number % 3 : 2 + number % 5 + number % 3]) for number in range(rows)
+    ]
+    write_texts(texts)
+    write_encoder("model.onnx", batch=4, length=length)
+    shoal(f"{RUN} --pool none")
+    assert_column("last_hidden_state", list(map(token_vectors, texts)))
+    assert list(map(len, feeds)) == [4] * -(-rows // 4)
+
+
+def write_centred(batch="batch", length="length"):
+    """Token vectors as they are, less the mean of their row, and less that of their batch."""
+    node = helper.make_node
+    nodes = [node("Gather", ["vectors", "input_ids"], ["last_hidden_state"])]
+    for name, axes in {"by_row": [1], "by_batch": [0, 1]}.items():
+        nodes.append(node("ReduceMean", ["last_hidden_state"], [f"mean_{name}"], axes=axes))
+        nodes.append(node("Sub", ["last_hidden_state", f"mean_{name}"], [name], name))
+
+    def write(*outputs):
+        results = [(name, FLOAT, [batch, length, tiny.WIDTH]) for name in outputs]
+        inputs = [("input_ids", INT64, [batch, length])]
+        tiny.write_model("model.onnx", nodes, inputs, results, vectors=tiny.VECTORS)
+
+    return write
+
+
+CENTRED = [(x := tiny.VECTORS[tiny.token_ids(text)]) - x.mean(axis=0) for text in TEXTS]
+
+
+def test_a_fixed_batch_is_not_padded_further_unless_that_is_harmless(shoal, feeds):
+    write_centred(batch=2)("by_row")
+    shoal(RUN)
+    assert_column("by_row", CENTRED)
+    assert [ids.shape for ids in feeds] == [(2, 5), (2, 3)]
+
+
+def test_a_fixed_batch_whose_rows_mix_is_refused(shoal):
+    write_centred(batch=2)("by_batch")
+    err = shoal(RUN, status=1)
+    assert "exactly 2 rows" in err
+    assert "the ReduceMean node that makes 'mean_by_batch'" in err
+
+
+def test_padding_to_a_fixed_length_is_mentioned_where_it_may_matter(shoal):
+    write_centred(length=8)("by_row")
+    assert "fixed length of 8, which might change their results, as the ReduceMean" in shoal(RUN)
+
+
+def test_only_the_outputs_that_are_written_decide(shoal, feeds):
+    write_centred()("last_hidden_state", "by_batch")
+    assert "one row at a time" not in shoal(f"{RUN} --pool mean")
+    assert list(map(len, feeds)) == [2, 1]
+
+
+def test_rows_that_might_mix_go_one_by_one(shoal, feeds):
+    write_centred()("by_batch")
+    assert "each other's results, as the ReduceMean node" in shoal(RUN)
+    assert_column("by_batch", CENTRED)
     assert list(map(len, feeds)) == [1, 1, 1]
 
 

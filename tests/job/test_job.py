@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from shoal.engine import Engine
 from shoal.errors import DataError
 from shoal.job import Job, TextOptions, run_job, sample_feeds
+from shoal.job.batching import Batching
 from shoal.job.payback import tuning_budget
 from shoal.job.windows import group
 
@@ -116,10 +117,10 @@ def test_tuning_must_repay_its_budget(seconds, done, left, budget):
 @given(st.lists(st.sampled_from([0, 3, 100, 200, 700]), max_size=400))
 def test_feeds_hold_each_row_once_and_are_as_few_as_fit(lengths):
     lengths = np.array(lengths, np.int64)
-    parts = group(lengths, lengths, feed_work=512)
+    parts = group(lengths, lengths, Batching(tokens=512))
     assert sorted(row for part in parts for row in part.rows) == np.flatnonzero(lengths).tolist()
     for part in parts:
-        assert set(lengths[part.rows]) == {part.kind}
+        assert len(set(lengths[part.rows])) == 1
         assert part.work <= 512 or len(part.rows) == 1
     capacities = {3: 170, 100: 5, 200: 2, 700: 1}
     assert len(parts) == sum(-(-(lengths == n).sum() // rows) for n, rows in capacities.items())

@@ -14,6 +14,7 @@ from shoal.data import json_text
 from shoal.data.arrays import is_list, is_text
 from shoal.data.feeder import Prepared, Tensors
 from shoal.data.source import brief
+from shoal.data.text_feeder import mask_input
 from shoal.errors import DataError, UnsupportedError
 from shoal.model.signature import NodeArg, numpy_dtype
 
@@ -25,21 +26,31 @@ class ColumnFeeder:
     def __init__(self, inputs: Sequence[NodeArg], fields: Sequence[pa.Field]) -> None:
         self.reads = list(fields)
         self._inputs = [_Input(arg, field) for arg, field in zip(inputs, fields, strict=True)]
+        self._mask = mask_input(inputs)
 
-    def prepare(self, columns: Sequence[pa.Array], first_row: int) -> Prepared:
+    def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
         pairs = [
             (each, each.parse(column, first_row))
             for each, column in zip(self._inputs, columns, strict=True)
         ]
-        lengths = np.stack([_lengths(array) for _, array in pairs])
-        kind = np.unique(lengths, axis=1, return_inverse=True)[1].reshape(-1) + 1
-        work = np.max([each.work(n) for each, n in zip(self._inputs, lengths, strict=True)], axis=0)
+        counts = [_counts(array) for _, array in pairs]
+        work = np.max([each.work(n[-1]) for each, n in zip(self._inputs, counts, strict=True)], 0)
+        sizes = np.concatenate(counts)
+        if trim:
+            mask = next(array for each, array in pairs if each.arg.name == self._mask)
+            # Where a row's lists differ in length, the model is left to object.
+            agree = (sizes == sizes[0]).all(axis=0)
+            work = np.where(agree, _unpadded_lengths(mask), sizes.max(axis=0))
+        kind = np.unique(np.vstack([work, sizes]), axis=1, return_inverse=True)[1].reshape(-1) + 1
 
         def feed(rows: NDArray[np.intp]) -> Tensors:
-            return {
+            tensors = {
                 each.arg.name: each.tensor(array.take(rows), rows + first_row)
                 for each, array in pairs
             }
+            if not trim:
+                return tensors
+            return {name: tensor[:, : work[rows[0]]].copy() for name, tensor in tensors.items()}
 
         return Prepared(kind, np.maximum(work, 1), feed)
 
@@ -70,11 +81,9 @@ class _Input:
         shape = [1, *(size or 1 for size in self._sizes)]
         return np.full(shape, "a" if self._dtype.kind == "O" else 0, self._dtype)
 
-    def work(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-        if self._dtype.kind in "iu":  # These may be token ids.
-            return lengths
-        values = lengths * self._values if self._sizes[:1] == [None] else self._values
-        return np.maximum(lengths, values) // _VALUES_PER_TOKEN
+    def work(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        may_be_ids = self._dtype.kind == "i" and self._dtype.itemsize >= 4 and len(self._sizes) < 2
+        return values if may_be_ids else values // _VALUES_PER_TOKEN
 
     def parse(self, array: pa.Array, first_row: int) -> pa.Array:
         """The column, with cells of text read as JSON lists where the model wants lists."""
@@ -156,6 +165,29 @@ class _Input:
         element = "text" if self._dtype.kind == "O" else self._dtype.name
         each = f"a list of shape {self.arg.shape[1:]}" if self._values > 1 else "a value"
         return f"the input {self.arg.name!r} takes {each} in every row, as {element}"
+
+
+def _counts(array: pa.Array) -> NDArray[np.int64]:
+    """How many items each row has, at each depth of its lists."""
+    counts, edges = [], np.arange(len(array) + 1)
+    while is_list(array.type):
+        edges = np.concatenate([[0], _lengths(array).cumsum()])[edges]
+        counts.append(np.diff(edges))
+        array = array.flatten()
+    return np.stack(counts or [np.diff(edges)])
+
+
+def _unpadded_lengths(masks: pa.Array) -> NDArray[np.int64]:
+    """The number of ones in each mask that is ones and then zeros. Others keep their length."""
+    lengths = _lengths(masks)
+    if not is_list(masks.type) or not json_text.is_bare(masks.type.value_type):
+        return lengths
+    values = masks.flatten().to_numpy(zero_copy_only=False)
+    rows = np.arange(len(masks)).repeat(lengths)
+    places = np.arange(len(values)) - (lengths.cumsum() - lengths)[rows]
+    ones = np.bincount(rows[values == 1], minlength=len(masks))
+    strays = np.bincount(rows[values != (places < ones[rows])], minlength=len(masks))
+    return np.where((ones > 0) & (strays == 0), ones, lengths)
 
 
 def _lengths(array: pa.Array) -> NDArray[np.int64]:

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shoal.model.signature import NodeArg
+
 Tensors = dict[str, NDArray[Any]]
 
 
@@ -16,7 +18,8 @@ class Prepared:
     """A batch of rows, ready to be fed in any order.
 
     Rows of one `kind` have inputs of the same shapes, and so can share a feed. For text the kind
-    is the number of real tokens. Kind 0 has nothing to feed. `work` is a row's cost in tokens.
+    is the number of real tokens, and a feed of several kinds is padded to the longest. Kind 0 has
+    nothing to feed. `work` is a row's cost in tokens.
     """
 
     kind: NDArray[np.int64]
@@ -27,14 +30,22 @@ class Prepared:
 class Feeder(Protocol):
     reads: list[pa.Field]
 
-    def prepare(self, columns: Sequence[pa.Array], first_row: int) -> Prepared:
-        """Take one array for each of `reads`. `first_row` counts from 1, for messages."""
+    def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
+        """Take one array for each of `reads`. `first_row` counts from 1, for messages.
+
+        With `trim`, rows that come with padding are fed without it.
+        """
 
     def example(self) -> Tensors:
         """A valid feed of one made-up row."""
 
     def remarks(self) -> list[str]:
         """What the user should know about the rows prepared so far."""
+
+
+def fixed_batch(inputs: Sequence[NodeArg]) -> int | None:
+    sizes = (size for arg in inputs for size in arg.shape[:1])
+    return max((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
 
 def count(number: int, noun: str) -> str:

@@ -22,6 +22,7 @@ _ROLES = {
     "segment_ids": "types",
     "position_ids": "positions",
 }
+_INDICES = ("tensor(int32)", "tensor(int64)")
 # Unlike any usual width, so that the token axis stands out in the example's outputs.
 _EXAMPLE_LENGTH = 7
 
@@ -49,13 +50,21 @@ def token_roles(inputs: Sequence[NodeArg]) -> dict[str, str]:
     return roles
 
 
+def mask_input(inputs: Sequence[NodeArg]) -> str | None:
+    """The name of the one mask of a model that takes nothing but matrices of tokens."""
+    masks = [arg.name for arg in inputs if _role(arg) == "mask"]
+    only_tokens = all(_role(arg) and len(arg.shape) == 2 for arg in inputs)
+    integers = all(arg.name in masks or arg.type in _INDICES for arg in inputs)
+    return masks[0] if only_tokens and integers and len(masks) == 1 else None
+
+
 def fixed_length(inputs: Sequence[NodeArg]) -> int | None:
     lengths = (size for arg in inputs for size in arg.shape[1:2])
     return next((size for size in lengths if isinstance(size, int) and size > 0), None)
 
 
 class TextFeeder:
-    """Feeds rows of equal length together, so nothing is padded unless the model insists."""
+    """Pads a feed to the model's fixed length, or else to its longest row."""
 
     def __init__(
         self, inputs: Sequence[NodeArg], field: pa.Field, tokenizer: Tokenizer, limit: int
@@ -79,7 +88,7 @@ class TextFeeder:
                 hint=f"use a --max-length of at least {tokenizer.special_tokens + 1}",
             )
 
-    def prepare(self, columns: Sequence[pa.Array], first_row: int) -> Prepared:
+    def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
         texts = columns[0].to_pylist()
         tokens = self._tokenizer.encode([text for text in texts if text is not None], self._limit)
         lengths = np.zeros(len(texts), np.int64)
@@ -89,14 +98,14 @@ class TextFeeder:
         self._null += int((lengths == 0).sum())
         self._empty += texts.count("") if self._tokenizer.special_tokens else 0
         work = np.where(lengths, self._fixed, 0) if self._fixed else lengths
-        return Prepared(
-            lengths, work, lambda rows: self._feed(tokens, starts[rows], int(lengths[rows[0]]))
-        )
+        return Prepared(lengths, work, lambda rows: self._feed(tokens, starts[rows], lengths[rows]))
 
     def example(self) -> Tensors:
         length = self._fixed or min(_EXAMPLE_LENGTH, self._limit)
         zeros = np.zeros(length, np.int32)
-        return self._feed(Tokens(zeros, zeros, np.array([length]), 0), np.array([0]), length)
+        return self._feed(
+            Tokens(zeros, zeros, np.array([length]), 0), np.array([0]), np.array([length])
+        )
 
     def remarks(self) -> list[str]:
         remarks = [f"{count(self._cut, 'row')} cut at {self._limit} tokens"]
@@ -106,20 +115,23 @@ class TextFeeder:
             remarks.append(f"{count(self._null, 'row')} with no text, given empty outputs")
         return remarks
 
-    def _feed(self, tokens: Tokens, starts: NDArray[np.int64], length: int) -> Tensors:
-        places = starts[:, None] + np.arange(length)
-        width = self._fixed or length
+    def _feed(
+        self, tokens: Tokens, starts: NDArray[np.int64], lengths: NDArray[np.int64]
+    ) -> Tensors:
+        width = self._fixed or int(lengths.max())
+        real = np.arange(width) < lengths[:, None]
+        places = (starts[:, None] + np.arange(width))[real]
         feed = {}
         for arg in self._inputs:
-            tensor = feed[arg.name] = np.zeros((len(starts), width), numpy_dtype(arg))
+            tensor = feed[arg.name] = np.zeros(real.shape, numpy_dtype(arg))
             match self._roles[arg.name]:
                 case "ids":
-                    tensor[:, :length] = tokens.ids[places]
-                    tensor[:, length:] = self._tokenizer.pad_id
+                    tensor[real] = tokens.ids[places]
+                    tensor[~real] = self._tokenizer.pad_id
                 case "mask":
-                    tensor[:, :length] = 1
+                    tensor[:] = real
                 case "types":
-                    tensor[:, :length] = tokens.type_ids[places]
+                    tensor[real] = tokens.type_ids[places]
                 case "positions":
                     tensor[:] = np.arange(width)
         return feed

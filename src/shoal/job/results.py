@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.data.arrays import tensor_type
-from shoal.data.feeder import Feeder
+from shoal.data.feeder import Feeder, fixed_batch
 from shoal.data.text_feeder import TextFeeder
 from shoal.errors import InputError, UnsupportedError
 from shoal.job.options import TextOptions
@@ -49,15 +49,21 @@ class Result:
         size = self.dtype.itemsize * math.prod(size or _GUESSED_SIZE for size in sizes)
         return tokens * size if self.per_token else np.full_like(tokens, size)
 
-    def reduce(self, tensor: NDArray[Any], rows: int, tokens: int) -> NDArray[Any]:
-        """The values for a feed of `rows` rows, each with `tokens` real tokens."""
+    def by_rows(self, tensor: NDArray[Any], rows: int) -> NDArray[Any]:
+        """The model's output for a feed of `rows` rows, checked to have them as its first axis."""
         rank = 1 + len(self.sizes) + bool(self.pool)
+        if rows == 1 and tensor.ndim == rank - 1 == 0:  # A Squeeze took the batch axis too.
+            return tensor[None]
         if tensor.ndim != rank or len(tensor) != rows:
             raise UnsupportedError(
                 f"the model's output {self.output!r} has shape {list(tensor.shape)} for a batch "
                 f"of {rows}, where one value of rank {rank - 1} for each row was expected",
                 hint="export the model with the batch as the first axis of every output",
             )
+        return tensor
+
+    def reduce(self, tensor: NDArray[Any], tokens: int | None) -> NDArray[Any]:
+        """The values for some rows, in each of which any padding starts at `tokens`."""
         # NaN and infinity pass through as the model gave them, without warnings.
         with np.errstate(all="ignore"):
             if self.pool == "mean":
@@ -75,10 +81,15 @@ class Result:
 
 
 def choose_results(
-    engine: Engine, feeder: Feeder, text: TextOptions | None, note: Callable[[str], None]
+    engine: Engine,
+    feeder: Feeder,
+    text: TextOptions | None,
+    note: Callable[[str], None],
+    *,
+    only_tensors: bool = False,
 ) -> list[Result]:
     outputs = engine.outputs
-    if text and text.pools:
+    if only_tensors or (text and text.pools):
         outputs = [arg for arg in outputs if numpy_dtype(arg) is not None]
     results = _describe(engine, outputs, feeder)
     if text is None:
@@ -101,7 +112,8 @@ def _describe(engine: Engine, outputs: Sequence[NodeArg], feeder: Feeder) -> lis
     token_axes: set[int | str | None] = {n for arg in engine.inputs for n in arg.shape[1:2]}
     if not all(shapes):
         # The file's schema comes before its rows, so ask the model what it does not declare.
-        example = feeder.example()
+        rows = fixed_batch(engine.inputs) or 1
+        example = {name: row.repeat(rows, axis=0) for name, row in feeder.example().items()}
         tensors = engine.run(example, [arg.name for arg in outputs])
         shapes = [shape or list(t.shape) for shape, t in zip(shapes, tensors, strict=True)]
         token_axes.update(n for tensor in example.values() for n in tensor.shape[1:2])

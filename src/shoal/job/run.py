@@ -12,7 +12,8 @@ from shoal.data.feeder import count
 from shoal.data.formats import format_of, open_source
 from shoal.data.sink import Sink, replacing, writing
 from shoal.data.text_feeder import TextFeeder
-from shoal.errors import DataError, InputError, ModelError, UnsupportedError
+from shoal.errors import DataError, InputError, ModelError
+from shoal.job.batching import choose_batching
 from shoal.job.binding import Binder, Model, check_tokenizer
 from shoal.job.options import Job, Reporter, Summary, TextOptions
 from shoal.job.results import EMBEDDING, choose_results
@@ -54,11 +55,11 @@ def run_job(job: Job, reporter: Reporter) -> Summary:
         binder = Binder(job.model, source, text, job.threads or available_threads())
         engine = _load_engine(path, job.threads, job.cache_dir)
         feeder = binder.bind(engine.inputs, reporter.note)
-        alone = _needs_single_rows(engine, reporter.note)
         results = choose_results(engine, feeder, text, reporter.note)
         _check_collisions(keep, [result.name for result in results])
+        batching = choose_batching(engine, feeder, results, reporter.note)
 
-        windows = read_windows(source, kept, feeder, results, alone)
+        windows = read_windows(source, kept, feeder, results, batching)
         with writing(job.output):
             sink = output_format.sink(file, pa.schema([*kept, *(r.field for r in results)]))
         reporter.advance(0, total)
@@ -102,7 +103,11 @@ def sample_feeds(
     binder = Binder(model, source, text, threads or available_threads())
     engine = _load_engine(path, threads, cache_dir)
     feeder = binder.bind(engine.inputs, note)
-    for window in read_windows(source, [], feeder, [], _needs_single_rows(engine, note)):
+    # Samples are of use for outputs that a job cannot write yet, too.
+    results = choose_results(engine, feeder, text, lambda _: None, only_tensors=True)
+    for window in read_windows(
+        source, [], feeder, [], choose_batching(engine, feeder, results, note)
+    ):
         if window.parts:
             return engine, list(window.samples())
     raise DataError(f"{data} has no rows to take samples from", hint="give a file with some rows")
@@ -146,20 +151,3 @@ def _check_collisions(keep: Sequence[str], outputs: Sequence[str]) -> None:
                 f"the kept column {name!r} has the same name as an output",
                 hint="leave it out of --keep, or rename it in the data",
             )
-
-
-def _needs_single_rows(engine: Engine, note: Callable[[str], None]) -> bool:
-    fixed = {n for arg in engine.inputs for n in arg.shape[:1] if isinstance(n, int) and n > 0}
-    if fixed - {1}:
-        raise UnsupportedError(
-            f"the model takes only batches of exactly {max(fixed)} rows",
-            hint="export it with a dynamic first axis, or with a batch of 1",
-        )
-    if fixed:
-        note("running one row at a time, which is slower: the model's batch size is fixed at 1")
-    elif not engine.rows_independent:
-        note(
-            "running one row at a time, which is slower: "
-            "in this model, rows that share a batch might change each other's results"
-        )
-    return bool(fixed) or not engine.rows_independent

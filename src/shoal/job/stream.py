@@ -31,7 +31,7 @@ class _Open:
         self.window = window
         self.work = sum(part.work for part in window.parts)
         self.fed = 0
-        self.finished: list[list[Piece]] = []
+        self.finished: list[list[list[Piece]]] = []
 
 
 class Stream:
@@ -91,7 +91,7 @@ class Stream:
         part = first.window.parts[len(first.finished)]
         first.finished.append(
             [
-                (part.rows, result.reduce(tensor, len(part.rows), part.kind))
+                first.window.pieces(part, result, tensor)
                 for result, tensor in zip(self._results, outputs, strict=True)
             ]
         )
@@ -107,7 +107,10 @@ class Stream:
                 self._advance(window.size)
             columns = [
                 from_pieces(
-                    [part[i] for part in first.finished], window.size, r.dtype, len(r.sizes)
+                    [piece for part in first.finished for piece in part[i]],
+                    window.size,
+                    r.dtype,
+                    len(r.sizes),
                 )
                 for i, r in enumerate(self._results)
             ]

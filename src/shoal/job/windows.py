@@ -1,32 +1,33 @@
 """Cuts a table into windows of neighbouring rows, and each window into feeds.
 
-Within a window, rows of the same length share feeds, so none is padded and each gets the
-answer that it would get alone. A window is written, in order, once all of its feeds are done.
+Within a window, rows of the same length share feeds, so none is padded unless the model's sizes
+call for it. A window is written, in order, once all of its feeds are done.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shoal.data.arrays import Piece
 from shoal.data.feeder import Feeder, Prepared, Tensors
 from shoal.data.source import Source
+from shoal.job.batching import Batching
 from shoal.job.results import Result
 
-# One core runs a whole feed: this fills its matrix products and stays within its cache.
-FEED_TOKENS = 512
 WINDOW_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
 class Part:
-    """The rows of one feed, numbered within their window."""
+    """The rows of one feed, numbered within their window. It has `size` rows with its filler."""
 
     rows: NDArray[np.intp]
-    kind: int
+    size: int
     work: int
 
 
@@ -39,7 +40,20 @@ class Window:
     parts: list[Part]
 
     def feed(self, part: Part) -> Tensors:
-        return self.prepared.feed(part.rows + self.start)
+        # Copies of real rows make a filler that the model is sure to take.
+        rows = part.rows if part.size == len(part.rows) else np.resize(part.rows, part.size)
+        return self.prepared.feed(rows + self.start)
+
+    def pieces(self, part: Part, result: Result, output: NDArray[Any]) -> list[Piece]:
+        """The values that a feed's output has for its rows, without filler or padding."""
+        tensor = result.by_rows(output, part.size)
+        # For text, the work of a row is its length with any fixed padding.
+        lengths = self.prepared.kind[part.rows + self.start]
+        is_padded = tensor.shape[1:2] == (self.prepared.work[part.rows[0] + self.start],)
+        return [
+            (part.rows[a:b], result.reduce(tensor[a:b], int(lengths[a]) if is_padded else None))
+            for a, b in _runs(lengths)
+        ]
 
     def samples(self, count: int = 3) -> list[Tensors]:
         """Feeds of the sizes that most of the work goes to."""
@@ -55,38 +69,42 @@ def read_windows(
     kept: Sequence[pa.Field],
     feeder: Feeder,
     results: Sequence[Result],
-    one_at_a_time: bool,
+    batching: Batching,
 ) -> Iterator[Window]:
     first_row = 1
     for columns in source.batches([*kept, *feeder.reads]):
-        prepared = feeder.prepare(columns[len(kept) :], first_row)
+        prepared = feeder.prepare(columns[len(kept) :], first_row, trim=batching.trims)
         first_row += len(prepared.kind)
         # Wide outputs, such as a vector for each token, make for shorter windows.
         sizes = sum((r.row_bytes(prepared.work) for r in results), np.zeros_like(prepared.work))
-        for start, stop in _runs((sizes.cumsum() - sizes) // WINDOW_BYTES):
-            kinds, work = prepared.kind[start:stop], prepared.work[start:stop]
-            parts = group(kinds, work, 1 if one_at_a_time else FEED_TOKENS)
+        numbers = (sizes.cumsum() - sizes) // WINDOW_BYTES
+        if batching.rows:  # Windows of whole batches need less filler.
+            numbers = numbers[np.arange(len(numbers)) // batching.rows * batching.rows]
+        for start, stop in _runs(numbers):
+            parts = group(prepared.kind[start:stop], prepared.work[start:stop], batching)
             kept_columns = [column[start:stop] for column in columns[: len(kept)]]
             yield Window(prepared, start, stop - start, kept_columns, parts)
 
 
-def group(kinds: NDArray[np.int64], work: NDArray[np.int64], feed_work: int) -> list[Part]:
-    """Divide the rows of each kind evenly among the fewest feeds of at most `feed_work`.
+def group(kinds: NDArray[np.int64], work: NDArray[np.int64], batching: Batching) -> list[Part]:
+    """Divide the rows that may share a feed evenly among the fewest feeds that hold them.
 
     Long rows go first, so that the cores finish together on short ones.
     """
     order = np.argsort(-kinds, kind="stable")
     parts = []
-    for start, stop in _runs(kinds[order]):
-        kind, each = int(kinds[order[start]]), int(work[order[start]])
-        if kind:
-            feeds = -(-(stop - start) // max(1, feed_work // each))
+    for start, stop in _runs(kinds[order].clip(max=1) if batching.pads else kinds[order]):
+        if kinds[order[start]]:
+            most = batching.rows or max(1, batching.tokens // int(work[order[start]]))
+            feeds = -(-(stop - start) // most)
             edges = [start + (stop - start) * feed // feeds for feed in range(feeds + 1)]
-            parts += [Part(order[a:b], kind, each * (b - a)) for a, b in pairwise(edges)]
+            for a, b in pairwise(edges):
+                size = batching.rows or b - a
+                parts.append(Part(order[a:b], size, size * int(work[order[a]])))
     return parts
 
 
 def _runs(values: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
     """Where each run of equal values starts and stops."""
-    changes = (np.flatnonzero(np.diff(values)) + 1).tolist()
+    changes = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
     return pairwise([0, *changes, len(values)] if len(values) else [])

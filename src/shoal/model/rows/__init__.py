@@ -36,4 +36,4 @@ def prove(model: onnx.ModelProto) -> Mapping[str, Proof]:
         return dict.fromkeys(outputs, Proof(str(reason), str(reason)))
     flows, ramps = describe(graph)
     rows, padding = Rows(graph, flows), Padding(graph, flows, ramps)
-    return {name: Proof(rows.verdict(name), padding.verdict(name)) for name in outputs}
+    return {name: Proof(rows.verdict(name), padding.verdict(name, rows)) for name in outputs}

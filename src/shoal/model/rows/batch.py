@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from shoal.model.rows.control import LOOPS
 from shoal.model.rows.flow import Flow, Track, Unproven
 from shoal.model.rows.follow import Follower, Tracks
 from shoal.model.rows.graph import Graph
@@ -90,7 +91,9 @@ class Rows(Follower):
             rows = array.reshape(outer, self.extent.number, -1)
             return [] if (rows == rows[:, :1]).all() else None
         flow = self.flows.get(name)
-        if flow is None or track.axis in flow.ordered or not flow.maps_along(track.axis):
+        if flow is None or flow.node.op in LOOPS:  # Only the first turn is known.
+            return None
+        if track.axis in flow.ordered or not flow.maps_along(track, self.extent):
             return None
         parts = [(o.name, t) for o in flow.operands for t in flow.backward(o, track, self.extent)]
         found = [(operand, needed) for operand, needed in parts if needed]

@@ -62,9 +62,11 @@ class Flow:
     """One output of a node.
 
     `sizes` are inputs that matter only through the output's shape. Along the `repeats` axes the
-    output is constant unless an operand has a lane there. Along the `ordered` axes, place i may
-    also depend on i and on earlier places. The output's elements are copies of those of the first
-    `copies` operands. `obstacle` says why there is no rule; then every axis is consumed.
+    output is constant unless an operand has a lane there, and along those in `tiles` it has so
+    many equal pieces. Along the `ordered` axes, place i may also depend on i and on earlier places.
+    The output's elements are copies of those of the first `copies` operands. Each of a loop's
+    `invariants` is a value before and after one turn. `obstacle` says why there is no rule; then
+    every axis is consumed.
     """
 
     node: Node
@@ -73,13 +75,18 @@ class Flow:
     operands: Sequence[Operand]
     sizes: Sequence[str] = ()
     repeats: Axes = ()
+    tiles: Mapping[int, Size] = field(default_factory=dict)
     ordered: Axes = ()
     copies: int = 0
+    invariants: Sequence[tuple[str, str]] = ()
     obstacle: str | None = None
 
-    def maps_along(self, axis: int) -> bool:
+    def maps_along(self, track: Track, extent: Size) -> bool:
+        """Whether places on this track of the output differ only as the operands do."""
+        if track.axis in self.tiles:
+            return self.tiles[track.axis].over(track.outer.times(extent)) is not None
         lanes = (theirs for operand in self.operands for _, theirs in operand.lanes)
-        return axis in self.repeats or any(axis in theirs for theirs in lanes)
+        return track.axis in self.repeats or any(track.axis in theirs for theirs in lanes)
 
     def forward(self, operand: Operand, track: Track, extent: Size) -> Track | None:
         """Where an operand's track lies in the output. None if it is consumed or cut up."""

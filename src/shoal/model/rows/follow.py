@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx
 
 from shoal.model import proto
-from shoal.model.rows import movement, operators  # noqa: F401 (they fill the table of rules)
+from shoal.model.rows import control, movement, operators  # noqa: F401 (they fill RULES)
 from shoal.model.rows.flow import Flow, NoRule, Operand, Track, Unproven
 from shoal.model.rows.graph import Graph
 from shoal.model.rows.ramps import Ramps
@@ -18,7 +18,7 @@ from shoal.model.rows.sizes import Size
 _STANDARD = ("", "ai.onnx.ml")
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # What a rule runs into on a node that is not valid.
-_MALFORMED = (ValueError, TypeError, IndexError, AttributeError, ZeroDivisionError)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError)
 
 Tracks = frozenset[Track]
 
@@ -92,6 +92,11 @@ class Follower(ABC):
         for operand in flow.operands:
             if reason := self.reason(operand.name):
                 raise Unproven(reason)
+        for before, after in flow.invariants:
+            if reason := self.reason(before) or self.reason(after):
+                raise Unproven(reason)
+            if self.tracks[before] != self.tracks[after]:
+                raise Unproven(f"{node} carries a value whose axes change their meaning")
         loose = [name for name in flow.sizes if self.reason(name) or self.tracks[name]]
         if not loose and not any(self.tracks[operand.name] for operand in flow.operands):
             if flow.obstacle and not _is_repeatable(node.proto):
@@ -106,7 +111,8 @@ class Follower(ABC):
         tracks = self.carry(flow)
         for axis in self._untracked_axes(flow.shape, tracks):
             rest = flow.shape[axis].over(self.extent)
-            fresh = all(track.axis != axis for track in tracks) and flow.maps_along(axis)
+            is_free = all(track.axis != axis for track in tracks)
+            fresh = is_free and flow.maps_along(Track(axis), self.extent)
             if not fresh or rest is None or rest.mentions(self.extent):
                 raise Unproven(f"{node} gives a shape that depends on {self.measure}")
             tracks |= {Track(axis)}

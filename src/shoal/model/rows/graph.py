@@ -1,30 +1,25 @@
-"""A model as the proofs see it: flat, with symbols of its own, and with shapes inferred afresh.
-
-Shapes that the file declares inside the graph are not believed, since nothing enforces them.
-"""
+"""A model as the proofs see it: with symbols of its own, and with shapes inferred afresh."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from shoal.model import opsets, proto
+from shoal.model import opsets
 from shoal.model.analysis import analyse
 from shoal.model.rows.flow import NoRule, Shape, Unproven
+from shoal.model.rows.outline import Body, Outline
 from shoal.model.rows.sizes import Size, parse, unknown
 
 _BATCH, _LENGTH = "B", "L"
-# Larger constants are weights, whose values no shape depends on.
-_MOST_COPIED = 1024
 # Enough for a causal mask of 2,048 positions.
 _MOST_READ = 1 << 22
 
@@ -43,16 +38,24 @@ class Graph:
         self.batch = Size(1, (_BATCH,)) if batch is None else Size(batch)
         self.length = Size(1, (_LENGTH,)) if length is None else Size(length)
 
-        outline = _outline(model, inputs, shapes)
-        self._constants |= {tensor.name: tensor for tensor in outline.graph.initializer}
-        self._values = analyse(outline).values
+        outline = Outline(
+            model,
+            (
+                helper.make_tensor_value_info(v.name, v.type.tensor_type.elem_type, shapes[v.name])
+                for v in inputs
+            ),
+        )
+        flat, versions = outline.model.graph, opsets.imports(outline.model)
+        self.bodies, self.states = outline.bodies, outline.states
+        self._values = analyse(outline.model).values
         self._shapes: dict[str, Shape | None] = {}
-        versions = opsets.imports(outline)
-        self.nodes = [Node(self, node, versions.get(node.domain, 1)) for node in outline.graph.node]
-        self.sources = {*weights, *declared, *self._constants}
+        self._constants |= {tensor.name: tensor for tensor in flat.initializer}
+        self.sources = [*self._constants, *(value.name for value in flat.input)]
+        self.nodes = [Node(self, node, versions.get(node.domain, 1)) for node in flat.node]
+        self._makers = {name: node for node in self.nodes for name in node.outputs}
         for node in self.nodes:
-            if node.op == "Constant" and isinstance(value := node.get("value"), onnx.TensorProto):
-                self._constants[node.outputs[0]] = value
+            if node.op == "Constant" and node.outputs and (tensor := _literal(node)):
+                self._constants[node.outputs[0]] = tensor
 
     def shape(self, name: str) -> Shape | None:
         if name not in self._shapes:
@@ -73,6 +76,19 @@ class Graph:
         value = self._values.get(name)
         sizes = _sizes(name, value.contents) if value else None
         return sizes if sizes is not None and all(size.known for size in sizes) else None
+
+    def truth(self, name: str) -> bool | None:
+        """A condition that holds, or fails, whatever the inputs are."""
+        node = self._makers.get(name)
+        if node and node.op == "Cast" and node.inputs:
+            node = self._makers.get(name := node.inputs[0])
+        if (array := self.array(name)) is not None and array.size == 1:
+            return bool(array.item())
+        # PyTorch asks whether an axis has size 1 before it squeezes it.
+        match list(map(self.contents, node.inputs)) if node and node.op == "Equal" else None:
+            case [[Size(one, ())], [Size(other, ())]]:
+                return one == other
+        return None
 
     def is_constant(self, name: str) -> bool:
         return name in self._constants
@@ -102,12 +118,16 @@ class Node:
         self.inputs, self.outputs = list(self.proto.input), list(self.proto.output)
 
     def __str__(self) -> str:
-        name = repr(self.proto.name) if self.proto.name else f"that makes {self.outputs[0]!r}"
+        output = next(filter(None, self.outputs), "")
+        name = repr(self.proto.name) if self.proto.name else f"that makes {output!r}"
         return f"the {self.proto.op_type} node {name}"
 
     def get(self, name: str, default: Any = None) -> Any:
         found = (helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name)
         return next(found, default)
+
+    def body(self, attribute: str) -> Body:
+        return self.graph.bodies[tuple(self.outputs), attribute]
 
     def has(self, place: int) -> bool:
         return place < len(self.inputs) and bool(self.inputs[place])
@@ -217,80 +237,14 @@ def _own_symbols(
     }
 
 
-def _outline(
-    model: onnx.ModelProto, inputs: list[onnx.ValueInfoProto], shapes: dict[str, Declared]
-) -> onnx.ModelProto:
-    """The model without its weights, functions and declared shapes."""
-    outline = onnx.ModelProto(
-        ir_version=max(model.ir_version, 4),
-        opset_import=model.opset_import,
-        functions=model.functions,
-    )
-    graph, describe = outline.graph, helper.make_tensor_value_info
-    graph.node.extend(model.graph.node)
-    graph.input.extend(
-        describe(v.name, v.type.tensor_type.elem_type, shapes[v.name]) for v in inputs
-    )
-    graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in model.graph.output)
-    for tensor in model.graph.initializer:
-        if tensor.external_data or math.prod(tensor.dims) > _MOST_COPIED:
-            graph.input.append(describe(tensor.name, tensor.data_type, tensor.dims))
-        else:
-            graph.initializer.append(tensor)
-    for sparse in model.graph.sparse_initializer:
-        graph.input.append(describe(sparse.values.name, sparse.values.data_type, sparse.dims))
-    opsets.normalise(outline)
-    if outline.functions:
-        try:
-            outline = onnx.inliner.inline_local_functions(outline)
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            raise Unproven(f"the model's functions cannot be expanded: {error}") from error
-    _forget_shapes(outline.graph.node)
-    nodes = list(_flatten(outline.graph.node, outline.graph, itertools.count()))
-    del outline.graph.node[:], outline.graph.value_info[:]
-    outline.graph.node.extend(nodes)
-    return outline
-
-
-def _forget_shapes(nodes: Iterable[onnx.NodeProto]) -> None:
-    for graph in (graph for node in nodes for graph in proto.subgraphs(node)):
-        del graph.value_info[:]
-        for value in (*graph.input, *graph.output):
-            if value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
-        _forget_shapes(graph.node)
-
-
-def _flatten(
-    nodes: Iterable[onnx.NodeProto], main: onnx.GraphProto, numbers: Iterator[int]
-) -> Iterator[onnx.NodeProto]:
-    """Move the nodes of both branches of each If ahead of it, which leaves it only the choice."""
-    for node in nodes:
-        for branch in proto.subgraphs(node) if (node.domain, node.op_type) == ("", "If") else ():
-            own = [tensor.name for tensor in branch.initializer]
-            own += [name for inner in branch.node for name in inner.output if name]
-            suffix = f" (branch {next(numbers)})"
-            _rename(branch, {name: name + suffix for name in own})
-            main.initializer.extend(branch.initializer)
-            yield from list(_flatten(branch.node, main, numbers))
-            del branch.node[:], branch.initializer[:]
-            for place, value in enumerate(branch.output):
-                chosen = f"output {place}{suffix}"
-                branch.node.append(helper.make_node("Identity", [value.name], [chosen]))
-                value.name = chosen
-        yield node
-
-
-def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
-    for value in (*graph.input, *graph.output):
-        value.name = names.get(value.name, value.name)
-    for tensor in graph.initializer:
-        tensor.name = names.get(tensor.name, tensor.name)
-    for node in graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for inner in proto.subgraphs(node):
-            _rename(inner, names)
+def _literal(node: Node) -> onnx.TensorProto | None:
+    """The value of a Constant node."""
+    for attribute in node.proto.attribute:
+        if attribute.name == "value":
+            return attribute.t
+        if attribute.name.startswith(("value_float", "value_int")):
+            return numpy_helper.from_array(np.asarray(helper.get_attribute_value(attribute)))
+    return None
 
 
 def _sizes(name: str, sizes: Iterable[int | str | None] | None) -> Shape | None:

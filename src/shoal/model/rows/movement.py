@@ -59,9 +59,9 @@ def _range(site: Site) -> Flow:
 @rule("Tile")
 def _tile(site: Site) -> Flow:
     pairs = zip(site.node.shape(0), site.node.sizes(1) or (), strict=True)
-    tiled = [axis for axis, (size, times) in enumerate(pairs) if ONE not in (size, times)]
-    operand = replace(site.all_but(0, tiled), broadcasts=True)
-    return site.flow([operand], sizes=site.node.inputs[1:], copies=1)
+    tiles = {axis: times for axis, (size, times) in enumerate(pairs) if ONE not in (size, times)}
+    operand = replace(site.all_but(0, tiles), broadcasts=True)
+    return site.flow([operand], sizes=site.node.inputs[1:], tiles=tiles, copies=1)
 
 
 @rule("Concat")
@@ -216,17 +216,3 @@ def _resize(site: Site) -> Flow:
         axes = map(site.node.axis, node.get("axes") or range(len(before)))
         resized = {axis for axis, scale in zip(axes, scales, strict=True) if scale != 1}
     return site.flow([site.all_but(0, resized)], sizes=node.inputs[3:])
-
-
-@rule("If")
-def _choose(site: Site) -> Flow:
-    """The branches' nodes were moved out, so each only names its results."""
-    node = site.node
-    names = [node.get(f"{side}_branch").node[site.place].input[0] for side in ("then", "else")]
-    known = node.graph.contents(node.inputs[0])
-    if known and not known[0].atoms:
-        names = [names[not known[0].number]]
-    if len({node.shape(name) for name in names}) > 1:
-        raise NoRule("has branches that give different shapes")
-    node.graph.assume_shape(site.output, node.shape(names[0]))
-    return site.flow([site.all_but(name, []) for name in names], copies=len(names))

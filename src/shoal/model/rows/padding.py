@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from shoal.model.rows import bounds as b
 from shoal.model.rows.arithmetic import PRODUCTS, SUMS
+from shoal.model.rows.batch import Rows
 from shoal.model.rows.bounds import UNIT, ZERO, Bounds
 from shoal.model.rows.flow import Flow, NoRule, Operand, Track, Unproven
 from shoal.model.rows.follow import Follower, Tracks
@@ -21,6 +22,7 @@ from shoal.model.rows.sizes import ONE, Size
 
 NO_SEQUENCE = "no input is a sequence that could be padded"
 _SOFTMAXES = {"Softmax", "LogSoftmax"}
+_RECURRENT = {"RNN", "GRU", "LSTM"}
 _HIGHEST = {"ReduceMax", "ArgMax", "ReduceLogSumExp"}
 # More would make for exponentially many regions.
 _MOST_TRACKS = 4
@@ -35,10 +37,13 @@ class Padding(Follower):
         if graph.padded:
             self.follow(graph.padded, axis=1)
 
-    def verdict(self, output: str) -> str | None:
+    def verdict(self, output: str, rows: Rows) -> str | None:
         if not self.graph.padded:
             return NO_SEQUENCE
         if reason := self.reason(output):
+            return reason
+        # Each row has its own mask, which says nothing about the padding of the others.
+        if reason := rows.reasons.get(output):
             return reason
         shape = self.graph.shape(output) or ()
         if any(shape[track.axis] != self.extent for track in self.tracks[output]):
@@ -57,7 +62,8 @@ class Padding(Follower):
         for operand, track in consumed:
             if not self._ignores_padding(flow, operand, track, real):
                 raise Unproven(f"{flow.node} reads padded positions that are not masked")
-            if flow.node.op in _SOFTMAXES:
+            steps = flow.node.op in _RECURRENT and flow.output == flow.node.outputs[0]
+            if steps or flow.node.op in _SOFTMAXES:
                 tracks.add(track)
         return Tracks(tracks)
 
@@ -84,10 +90,15 @@ class Padding(Follower):
             return self._attends_to_tokens(flow, operand, track, real)
         if op in PRODUCTS | SUMS:
             return self._adds_zeros(flow, operand.letters.get(track.axis), track, real)
-        if op == "com.microsoft.EmbedLayerNormalization":
-            return operand.name in self.graph.masks
         if operand is not flow.operands[0]:
             return False
+        if op == "com.microsoft.EmbedLayerNormalization":
+            return self._is_mask(operand, track.axis)
+        if op in _RECURRENT:
+            is_time = (
+                operand.letters.get(track.axis) == "t" and operand.shape[track.axis] == self.extent
+            )
+            return is_time and flow.node.has(4) and self._counts_tokens(flow.node.inputs[4])
         if op in _SOFTMAXES | _HIGHEST | {"ReduceMin", "ArgMin"}:
             if op.startswith("Arg") and operand.shape[track.axis] != self.extent:
                 return False
@@ -199,12 +210,15 @@ class Padding(Follower):
             return False
         mask = flow.operands[0]
         if flow.node.op == "com.microsoft.EmbedLayerNormalization":
-            return flow.node.outputs[1:2] == [flow.output] and mask.name in self.graph.masks
+            return flow.node.outputs[1:2] == [flow.output] and self._is_mask(mask, 1)
         summed = [axis for axis in mask.letters if mask.shape[axis] != ONE]
-        if flow.node.op != "ReduceSum" or [mask.shape[axis] for axis in summed] != [self.extent]:
-            return False
-        parts = ({Track(summed[0]): at} for at in (At.TOKENS, At.PADDING))
-        return [self._regions.bounds(mask.name, part) for part in parts] == [UNIT, ZERO]
+        return flow.node.op == "ReduceSum" and len(summed) == 1 and self._is_mask(mask, summed[0])
+
+    def _is_mask(self, mask: Operand, axis: int) -> bool:
+        parts = (
+            self._regions.bounds(mask.name, {Track(axis): at}) for at in (At.TOKENS, At.PADDING)
+        )
+        return mask.shape[axis : axis + 1] == (self.extent,) and list(parts) == [UNIT, ZERO]
 
     def _origin(self, name: str) -> Flow | None:
         """The flow that computed a value's elements, before any moves and widening casts."""

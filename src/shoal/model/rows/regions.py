@@ -18,6 +18,7 @@ from onnx import numpy_helper
 from shoal.model.rows import arithmetic
 from shoal.model.rows import bounds as b
 from shoal.model.rows.bounds import EITHER, NOT_NEGATIVE, ORDINARY, UNIT, ZERO, Bounds, Interval
+from shoal.model.rows.control import LOOPS
 from shoal.model.rows.flow import Flow, Operand, Shape, Track
 from shoal.model.rows.follow import Tracks
 from shoal.model.rows.graph import Graph
@@ -107,7 +108,7 @@ class Regions:
         node = flow.node
         if node.op in ("Shape", "Size"):
             return NOT_NEGATIVE
-        if flow.obstacle:
+        if flow.obstacle or node.op in LOOPS:
             return None
         if node.op == "ConstantOfShape":
             value = node.get("value")

@@ -81,11 +81,13 @@ def _terms(node: ast.expr) -> list[Size]:
         case ast.BinOp(left, ast.Mult(), right):
             return [_factor(left).times(_factor(right))]
         # A slice of a table of positions. The proofs hold for lengths that the table covers.
-        case ast.Call(ast.Name("Min" | "min"), [ast.Constant(), ast.Name("L") as length]):
+        case ast.Call(ast.Name("Min"), [ast.Constant(), ast.Name("L") as length]):
             return _terms(length)
         case ast.BinOp(left, ast.Pow(), ast.Constant(int(power))) if 0 < power < 8:
             return [product([_factor(left)] * power)]
-    return [Size(1, (ast.unparse(node),))]
+    text = ast.unparse(node)
+    # Elsewhere in a formula that slice is not taken for the length, so the two cannot be compared.
+    return [Size(1, ("?" + text if re.search(r"Min\(\d+, L\)", text) else text,))]
 
 
 def _factor(node: ast.expr) -> Size:

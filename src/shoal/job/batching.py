@@ -1,0 +1,72 @@
+"""Decides which rows may share a feed. Each must get the answer that it would get alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shoal.data.feeder import Feeder, fixed_batch
+from shoal.data.text_feeder import TextFeeder, fixed_length, mask_input
+from shoal.errors import UnsupportedError
+from shoal.job.proofs import Proofs
+from shoal.job.results import Result
+
+if TYPE_CHECKING:
+    from shoal.engine import Engine
+
+# One core runs a whole compiled feed: this fills its matrix products and stays within its cache.
+COMPILED_FEED_TOKENS = 512
+# ONNX Runtime shares one feed among all cores, and has a cost for each call.
+SHARED_FEED_TOKENS = 2048
+_ALONE = "running one row at a time, which is slower"
+
+
+@dataclass(frozen=True)
+class Batching:
+    """A feed has at most `tokens` of work, or exactly `rows` rows where the model insists.
+
+    With `pads`, texts of different lengths share a feed. With `trims`, rows that come padded
+    lose their padding.
+    """
+
+    tokens: int = 1
+    rows: int | None = None
+    pads: bool = False
+    trims: bool = False
+
+
+def choose_batching(
+    engine: Engine, feeder: Feeder, results: Sequence[Result], note: Callable[[str], None]
+) -> Batching:
+    proofs = Proofs(engine, [result.output for result in results])
+    rows, length = fixed_batch(engine.inputs), fixed_length(engine.inputs)
+    reason = None if rows == 1 else proofs.mixes_rows
+    if rows and reason:
+        raise UnsupportedError(
+            f"the model takes only batches of exactly {rows} rows, "
+            f"in which rows might change each other's results: {reason}",
+            hint="export it with a batch of 1, or with a dynamic first axis",
+        )
+    if rows == 1:
+        note(f"{_ALONE}: the model's batch size is fixed at 1; `shoal edit` may be able to free it")
+    elif reason:
+        note(f"{_ALONE}: rows that share a batch might change each other's results, as {reason}")
+
+    # An axis of tokens is cut back after padding, but any other would keep its padded size.
+    reshapes = any(None in result.sizes[result.per_token :] for result in results)
+    pads = trims = False
+    if not isinstance(feeder, TextFeeder):
+        may_trim = not length and not reshapes and mask_input(engine.inputs) is not None
+        trims = may_trim and not proofs.reads_padding
+    elif length:
+        pads = True
+        if proofs.reads_padding:
+            note(
+                f"texts are padded to the model's fixed length of {length}, "
+                f"which might change their results, as {proofs.reads_padding}"
+            )
+    elif rows and rows > 1:  # Rows of other lengths are a better filling than copies.
+        pads = not reshapes and not proofs.reads_padding
+    tokens = COMPILED_FEED_TOKENS if engine.rows_independent else SHARED_FEED_TOKENS
+    return Batching(1 if reason else tokens, rows, pads, trims)

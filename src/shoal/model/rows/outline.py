@@ -1,0 +1,184 @@
+"""A copy of a model that is easy to reason about: flat, in order, and without its weights.
+
+Shapes that the file declares inside the graph are left out, since nothing enforces them.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+import onnx
+import onnx.inliner
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from shoal.model import opsets, proto
+from shoal.model.rows.flow import Unproven
+
+# Larger constants are weights, whose values no shape depends on.
+_MOST_COPIED = 1024
+
+
+class Body(NamedTuple):
+    """What a subgraph's inputs and outputs are called in its copy."""
+
+    inputs: list[str]
+    outputs: list[str]
+
+
+class Outline:
+    """Ahead of each If, Loop and Scan stands a copy of its subgraphs: one branch or one turn.
+
+    `bodies` has them by the node's outputs and attribute. `states` are the values that stand for
+    what a loop carries at the start of any turn.
+    """
+
+    def __init__(self, model: onnx.ModelProto, inputs: Iterable[onnx.ValueInfoProto]) -> None:
+        self.bodies: dict[tuple[tuple[str, ...], str], Body] = {}
+        self.states: set[str] = set()
+        self._numbers = itertools.count()
+        self.model = onnx.ModelProto(
+            ir_version=max(model.ir_version, 4),
+            opset_import=model.opset_import,
+            functions=model.functions,
+        )
+        graph = self.model.graph
+        graph.node.extend(model.graph.node)
+        graph.input.extend(inputs)
+        graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in model.graph.output)
+        self._add_weights(model.graph)
+        opsets.normalise(self.model)
+        if model.functions:
+            try:
+                self.model = onnx.inliner.inline_local_functions(self.model)
+            except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+                raise Unproven(f"the model's functions cannot be inlined: {error}") from error
+        graph = self.model.graph
+        nodes = list(graph.node)
+        flat = list(self._flatten(list(_past_tokenizers(nodes))))
+        if len(flat) > len(nodes) or any(a is not b for a, b in zip(flat, nodes, strict=True)):
+            del graph.node[:]
+            graph.node.extend(flat)
+        del graph.value_info[:]
+        _forget_shapes(graph.node)
+
+    def _add_weights(self, source: GraphProto) -> None:
+        for tensor in source.initializer:
+            if tensor.external_data or math.prod(tensor.dims) > _MOST_COPIED:
+                self._add_input(tensor.name, tensor.data_type, tensor.dims)
+            else:
+                self.model.graph.initializer.append(tensor)
+        for sparse in source.sparse_initializer:
+            self._add_input(sparse.values.name, sparse.values.data_type, sparse.dims)
+
+    def _add_input(self, name: str, element: int, shape: Sequence[int]) -> None:
+        self.model.graph.input.append(helper.make_tensor_value_info(name, element, shape))
+
+    def _flatten(self, nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
+        for node in _in_order(nodes):
+            is_control = not node.domain and node.op_type in ("If", "Loop", "Scan")
+            for attribute in node.attribute if is_control else ():
+                if attribute.HasField("g"):
+                    body = copy.deepcopy(attribute.g)
+                    _rename(body, _own_names(body), f" (copy {next(self._numbers)})")
+                    names = ([value.name for value in side] for side in (body.input, body.output))
+                    self.bodies[tuple(node.output), attribute.name] = Body(*names)
+                    self._add_weights(body)
+                    yield from self._enter(node, body)
+                    yield from self._flatten(body.node)
+            yield node
+
+    def _enter(self, node: NodeProto, body: GraphProto) -> Iterator[NodeProto]:
+        """Nodes that make a body's inputs, with their shapes but with unknown contents."""
+        pairs = list(zip(node.input, body.input, strict=False))
+        settings = {attribute.name: attribute for attribute in node.attribute}
+        if node.op_type == "Loop":
+            for value, element in zip(
+                body.input, (TensorProto.INT64, TensorProto.BOOL), strict=False
+            ):
+                self._add_input(value.name, element, [1] * len(value.type.tensor_type.shape.dim))
+            pairs = pairs[2:]
+        elif "num_scan_inputs" in settings:
+            carried, turn = (
+                len(pairs) - settings["num_scan_inputs"].i,
+                f"turn {next(self._numbers)}",
+            )
+            self._add_input(turn, TensorProto.INT64, [])
+            axes = iter(settings["scan_input_axes"].ints if "scan_input_axes" in settings else ())
+            for outer, inner in pairs[carried:]:
+                yield helper.make_node("Gather", [outer, turn], [inner.name], axis=next(axes, 0))
+            pairs = pairs[:carried]
+        for outer, inner in pairs:
+            # A loop that hands its state on is the one node that does this for every type.
+            own = [onnx.ValueInfoProto(name=f"{inner.name} {n}") for n in range(3)]
+            same = helper.make_graph([], "state", own, own[1:])
+            self.states.add(inner.name)
+            yield helper.make_node("Loop", ["", "", outer], [inner.name], node.name, body=same)
+
+
+def _past_tokenizers(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
+    """Count terms as if in the texts themselves, as scikit-learn's vectorizers mean to.
+
+    The Tokenizer between pads each row to the longest in the batch, but its filler is no term.
+    """
+    makers = {(node.op_type, name): node for node in nodes for name in node.output}
+    for node in nodes:
+        flat = makers.get(("Flatten", _first(node))) if node.op_type == "TfIdfVectorizer" else None
+        words = flat and makers.get(("Tokenizer", _first(flat)))
+        if flat and words and words.domain == "com.microsoft":
+            given = {a.name: a for each in (node, flat, words) for a in each.attribute}
+            absent = onnx.AttributeProto(i=1)
+            is_term = given.get("pad_value", absent).s in given.get("pool_strings", absent).strings
+            if given.get("axis", absent).i == 1 and not is_term:
+                node.input[0] = f"texts of {node.output}"
+                yield helper.make_node("Flatten", words.input[:1], node.input[:1], flat.name)
+        yield node
+
+
+def _first(node: NodeProto) -> str:
+    return next(iter(node.input), "")
+
+
+def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    """ONNX Runtime takes nodes in any order."""
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output}
+    needs = [[makers[x] for x in proto.names_read(node) if x in makers] for node in nodes]
+    if all(earlier < number for number, need in enumerate(needs) for earlier in need):
+        return list(nodes)
+    try:
+        return [nodes[n] for n in TopologicalSorter(dict(enumerate(needs))).static_order()]
+    except CycleError as error:
+        raise Unproven("the graph has a cycle") from error
+
+
+def _own_names(graph: GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    names |= {sparse.values.name for sparse in graph.sparse_initializer}
+    return names | {name for node in graph.node for name in node.output if name}
+
+
+def _rename(graph: GraphProto, names: set[str], suffix: str) -> None:
+    def new(name: str) -> str:
+        return name + suffix if name in names else name
+
+    for value in (*graph.input, *graph.output):
+        value.name = new(value.name)
+    for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
+        tensor.name = new(tensor.name)
+    for node in graph.node:
+        node.input[:], node.output[:] = list(map(new, node.input)), list(map(new, node.output))
+        for inner in proto.subgraphs(node):
+            _rename(inner, names, suffix)
+
+
+def _forget_shapes(nodes: Iterable[NodeProto]) -> None:
+    for graph in (graph for node in nodes for graph in proto.subgraphs(node)):
+        del graph.value_info[:]
+        for value in (*graph.input, *graph.output):
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        _forget_shapes(graph.node)
