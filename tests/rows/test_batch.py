@@ -254,6 +254,11 @@ def test_nodes_may_come_in_any_order_and_the_model_is_left_alone():
     assert model.SerializeToString() == before
 
 
+def test_a_node_that_is_not_valid_proves_nothing():
+    for make in (lambda b, x: b.Shape(x, start="one"), lambda b, x: b.Transpose(x, perm="all")):
+        assert " node " in prove(build(make))["y"].mixes_rows
+
+
 def test_a_cycle_proves_nothing():
     model = build(lambda b, x: b.Add(x, "y"))
     assert "cycle" in prove(model)["y"].mixes_rows

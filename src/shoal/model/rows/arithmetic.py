@@ -63,6 +63,7 @@ _UNARY: dict[str, Callable[[Bounds], Bounds]] = {
 _PARTIAL = {
     *("Acos", "Acosh", "Asin", "Atanh", "Cosh", "CumProd", "LpNormalization", "Mod"),
     *("MeanVarianceNormalization", "ReduceLogSum", "ReduceProd", "Sinh", "Tan"),
+    *("BitCast", "Expm1", "LinearAttention", "Log1p"),
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx
 
 from shoal.model import proto
-from shoal.model.rows import control, movement, operators  # noqa: F401 (they fill RULES)
+from shoal.model.rows import control, movement, operators, sequences  # noqa: F401 (fill RULES)
 from shoal.model.rows.flow import Flow, NoRule, Operand, Track, Unproven
 from shoal.model.rows.graph import Graph
 from shoal.model.rows.ramps import Ramps
@@ -36,12 +36,12 @@ def describe(graph: Graph) -> tuple[dict[str, Flow], Ramps]:
                 if node.op not in RULES:
                     raise NoRule("is of an operator for which there is no rule")
                 flow = RULES[node.op](Site(node, place, flows, ramps))
+                ramps.learn(flow)
             except (NoRule, *_MALFORMED) as error:
                 why = str(error) if isinstance(error, NoRule) else "is not valid"
                 read = read or [Operand(name) for name in proto.names_read(node.proto)]
                 flow = Flow(node, output, graph.shape(output) or (), read, obstacle=why)
             flows[output] = flow
-            ramps.learn(flow)
     return flows, ramps
 
 
@@ -71,6 +71,8 @@ class Follower(ABC):
                 self.tracks[name] = self._step(flow)
             except Unproven as reason:
                 self.reasons[name] = str(reason)
+            except _MALFORMED:
+                self.reasons[name] = f"{flow.node} is not valid"
 
     def reason(self, name: str) -> str | None:
         if name in self.tracks or name in self.reasons:

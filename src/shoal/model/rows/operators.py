@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from shoal.model.rows.flow import Flow, NoRule, Operand
-from shoal.model.rows.rules import Site, rule, spell
+from shoal.model.rows.rules import MICROSOFT, ML, Site, rule, spell
 from shoal.model.rows.sizes import ONE
-
-ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
 
 
 @rule(
@@ -17,7 +15,7 @@ ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
     "GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min "
     "Mish Mod Mul Neg Not Or Pow PRelu Reciprocal RegexFullMatch Relu Round Selu Shrink Sigmoid "
     "Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum Swish Tan Tanh ThresholdedRelu "
-    "Where Xor"
+    "Where Xor BitCast Expm1 GeGLU Log1p SwiGLU"
 )
 @rule("Binarizer CategoryMapper LabelEncoder", ML)
 @rule(
@@ -108,6 +106,11 @@ def _accumulate(site: Site) -> Flow:
     return site.flow([site.all_but(0, [])], ordered=(axis,))
 
 
+@rule("LogCumSumExp")
+def _accumulate_exponents(site: Site) -> Flow:
+    return site.flow([site.all_but(0, [])], ordered=(site.node.axis(site.node.get("axis", 0)),))
+
+
 @rule("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
 def _layer_norm(site: Site) -> Flow:
     first = site.node.axis(site.node.get("axis", -1))
@@ -154,6 +157,23 @@ spell(
 spell("GridSample", "b~ b~", "b~")
 spell("DeformConv", "b~ - b~ - b~", "b~")
 spell("Det", "*..", "*")
+spell("LinearAttention", "b~ b~ b~ b~ b~ b~", "b~ b~ b~")
+
+
+@rule("CausalConvWithState")
+def _causal_convolution(site: Site) -> Flow:
+    return site.spelled("b.t - - b~", "b.t b~", ordered="t")
+
+
+@rule("ReverseSequence")
+def _reverse(site: Site) -> Flow:
+    word = ".b~" if site.node.get("batch_axis", 1) else "b~"
+    return site.spelled(f"{word} b", word)
+
+
+@rule("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
+def _loss(site: Site) -> Flow:
+    return site.spelled("b~ b~ -", "b~ b~" if site.node.get("reduction") == b"none" else "~ b~")
 
 
 @rule("DFT")
@@ -244,74 +264,6 @@ def _einsum(site: Site) -> Flow:
         once = sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1)
         result = "*" * ("*" in inputs) + "".join(once)
     return site.spelled(" ".join("+" + word for word in inputs.split(",")), result or "~")
-
-
-@rule("RNN GRU LSTM")
-def _recurrent(site: Site) -> Flow:
-    # Going forward, a step sees only earlier ones.
-    step = "t" if site.node.get("direction", b"forward") == b"forward" else "."
-    if site.node.get("layout"):
-        return site.spelled("bt. - - - b b.. b.. -", f"b{step}.. b.. b..", ordered="t")
-    return site.spelled("tb. - - - b .b. .b. -", f"{step}.b. .b. .b.", ordered="t")
-
-
-def _attention_mask(site: Site, place: int) -> str:
-    rank = len(site.node.shape(place)) if site.node.has(place) else 0
-    return "+" + "b.qk"[4 - rank :]
-
-
-@rule("Attention")
-def _attention(site: Site) -> Flow:
-    node = site.node
-    query, key = ("b.q.", "b.k.") if len(node.shape(0)) == 4 else ("bq.", "bk.")
-    words = f"{query} {key} {key} {_attention_mask(site, 3)} b~ b~ b"
-    # A causal mask, like a window, depends on where the query is.
-    return site.spelled(words, f"{query} b~ b~ b~", ordered="q")
-
-
-@rule("MultiHeadAttention", MICROSOFT)
-def _multi_head_attention(site: Site) -> Flow:
-    node = site.node
-    key = "bk." if node.has(1) and len(node.shape(1)) == 3 else "b~"
-    query = "bq." if key == "bk." else "b~"
-    words = f"{query} {key} {key} - {_key_mask(site, 4)} {_attention_mask(site, 5)} b~ b~"
-    return site.spelled(words, "bq. b~ b~", ordered="q")
-
-
-@rule("Attention", MICROSOFT)
-def _fused_attention(site: Site) -> Flow:
-    words = f"bq. - - {_key_mask(site, 3)} .b~ {_attention_mask(site, 5)}"
-    flow = site.spelled(words, "bq. .b~", ordered="q")
-    keys = site.lettered(0, "bk.", [*".b"] if site.place else ["b"])
-    return replace(flow, operands=[*flow.operands, keys])
-
-
-def _key_mask(site: Site, place: int) -> str:
-    rank = len(site.node.shape(place)) if site.node.has(place) else 0
-    return {2: "bk", 3: "bqk"}.get(rank, "b~")
-
-
-@rule("RotaryEmbedding")
-def _rotary(site: Site) -> Flow:
-    word = "b.t." if site.rank == 4 else "bt."
-    return site.spelled(f"{word} - - +bt" if site.node.has(3) else f"{word} +bt. +bt.", word)
-
-
-@rule("RotaryEmbedding", MICROSOFT)
-def _fused_rotary(site: Site) -> Flow:
-    word = "b.t." if site.rank == 4 else "bt."
-    positions = "bt" if len(site.node.shape(1)) == 2 else "-"
-    return site.spelled(f"{word} {positions} - -", word, ordered="t")
-
-
-@rule("EmbedLayerNormalization", MICROSOFT)
-def _embed(site: Site) -> Flow:
-    flow = site.spelled("bt bt - - - - - bt +bt", "bt. b bt.", ordered="t")
-    if site.place != 1:
-        return flow
-    # The second output counts each row's tokens, from the mask alone.
-    operands = [site.lettered(7, "bt", ["b"])] if site.node.has(7) else []
-    return replace(flow, operands=operands, sizes=site.node.inputs[:1], repeats=(0,))
 
 
 spell(

@@ -17,7 +17,7 @@ from shoal.model.rows.follow import Follower, Tracks
 from shoal.model.rows.graph import Graph
 from shoal.model.rows.movement import slices
 from shoal.model.rows.ramps import Ramps
-from shoal.model.rows.regions import ATTENTIONS, At, Region, Regions, witnesses
+from shoal.model.rows.regions import ATTENTIONS, At, Region, Regions, has_window, witnesses
 from shoal.model.rows.sizes import ONE, Size
 
 NO_SEQUENCE = "no input is a sequence that could be padded"
@@ -151,7 +151,7 @@ class Padding(Follower):
         queries = Track(len(flow.shape) - 2)
         # Each must leave a real key in view, or padding would be no further down than the rest.
         if masks := self._key_masks(flow):
-            return all(self._hides(flow, mask, real) for mask in masks)
+            return not has_window(flow) and all(self._hides(flow, mask, real) for mask in masks)
         return queries in real and bool(node.get("is_causal") or node.get("unidirectional"))
 
     def _key_masks(self, flow: Flow) -> list[Operand]:

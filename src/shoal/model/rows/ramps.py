@@ -67,7 +67,7 @@ class Ramps:
         return self._found[name]
 
     def learn(self, flow: Flow) -> None:
-        if flow.obstacle or self._graph.element(flow.output) not in _COUNTS_EXACTLY:
+        if self._graph.element(flow.output) not in _COUNTS_EXACTLY:
             return
         if ramp := self._derive(flow):
             steps = {axis: step for axis, step in ramp.steps.items() if flow.shape[axis] != ONE}

@@ -52,6 +52,11 @@ def witnesses(keys: Track, region: Region) -> list[Region]:
     return [{**region, keys: At.FIRST}, *(() if At.DIAGONAL in region.values() else own)]
 
 
+def has_window(attention: Flow) -> bool:
+    """A window may hide the very key that a mask leaves in view."""
+    return any(attention.node.get(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
+
+
 class Regions:
     def __init__(
         self, graph: Graph, flows: Mapping[str, Flow], ramps: Ramps, tracks: Mapping[str, Tracks]
@@ -165,6 +170,8 @@ class Regions:
             if not operand.broadcasts or not keys or not value or value.high >= b.LARGE:
                 return None
             # A query that may see no key at all may get NaN.
+            if has_window(flow):
+                return None
             reals = yield [(name, each) for each in witnesses(keys[0], part)]
             if not any(x == UNIT if is_flags else x and x.finite for x in (value, *reals)):
                 return None

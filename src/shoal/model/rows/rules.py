@@ -11,6 +11,8 @@ from shoal.model.rows.flow import Flow, NoRule, Operand
 from shoal.model.rows.graph import Node
 from shoal.model.rows.ramps import Ramps
 
+ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
+
 
 @dataclass(frozen=True)
 class Site:
