@@ -168,6 +168,16 @@ def test_other_inputs_follow_unless_told_to_stay(edited):
     assert shapes(new.graph) == {"a": ["n", 4], "b": ["n", 4], "t": [1], "y": ["n", 4]}
 
 
+def test_an_input_that_is_already_free_joins_the_batch(edited):
+    model = parse("g(float[1,4] a, float[n,4] b) => (float[n,4] y) { y = Add(a, b) }")
+    assert shapes(edited(model, "--dim", "a:0=n").graph)["a"] == ["n", 4]
+
+
+def test_unequal_sizes_cannot_share_a_name(refused):
+    model = parse("g(float[1,4] a, float[2,4] b) => (float[2,4] y) { y = Add(a, b) }")
+    assert "only equal sizes" in refused(model, "--dim", "a:0=n", "--dim", "b:0=n")
+
+
 def test_the_batch_may_lie_on_another_axis(edited):
     old = parse(
         """g(float[1,5,6] x, float[1,1,3] h) => (float[1,1,3] y) {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from shoal.editing.graphs import copy_of, dims_of, fed_inputs, parts
+from shoal.editing.graphs import dims_of, fed_inputs, outline, parts
 from shoal.errors import InputError
 from shoal.model.analysis import analyse
 from shoal.model.opsets import normalise
@@ -163,7 +163,7 @@ def restate_nested(model: onnx.ModelProto) -> None:
     """Inside subgraphs and functions, keep only the fixed sizes that can still be inferred."""
     if not any(True for _ in _nested(model)):
         return
-    inferred, symbols = copy_of(model), names_in(model)
+    inferred, symbols = outline(model), names_in(model)
     normalise(inferred)
     for value in _nested(inferred):
         for dim in dims_of(value.type):
@@ -180,7 +180,7 @@ def restate_nested(model: onnx.ModelProto) -> None:
 
 def _inferred(model: onnx.ModelProto) -> dict[Axis, Size]:
     """What follows from the inputs alone, whatever else the model declares."""
-    bare = copy_of(model)
+    bare = outline(model)
     for value in _nested(bare):
         for dim in dims_of(value.type):
             set_size(dim, None)

@@ -1,5 +1,6 @@
 """Finding and replacing the parts of a model, without rebuilding the parts around them."""
 
+import math
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,11 @@ M = TypeVar("M", bound=Message)
 
 # A tensor with more elements than this is data, and never a shape or a list of axes.
 SMALL = 64
+_MOST_OUTLINED = 1024
+_ELSEWHERE: dict[str, Any] = {
+    "data_location": onnx.TensorProto.EXTERNAL,
+    "external_data": [{"key": "location", "value": "elsewhere"}],
+}
 
 
 def parts(message: Message, kind: type[M]) -> Iterator[M]:
@@ -37,6 +43,23 @@ def copy_of(message: M) -> M:
     copy = type(message)()
     copy.CopyFrom(message)
     return copy
+
+
+def outline(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy to infer from, whose large weights pass for external ones and take no memory."""
+    graph = model.graph
+    weights = (
+        x
+        if math.prod(x.dims) <= _MOST_OUTLINED
+        else onnx.TensorProto(name=x.name, data_type=x.data_type, dims=x.dims, **_ELSEWHERE)
+        for x in graph.initializer
+    )
+    return _with(model, graph=_with(graph, initializer=list(weights)))
+
+
+def _with(message: M, **changes: Any) -> M:
+    fields = {field.name: value for field, value in message.ListFields()}
+    return type(message)(**fields | changes)
 
 
 def operator(node: onnx.NodeProto) -> str:
@@ -93,7 +116,7 @@ def small_constants(body: Body, folder: Path) -> dict[str, Array]:
     return {
         name: numpy_helper.to_array(copy_of(tensor), str(folder))
         for name, tensor in tensors.items()
-        if np.prod(tensor.dims) <= SMALL
+        if math.prod(tensor.dims) <= SMALL
     }
 
 

@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper, version_converter
 
 from shoal.editing import graphs
 from shoal.editing.downgrades import Impossible, Site, downgraded, expanded, schema_at
-from shoal.editing.graphs import Array, Body, Names, copy_of, described, operator, parts
+from shoal.editing.graphs import Array, Body, Names, described, operator, parts
 from shoal.errors import UnsupportedError
 from shoal.model.analysis import analyse
 from shoal.model.opsets import domain_of, imports, normalise
@@ -54,11 +54,8 @@ def convert(model: onnx.ModelProto, target: int, folder: Path) -> tuple[Counter[
 
 def _typed(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that declares all that can be inferred of its values."""
-    typed = copy_of(model)
+    typed = graphs.outline(model)
     normalise(typed)
-    for tensor in typed.graph.initializer:
-        if len(tensor.dims) > 1:
-            tensor.ClearField("raw_data")
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         typed = onnx.shape_inference.infer_shapes(typed)
     # ONNX's own inference loses the rank at the first Reshape to a computed shape.

@@ -31,6 +31,13 @@ class Stage:
 
     folder: Path
     data: Path | None
+    output: Path
+
+    def save(self, model: onnx.ModelProto, name: str) -> Path:
+        """For ONNX's checker, which finds external data only beside a file."""
+        with writing(self.output):
+            (self.folder / name).write_bytes(serialised(model))
+        return self.folder / name
 
 
 @contextmanager
@@ -55,7 +62,7 @@ def staged(model: onnx.ModelProto, source: ModelSource, path: Path) -> Iterator[
         with replacing(path, inputs) as file, _hidden_folder(path) as folder:
             with writing(path):
                 data = _gather(tensors, source, folder, path) if tensors else None
-            yield Stage(folder, data)
+            yield Stage(folder, data, path)
             with writing(path):
                 file.write(serialised(model))
                 if data and not data.exists():

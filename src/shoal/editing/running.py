@@ -10,7 +10,8 @@ from onnx import TensorProto
 from shoal.backends.division import is_narrow
 from shoal.backends.mixed import MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
-from shoal.editing.graphs import copy_of, operator, parts
+from shoal.editing.graphs import copy_of, operator, outline, parts
+from shoal.editing.output import serialised
 from shoal.editing.samples import Feed, Samples
 from shoal.errors import ModelError
 from shoal.model.opsets import normalise
@@ -21,20 +22,21 @@ _FATAL_ONLY = 4
 
 
 class Runner:
-    """A snapshot of the model. `folder` holds its external data, and `name` is for messages."""
+    """A snapshot, of which `model` is the outline. `folder` holds its external data."""
 
     def __init__(self, model: onnx.ModelProto, folder: Path, name: str) -> None:
-        self.model = copy_of(model)
+        model = copy_of(model)
         self.name, self._folder = name, folder
         self.outputs = [value.name for value in model.graph.output]
         self.ort_refusal = ""
-        normalise(self.model)
-        for node in self.model.graph.node:
+        normalise(model)
+        for node in model.graph.node:
             # A made-up category is often unknown, and would otherwise end the run.
             if operator(node) == "ai.onnx.ml.OneHotEncoder":
                 for attribute in node.attribute:
                     if attribute.name == "zeros":
                         attribute.i = 1
+        self._content, self.model = serialised(model), outline(model)
 
     def __call__(self, feed: Feed) -> list[Any]:
         return self.session.run(self.outputs, feed)
@@ -54,15 +56,15 @@ class Runner:
 
     @cached_property
     def session(self) -> OrtSession | MixedSession:
-        graph, settings = self.model.graph, self._settings()
+        graph, content, settings = self.model.graph, self._content, self._settings()
         if not any(is_narrow(value.type) for value in (*graph.input, *graph.output)):
-            session = OrtSession(self.model.SerializeToString, self.name, settings)
+            session = OrtSession(lambda: content, self.name, settings)
             try:
                 session.load()
                 return session
             except ModelError as error:
                 self.ort_refusal = error.message.partition("cannot be loaded: ")[2]
-        model = copy_of(self.model)
+        model = onnx.ModelProto.FromString(content)
         for tensor in filter(is_external, parts(model, TensorProto)):
             embed(tensor, self._folder / location(tensor))
         mixed = MixedSession(lambda: model, self.name, settings)

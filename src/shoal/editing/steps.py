@@ -1,17 +1,16 @@
 """Makes the edits one after another, and verifies each against the model before it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
-from shoal.data.sink import writing
 from shoal.editing import denotations, dimensions, opset, verification
 from shoal.editing.batch import free_batch
 from shoal.editing.dimensions import Axis, Target, set_size, shown, size_of
-from shoal.editing.graphs import copy_of, counted, dims_of, fed_inputs
+from shoal.editing.graphs import counted, dims_of, fed_inputs
 from shoal.editing.layouts import Batch
 from shoal.editing.output import staged
 from shoal.editing.running import Runner
@@ -44,7 +43,8 @@ def edit(location: str, path: Path, edits: Edits, report: Report) -> list[Path]:
     model = proto.load(source)
     changes = dimensions.parse(model, edits.dims)
     with staged(model, source, path) as stage:
-        original, editor = copy_of(model), _Editor(model, stage.folder, source.name, report)
+        original = stage.save(model, "original")
+        editor = _Editor(model, stage.folder, source.name, report)
         # Denotations tell which axis is the batch, yet may also be meant for a new name.
         later = editor.denote(edits.denotations, set(changes.values()))
         if edits.replace_zipmap:
@@ -57,9 +57,9 @@ def edit(location: str, path: Path, edits: Edits, report: Report) -> list[Path]:
         if edits.opset is not None and not goes_up:
             editor.convert(edits.opset)
         editor.denote(later, set())
-        with writing(path):
-            if verification.check_standard(original, model, stage.folder):
-                report("verified:", "the result passes ONNX's checker")
+        del editor  # Its session holds the weights twice over.
+        if verification.check_standard(original, stage.save(model, "edited")):
+            report("verified:", "the result passes ONNX's checker")
     return [path, *filter(None, [stage.data])]
 
 
@@ -79,7 +79,7 @@ class _Editor:
             before, after = self._advance()
             self._tell(changes, verification.same_results(before, after, before.samples))
             known = set(map(str, analyse(before.model).faults))
-            for fault in map(str, analyse(self._model).faults):
+            for fault in map(str, analyse(after.model).faults):
                 if fault not in known:
                     self._report("note:", f"`shoal check` will now report that {fault}")
         return later
@@ -99,7 +99,9 @@ class _Editor:
         old, old_ir = imports(model).get(""), model.ir_version
         rewritten, caveats = opset.convert(model, target, self._folder)
         before, after = self._advance(may_outgrow_ort=target > (old or 0))
-        changes = [f"operator set {old or 'none'} to {target}, rewriting {_tally(rewritten)}"]
+        changes = [f"operator set {old or 'none'} to {target}"]
+        if rewritten:
+            changes.append(f"rewrote {_tally(rewritten)}")
         if model.ir_version != old_ir:
             changes.append(f"IR version {old_ir} to {model.ir_version}, which that needs")
         self._tell(changes, verification.same_results(before, after, before.samples))
@@ -109,43 +111,26 @@ class _Editor:
     def resize(self, requested: Mapping[Target, int | str]) -> None:
         """A fixed size of an input is freed first, even on its way to another fixed size."""
         model, changes = self._model, dict(requested)
-        inputs = {value.name: value for value in fed_inputs(model.graph)}
-        fixed = {
-            axis: size
-            for name, value in inputs.items()
-            for index, dim in enumerate(dims_of(value.type))
-            if isinstance(size := size_of(dim), int)
-            for axis in [Axis(name, index)]
-        }
-        freeing: dict[tuple[int | str, int], list[Axis]] = {}
+        fixed = {axis: size for axis, size in _input_sizes(model).items() if isinstance(size, int)}
+        freeing: dict[int | str, list[Axis]] = {}
         for axis, size in fixed.items():
             if (new := changes.pop(axis, size)) != size:
-                freeing.setdefault((new, size), []).append(axis)
-        taken, others = dimensions.names_in(model), dict[Axis, str]()
-        for (new, size), axes in freeing.items():
-            name = new if isinstance(new, str) else f"size_{new}"
-            if not size or (isinstance(new, str) and sum(x == new for x, _ in freeing) > 1):
+                # Axes that are only given the same number have nothing else in common.
+                name = new if isinstance(new, str) else _unused(model, f"from_{size}_to_{new}")
+                freeing.setdefault(name, []).append(axis)
+                changes |= {} if name == new else {name: new}
+        others: dict[Axis, str] = {}
+        for name, axes in freeing.items():
+            size = fixed[axes[0]]
+            if not size or any(fixed[axis] != size for axis in axes):
                 raise InputError(
-                    f"{axes[0]} has size {size}, so cannot become {new!r}",
+                    f"cannot free {', '.join(f'{x} of size {fixed[x]}' for x in axes)} as {name!r}",
                     hint="only equal sizes can share a name, and an empty axis cannot be freed",
                 )
-            while isinstance(new, int) and name in taken:
-                name += "_"
-            taken.add(name)
-            if isinstance(new, int):
-                changes[name] = new
-            if not any(_is_batch(model, axis, name) for axis in axes):
+            if any(_is_batch(model, axis, name) for axis in axes):
+                self._free_batch([*axes, *_companions(model, axes, name, requested)], size, name)
+            else:
                 others |= dict.fromkeys(axes, name)
-                continue
-            named = {x.value for x in requested if isinstance(x, Axis) and x.index == axes[0].index}
-            named |= {axis.value for axis in axes}
-            axes += [
-                axis
-                for axis in fixed
-                if (axis.index, fixed[axis]) == (axes[0].index, size) and axis.value not in named
-                if axis.of(model).denotation in ("", "DATA_BATCH")
-            ]
-            self._free_batch(axes, size, name)
         if others:
             self._free(others, fixed)
         if changes:
@@ -209,6 +194,32 @@ class _Editor:
         self._report("verified:", "; ".join(checks))
 
 
+def _input_sizes(model: onnx.ModelProto) -> dict[Axis, dimensions.Size]:
+    return {
+        Axis(value.name, index): size_of(dim)
+        for value in fed_inputs(model.graph)
+        for index, dim in enumerate(dims_of(value.type))
+    }
+
+
+def _unused(model: onnx.ModelProto, name: str) -> str:
+    return _unused(model, f"{name}_") if name in dimensions.names_in(model) else name
+
+
+def _companions(
+    model: onnx.ModelProto, axes: Sequence[Axis], name: str, requested: Container[Target]
+) -> list[Axis]:
+    """The axes of other inputs that hold the same batch, without having been asked for."""
+    sizes, first = _input_sizes(model), axes[0]
+    return [
+        axis
+        for axis, size in sizes.items()
+        if size == name or (axis.index, size) == (first.index, sizes[first])
+        if axis not in requested and all(axis.value != other.value for other in axes)
+        if axis.of(model).denotation in ("", "DATA_BATCH")
+    ]
+
+
 def _is_batch(model: onnx.ModelProto, axis: Axis, name: str) -> bool:
     if denotation := axis.of(model).denotation:
         return bool(denotation == "DATA_BATCH")
@@ -222,4 +233,4 @@ def _listed(labels: Sequence[int | str]) -> str:
 
 def _tally(operators: Counter[str]) -> str:
     kinds = ", ".join(f"{count} {name}" for name, count in operators.most_common())
-    return counted(operators.total(), "node") + f" ({kinds})" * bool(kinds)
+    return f"{counted(operators.total(), 'node')} ({kinds})"

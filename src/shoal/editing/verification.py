@@ -11,7 +11,6 @@ import onnx
 from shoal.editing.dimensions import evaluate, size_of
 from shoal.editing.graphs import counted, dims_of, operator, parts
 from shoal.editing.layouts import Batch, Layout, shape_of
-from shoal.editing.output import serialised
 from shoal.editing.running import Runner
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.zipmap import Labels
@@ -129,13 +128,10 @@ def check_loads(before: Runner, after: Runner, may_outgrow_ort: bool) -> str | N
     return after.ort_refusal
 
 
-def check_standard(original: onnx.ModelProto, edited: onnx.ModelProto, folder: Path) -> bool:
+def check_standard(original: Path, edited: Path) -> bool:
     """Whether the result passes ONNX's checker, as it must wherever the original does."""
 
-    def objection(model: onnx.ModelProto, full: bool) -> str:
-        # The checker finds external data only beside a file.
-        path = folder / "checked"
-        path.write_bytes(serialised(model))
+    def objection(path: Path, full: bool) -> str:
         try:
             onnx.checker.check_model(path, full_check=full)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:

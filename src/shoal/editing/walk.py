@@ -17,7 +17,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from shoal.editing import repairs
-from shoal.editing.graphs import copy_of, described, dims_of, operator, parts
+from shoal.editing.graphs import copy_of, described, dims_of, operator, outline, parts
 from shoal.editing.layouts import Batch, Layout, layout_of, possible_layouts, shape_of
 from shoal.editing.repairs import Operand, Repair, Setting
 from shoal.editing.running import Runner
@@ -95,14 +95,14 @@ class _Bench:
     """Runs a few nodes as a model of their own."""
 
     def __init__(self, model: onnx.ModelProto, setting: Setting, tolerance: float) -> None:
-        self.model = copy_of(model)
+        self.model = outline(model)
         for value in parts(self.model, onnx.ValueInfoProto):
             for dim in dims_of(value.type):
                 dim.Clear()  # The sizes that a subgraph declares would keep it from running.
         normalise(self.model)
         graph = self.model.graph
         self.setting, self.tolerance, self.rows = setting, tolerance, rows_to_try(setting.batch)
-        self.weights = {tensor.name: tensor for tensor in graph.initializer}
+        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self.literals = {x for n in graph.node if operator(n) == "Constant" for x in n.output}
         self.last_read = {value.name: -1 for value in graph.input}
         self.last_read |= {x: i for i, node in enumerate(graph.node) for x in names_read(node)}
