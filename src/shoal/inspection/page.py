@@ -71,8 +71,13 @@ def _plan(report: Report) -> Iterator[Child]:
         total = wording.total_seconds(plan)
         yield tag("p.quiet", wording.timing(plan))
         yield _shares(plan, total) if total else None
-        yield tag("ul.notes", (tag("li", note) for note in plan.notes)) if plan.notes else None
-        regions = [_region(number, region, total) for number, region in enumerate(plan.regions)]
+        yield (
+            tag("ul.notes", (tag("li", f"Note: {note}") for note in plan.notes))
+            if plan.notes
+            else None
+        )
+        slowest = max((s.seconds or 0 for region in plan.regions for s in region.steps), default=0)
+        regions = [_region(i, region, slowest, total) for i, region in enumerate(plan.regions)]
     if refusal := report.cannot_run:
         reasons = tag("p", refusal.cause), tag("p.quiet", refusal.remedy)
         regions = [tag("article.card.refusal", tag("h3", "This model cannot run"), reasons)]
@@ -89,7 +94,7 @@ def _shares(plan: Outline, total: float) -> Element:
     parts = (
         tag(
             f"a.{_colour(region)}",
-            tag("span", f"region {number} · {percent(region.seconds / total)}"),
+            tag("span", tag("span", f"region {number} · "), percent(region.seconds / total)),
             href=f"#region-{number}",
             style=f"flex-grow: {100 * region.seconds / total:.3f}",
             title=f"region {number}, {region.backend}: {percent(region.seconds / total)}",
@@ -100,7 +105,7 @@ def _shares(plan: Outline, total: float) -> Element:
     return tag("nav.shares", parts)
 
 
-def _region(number: int, region: Region, total: float) -> Element:
+def _region(number: int, region: Region, slowest: float, total: float) -> Element:
     heading = tag(
         "header",
         tag("h3", f"Region {number}"),
@@ -118,7 +123,7 @@ def _region(number: int, region: Region, total: float) -> Element:
         f"article.card.region.{_colour(region)}",
         heading,
         _names("reads", region.inputs),
-        _steps(region.steps, total) if region.steps else _nodes(region.nodes),
+        _steps(region.steps, slowest, total) if region.steps else _nodes(region),
         _names("writes", region.outputs),
         id=f"region-{number}",
     )
@@ -128,7 +133,8 @@ def _names(verb: str, names: Sequence[str]) -> Element:
     return tag("p.names", tag("span.quiet", verb), (tag("code", name) for name in names))
 
 
-def _steps(steps: Sequence[Step], total: float) -> Iterator[Element]:
+def _steps(steps: Sequence[Step], slowest: float, total: float) -> Iterator[Element]:
+    """A full bar is the `slowest` step of the whole plan, so bars compare across regions."""
     kernels = wording.kernels(steps)
     # Where layers repeat, the sums say more than the long list does.
     if len(kernels) * 2 <= len(steps):
@@ -143,14 +149,13 @@ def _steps(steps: Sequence[Step], total: float) -> Iterator[Element]:
         yield tag("ul.kernels", rows)
     yield tag("h4", "Steps in order · open one for its nodes")
     pictures, width = draw_lanes(steps)
-    longest = max(step.seconds or 0 for step in steps)
     items = (
         tag(
             f"li.{_kind(step.title)}",
             picture,
             tag(
                 "details",
-                tag("summary.row", _row(str(i), step.title, step.seconds, longest, total)),
+                tag("summary.row", _row(str(i), step.title, step.seconds, slowest, total)),
                 tag("p.quiet", _about(step)),
                 _labels(step.nodes),
             ),
@@ -180,10 +185,12 @@ def _about(step: Step) -> str:
     return " · ".join(facts)
 
 
-def _nodes(labels: Sequence[str]) -> Iterator[Element]:
-    yield _labels(labels[:_MOST_NODES_SHOWN])
-    if rest := labels[_MOST_NODES_SHOWN:]:
-        yield tag("details.more", tag("summary", f"and {len(rest):,} more"), _labels(rest))
+def _nodes(region: Region) -> Iterator[Element]:
+    if len(region.nodes) <= _MOST_NODES_SHOWN:
+        yield _labels(region.nodes)
+    else:
+        yield tag("p", wording.operators(region))
+        yield tag("details.more", tag("summary", "Every node"), _labels(region.nodes))
 
 
 def _labels(labels: Sequence[str]) -> Element:

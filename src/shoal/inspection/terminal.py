@@ -1,7 +1,6 @@
 """A report as lines of plain text."""
 
 import textwrap
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from shoal.engine.outline import Outline
@@ -35,8 +34,9 @@ def _plan(plan: Outline) -> Iterator[str]:
             share = f"{wording.percent(kernel.seconds / total):>6} " if kernel.seconds else ""
             yield f" {share}{kernel.steps:>3} × {kernel.title}"
         if not region.steps:
-            operators = Counter(label.partition(" ")[0] for label in region.nodes).most_common()
-            yield from (f" {count:>3} × {name}" for name, count in operators)
+            yield from (
+                f"  {line}" for line in textwrap.wrap(wording.operators(region), _WIDTH - 4)
+            )
     for note in plan.notes:
         yield f"note: {note}"
     if timing := wording.timing(plan):

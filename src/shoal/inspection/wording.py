@@ -1,7 +1,7 @@
 """A report's facts in words, which the terminal and the page share."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from shoal.engine.outline import Outline, Region, Step
@@ -77,6 +77,10 @@ def contents(region: Region) -> str:
     return f"{nodes} in {counted(len(region.steps), 'step')}" if region.steps else nodes
 
 
+def operators(region: Region) -> str:
+    return _tally(dict(Counter(label.partition(" ")[0] for label in region.nodes).most_common()))
+
+
 def total_seconds(plan: Outline) -> float:
     return sum(region.seconds or 0 for region in plan.regions)
 
@@ -138,7 +142,7 @@ def _output(port: Output) -> Iterator[Row]:
 
 def _operator_sets(report: Report) -> Iterator[Row]:
     for domain in report.opsets | dict.fromkeys(report.operators):
-        used = ", ".join(f"{name}×{n:,}" for name, n in report.operators.get(domain, {}).items())
+        used = _tally(report.operators.get(domain, {}))
         yield f"{domain} {report.opsets.get(domain, '(not imported)')}", used or "not used"
 
 
@@ -168,6 +172,10 @@ def _findings(findings: Sequence[Finding]) -> Iterator[Row]:
         yield "", f"remedy: {found.remedy}"
     if len(findings) > _MOST_FINDINGS:
         yield "and more", f"`shoal check` lists all {len(findings):,}"
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}×{count:,}" for name, count in counts.items())
 
 
 def _term(term: Term) -> str:
