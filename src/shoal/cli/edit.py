@@ -15,7 +15,7 @@ def edit(
     model: options.Model,
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", metavar="OUT", readable=False, help="The model to write."),
+        typer.Option("-o", metavar="OUT", readable=False, help="The model to write."),
     ],
     dims: Annotated[
         list[str] | None,

@@ -112,7 +112,7 @@ class _Editor:
         """A fixed size of an input is freed first, even on its way to another fixed size."""
         model, changes = self._model, dict(requested)
         fixed = {axis: size for axis, size in _input_sizes(model).items() if isinstance(size, int)}
-        freeing: dict[int | str, list[Axis]] = {}
+        freeing: dict[str, list[Axis]] = {}
         for axis, size in fixed.items():
             if (new := changes.pop(axis, size)) != size:
                 # Axes that are only given the same number have nothing else in common.
