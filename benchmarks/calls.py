@@ -6,11 +6,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import openvino
 
 import shoal
-from benchmarks.common import BUILD, MINILM, THREADS, heading, require_close
+from benchmarks.common import BUILD, MINILM, THREADS, heading, on_ort, require_close
 from shoal.model.hub import locate
 from shoal.tuning.turns import median_seconds
 
@@ -27,12 +26,6 @@ def tokens(batch: int, length: int, *, types: bool = False) -> Feed:
 def images(batch: int) -> Feed:
     shape = (batch, 3, 224, 224)
     return {"pixel_values": np.random.default_rng(0).standard_normal(shape, np.float32)}
-
-
-def on_ort(model: Path, feed: Feed) -> Callable[[], list[np.ndarray]]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    return partial(onnxruntime.InferenceSession(model, options).run, None, feed)
 
 
 def on_openvino(model: Path, feed: Feed) -> Callable[[], object]:

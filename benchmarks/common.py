@@ -7,8 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 BUILD = Path(__file__).parent.parent / "build"
 PARAGRAPHS = BUILD / "paragraphs.csv"
@@ -47,6 +50,16 @@ def heading(title: str) -> None:
     name = re.search(r"model name\s*: (.*)", info)
     width = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in info), "")
     print(f"\n{title} ({name[1] if name else platform.machine()}, {width}, {THREADS} threads)")
+
+
+def on_ort(model: Path | bytes, feed: dict[str, Any]) -> Callable[[], list[Any]]:
+    """One call of ONNX Runtime at its defaults, which are its fastest."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.log_severity_level = 3  # LightGBM's exports draw a warning from every call.
+    return partial(onnxruntime.InferenceSession(model, options).run, None, feed)
 
 
 def require_close(ours: object, theirs: object) -> float:

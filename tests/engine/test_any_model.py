@@ -9,6 +9,8 @@ from onnx import TensorProto, helper
 
 import shoal
 
+ORT = "ONNX Runtime"
+
 
 def backends(session):
     lines = (line for line in session.explain().splitlines() if line.startswith(("region", "the ")))
@@ -27,7 +29,7 @@ def test_only_the_refused_node_leaves_ort_even_between_compiled_regions():
     expected = np.cos(states.astype(ml_dtypes.bfloat16)).astype(np.float32)
     for _ in ("cold", "warm"):
         session = shoal.InferenceSession(model)
-        assert backends(session) == ["generated CPU kernels", "ONNX Runtime", "reference evaluator"]
+        assert backends(session) == ["generated CPU kernels", ORT, "reference evaluator", ORT]
         np.testing.assert_allclose(session.run(None, tokens(2, 5))[0], expected, atol=2**-7)
     assert [(arg.name, arg.type, arg.shape) for arg in session.get_inputs()] == [
         (name, "tensor(int64)", ["batch", "length"]) for name in ("ids", "mask")

@@ -199,7 +199,7 @@ def test_a_session_outlives_its_file(model, path):
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"PK\x03\x04 a zip file", "not an ONNX model"),
         (encoder().SerializeToString()[:900], "cut short"),
-        (Builder().model(y="nowhere").SerializeToString(), "cannot be loaded"),
+        (Builder().model(y="nowhere").SerializeToString(), "'nowhere' is undefined"),
     ],
     ids=["empty", "lfs", "html", "zip", "cut", "invalid"],
 )

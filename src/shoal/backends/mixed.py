@@ -106,7 +106,7 @@ class MixedSession:
 
 
 def _signature(model: "onnx.ModelProto", types: Mapping[str, "onnx.TypeProto"]) -> Signature:
-    from shoal.model.value_types import spelled
+    from shoal.model.types import spell
 
     def argument(value: "onnx.ValueInfoProto") -> NodeArg:
         kind = types.get(value.name, value.type)
@@ -116,7 +116,7 @@ def _signature(model: "onnx.ModelProto", types: Mapping[str, "onnx.TypeProto"]) 
             else dim.dim_param or None
             for dim in kind.tensor_type.shape.dim
         ]
-        return NodeArg(value.name, spelled(kind), shape)
+        return NodeArg(value.name, spell(kind), shape)
 
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer}

@@ -78,4 +78,8 @@ def _require_sound(source: ModelSource) -> None:
     found = [fault for fault in faults(source) if not fault.is_warning]
     if found:
         others = f"; `shoal check` lists all {len(found)} faults" * (len(found) > 1)
-        raise ModelError(f"{source.name} cannot be run: {found[0]}", found[0].remedy + others)
+        first = found[0]
+        place = f"node {first.node!r} ({first.operator}): " if first.node else ""
+        raise ModelError(
+            f"{source.name} cannot be run: {place}{first.cause}", first.remedy + others
+        )

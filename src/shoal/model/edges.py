@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from shoal.model.proto import names_read
 from shoal.model.signature import Edge
-from shoal.model.value_types import spelled
+from shoal.model.types import spell
 
 _CAST_TO = {
     b"TO_FLOAT": TensorProto.FLOAT,
@@ -75,7 +75,7 @@ def _map_input(node: onnx.NodeProto, value: onnx.ValueInfoProto) -> Edge | None:
         element = 0 if has_words else _CAST_TO.get(attributes.get("cast_to", b"TO_FLOAT"), 0)
     if not element or (width is not None and width < 1):
         return None
-    edge = Edge(value.name, node.op_type, spelled(value.type), keys, width)
+    edge = Edge(value.name, node.op_type, spell(value.type), keys, width)
     value.type.CopyFrom(helper.make_tensor_type_proto(element, [None, width]))
     _make_identity(node)
     return edge

@@ -34,21 +34,3 @@ def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
         graph = onnx.shape_inference.infer_shapes(light).graph
     values = (*graph.value_info, *graph.output, *graph.input)
     return weights | {value.name: value.type for value in values if value.type.WhichOneof("value")}
-
-
-def spelled(kind: onnx.TypeProto) -> str:
-    """As ONNX Runtime spells a type."""
-    match kind.WhichOneof("value"):
-        case "sequence_type":
-            return f"seq({spelled(kind.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({spelled(kind.optional_type.elem_type)})"
-        case "map_type":
-            return f"map({_element(kind.map_type.key_type)},{spelled(kind.map_type.value_type)})"
-        case "sparse_tensor_type":
-            return f"sparse_tensor({_element(kind.sparse_tensor_type.elem_type)})"
-    return f"tensor({_element(kind.tensor_type.elem_type)})"
-
-
-def _element(number: int) -> str:
-    return str(onnx.TensorProto.DataType.Name(number)).lower()
