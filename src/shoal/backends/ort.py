@@ -108,12 +108,14 @@ class OrtSession:
         options = settings.options or own_options()
         unoptimised = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         level = options.graph_optimization_level if settings.optimise else unoptimised
+        # There is no other provider to fall back to, and trying prints to stdout.
+        arguments = {**settings.arguments, "enable_fallback": False}
         try:
             with changed(
                 options, intra_op_num_threads=settings.threads, graph_optimization_level=level
             ):
                 return onnxruntime.InferenceSession(
-                    model, options, ["CPUExecutionProvider"], **settings.arguments
+                    model, options, ["CPUExecutionProvider"], **arguments
                 )
         except MemoryError:
             raise

@@ -12,7 +12,10 @@ import typer
 
 from shoal.cli import cache
 from shoal.cli.bench import bench
+from shoal.cli.check import check
 from shoal.cli.display import say, show_error
+from shoal.cli.edit import edit
+from shoal.cli.inspect import inspect
 from shoal.cli.log import log
 from shoal.cli.run import run
 from shoal.cli.tune import tune
@@ -31,6 +34,9 @@ app = typer.Typer(
 app.command()(run)
 app.command()(tune)
 app.command()(bench)
+app.command()(inspect)
+app.command()(check)
+app.command()(edit)
 app.command()(log)
 app.add_typer(cache.app, name="cache")
 
