@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from shoal.data.feeder import Feeder, fixed_batch
 from shoal.data.text_feeder import TextFeeder, fixed_length, mask_input
 from shoal.errors import UnsupportedError
-from shoal.job.proofs import Proofs
 from shoal.job.results import Result
 
 if TYPE_CHECKING:
@@ -39,9 +38,8 @@ class Batching:
 def choose_batching(
     engine: Engine, feeder: Feeder, results: Sequence[Result], note: Callable[[str], None]
 ) -> Batching:
-    proofs = Proofs(engine, [result.output for result in results])
     rows, length = fixed_batch(engine.inputs), fixed_length(engine.inputs)
-    reason = None if rows == 1 else proofs.mixes_rows
+    reason = None if rows == 1 else _mixes_rows(engine, results)
     if rows and reason:
         raise UnsupportedError(
             f"the model takes only batches of exactly {rows} rows, "
@@ -58,15 +56,25 @@ def choose_batching(
     pads = trims = False
     if not isinstance(feeder, TextFeeder):
         may_trim = not length and not reshapes and mask_input(engine.inputs) is not None
-        trims = may_trim and not proofs.reads_padding
+        trims = may_trim and not _reads_padding(engine, results)
     elif length:
         pads = True
-        if proofs.reads_padding:
+        if effect := _reads_padding(engine, results):
             note(
                 f"texts are padded to the model's fixed length of {length}, "
-                f"which might change their results, as {proofs.reads_padding}"
+                f"which might change their results, as {effect}"
             )
     elif rows and rows > 1:  # Rows of other lengths are a better filling than copies.
-        pads = not reshapes and not proofs.reads_padding
+        pads = not reshapes and not _reads_padding(engine, results)
     tokens = COMPILED_FEED_TOKENS if engine.rows_independent else SHARED_FEED_TOKENS
     return Batching(1 if reason else tokens, rows, pads, trims)
+
+
+def _mixes_rows(engine: Engine, results: Sequence[Result]) -> str | None:
+    if engine.rows_independent:  # The plan's own proof costs nothing.
+        return None
+    return next(filter(None, (engine.proofs[r.output].mixes_rows for r in results)), None)
+
+
+def _reads_padding(engine: Engine, results: Sequence[Result]) -> str | None:
+    return next(filter(None, (engine.proofs[r.output].reads_padding for r in results)), None)
