@@ -1,0 +1,45 @@
+"""Heartbeats that go on while the member computes, even in a call that never lets go of the GIL."""
+
+import select
+import socket
+import threading
+from collections.abc import Collection
+
+import numpy as np
+
+from shoal.group import native, sockets
+from shoal.memory import address_of
+
+MOST_PEERS = 4096
+
+
+class Pulse:
+    def __init__(self, frame: bytes, interval: float) -> None:
+        self.frame = frame
+        self._frame = np.frombuffer(frame, np.uint8)
+        self._stop, self._stopped = map(sockets.own, socket.socketpair())
+        self._words = np.zeros(native.PULSE_WORDS + MOST_PEERS, np.int64)
+        self._words[native.STOP] = self._stopped.fileno() | select.POLLIN << 32
+        self._words[[native.FRAME, native.FRAME_BYTES]] = address_of(self._frame), len(frame)
+        self.set_interval(interval)
+        self._native = native.load()
+        self._thread = threading.Thread(target=self._beat, name="shoal-pulse", daemon=True)
+        self._thread.start()
+
+    def _beat(self) -> None:
+        self._native["beat"]((self._words,))
+
+    def set_interval(self, seconds: float) -> None:
+        self._words[native.MILLISECONDS] = max(1, int(seconds * 1000))
+
+    def enrol(self, links: Collection[socket.socket]) -> None:
+        """Beat on these and no others."""
+        numbers = np.array([link.fileno() for link in links][:MOST_PEERS], np.int64)
+        self._native["enrol"]((self._words, numbers, len(numbers)))
+
+    def close(self) -> None:
+        self.enrol([])
+        self._stop.send(b"\0")
+        self._thread.join()
+        self._stop.close()
+        self._stopped.close()
