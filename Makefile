@@ -27,8 +27,8 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache >/dev/null || $(BIN)/lint-imports --no-cache
 
 # `make bench ONLY="calls job"` runs some of it.
-bench: .venv/installed-bench build/paragraphs.csv build/models/exported
-	@for part in $(or $(ONLY),job calls start); do $(BIN)/python -m benchmarks.$$part || exit; done
+bench: .venv/installed-dev .venv/installed-bench build/paragraphs.csv build/models/exported
+	@for part in $(or $(ONLY),job calls start trees table check); do $(BIN)/python -m benchmarks.$$part || exit; done
 
 build/paragraphs.csv: benchmarks/paragraphs.py | .venv/installed
 	$(BIN)/python -m benchmarks.paragraphs

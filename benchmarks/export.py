@@ -29,10 +29,12 @@ def main() -> None:
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     )
     export("distilbert", text, {0: "batch", 1: "sequence"}, input_ids=ids, attention_mask=mask)
-    vision = transformers.AutoModelForImageClassification.from_pretrained(
-        "google/vit-base-patch16-224"
-    )
-    export("vit", vision, {0: "batch"}, pixel_values=torch.randn(2, 3, 224, 224))
+    for name, repo in {
+        "vit": "google/vit-base-patch16-224",
+        "resnet": "microsoft/resnet-50",
+    }.items():
+        vision = transformers.AutoModelForImageClassification.from_pretrained(repo)
+        export(name, vision, {0: "batch"}, pixel_values=torch.randn(2, 3, 224, 224))
 
 
 if __name__ == "__main__":
