@@ -33,7 +33,7 @@ def normalise(model: onnx.ModelProto) -> bool:
     for function in model.functions:
         if function.domain == "ai.onnx":
             function.domain = ""
-    differs = [_state_once(importer) for importer in (model, *model.functions)]
+    differs = [_state_once(model), *map(_state_once, model.functions)]
     if "" not in imports(model):
         # The functions' version is the only one that has been stated, so it is the one to keep.
         version = max((imports(function).get("", 0) for function in model.functions), default=0)

@@ -65,6 +65,7 @@ def schema_of(domain: str, operator: str, version: int) -> Schema | None:
     return None
 
 
+@lru_cache(maxsize=4096)
 def why_unbound(domain: str, operator: str, version: int) -> tuple[str, str]:
     """The cause and the remedy for an operator that has no schema, or a deprecated one."""
     where = f"version {version} of the domain {domain_name(domain)}"

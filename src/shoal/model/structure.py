@@ -53,13 +53,13 @@ class Structure:
         self.faults = list(_header_faults(model))
         self._protos = {key_of(function): function for function in model.functions}
         self._unimported: dict[str, Place] = {}
-        self._function: onnx.FunctionProto | None = None
+        self._made: list[set[str]] = []
         self._versions = Versions(of_model := imports(model))
         self.graph = self._graph(model.graph, ChainMap(), "")
         self.functions: dict[FunctionKey, Function] = {}
-        for key, self._function in self._protos.items():
-            self._versions = Versions(imports(self._function), of_model)
-            self.functions[key] = self._read_function(self._function)
+        for key, function in self._protos.items():
+            self._versions = Versions(imports(function), of_model)
+            self.functions[key] = self._read_function(function)
         self._report_imports(of_model)
 
     def _report_imports(self, versions: dict[str, int]) -> None:
@@ -116,16 +116,17 @@ class Structure:
     ) -> list[Node]:
         protos = list(protos)
         order = _ordered(protos, visible, place.within, self.faults)
-        made = {name for proto in protos for name in proto.output}
-        nodes, names, reported = [], set(), set()
+        # In a cycle a name is read before it is made, and that is not to be reported twice.
+        self._made.append({name for proto in protos for name in proto.output})
+        nodes, names = [], set()
         for proto in order:
             at = Place.of(proto, place.within)
             if proto.name and proto.name in names:
                 self.faults.append(at.fault(f"two nodes are named {proto.name!r}", _RENAME))
             names.add(proto.name)
             for name in proto.input:
-                if name and name not in made and name not in visible and name not in reported:
-                    reported.add(name)
+                if name and name not in visible and not any(name in made for made in self._made):
+                    self._made[-1].add(name)
                     self.faults.append(at.fault(*_undefined(f"its input {name!r}")))
             nodes.append(self._node(proto, at, visible))
             for name in filter(None, proto.output):
@@ -133,6 +134,7 @@ class Structure:
                     cause = f"its output {name!r} is a duplicate: that name is defined already"
                     self.faults.append(at.fault(cause, _RENAME))
                 visible[name] = None
+        self._made.pop()
         self.faults += (
             place.fault(*_undefined(f"the output {name!r}"))
             for name in outputs
@@ -146,7 +148,7 @@ class Structure:
             if attribute.HasField("g"):
                 within = f"the {attribute.name} of node {place.node!r}"
                 graphs[attribute.name] = self._graph(attribute.g, visible, within)
-            if attribute.ref_attr_name and self._function is None:
+            if attribute.ref_attr_name and self._versions.of_model is None:
                 cause = f"the attribute {attribute.name!r} refers to a function's, outside any"
                 self.faults.append(place.fault(cause))
         if self._versions.of(domain := domain_of(proto.domain)) is None:
@@ -211,7 +213,7 @@ def _declaration_faults(graph: onnx.GraphProto, place: Place) -> Iterator[Fault]
                 yield place.warning(cause, "export the model with a shape for each input")
             elif is_fed and shape and any(dim.dim_value < 0 for dim in shape.dim):
                 cause = f"{name} has a negative size, which ONNX forbids; it is read as unknown"
-                yield place.warning(cause, "name that dimension with `shoal edit`")
+                yield place.warning(cause, "name that dimension with `shoal edit --dim`")
 
 
 def _is_left_open(kind: onnx.TypeProto) -> bool:

@@ -66,7 +66,7 @@ def spell_strictly(kind: onnx.TypeProto, missing: str = "no type") -> str:
 
 
 def declared_shape(kind: onnx.TypeProto) -> onnx.TensorShapeProto | None:
-    """Of a tensor, or of the tensors in a sequence or an optional. None if even the rank is open."""
+    """Of a tensor, or of the tensors in a sequence or an optional. None if the rank is open."""
     match kind.WhichOneof("value"):
         case "tensor_type" if kind.tensor_type.HasField("shape"):
             return kind.tensor_type.shape

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from shoal.model import types
-from shoal.model.inference import library, sizes
-from shoal.model.inference.facts import FIX_SHAPES, Call, Fact, Rules, Undecided
+from shoal.model.faults import listed
+from shoal.model.inference import sizes
+from shoal.model.inference.facts import FIX_SHAPES, Call, Fact, Rules, Undecided, by_library
 from shoal.model.inference.sizes import Shape, Size
 
 RULES = Rules()
 BROADCASTS = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "Mean", "Sum", "Where", "BitShift"),
-    *("And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "StringConcat"),
+    *("And", "Or", "Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "StringConcat", "PRelu"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
 # The position of the second factor.
@@ -63,7 +64,7 @@ def _broadcast_size(call: Call, a: Size, b: Size, operands: str) -> Size:
     if a == 1:
         return b
     if isinstance(a, int) and isinstance(b, int):
-        operands = operands or " and ".join(map(call.named, range(len(call.inputs))))
+        operands = operands or listed(map(call.named, range(min(len(call.inputs), 8))))
         call.conflict(a, b, f"{operands} cannot be broadcast together")
         return sizes.unknown()
     if isinstance(a, int) or isinstance(b, int):
@@ -76,10 +77,10 @@ def _broadcast_size(call: Call, a: Size, b: Size, operands: str) -> Size:
 def _stretch(call: Call, position: int, shape: Shape) -> None:
     """An input that is broadcast to a shape, without any say in it."""
     own = call.input(position).shape or ()
-    explanation = f"cannot be broadcast to {sizes.shape_text(shape)}"
     for a, b in zip(reversed(own), reversed(shape), strict=False):
         if isinstance(a, int) and a != 1 and sizes.differ(a, b):
-            call.conflict(a, b, f"{call.named(position)} {explanation}")
+            target = sizes.shape_text(shape)
+            call.conflict(a, b, f"{call.named(position)} cannot be broadcast to {target}")
 
 
 @RULES.of(*BROADCASTS)
@@ -88,6 +89,21 @@ def _broadcasting(call: Call) -> Fact:
     if call.version < 7:
         return Fact(call.shape(0))
     return Fact(broadcast(call, [call.shape(i) for i in range(len(call.inputs))]))
+
+
+@RULES.of(
+    *("Erf", "Exp", "Gelu", "IsNaN", "Neg", "Not", "Relu", "Sigmoid", "Sqrt", "Tanh"),
+    *("Expm1", "Log1p", "LogCumSumExp", "GeGLU", "MemcpyFromHost", "MemcpyToHost"),
+)
+def _same_shape(call: Call) -> Fact:
+    return Fact(call.input(0).shape)
+
+
+@RULES.of("Softmax", "LogSoftmax", "Hardmax")
+def _along_axis(call: Call) -> Fact:
+    if "axis" in call.attributes:
+        call.axis(len(call.shape(0)))
+    return Fact(call.shape(0))
 
 
 @RULES.of("Identity")
@@ -101,18 +117,6 @@ def _cast(call: Call) -> Fact:
     if call.version > 1 and "to" in call.attributes and not target:
         call.fault(f"the attribute 'to' is {call.integer('to')}, which is no type of ONNX's")
     return Fact(call.input(0).shape, target)
-
-
-@RULES.of("Expm1", "Log1p", "LogCumSumExp", "GeGLU", "MemcpyFromHost", "MemcpyToHost")
-def _same_shape(call: Call) -> Fact:
-    return Fact(call.input(0).shape)
-
-
-@RULES.of("PRelu")
-def _sloped(call: Call) -> Fact:
-    if call.version >= 7:
-        _stretch(call, 1, call.shape(0))
-    return Fact(call.shape(0))
 
 
 @RULES.of("LayerNormalization", "RMSNormalization")
@@ -132,18 +136,13 @@ def _channel_norm(call: Call) -> list[Fact]:
     for i in range(1, len(call.inputs)):
         own = call.input(i).shape or ()
         if len(own) == 1 and len(shape) > 1:
-            explanation = f"{call.named(i)} needs one value for each channel of {call.named(0)}"
-            call.same(shape[1], own[0], explanation.__str__)
+            call.same(shape[1], own[0], "{} needs one value for each channel of {}", i, 0)
     return [Fact(shape), *(Fact(call.input(1).shape) for _ in call.proto.output[1:])]
 
 
 def _columns(call: Call, a: Shape, b: Shape, position: int) -> Size:
     """Of the product of two matrices."""
-    call.same(
-        a[-1],
-        b[-2],
-        lambda: f"the inner sizes of {call.named(0)} and {call.named(position)} must be equal",
-    )
+    call.same(a[-1], b[-2], "the inner sizes of {} and {} must be equal", 0, position)
     # If the second is only the wrong way round, its last size would mislead the nodes that follow.
     return sizes.unknown() if call.faults and a[-1] == b[-1] else b[-1]
 
@@ -162,15 +161,17 @@ def _matmul(call: Call) -> Fact:
 
 @RULES.of("Gemm", "com.microsoft:FusedGemm")
 def _gemm(call: Call) -> Fact:
-    for position in (0, 1):
-        own = call.input(position).shape
-        if own is not None and len(own) != 2:
+    # From version 29 the first may have any rank, as in MatMul.
+    is_free = call.version >= 29
+    shapes = []
+    for position, flag in enumerate(("transA", "transB")):
+        own = call.shape(0) if is_free and not position else call.input(position).shape
+        if own is not None and len(own) != 2 and (position or not is_free or not own):
             raise call.invalid(f"{call.named(position)} has rank {len(own)}, not 2", FIX_SHAPES)
-    a, b = (
-        (call.input(i).shape or (sizes.unknown(), sizes.unknown()))[:: -1 if flipped else 1]
-        for i, flipped in enumerate((call.integer("transA"), call.integer("transB")))
-    )
-    shape = a[0], _columns(call, a, b, 1)
+        own = own or (sizes.unknown(), sizes.unknown())
+        shapes.append(own[:-2] + own[-2:][:: -1 if call.integer(flag) else 1])
+    a, b = shapes
+    shape = (*a[:-1], _columns(call, a, b, 1))
     _stretch(call, 2, shape)
     return Fact(shape)
 
@@ -184,22 +185,22 @@ def _convolution(call: Call) -> list[Fact]:
     if groups < 1:
         raise call.invalid(f"the attribute 'group' is {groups}, but must be at least 1")
     if data is not None and filters is not None and len(filters) > 2:
-        both = f"{call.named(0)} and the filter {call.named(position)}"
         if len(data) != len(filters):
+            both = f"{call.named(0)} and the filter {call.named(position)}"
             raise call.invalid(f"{both} differ in rank", FIX_SHAPES)
         is_transposed = operator == "ConvTranspose"
         taken = filters[0] if is_transposed else filters[1] * groups
         made = filters[1] * groups if is_transposed else filters[0]
-        call.same(data[1], taken, lambda: f"{both} differ in their input channels")
+        call.same(data[1], taken, "{} and the filter {} differ in their channels", 0, position)
         offsets = call.input(bias).shape or ()
         if len(offsets) == 1 and operator != "ConvInteger":
-            call.same(made, offsets[0], lambda: f"{call.named(bias)} needs one value a filter")
+            call.same(made, offsets[0], "{} needs one value for each filter", bias)
     return _windowed(call)
 
 
 @RULES.of(*POOLS)
 def _windowed(call: Call) -> list[Fact]:
-    outputs, shape = library.infer(call), call.input(0).shape or ()
+    outputs, shape = by_library(call), call.input(0).shape or ()
     if call.proto.op_type in POOLS and outputs[0].shape:
         window = _pooled(call, shape, outputs[0].shape)
         return [Fact(window, output.type) for output in outputs]
@@ -215,27 +216,29 @@ def _pooled(call: Call, before: Shape, after: Shape) -> Shape:
     result = list(after)
     for i, (size, stride) in enumerate(zip(before[2:], strides, strict=True)):
         if call.word("auto_pad").startswith("SAME"):
-            result[2 + i] = sizes.ceiling(sizes.quotient(size, stride))
+            result[2 + i] = sizes.ceiling(sizes.fraction(size, stride))
         elif call.integer("ceil_mode") and stride + pads[spatial + i] > kernel[i]:
             # No window may start in the padding at the end.
-            starts = sizes.ceiling(sizes.quotient(size + pads[i], stride))
-            result[2 + i] = sizes.least(sizes.plain(result[2 + i]), starts)
-    return tuple(result)
+            starts = sizes.ceiling(sizes.fraction(size + pads[i], stride))
+            result[2 + i] = sizes.least(result[2 + i], starts)
+    # Where the window overhangs the input, runtimes differ on whether it fits once.
+    return (*result[:2], *(sizes.unknown() if size == 0 else size for size in result[2:]))
 
 
 def reduced_axes(call: Call) -> list[int]:
     rank = len(call.shape(0))
     if call.proto.op_type in ("ArgMax", "ArgMin"):
         return [call.axis(rank)]
-    axes = call.integers("axes", 1) or range(0 if call.integer("noop_with_empty_axes") else rank)
+    axes = call.integers("axes", 1) or range(0 if call.flag("noop_with_empty_axes") else rank)
     return call.axes(axes, rank)
 
 
 @RULES.of(*REDUCTIONS, "ArgMax", "ArgMin")
 def _reduction(call: Call) -> Fact:
-    shape, keeps = call.shape(0), call.integer("keepdims", 1)
+    shape, keeps = call.shape(0), call.flag("keepdims", True)
     try:
-        axes = reduced_axes(call)
+        # ONNX Runtime reduces a scalar across any axis, as PyTorch does.
+        axes = reduced_axes(call) if shape else []
     except Undecided:
         return Fact(tuple(sizes.unknown() for _ in shape) if keeps else None)
     return Fact(tuple(1 if i in axes else x for i, x in enumerate(shape) if keeps or i not in axes))
@@ -265,4 +268,4 @@ def _einsum(call: Call) -> list[Fact]:
             seen[letter] = _broadcast_size(call, seen.get(letter, size), size, operands)
     if call.faults:
         raise Undecided
-    return library.infer(call)
+    return by_library(call)

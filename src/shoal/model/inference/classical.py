@@ -1,5 +1,7 @@
 """Shapes and types of `ai.onnx.ml`, as ONNX Runtime computes them."""
 
+from itertools import zip_longest
+
 from shoal.model import types
 from shoal.model.inference import sizes
 from shoal.model.inference.facts import FIX_SHAPES, Call, Fact, Rules, Undecided
@@ -33,11 +35,8 @@ def _rows(call: Call, attribute: str, sets: int) -> Size:
     """`attribute` holds a value for each feature, `sets` times over."""
     (rows, features), length = _table(call), call.length(attribute)
     if sets > 0 and length % sets == 0:
-        call.same(
-            features,
-            length // sets,
-            lambda: f"{call.named(0)} does not have the features that {attribute!r} is made for",
-        )
+        explanation = f"{{}} does not have the features that {attribute!r} is made for"
+        call.same(features, length // sets, explanation, 0)
     return rows
 
 
@@ -158,10 +157,8 @@ def _trees(call: Call) -> list[Fact]:
     if "nodes_featureids" not in call.attributes:
         raise Undecided
     modes = call.attributes["nodes_modes"].strings if "nodes_modes" in call.attributes else ()
-    tested = call.attributes["nodes_featureids"].ints
-    if modes:
-        tested = [i for i, mode in zip(tested, modes, strict=False) if mode != b"LEAF"]  # type: ignore[assignment]
-    last = max(tested, default=-1)
+    tests = zip_longest(call.attributes["nodes_featureids"].ints, modes)
+    last = max((feature or 0 for feature, mode in tests if mode != b"LEAF"), default=-1)
     if isinstance(features, int) and last >= features:
         call.conflict(
             features, last + 1, f"a tree tests feature {last}, which {call.named(0)} lacks"

@@ -71,7 +71,7 @@ def _split(call: Call) -> Fact:
     if not call.has(1):
         part = (1,) if call.integer("keepdims", 1) else ()
     elif split is not None and len(parts) == 1 and isinstance(size := parts.pop(), int):
-        is_even = split.ndim or (size > 0 and sizes.quotient(whole, size).is_integer)
+        is_even = split.ndim or (size > 0 and sizes.is_whole(sizes.fraction(whole, size)))
         part = (size,) if is_even else part
     return Fact((*data.shape[:axis], *part, *data.shape[axis + 1 :]), kind)
 

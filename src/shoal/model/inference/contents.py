@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from shoal.model import types
-from shoal.model.inference import movement, sizes
+from shoal.model.inference import expressions, movement, sizes
 from shoal.model.inference.facts import (
     Call,
     Contents,
@@ -54,15 +54,13 @@ def _fitted(x: _Element, dtype: np.dtype[Any]) -> _Element:
     """As a tensor of this type would hold it, or None if it would overflow."""
     if x is None:
         return None
-    if not isinstance(x, int | float):
-        x = x.p / x.q if x.is_Rational and not x.is_Integer else sizes.settled(x)
-    if not isinstance(x, int | float):
-        return x if dtype.itemsize >= 4 else None
+    if isinstance(x, expressions.Expression):
+        return sizes.settled(x) if dtype.itemsize >= 4 else None
     if dtype.kind == "b":
         return bool(x)
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
-            return float(dtype.type(x))
+            return float(dtype.type(float(x)))
     limits = np.iinfo(dtype)
     return int(x) if limits.min <= x <= limits.max else None
 
@@ -93,7 +91,7 @@ def _same(call: Call, output: Fact) -> object:
 @_RULES.of("Cast", "CastLike")
 def _cast(call: Call, output: Fact) -> object:
     def cast(x: _Element) -> _Element:
-        if x is None or isinstance(x, int | float) or "int" not in output.type or x.is_integer:
+        if x is None or isinstance(x, int | float) or "int" not in output.type or sizes.is_whole(x):
             return x
         return sizes.floor(x) if movement.is_nonnegative(call, x) else None
 
@@ -173,26 +171,27 @@ def _exact(x: _Element) -> Size:
         return int(x) if isinstance(x, bool) else x
     if not abs(x) < 2**24 or not (x * 64).is_integer():
         raise Undecided
-    return sizes.plain(sizes.quotient(*x.as_integer_ratio()))
+    return sizes.fraction(*x.as_integer_ratio())
 
 
 def _divide(call: Call, a: _Element, b: _Element) -> _Element:
     if b == 0:
         return None
     if "int" not in call.input(0).type:
-        return a / b if isinstance(a, float) else sizes.quotient(a, b)
+        return a / b if isinstance(a, float) else expressions.divide(a, b)
     if isinstance(a, int) and isinstance(b, int):
         return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
-    ratio = sizes.quotient(a, b)
     # ONNX truncates, which is the floor only for what is not negative.
-    is_floor = ratio.is_integer or all(movement.is_nonnegative(call, x) for x in (a, b))
-    return sizes.floor(ratio) if is_floor else None
+    if all(movement.is_nonnegative(call, x) for x in (a, b)):
+        return sizes.floor_divide(a, b)
+    ratio = expressions.divide(a, b)
+    return ratio if ratio is not None and sizes.is_whole(ratio) else None
 
 
 def _modulo(call: Call, a: _Element, b: _Element) -> _Element:
     if call.integer("fmod") or not isinstance(b, int) or b == 0:
         return None
-    return a - b * sizes.floor(sizes.quotient(a, b))
+    return a - b * sizes.floor(sizes.fraction(a, b))
 
 
 def _comparison(*signs: int) -> Callable[[Call, _Element, _Element], bool | None]:
@@ -201,7 +200,7 @@ def _comparison(*signs: int) -> Callable[[Call, _Element, _Element], bool | None
             return (a == b or a < b or a > b) and (a > b) - (a < b) in signs
         if isinstance(b, int) and b < 0 and movement.is_nonnegative(call, a):
             return 1 in signs
-        sign = sizes.sign(sizes.plain(a - b))
+        sign = sizes.sign(a - b)
         return None if sign is None else sign in signs
 
     return compare

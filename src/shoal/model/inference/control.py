@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import onnx
+
 from shoal.model import types
 from shoal.model.faults import counted
 from shoal.model.inference import sizes
 from shoal.model.inference.containers import any_of, common_shape
-from shoal.model.inference.facts import Call, Fact, Rules, Undecided
+from shoal.model.inference.facts import Call, Fact, Rules
 from shoal.model.inference.sizes import Shape, Size
 
 RULES = Rules()
@@ -16,19 +18,20 @@ _TRIES, _DEEPEST_TRIED = 3, 2
 
 
 class Subgraphs(Protocol):
-    """A node's own. `depth` counts the subgraphs around it."""
+    """A node's own. `depth` counts those around it. Only a subgraph's last run reports faults."""
 
     @property
     def depth(self) -> int: ...
 
-    def arity(self, name: str) -> tuple[int, int]: ...
+    def proto(self, name: str) -> onnx.GraphProto: ...
 
     def run(self, name: str, inputs: Sequence[Fact], is_live: bool = True) -> list[Fact]: ...
 
 
 def _require_arity(call: Call, graphs: Subgraphs, name: str, inputs: int, outputs: int) -> None:
-    takes, gives = graphs.arity(name)
-    if takes < inputs or gives != outputs:
+    graph = graphs.proto(name)
+    takes, gives = len(graph.input), len(graph.output)
+    if not takes - len(graph.initializer) <= inputs <= takes or gives != outputs:
         raise call.invalid(
             f"its {name} has {counted(takes, 'input')} and {counted(gives, 'output')}, "
             f"but the node needs {inputs} and {outputs}"
@@ -112,7 +115,11 @@ def _loop(call: Call, graphs: Subgraphs) -> list[Fact]:
         call, graphs, "body", 2 + len(state), 1 + max(len(state), len(call.proto.output))
     )
     # The body's declarations say whether these two are scalars or vectors of one.
-    counters = [Fact(None, "tensor(int64)"), Fact(None, "tensor(bool)")]
+    declared = (types.declared_shape(value.type) for value in graphs.proto("body").input)
+    counters = [
+        Fact(None if shape is None else (1,) * len(shape.dim), kind)
+        for kind, shape in zip(("tensor(int64)", "tensor(bool)"), declared, strict=False)
+    ]
     final, steps = _iterate(call, graphs, counters, state, [])
     count = sizes.unknown()
     return [*final, *(_stacked(call, fact, count) for fact in steps)]
@@ -120,9 +127,11 @@ def _loop(call: Call, graphs: Subgraphs) -> list[Fact]:
 
 @RULES.of("Scan")
 def _scan(call: Call, graphs: Subgraphs) -> list[Fact]:
-    # Version 8 has a batch axis and sequence lengths as well.
+    # Version 8 has a batch axis and sequence lengths as well, and only its types are followed.
     if call.version < 9:
-        raise Undecided
+        _require_arity(call, graphs, "body", len(call.inputs) - 1, len(call.proto.output))
+        given = [Fact(None, call.input(i).type) for i in range(1, len(call.inputs))]
+        return [Fact(None, fact.type) for fact in graphs.run("body", given)]
     carried = len(call.inputs) - call.integer("num_scan_inputs")
     if not 0 <= carried < len(call.inputs):
         raise call.invalid(f"'num_scan_inputs' must be from 1 to {len(call.inputs)}")
@@ -133,7 +142,7 @@ def _scan(call: Call, graphs: Subgraphs) -> list[Fact]:
         shape = call.input(i).shape
         if shape is not None:
             [axis] = call.axes([axes.get(i, 0)], len(shape))
-            count = call.same(count, shape[axis], lambda: "the scanned inputs differ in length")
+            count = call.same(count, shape[axis], "the scanned inputs differ in length")
             shape = shape[:axis] + shape[axis + 1 :]
         pieces.append(Fact(shape, call.input(i).type))
     final, steps = _iterate(call, graphs, [], list(map(call.input, range(carried))), pieces)

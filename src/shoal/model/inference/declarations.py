@@ -1,7 +1,7 @@
 """What a graph declares of its values, set against what is inferred.
 
 Stored shapes are often stale, and ONNX Runtime runs the model all the same. So they are checked,
-but believed only of inputs and where there is nothing to infer from.
+but believed only of inputs, and of other domains' operators that have no rule.
 """
 
 from collections.abc import Iterator
@@ -76,9 +76,12 @@ def _mismatch(declared: onnx.TensorShapeProto, actual: Shape) -> str | None:
         return f"the ranks {len(declared.dim)} and {len(actual)} conflict"
     for dim, size in zip(declared.dim, actual, strict=True):
         number = _number(dim)
-        if number is not None and number != size and (isinstance(size, int) or size.is_Symbol):
-            if not sizes.may_be_empty(size):
-                return f"the sizes {number} and {sizes.text(size)} conflict"
+        if number is None or number == size:
+            continue
+        if isinstance(size, int):
+            return f"the sizes {number} and {size} conflict"
+        if sizes.is_dimension(size):
+            return f"a size that follows the input is fixed at {number}"
     return None
 
 
@@ -89,7 +92,7 @@ def _denote(fact: Fact, name: str, declared: list[str], place: Place) -> Iterato
         carried = denotations.layout_text([axis.denotation for axis in fact.axes])
         yield place.fault(
             f"{name!r} is declared as {denotations.layout_text(declared)}, but is {carried}",
-            "transpose it, or correct its denotations with `shoal edit`",
+            "transpose it, or correct it with `shoal edit --denote`",
         )
     fact.axes = tuple(Axis(meant, True) if meant else axis for axis, meant in pairs)
 

@@ -1,8 +1,8 @@
 """Carries denotations through a node, infers those that it implies, and verifies them.
 
 A declared denotation in the wrong place is a fault. An inferred one is weaker evidence, since
-some networks convolve across their channels on purpose: it makes a fault only where a pooling
-window mixes the channel axis with another.
+some networks convolve across their channels on purpose: it makes a fault only where the channel
+axis has changed places with another, and a pooling window mixes it with a third.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ STANDARD = (BATCH, CHANNEL, TIME, FEATURE, FILTER_IN, FILTER_OUT, SPATIAL)
 # What may stand where another is expected: frames as a batch, an embedding's features as
 # channels, time as a spatial axis.
 _STAND_INS = {(TIME, BATCH), (FEATURE, CHANNEL), (TIME, FEATURE)}
-_REMEDY = "transpose the input to that order, or correct its denotations with `shoal edit`"
+_REMEDY = "transpose the input to that order, or correct it with `shoal edit --denote`"
 _GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
 _RESIZING = (
     *("Slice", "Split", "Pad", "Tile", "Resize", "Upsample", "TopK", "GatherElements", "MaxUnpool"),
@@ -48,8 +48,7 @@ def carry(call: Call, operator: str, outputs: list[Fact]) -> None:
 
 
 def contradict(a: str, b: str) -> bool:
-    is_standard = a in STANDARD and b in STANDARD
-    return is_standard and a != b and (a, b) not in _STAND_INS and (b, a) not in _STAND_INS
+    return a in STANDARD and b in STANDARD and a != b and {a, b} != {TIME, FEATURE}
 
 
 def layout_text(denotations: Sequence[str]) -> str:
@@ -106,8 +105,11 @@ def _report(
     remedy = _REMEDY
     if not is_declared:
         cause += ", as the operators before it imply"
-        remedy = "transpose the input to that order; if this is meant, declare its denotations"
-    call.fault(cause, remedy, is_warning=not is_declared and len(window) < 2)
+        remedy = (
+            "transpose the input to that order; if this is meant, declare that value's denotations"
+        )
+    is_transposed = len(window) > 1 and axes[1].denotation in (FEATURE, TIME)
+    call.fault(cause, remedy, is_warning=not is_declared and not is_transposed)
 
 
 def _image(call: Call) -> list[str]:
@@ -177,7 +179,7 @@ def _aligned(call: Call, output: Fact, position: int) -> _Axes:
                     call.fault(
                         f"{_layout(call, before[1])}, but {_layout(call, i)}: the node pairs "
                         f"{before[0].denotation} with {axis.denotation}",
-                        "transpose one of them, or correct its denotations with `shoal edit`",
+                        "transpose one of them, or correct it with `shoal edit --denote`",
                     )
                     return ()
             elif before is None or _weight(axis) > _weight(before[0]):
@@ -210,7 +212,7 @@ def _unsqueezed(call: Call, output: Fact, position: int) -> _Axes:
 
 @_RULES.of(*arithmetic.REDUCTIONS, "ArgMax", "ArgMin")
 def _reduced(call: Call, output: Fact, position: int) -> _Axes:
-    gone = () if call.integer("keepdims", 1) else arithmetic.reduced_axes(call)
+    gone = () if call.flag("keepdims", True) else arithmetic.reduced_axes(call)
     return [axis for i, axis in enumerate(call.input(0).axes) if i not in gone]
 
 
@@ -236,7 +238,7 @@ def _multiplied(call: Call, output: Fact, position: int) -> _Axes:
 @_RULES.of("Gemm", "com.microsoft:FusedGemm")
 def _gemm(call: Call, output: Fact, position: int) -> _Axes:
     axes = call.input(0).axes
-    return [axes[bool(call.integer("transA"))], None] if axes else ()
+    return [axes[bool(call.integer("transA"))], None] if len(axes) == 2 else ()
 
 
 @_RULES.of("Reshape", "Flatten")

@@ -20,11 +20,8 @@ FIX_NODE = "correct the node, or export the model again"
 
 # Each element is a number, a symbolic size, or None where it is unknown.
 Contents = NDArray[Any]
-_CARRIES_CONTENTS = {
-    f"tensor({name})"
-    for name in ("bool", "float", "double", "float16")
-    + tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-}
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_CARRIES_CONTENTS = {f"tensor({x})" for x in ("bool", "float", "double", "float16", *_INTEGERS)}
 
 
 @dataclass(slots=True, eq=False)
@@ -83,6 +80,9 @@ class Call:
 
     def integer(self, name: str, default: int = 0) -> int:
         return self.attributes[name].i if name in self.attributes else default
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return self.integer(name, default) == 1
 
     def word(self, name: str, default: str = "") -> str:
         return (
@@ -143,22 +143,25 @@ class Call:
             f"the sizes {sizes.text(a)} and {sizes.text(b)} conflict: {explanation}", FIX_SHAPES
         )
 
-    def same(self, a: Size, b: Size, explanation: Callable[[], str]) -> Size:
-        """Two sizes that must be equal. Returns the better known, or an unknown if they are not."""
+    def same(self, a: Size, b: Size, explanation: str, *positions: int) -> Size:
+        """Two sizes that must be equal. Returns the better known, or an unknown if they are not.
+
+        The inputs at `positions` fill the explanation's braces.
+        """
         if a == b:
             return a
         if sizes.differ(a, b):
-            self.conflict(a, b, explanation())
+            self.conflict(a, b, explanation.format(*map(self.named, positions)))
             return sizes.unknown()
         best, other = sorted((a, b), key=_vagueness)
         # A label such as "?" stands for any size, and exporters repeat it freely.
-        if isinstance(best, int) and sizes.is_symbol(other) and other.name.isidentifier():
+        if isinstance(best, int) and (name := sizes.name_of(other) or "").isidentifier():
             before, place = self.knowledge.required.setdefault(other, (best, self.place))
             if before != best:
                 self.conflict(
                     best,
                     before,
-                    f"the dimension {other.name!r} must be {best} here, "
+                    f"the dimension {name!r} must be {best} here, "
                     f"but {before} at node {place.node!r} ({place.operator})",
                 )
         return best
@@ -168,7 +171,6 @@ def _vagueness(size: Size) -> int:
     return 0 if isinstance(size, int) else 2 if sizes.published(size) is None else 1
 
 
-Rule = Callable[[Call], Fact | list[Fact]]
 _Rule = TypeVar("_Rule", bound=Callable[..., object])
 
 
@@ -181,6 +183,17 @@ class Rules(dict[str, Any]):
             return function
 
         return register
+
+
+def by_library(call: Call) -> list[Fact]:
+    """What onnx-shape-inference makes of the node. It is slow to import, and often not needed."""
+    from shoal.model.inference import library
+
+    return library.infer(call)
+
+
+def blank_axes(shape: Shape | None) -> tuple[Axis, ...]:
+    return tuple(Axis() for _ in shape or ())
 
 
 def is_small(shape: Shape | None) -> bool:
@@ -211,5 +224,5 @@ def stored(tensor: onnx.TensorProto, dims: Sequence[int] | None = None) -> Fact:
     if is_plain and carries_contents(fact) and not tensors.damage(tensor):
         with np.errstate(invalid="ignore"):
             fact.contents = onnx.numpy_helper.to_array(tensor).astype(object)
-    fact.axes = tuple(Axis() for _ in fact.shape or ())
+    fact.axes = blank_axes(fact.shape)
     return fact

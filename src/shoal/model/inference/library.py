@@ -5,15 +5,16 @@ type, a name that it would try to parse, a negative size, or weights.
 """
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnx_shape_inference
+import onnx_shape_inference  # type: ignore[import-untyped]
 
 from shoal.model import types
-from shoal.model.inference import sizes
+from shoal.model.inference import expressions, sizes
 from shoal.model.inference.facts import Call, Fact, Undecided
 from shoal.model.inference.sizes import Size
 from shoal.model.nesting import domain_of
@@ -47,12 +48,12 @@ def infer(call: Call) -> list[Fact]:
         node = ir.Node(
             domain,
             operator,
-            [fact and _value(fact, context, stand_ins) for fact in call.inputs],
+            [_value(fact, context, stand_ins) if fact else None for fact in call.inputs],
             _attributes(call.attributes),
             num_outputs=len(call.proto.output),
         )
         rule(context, node)
-        meanings = {dim._expr: size for size, dim in stand_ins.items()}
+        meanings = {str(dim): size for size, dim in stand_ins.items()}
         return [_fact(value, meanings) for value in node.outputs]
     except _ERRORS as error:
         if is_exact:
@@ -98,18 +99,33 @@ def _value(
     return value
 
 
-def _fact(value: ir.Value, meanings: dict[Any, Size]) -> Fact:
-    def size(dim: int | ir.SymbolicDim) -> Size:
-        if not isinstance(dim, ir.SymbolicDim):
-            return int(dim)
-        # onnx-ir has no public way from a dimension to its expression.
-        expression: Any = dim._expr
-        if expression is None:
-            return sizes.unknown()
-        for symbol in expression.free_symbols - meanings.keys():
-            meanings[symbol] = sizes.unknown()
-        return expression.xreplace(meanings)
-
-    shape = None if value.shape is None else tuple(map(size, value.shape))
+def _fact(value: ir.Value, meanings: dict[str, Size]) -> Fact:
+    # onnx-ir has no public way from a dimension to its SymPy expression.
+    dims = (dim._expr if isinstance(dim, ir.SymbolicDim) else dim for dim in value.shape or ())
+    shape = None if value.shape is None else tuple(_size(dim, meanings) for dim in dims)
     is_tensor = isinstance(value.type, ir.TensorType)
     return Fact(shape, types.tensor_type(value.dtype or 0) if is_tensor else "")
+
+
+def _size(dim: Any, meanings: dict[str, Size]) -> Size:
+    if isinstance(dim, int | np.integer):
+        return int(dim)
+    if dim is not None and dim.is_Rational:
+        return sizes.fraction(dim.p, dim.q)
+    if dim is not None and dim.is_Symbol:
+        return meanings.setdefault(dim.name, sizes.unknown())
+    args = [_size(arg, meanings) for arg in getattr(dim, "args", ())]
+    match type(dim).__name__, args:
+        case "Add", _:
+            return sizes.total(args)
+        case "Mul", _:
+            return sizes.product(args)
+        case "Pow", [base, int(power)] if 0 < power <= 8:
+            return sizes.product([base] * power)
+        case "floor", [size]:
+            return sizes.floor(size)
+        case "ceiling", [size]:
+            return sizes.ceiling(size)
+        case "Max" | "Min" as kind, _:
+            return reduce(sizes.greatest if kind == "Max" else sizes.least, args)
+    return expressions.lost()

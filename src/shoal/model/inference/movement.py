@@ -1,14 +1,25 @@
 """Shapes of the operators that make tensors or move their elements about."""
 
 import math
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto
 
 from shoal.model.faults import counted
-from shoal.model.inference import library, sizes
+from shoal.model.inference import expressions, sizes
 from shoal.model.inference.arithmetic import broadcast
-from shoal.model.inference.facts import FIX_SHAPES, Call, Fact, Rules, Undecided, is_small, stored
+from shoal.model.inference.facts import (
+    FIX_SHAPES,
+    Call,
+    Fact,
+    Rules,
+    Undecided,
+    by_library,
+    is_small,
+    stored,
+)
 from shoal.model.inference.sizes import Shape, Size
 
 RULES = Rules()
@@ -28,14 +39,16 @@ def _as_shape(elements: list[Size | None] | None) -> Shape:
 
 @RULES.of("Constant")
 def _constant(call: Call) -> Fact:
-    if len(call.proto.attribute) != 1 and len(call.attributes) != 1:
+    if 1 not in (len(call.proto.attribute), len(call.attributes)):
         raise call.invalid(f"the node has {counted(len(call.attributes), 'value')}, but needs one")
-    attribute = next(iter(call.attributes.values()), AttributeProto())
+    if not call.attributes:
+        raise Undecided
+    [attribute] = call.attributes.values()
     if attribute.HasField("t"):
         return stored(attribute.t)
     if attribute.HasField("sparse_tensor"):
         return stored(attribute.sparse_tensor.values, attribute.sparse_tensor.dims)
-    kinds = {
+    kinds: dict[int, tuple[str, Any]] = {
         AttributeProto.INT: ("int64", attribute.i),
         AttributeProto.INTS: ("int64", attribute.ints),
         AttributeProto.FLOAT: ("float", attribute.f),
@@ -79,25 +92,29 @@ def _size(call: Call) -> Fact:
 
 
 @RULES.of("Range")
-def _range(call: Call) -> list[Fact]:
+def _range(call: Call) -> Fact:
     bounds = [call.input(i).contents for i in range(3)]
     start, limit, step = (None if x is None or x.size != 1 else x.item() for x in bounds)
     if step == 0:
         raise call.invalid("the step is 0")
     if start is None or limit is None or not isinstance(step, int | float):
-        return [Fact(_unknowns(1))]
+        return Fact(_unknowns(1))
     if all(isinstance(x, int | float) for x in (start, limit)) and isinstance(step, float):
         count = (limit - start) / step
-        return [Fact((max(0, math.ceil(count)),) if math.isfinite(count) else _unknowns(1))]
+        return Fact((max(0, math.ceil(count)),) if math.isfinite(count) else _unknowns(1))
     if any(isinstance(x, float) and not x.is_integer() for x in (start, limit, step)):
-        return [Fact(_unknowns(1))]
+        return Fact(_unknowns(1))
     start, limit, step = (int(x) if isinstance(x, float) else x for x in (start, limit, step))
-    return [Fact((_steps(call, limit - start, step),))]
+    return Fact((_steps(call, limit - start, step),))
 
 
 def _steps(call: Call, distance: Size, step: int) -> Size:
-    count = sizes.ceiling(sizes.quotient(distance, step))
-    return count if is_nonnegative(call, distance * step // abs(step)) else sizes.greatest(0, count)
+    count = sizes.ceiling(sizes.fraction(distance, step))
+    return (
+        count
+        if is_nonnegative(call, distance if step > 0 else -distance)
+        else sizes.greatest(0, count)
+    )
 
 
 def is_nonnegative(call: Call, size: Size) -> bool:
@@ -129,14 +146,13 @@ def _reshape(call: Call) -> Fact:
 
 def _remainder(call: Call, count: Size, given: Size, target: Shape) -> Size | None:
     """The size that a -1 in the target stands for, once the two counts have been compared."""
-    ratio = None if given == 0 else sizes.quotient(count, given)
-    if ratio is None:
-        misfits = isinstance(count, int) and count != 0
+    ratio = expressions.divide(count, given)
+    if count == 0 or given == 0:
+        misfits = -1 not in target and sizes.differ(count, given)
     elif -1 in target:
-        # A symbolic count may be 0, and in any case this ratio is what the runtime finds.
-        misfits = ratio.is_number and not ratio.is_Integer
+        misfits = isinstance(ratio, Fraction)
     else:
-        misfits = ratio.is_number and ratio != 1
+        misfits = isinstance(ratio, int | Fraction) and ratio != 1
     if misfits:
         verb = "is no multiple of" if -1 in target else "differs from"
         call.conflict(
@@ -146,15 +162,15 @@ def _remainder(call: Call, count: Size, given: Size, target: Shape) -> Size | No
             f"as its number of elements {verb} the shape's",
         )
     elif ratio is not None and -1 not in target:
-        factor, symbol = ratio.as_coeff_Mul()
-        if sizes.is_symbol(symbol) and factor.p == 1:
+        needed = Fraction(1, expressions.terms_of(ratio)[0][1] or 1)
+        if needed.denominator == 1 and (name := sizes.name_of(ratio * needed)):
             call.fault(
                 f"{call.named(0)} is reshaped to {sizes.shape_text(target)}, which works only "
-                f"where {symbol.name!r} is {factor.q}",
-                "export the model with that axis dynamic, or fix its size with `shoal edit`",
+                f"where {name!r} is {needed}",
+                "export the model with that axis dynamic, or fix its size with `shoal edit --dim`",
                 is_warning=True,
             )
-    return None if misfits or ratio is None else sizes.floor(ratio)
+    return None if misfits or given == 0 or -1 not in target else sizes.floor_divide(count, given)
 
 
 @RULES.of("Concat")
@@ -163,21 +179,23 @@ def _concat(call: Call) -> Fact:
     if not known:
         raise Undecided
     # ONNX Runtime skips an empty tensor, whatever its other sizes, and exporters rely on that.
-    (first, shape), *others = [(i, s) for i, s in known if 0 not in s] or known
-    result, axis = list(shape), call.axis(len(shape), 1)
+    rank = max(len(s) for _, s in known)
+    axis = call.axis(rank, 1)
+    counted_in = [(i, s) for i, s in known if 0 not in s or (len(s) == rank and s[axis] != 0)]
+    (first, shape), *others = counted_in or [(i, s) for i, s in known if len(s) == rank]
+    result = list(shape)
     for i, other in others:
         if len(other) != len(shape):
-            raise call.invalid(
-                f"{call.named(first)} and {call.named(i)} differ in rank", FIX_SHAPES
-            )
-
-        def explanation(i: int = i) -> str:
-            return f"{call.named(first)} and {call.named(i)} may differ only on axis {axis}"
-
+            both = f"{call.named(first)} and {call.named(i)}"
+            raise call.invalid(f"{both} differ in rank", FIX_SHAPES)
+        explanation = f"{{}} and {{}} may differ only on axis {axis}"
         for j, size in enumerate(other):
-            result[j] = result[j] + size if j == axis else call.same(result[j], size, explanation)
-    if len(known) < len(call.inputs):
-        result[axis] = sizes.unknown()
+            if j != axis:
+                result[j] = call.same(result[j], size, explanation, first, i)
+    if len(result) != rank:
+        raise Undecided
+    lengths = (shape[axis], *(other[axis] for _, other in others))
+    result[axis] = sizes.total(lengths) if len(known) == len(call.inputs) else sizes.unknown()
     return Fact(tuple(result))
 
 
@@ -192,14 +210,14 @@ def _split(call: Call) -> list[Fact]:
         if call.version < 18 and isinstance(whole, int) and whole % count:
             call.conflict(whole, count, f"{call.named(0)} does not split evenly on axis {axis}")
             raise Undecided
-        part = sizes.ceiling(sizes.quotient(whole, count))
+        part = sizes.ceiling(sizes.fraction(whole, count))
         parts = [part] * (count - 1) + [whole - part * (count - 1) if call.version >= 18 else part]
     elif len(parts) != count:
         call.conflict(len(parts), count, "there must be as many parts as outputs")
         raise Undecided
     else:
-        explanation = f"the parts must add up to axis {axis} of {call.named(0)}"
-        call.same(sizes.plain(sum(_as_shape(parts))), whole, explanation.__str__)
+        explanation = f"the parts must add up to axis {axis} of {{}}"
+        call.same(sizes.total(_as_shape(parts)), whole, explanation, 0)
     return [Fact((*shape[:axis], part, *shape[axis + 1 :])) for part in _as_shape(parts)]
 
 
@@ -237,14 +255,14 @@ def _cut(call: Call, size: Size, start: Size | None, end: Size | None, step: Siz
     if step < 0:
         is_reversal = isinstance(end, int) and end <= -_TO_THE_END and isinstance(start, int)
         is_whole = is_reversal and (start == -1 or start >= _TO_THE_END)
-        return sizes.ceiling(sizes.quotient(size, -step)) if is_whole else None
+        return sizes.ceiling(sizes.fraction(size, -step)) if is_whole else None
     call.knowledge.measured.add(size)
     first, last = _position(call, start, size), _position(call, end, size)
     if first is None or last is None:
         return None
     if first == 0 and is_nonnegative(call, end):
         call.knowledge.measured.add(last)
-    return _steps(call, sizes.plain(last - first), step)
+    return _steps(call, last - first, step)
 
 
 def _position(call: Call, index: Size, size: Size) -> Size | None:
@@ -252,7 +270,7 @@ def _position(call: Call, index: Size, size: Size) -> Size | None:
         return size if index > 0 else 0
     if is_nonnegative(call, index):
         return sizes.least(index, size)
-    return sizes.greatest(0, sizes.plain(size + index)) if sizes.at_most(index, -1) else None
+    return sizes.greatest(0, size + index) if sizes.at_most(index, -1) else None
 
 
 def squeezed_axes(call: Call) -> list[int]:
@@ -348,7 +366,7 @@ def _resize(call: Call) -> list[Fact]:
     if call.has(3) and call.input(3).shape != (0,):
         if call.word("keep_aspect_ratio_policy", "stretch") != "stretch":
             return [Fact(_as_shape([None if i in axes else x for i, x in enumerate(shape)]))]
-        return library.infer(call)
+        return by_library(call)
     given = call.input(1 if call.version < 11 else 2).contents
     scales = [None] * len(axes) if given is None else list(given.flat)
     if "scales" in call.attributes:
@@ -369,4 +387,4 @@ def _scaled(size: Size, scale: object) -> Size | None:
         return int(np.float32(size) * np.float32(scale))
     # Any other scale rounds, so that no formula is exact.
     numerator, denominator = scale.as_integer_ratio()
-    return sizes.floor(sizes.quotient(size * numerator, denominator)) if denominator <= 64 else None
+    return sizes.floor(sizes.fraction(size * numerator, denominator)) if denominator <= 64 else None

@@ -1,149 +1,148 @@
-"""Sizes: numbers, or SymPy expressions over the inputs' dimensions and over unknowns.
+"""Sizes: numbers, or expressions over the inputs' dimensions and over unknowns.
 
 A name from a model only ever labels a symbol. It is never parsed.
 """
 
+import math
 from collections.abc import Iterable
+from fractions import Fraction
 from functools import lru_cache
-from itertools import islice
-from typing import Any, TypeAlias
+from typing import Literal, TypeAlias
 
-import sympy
+from shoal.model.inference import expressions
+from shoal.model.inference.expressions import Atom, Expression, atom_of, bounds, of_atom, terms_of
+from shoal.model.inference.expressions import Size as Size
+from shoal.model.inference.expressions import floor as floor
 
-# An int or a `sympy.Expr`, which has no type annotations.
-Size: TypeAlias = Any
 Shape: TypeAlias = tuple[Size, ...]
-
-# Repeated arithmetic can double an expression at each node.
-_MOST_TERMS = 120
-_remembered = lru_cache(maxsize=4096)
 
 
 def named(name: str) -> Size:
-    return sympy.Symbol(name, integer=True, positive=True)
+    return of_atom(Atom("named", name, low=1))
 
 
 def anonymous() -> Size:
     """An input's dimension that has no name."""
-    return sympy.Dummy(integer=True, positive=True)
+    return of_atom(Atom("anonymous", low=1))
 
 
 def unknown() -> Size:
     """A size that depends on data, and so may be 0."""
-    return sympy.Dummy(integer=True, nonnegative=True)
+    return of_atom(Atom("unknown"))
 
 
-def is_symbol(size: Size) -> bool:
-    return type(size) is sympy.Symbol
+def name_of(size: Size) -> str | None:
+    atom = atom_of(size)
+    return atom.args[0] if atom and atom.kind == "named" else None
 
 
-@_remembered
+def is_dimension(size: Size) -> bool:
+    """Whether it is an input's dimension as it stands."""
+    atom = atom_of(size)
+    return atom is not None and atom.kind in ("named", "anonymous")
+
+
+def is_whole(size: Size) -> bool:
+    return all(isinstance(factor, int) for _, factor in terms_of(size))
+
+
+def may_be_empty(size: Size) -> bool:
+    return isinstance(size, Expression) and "unknown" in size.kinds
+
+
 def settled(size: Size) -> Size | None:
-    """An int where it can be one. None if it is too large to be kept."""
-    if isinstance(size, int) or size.is_Integer:
-        return int(size) if -(2**63) <= size < 2**63 else None
-    parts = list(islice(sympy.preorder_traversal(size), _MOST_TERMS))
-    numbers = (part for part in parts if part.is_Number or part.is_infinite)
-    is_tame = all(n.is_Rational and max(abs(n.p), n.q) < 2**63 for n in numbers)
-    is_tame &= all(abs(part.exp) <= 64 for part in parts if part.is_Pow)
-    return size if is_tame and len(parts) < _MOST_TERMS and not size.is_number else None
+    """None if it is too large to be kept."""
+    if isinstance(size, Expression):
+        return size if size.weight <= expressions.HEAVIEST else None
+    return size if -(2**63) <= size < 2**63 else None
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return expressions.collect(term for size in sizes for term in terms_of(size))
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return plain(sympy.Mul(*sizes))
+    result: Size = math.prod(sizes)
+    return result if settled(result) is not None else expressions.lost()
 
 
-def plain(size: Size) -> Size:
-    return int(size) if isinstance(size, int) or size.is_Integer else size
-
-
-@_remembered
-def quotient(dividend: Size, divisor: Size) -> Size:
-    """With common factors cancelled. It is a SymPy number or expression, and may be a fraction."""
-    ratio = sympy.sympify(dividend, strict=True) / divisor
-    if ratio.is_number or ratio.is_integer or not ratio.has(sympy.Add):
-        return ratio
-    # Only a sum's numeric factor hides, as in (2n + 2) / (n + 1). Expanding could take for ever.
-    content, rest = ratio.as_content_primitive()
-    return content * rest
-
-
-def floor(size: Size) -> Size:
-    return plain(sympy.floor(size))
+def fraction(size: Size, divisor: int) -> Size:
+    return expressions.divide(size, divisor)
 
 
 def ceiling(size: Size) -> Size:
-    return plain(sympy.ceiling(size))
+    steps = math.lcm(*(factor.denominator for _, factor in terms_of(size)))
+    return floor(size + Fraction(steps - 1, steps))
 
 
-@_remembered
+def floor_divide(dividend: Size, divisor: Size) -> Size:
+    """Of sizes that are not negative."""
+    ratio = expressions.divide(dividend, divisor)
+    return expressions.floor_atom(dividend, divisor, low=0) if ratio is None else floor(ratio)
+
+
+@lru_cache(maxsize=4096)
 def at_most(a: Size, b: Size) -> bool:
     """Whether a <= b for certain."""
-    if isinstance(a, int) and isinstance(b, int):
-        return a <= b
-    return bool(
-        a == b
-        or (isinstance(a, sympy.Min) and any(at_most(x, b) for x in a.args))
-        or (isinstance(b, sympy.Max) and any(at_most(a, x) for x in b.args))
-        or (isinstance(a, sympy.Max) and all(at_most(x, b) for x in a.args))
-        or (isinstance(b, sympy.Min) and all(at_most(a, x) for x in b.args))
-        or (b - a).is_nonnegative
+    if not isinstance(a, Expression) and not isinstance(b, Expression):
+        return bool(a <= b)
+    return (
+        bounds(b - a)[0] >= 0
+        or any(at_most(x, b) for x in _parts(a, "Min") if x != a)
+        or any(at_most(a, x) for x in _parts(b, "Max") if x != b)
     )
 
 
 def least(a: Size, b: Size) -> Size:
-    return a if at_most(a, b) else b if at_most(b, a) else _extreme(sympy.Min, a, b)
+    return a if at_most(a, b) else b if at_most(b, a) else _extreme("Min", a, b)
 
 
 def greatest(a: Size, b: Size) -> Size:
-    return b if at_most(a, b) else a if at_most(b, a) else _extreme(sympy.Max, a, b)
+    return b if at_most(a, b) else a if at_most(b, a) else _extreme("Max", a, b)
 
 
-def _extreme(kind: Any, *sizes: Size) -> Size:
-    # SymPy's own simplification takes milliseconds.
-    parts = {part for size in sizes for part in (size.args if isinstance(size, kind) else [size])}
-    return kind(*parts, evaluate=False)
+def _parts(size: Size, kind: str) -> Shape:
+    atom = atom_of(size)
+    return atom.args if atom and atom.kind == kind else (size,)
+
+
+def _extreme(kind: Literal["Min", "Max"], a: Size, b: Size) -> Size:
+    if not is_whole(a) or not is_whole(b):
+        return expressions.lost()
+    choose = min if kind == "Min" else max
+    parts = {*_parts(a, kind), *_parts(b, kind)}
+    numbers = [part for part in parts if isinstance(part, int)]
+    args = [choose(numbers)] if numbers else []
+    args += sorted(parts.difference(numbers), key=expressions.key_of)
+    low, high = map(choose, zip(*map(bounds, args), strict=True))
+    return of_atom(Atom(kind, *args, low=low, high=high))
 
 
 def differ(a: Size, b: Size) -> bool:
     """Whether the two are unequal whatever the inputs' sizes are."""
-    gap = 0 if a == b else plain(a - b)
-    return isinstance(gap, int) and gap != 0
+    return a != b and isinstance(a - b, int)
 
 
-def may_be_empty(size: Size) -> bool:
-    return not isinstance(size, int) and not all(s.is_positive for s in size.free_symbols)
-
-
-@_remembered
 def sign(size: Size) -> int | None:
-    """1 or -1 if that is the sign even where an input is empty, as a cache is at first."""
-    if not isinstance(size, int | float):
-        size = size.xreplace({symbol: unknown() for symbol in size.free_symbols})
-        return 1 if size.is_positive else -1 if size.is_negative else None
-    return (size > 0) - (size < 0)
+    """1, 0 or -1, if that is the sign even where an input is empty, as a cache is at first."""
+    terms = terms_of(size)
+    constant = 0 if terms[-1][0] else terms[-1][1]
+    if all(factor * constant > 0 and all(x.low >= 0 for x in m) for m, factor in terms):
+        return 1 if constant > 0 else -1
+    return 0 if size == 0 else None
 
 
-@_remembered
-def published(size: Size) -> int | str | None:
+def published(size: Size | None) -> int | str | None:
     """The size in terms of the inputs' names, or None if it cannot be put so."""
-    if size is None or isinstance(size, int):
+    if not isinstance(size, Expression):
         return size
-    return text(size) if all(map(is_symbol, size.free_symbols)) else None
+    return None if size.kinds & {"anonymous", "unknown", "lost"} else text(size)
 
 
+@lru_cache(maxsize=4096)
 def text(size: Size) -> str:
-    if isinstance(size, int | float) or is_symbol(size):
-        return str(getattr(size, "name", size))
-    labels = {symbol: sympy.Symbol(_label(symbol)) for symbol in size.free_symbols}
-    with sympy.evaluate(False):
-        return str(size.xreplace(labels))
+    return name_of(size) or str(size)
 
 
 def shape_text(shape: Iterable[Size]) -> str:
     return f"[{', '.join(map(text, shape))}]"
-
-
-def _label(symbol: Size) -> str:
-    name: str = symbol.name
-    return "?" if not is_symbol(symbol) else name if name.isidentifier() else f"({name})"

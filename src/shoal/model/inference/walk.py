@@ -16,17 +16,26 @@ from shoal.model.inference import (
     control,
     declarations,
     denotations,
-    library,
+    gaps,
     movement,
     sizes,
 )
-from shoal.model.inference.facts import FIX_SHAPES, Axis, Call, Fact, Knowledge, Undecided, stored
+from shoal.model.inference.facts import (
+    FIX_SHAPES,
+    Call,
+    Fact,
+    Knowledge,
+    Undecided,
+    blank_axes,
+    by_library,
+    stored,
+)
 from shoal.model.inference.sizes import Size
 from shoal.model.nesting import FunctionKey, domain_of
 from shoal.model.schemas import Schema
 from shoal.model.structure import Graph, Node, Structure
 
-_RULES = arithmetic.RULES | movement.RULES | classical.RULES | containers.RULES
+_RULES = arithmetic.RULES | movement.RULES | classical.RULES | containers.RULES | gaps.RULES
 
 
 @dataclass(frozen=True)
@@ -49,9 +58,8 @@ def infer(structure: Structure) -> tuple[dict[str, Fact], list[Fault]]:
     frame, graph = _Frame(ChainMap(), {}), structure.graph
     weights = {tensor.name for tensor in graph.proto.initializer}
     inputs = {v.name: declarations.fed(v) for v in graph.proto.input if v.name not in weights}
-    symbols = {
-        x.name: x for fact in inputs.values() for x in fact.shape or () if sizes.is_symbol(x)
-    }
+    found = (size for fact in inputs.values() for size in fact.shape or ())
+    symbols = {name: size for size in found if (name := sizes.name_of(size))}
     for value in (*graph.proto.input, *graph.proto.output):
         frame.report(declarations.odd_denotations(value, Place()))
     _Walk(structure, symbols).graph(graph, inputs, frame)
@@ -92,9 +100,10 @@ class _Walk:
             )
             outputs = self._outputs(node, call, frame)
             frame.report(call.faults)
+            is_opaque = not node.callee and domain_of(node.proto.domain) not in ("", "ai.onnx.ml")
             for name, fact in zip(node.proto.output, outputs, strict=True):
                 for value in declared.get(name, ()):
-                    if fact.shape is None and not call.faults and not frame.depth:
+                    if fact.shape is None and is_opaque:
                         _believe(fact, value, self.symbols)
                     frame.report(declarations.reconcile(fact, value, node.place))
                 if name:
@@ -110,14 +119,7 @@ class _Walk:
         is_mistyped = bool(call.faults)
         if is_mistyped:
             call.inputs = [x and Fact(x.shape, "", None, x.axes) for x in call.inputs]
-        try:
-            if operator in control.RULES:
-                found = control.RULES[operator](call, _Subgraphs(self, node, frame))
-            else:
-                found = _RULES.get(operator, library.infer)(call)
-        except Undecided:
-            found = []
-        outputs = _exactly(count, found if isinstance(found, list) else [found])
+        outputs = _exactly(count, self._apply(operator, node, call, frame))
         for position, fact in enumerate(outputs):
             parameter = node.schema.outputs[position]
             only = next(iter(parameter.types)) if len(parameter.types) == 1 else ""
@@ -126,6 +128,19 @@ class _Walk:
         contents.follow(call, operator, outputs)
         denotations.carry(call, operator, outputs)
         return outputs
+
+    def _apply(self, operator: str, node: Node, call: Call, frame: _Frame) -> list[Fact]:
+        graphs = _Subgraphs(self, node, frame)
+        try:
+            if operator in control.RULES:
+                found = control.RULES[operator](call, graphs)
+            else:
+                found = _RULES.get(operator, by_library)(call)
+        except Undecided:
+            found = []
+        for faults in graphs.faults.values():
+            frame.report(faults)
+        return found if isinstance(found, list) else [found]
 
     def _function(self, key: FunctionKey, call: Call, frame: _Frame) -> list[Fact]:
         if key in frame.callers:
@@ -149,29 +164,33 @@ class _Subgraphs:
     walk: _Walk
     node: Node
     frame: _Frame
+    faults: dict[str, dict[Fault, None]] = field(default_factory=dict)
 
     @property
     def depth(self) -> int:
         return self.frame.depth
 
-    def arity(self, name: str) -> tuple[int, int]:
+    def proto(self, name: str) -> onnx.GraphProto:
         # A graph that a function is given as an attribute belongs to another scope.
         if name not in self.node.graphs:
             raise Undecided
-        proto = self.node.graphs[name].proto
-        return len(proto.input), len(proto.output)
+        return self.node.graphs[name].proto
 
     def run(self, name: str, inputs: Sequence[Fact], is_live: bool = True) -> list[Fact]:
         frame, graph = self.frame, self.node.graphs[name]
         inner = replace(
             frame,
             values=frame.values.new_child(),
-            faults=frame.faults if is_live else {},
+            faults={},
             # What a subgraph requires of a size need not hold where it does not run.
             knowledge=Knowledge(frame.knowledge.measured),
             depth=frame.depth + 1,
         )
-        given = {v.name: replace(fact) for v, fact in zip(graph.proto.input, inputs, strict=False)}
+        self.faults[name] = inner.faults if is_live else {}
+        given = {
+            value.name: replace(fact, axes=fact.axes or blank_axes(fact.shape))
+            for value, fact in zip(graph.proto.input, inputs, strict=False)
+        }
         return self.walk.graph(graph, given, inner)
 
 
@@ -191,7 +210,7 @@ def _exactly(count: int, facts: list[Fact]) -> list[Fact]:
 
 def _believe(fact: Fact, value: onnx.ValueInfoProto, symbols: dict[str, Size]) -> None:
     fact.shape = declarations.believed(value, symbols)
-    fact.axes = tuple(Axis() for _ in fact.shape or ())
+    fact.axes = blank_axes(fact.shape)
 
 
 def _bind_types(call: Call, schema: Schema) -> dict[str, str]:
