@@ -10,7 +10,21 @@ from numpy.typing import NDArray
 
 from shoal.model.signature import NodeArg
 
-Tensors = dict[str, NDArray[Any]]
+# Arrays by input, and `MapColumns` for an input that is a map.
+Tensors = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reject:
+    """A row that cannot be scored. `row` counts from 1, and `reason` reads as "not a number".
+
+    `value` is the cell as text, or None for a null. `column` is empty if no one cell is at fault.
+    """
+
+    row: int
+    column: str
+    value: str | None
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -19,12 +33,13 @@ class Prepared:
 
     Rows of one `kind` have inputs of the same shapes, and so can share a feed. For text the kind
     is the number of real tokens, and a feed of several kinds is padded to the longest. Kind 0 has
-    nothing to feed. `work` is a row's cost in tokens.
+    nothing to feed, as is so for the `rejects`. `work` is a row's cost in tokens.
     """
 
     kind: NDArray[np.int64]
     work: NDArray[np.int64]
     feed: Callable[[NDArray[np.intp]], Tensors]
+    rejects: Sequence[Reject] = ()
 
 
 class Feeder(Protocol):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shoal.data.feeder import Feeder
 from shoal.data.source import Source
@@ -16,6 +17,9 @@ from shoal.job.options import TextOptions
 from shoal.model.hub import find_beside
 from shoal.model.signature import NodeArg
 
+if TYPE_CHECKING:
+    from shoal.engine import Engine
+
 Model = str | os.PathLike[str]
 
 
@@ -23,18 +27,26 @@ class Binder:
     """Starts to load the tokenizer at once, which leaves the caller free to load the model."""
 
     def __init__(
-        self, model: Model, source: Source, text: TextOptions | None, threads: int
+        self,
+        model: Model,
+        source: Source,
+        text: TextOptions | None,
+        threads: int,
+        bind: Sequence[str] = (),
     ) -> None:
         self._model = model
         self._source = source
         self._text = text
+        self._bind = bind
         self._tokenizer = None
         if text and (path := text.tokenizer or find_beside(model, "tokenizer.json")):
             loader = ThreadPoolExecutor(1)
             self._tokenizer = loader.submit(Tokenizer, path, threads)
             loader.shutdown(wait=False)
 
-    def bind(self, inputs: Sequence[NodeArg], note: Callable[[str], None]) -> Feeder:
+    def bind(self, engine: Engine, note: Callable[[str], None], keep: Sequence[str] = ()) -> Feeder:
+        """`keep` names the kept columns, which an unnamed matrix leaves out."""
+        inputs = getattr(engine, "inputs", engine)
         if not inputs:
             raise UnsupportedError(
                 "the model has no inputs, so it cannot be run over a table",

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.data.arrays import Piece
-from shoal.data.feeder import Feeder, Prepared, Tensors
+from shoal.data.feeder import Feeder, Prepared, Reject, Tensors
 from shoal.data.source import Source
 from shoal.job.batching import Batching
 from shoal.job.results import Result
@@ -33,11 +33,14 @@ class Part:
 
 @dataclass(frozen=True)
 class Window:
+    """`rejects` are in row order, one for each row at most. Those rows are in no part."""
+
     prepared: Prepared
     start: int
     size: int
     kept: list[pa.Array]
     parts: list[Part]
+    rejects: list[Reject]
 
     def feed(self, part: Part) -> Tensors:
         # Copies of real rows make a filler that the model is sure to take.
@@ -70,11 +73,18 @@ def read_windows(
     feeder: Feeder,
     results: Sequence[Result],
     batching: Batching,
+    skip: int = 0,
 ) -> Iterator[Window]:
-    first_row = 1
-    for columns in source.batches([*kept, *feeder.reads]):
+    """The windows of all rows but the first `skip`."""
+    first_row = skip + 1
+    for columns in source.batches([*kept, *feeder.reads], *[skip][:skip]):
         prepared = feeder.prepare(columns[len(kept) :], first_row, trim=batching.trims)
-        first_row += len(prepared.kind)
+        rejects = {reject.row: reject for reject in prepared.rejects}
+        if getattr(source, "bad_rows", None):  # Their nulls must not pass for missing values.
+            for row in source.bad_rows.keys() & range(first_row, first_row + len(prepared.kind)):
+                rejects[row] = Reject(row, "", None, source.bad_rows[row])
+                prepared.kind[row - first_row] = 0
+        rejected = np.array(sorted(rejects), np.int64)
         # Wide outputs, such as a vector for each token, make for shorter windows.
         sizes = sum((r.row_bytes(prepared.work) for r in results), np.zeros_like(prepared.work))
         numbers = (sizes.cumsum() - sizes) // WINDOW_BYTES
@@ -83,7 +93,10 @@ def read_windows(
         for start, stop in _runs(numbers):
             parts = group(prepared.kind[start:stop], prepared.work[start:stop], batching)
             kept_columns = [column[start:stop] for column in columns[: len(kept)]]
-            yield Window(prepared, start, stop - start, kept_columns, parts)
+            a, b = rejected.searchsorted([first_row + start, first_row + stop])
+            own = [rejects[row] for row in rejected[a:b].tolist()]
+            yield Window(prepared, start, stop - start, kept_columns, parts, own)
+        first_row += len(prepared.kind)
 
 
 def group(kinds: NDArray[np.int64], work: NDArray[np.int64], batching: Batching) -> list[Part]:
