@@ -10,7 +10,7 @@ from shoal.model.hub import locate
 
 ROUNDS = 5
 NODES = 10_000
-# Run apart, so that the imports can be left out of the time and the memory.
+# A tiny model goes first, so that fixed costs do not flatter the ratio.
 SCALING = """
 import resource, sys, time
 from shoal.model.check import faults
@@ -20,8 +20,9 @@ def usage():
     unit = 1 if sys.platform == "darwin" else 1024
     return time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
+faults(ModelSource(sys.argv[1]))
 before = usage()
-assert not faults(ModelSource(sys.argv[1]))
+assert not faults(ModelSource(sys.argv[2]))
 print(*(after - start for start, after in zip(before, usage())))
 """
 
@@ -75,13 +76,14 @@ def resolved(path: object) -> tuple[int, int]:
 
 
 def scaling(folder: Path) -> None:
-    heading("Checking a graph with ten times the nodes, without the imports")
-    costs = []
-    for nodes in (NODES, 10 * NODES):
-        path = folder / "chain.onnx"
+    heading("Checking a graph with ten times the nodes, in CPU time, without the fixed costs")
+    paths = {nodes: folder / f"{nodes}.onnx" for nodes in (10, NODES, 10 * NODES)}
+    for nodes, path in paths.items():
         writer = f"from benchmarks.check import *; write_chain(Path({str(path)!r}), {nodes})"
         measure(sys.executable, "-c", writer)
-        runs = [measure(sys.executable, "-c", SCALING, path).stdout.split() for _ in range(3)]
+    tiny, costs = paths.pop(10), []
+    for nodes, path in paths.items():
+        runs = [measure(sys.executable, "-c", SCALING, tiny, path).stdout.split() for _ in range(3)]
         costs.append([statistics.median(map(float, column)) for column in zip(*runs, strict=True)])
         print(f"  {f'{nodes:,} nodes':32}{costs[-1][0]:6.2f} s{costs[-1][1]:8.0f} MB")
     time, memory = (large / small for small, large in zip(*costs, strict=True))

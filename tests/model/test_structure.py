@@ -44,6 +44,7 @@ def body(nodes, **more):
         ("i = Size(x) z = Add(x, i) y = Not(z)", "Add", "tensor(float) and tensor(int64)"),
         (branch("a = Shape(x)"), "If", "both branches"),
         (branch("a = Neg(z)"), "Neg", "(in the then_branch of node 'y')"),
+        (branch("").replace("(a)", "(x)"), "", "straight from outside"),
         (branch("a = Frob(x)"), "Frob", "unknown operator"),
         ("y = Upsample(x, x)", "Upsample", "deprecated in version 18"),
     ],

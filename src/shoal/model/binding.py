@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 from onnx import AttributeProto
 
-from shoal.model.faults import Fault, Place, counted, listed
+from shoal.model.faults import EXPORT_AGAIN, Fault, Place, counted, listed
 from shoal.model.opsets import domain_name, domain_of, newest
 from shoal.model.schemas import Parameters, Schema, schema_of, why_unbound
 
+_MESSAGES: dict[int, Any] = {AttributeProto.GRAPH: "g", AttributeProto.TENSOR: "t"}
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _BRANCHES = tuple(f"BRANCH_{test}" for test in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ"))
 # The words that string attributes may hold, by attribute or by operator and attribute.
@@ -108,6 +110,10 @@ def _attribute_faults(
         elif attribute.type != kind:
             has, needs = (AttributeProto.AttributeType.Name(k) for k in (attribute.type, kind))
             yield f"the attribute {name!r} is {has}, but must be {needs}", f"store it as {needs}"
+        elif kind in _MESSAGES and not (
+            attribute.HasField(_MESSAGES[kind]) or attribute.ref_attr_name
+        ):
+            yield f"the attribute {name!r} has no value", EXPORT_AGAIN
         elif kind in (AttributeProto.STRING, AttributeProto.STRINGS) and schema.is_standard:
             yield from _word_faults(node.op_type, attribute)
     for name in schema.required_attributes:

@@ -121,9 +121,11 @@ class Structure:
         nodes, names = [], set()
         for proto in order:
             at = Place.of(proto, place.within)
-            if proto.name and proto.name in names:
-                self.faults.append(at.fault(f"two nodes are named {proto.name!r}", _RENAME))
-            names.add(proto.name)
+            # Runtimes turn constants into initializers, and never see their names.
+            if proto.name and proto.op_type != "Constant":
+                if proto.name in names:
+                    self.faults.append(at.fault(f"two nodes are named {proto.name!r}", _RENAME))
+                names.add(proto.name)
             for name in proto.input:
                 if name and name not in visible and not any(name in made for made in self._made):
                     self._made[-1].add(name)
@@ -135,11 +137,12 @@ class Structure:
                     self.faults.append(at.fault(cause, _RENAME))
                 visible[name] = None
         self._made.pop()
-        self.faults += (
-            place.fault(*_undefined(f"the output {name!r}"))
-            for name in outputs
-            if name not in visible
-        )
+        for name in outputs:
+            if name not in visible:
+                self.faults.append(place.fault(*_undefined(f"the output {name!r}")))
+            elif name not in visible.maps[0]:
+                cause = f"the output {name!r} comes straight from outside the subgraph"
+                self.faults.append(place.fault(cause, "pass it through an Identity"))
         return nodes
 
     def _node(self, proto: onnx.NodeProto, place: Place, visible: _Visible) -> Node:

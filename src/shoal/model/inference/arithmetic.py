@@ -101,7 +101,7 @@ def _same_shape(call: Call) -> Fact:
 
 @RULES.of("Softmax", "LogSoftmax", "Hardmax")
 def _along_axis(call: Call) -> Fact:
-    if "axis" in call.attributes:
+    if "axis" in call.attributes and call.version >= 11:
         call.axis(len(call.shape(0)))
     return Fact(call.shape(0))
 

@@ -34,7 +34,9 @@ def _table(call: Call, position: int = 0) -> tuple[Size, Size]:
 def _rows(call: Call, attribute: str, sets: int) -> Size:
     """`attribute` holds a value for each feature, `sets` times over."""
     (rows, features), length = _table(call), call.length(attribute)
-    if sets > 0 and length % sets == 0:
+    if sets > 0 and length % sets:
+        call.conflict(length, sets, f"{attribute!r} must hold that many equal sets of values")
+    elif sets > 0:
         explanation = f"{{}} does not have the features that {attribute!r} is made for"
         call.same(features, length // sets, explanation, 0)
     return rows

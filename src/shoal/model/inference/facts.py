@@ -121,6 +121,12 @@ class Call:
                 raise self.invalid(f"the axis {axis} is out of range for a tensor of rank {rank}")
         return [axis % rank for axis in axes]
 
+    def distinct_axes(self, written: Sequence[int], rank: int) -> list[int]:
+        axes = self.axes(written, rank)
+        if len(set(axes)) < len(axes):
+            raise self.invalid(f"the axes {list(written)} name one axis twice")
+        return axes
+
     def axis(self, rank: int, default: int = 0) -> int:
         return self.axes([self.integer("axis", default)], rank)[0]
 

@@ -16,7 +16,7 @@ from shoal.model.inference.facts import (
     Fact,
     Rules,
     Undecided,
-    by_library,
+    contents_or_blanks,
     is_small,
     stored,
 )
@@ -231,7 +231,7 @@ def slices(call: Call) -> dict[int, tuple[Size | None, Size | None, Size | None]
     if 0 in steps:
         raise call.invalid("a step is 0")
     cuts = zip(starts, ends, steps, strict=True)
-    return dict(zip(call.axes(axes, len(call.shape(0))), cuts, strict=True))
+    return dict(zip(call.distinct_axes(axes, len(call.shape(0))), cuts, strict=True))
 
 
 @RULES.of("Slice")
@@ -293,10 +293,7 @@ def _squeeze(call: Call) -> Fact:
 
 def inserted_axes(call: Call) -> list[int]:
     written = call.integers("axes", 1) or []
-    axes = call.axes(written, len(call.shape(0)) + len(written))
-    if len(set(axes)) < len(axes):
-        raise call.invalid(f"the axes {written} name one axis twice")
-    return sorted(axes)
+    return sorted(call.distinct_axes(written, len(call.shape(0)) + len(written)))
 
 
 @RULES.of("Unsqueeze")
@@ -360,28 +357,27 @@ def _pad(call: Call) -> Fact:
 
 
 @RULES.of("Resize", "Upsample")
-def _resize(call: Call) -> list[Fact]:
+def _resize(call: Call) -> Fact:
     shape = list(call.shape(0))
     axes = call.axes(call.integers("axes") or range(len(shape)), len(shape))
-    if call.has(3) and call.input(3).shape != (0,):
-        if call.word("keep_aspect_ratio_policy", "stretch") != "stretch":
-            return [Fact(_as_shape([None if i in axes else x for i, x in enumerate(shape)]))]
-        return by_library(call)
-    given = call.input(1 if call.version < 11 else 2).contents
-    scales = [None] * len(axes) if given is None else list(given.flat)
+    by_size = call.has(3) and call.input(3).shape != (0,)
+    given = contents_or_blanks(call.input(3 if by_size else 1 if call.version < 11 else 2))
+    wanted = [None] * len(axes) if given is None else list(given.flat)
     if "scales" in call.attributes:
-        scales = list(call.attributes["scales"].floats)
-    if len(scales) != len(axes):
-        call.conflict(len(scales), len(axes), f"each axis of {call.named(0)} needs one scale")
+        wanted = list(call.attributes["scales"].floats)
+    if len(wanted) != len(axes):
+        call.conflict(len(wanted), len(axes), f"each axis of {call.named(0)} needs a size or scale")
         raise Undecided
+    if by_size and call.word("keep_aspect_ratio_policy", "stretch") != "stretch":
+        wanted = [None] * len(axes)
+    for axis, x in zip(axes, wanted, strict=True):
+        shape[axis] = x if by_size and not isinstance(x, float) else _scaled(call, shape[axis], x)
+    return Fact(_as_shape(shape))
+
+
+def _scaled(call: Call, size: Size, scale: object) -> Size | None:
     is_cropped = call.word("coordinate_transformation_mode") == "tf_crop_and_resize"
-    for axis, scale in zip(axes, scales, strict=True):
-        shape[axis] = None if is_cropped else _scaled(shape[axis], scale)
-    return [Fact(_as_shape(shape))]
-
-
-def _scaled(size: Size, scale: object) -> Size | None:
-    if not isinstance(scale, float) or not 0 < scale < _TO_THE_END:
+    if is_cropped or not isinstance(scale, float) or not 0 < scale < _TO_THE_END:
         return None
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
