@@ -1,86 +1,18 @@
-"""Reads and writes CSV.
-
-Every cell is read as text. The parser is the standard library's, in strict mode: Arrow's
-takes an unclosed quote as the rest of the file, and fails on cells longer than its blocks.
-"""
+"""Writes CSV."""
 
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import BinaryIO
 
 import pyarrow as pa
 
 from shoal.data import json_text
-from shoal.data.arrays import from_strings
 from shoal.data.sink import Sink, in_slices
-from shoal.data.source import MAX_CHARACTERS, Form, Source, in_batches, not_utf8, open_text
-from shoal.errors import DataError
 
-_QUOTING = 'put cells that hold commas, quotes or line breaks in quotes, and write " as ""'
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 _NUMBER = re.compile(r"\s*[+-](?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?\s*")
-
-
-class CsvSource(Source):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-        self.names = next(self._records(), [])
-        if not self.names:
-            raise DataError(f"{path} is empty", hint="a CSV file starts with its columns' names")
-        if "\0" in "".join(self.names):
-            raise not_utf8(path, self.names[0])
-
-    def count_rows(self) -> int:
-        return sum(1 for _ in self._records()) - 1
-
-    def field(self, name: str, form: Form) -> pa.Field:
-        self.require(name)
-        return pa.field(name, pa.string())
-
-    def batches(self, fields: Sequence[pa.Field]) -> Iterator[list[pa.Array]]:
-        places = [self.names.index(field.name) for field in fields]
-        records = self._records()
-        next(records, None)
-        rows = ([record[place] for place in places] for record in records)
-        for batch in in_batches((row, sum(map(len, row))) for row in rows):
-            yield [from_strings(column) for column in zip(*batch, strict=True)]
-
-    def describe_columns(self) -> str:
-        described = super().describe_columns()
-        if len(self.names) == 1 or not all(self.names):
-            return f"{described}; the first line must name the columns, with commas between them"
-        return described
-
-    def _records(self) -> Iterator[list[str]]:
-        """The header, then each row."""
-        self.blank_lines = 0
-        with open_text(self.path, newline="") as file:
-            reader = csv.reader(file, strict=True)
-            width, line = 0, 1
-            try:
-                for record in reader:
-                    width = width or len(record)
-                    if not record:
-                        self.blank_lines += 1
-                    elif len(record) == width:
-                        yield record
-                    else:
-                        raise DataError(
-                            f"{self.path}, line {line}: the header has {width} "
-                            f"column{'s' * (width > 1)}, but this row has {len(record)}",
-                            hint=f"give every row a cell for each column; {_QUOTING}",
-                        )
-                    line = reader.line_num + 1
-            except csv.Error as error:
-                problem = str(error).replace("unexpected end of data", "a quote is never closed")
-                raise DataError(
-                    f"{self.path}, line {line}: {problem}",
-                    hint=f"separate cells with commas; {_QUOTING}",
-                ) from error
 
 
 class CsvSink(Sink):

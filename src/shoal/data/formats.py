@@ -1,50 +1,91 @@
-"""Chooses a reader or a writer by a file's extension, and imports only that one."""
+"""Chooses a reader or a writer, and imports only that one."""
 
 import os
-import stat
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from shoal.data.json_types import JsonType
+from shoal.data.readers.files import File
+from shoal.data.readers.finding import detect_format, find_files, root_of
 from shoal.data.sink import Sink
-from shoal.data.source import Form, Source, unreadable
+from shoal.data.source import Form, Source
 from shoal.errors import DataError
+from shoal.threads import available_threads
 
 
 @dataclass(frozen=True)
 class Format:
-    source: type[Source]
     sink: type[Sink]
     # The form in which a kept column reaches this format unchanged.
     keeps: Form
 
 
 def format_of(path: Path) -> Format:
+    """The format in which to write an output."""
     match path.suffix.lower():
         case ".csv":
-            from shoal.data.csv_file import CsvSink, CsvSource
+            from shoal.data.csv_file import CsvSink
 
-            return Format(CsvSource, CsvSink, "verbatim")
+            return Format(CsvSink, "verbatim")
         case ".jsonl" | ".ndjson":
-            from shoal.data.jsonl_file import JsonlSink, JsonlSource
+            from shoal.data.jsonl_file import JsonlSink
 
-            return Format(JsonlSource, JsonlSink, "verbatim")
+            return Format(JsonlSink, "verbatim")
         case ".parquet":
-            from shoal.data.parquet_file import ParquetSink, ParquetSource
+            from shoal.data.parquet_file import ParquetSink
 
-            return Format(ParquetSource, ParquetSink, "typed")
+            return Format(ParquetSink, "typed")
     raise DataError(
         f"cannot tell the format of {path} from its extension",
-        hint="shoal reads and writes .csv, .parquet and .jsonl files",
+        hint="shoal writes .csv, .parquet and .jsonl files",
     )
 
 
-def open_source(path: Path) -> Source:
-    try:
-        mode = os.stat(path).st_mode
-    except OSError as error:
-        raise unreadable(path, error) from error
-    if not stat.S_ISREG(mode):
-        raise DataError(
-            f"{path} is a folder, a pipe or a device", hint="name one .csv, .parquet or .jsonl file"
-        )
-    return format_of(path).source(path)
+def open_source(data: Any, threads: int | None = None) -> Source:
+    """Open a file, folder, glob, s3:// address or "-", or an Arrow table or a data frame."""
+    if not isinstance(data, str | os.PathLike):
+        from shoal.data.readers.arrow_source import open_frame
+
+        return open_frame(data)
+    address = os.fsdecode(data)
+    files, notes = find_files(address)
+    json_types: dict[str, JsonType] = {}
+    parts = [_open_file(file, threads or available_threads(), json_types) for file in files]
+    if address == "-" or [file.name for file in files] == [address]:
+        return parts[0]
+    from shoal.data.readers.parts import PartsSource
+
+    for part in parts:
+        if json_types:  # A key that one part never has is null there.
+            part.names = list(json_types)
+    source = PartsSource(address, root_of(address), parts)
+    source.notes += notes
+    return source
+
+
+def _open_file(file: File, threads: int, json_types: dict[str, JsonType]) -> Source:
+    match kind := detect_format(file):
+        case "csv":
+            from shoal.data.readers.csv_source import CsvSource
+
+            return CsvSource(file, threads)
+        case "json" | "jsonl":
+            from shoal.data.readers.json_source import JsonSource
+
+            return JsonSource(file, kind == "json", json_types)
+        case "parquet":
+            from shoal.data.readers.parquet_source import ParquetSource
+
+            return ParquetSource(file.decompressed())
+        case "arrow":
+            from shoal.data.readers.arrow_source import ArrowSource
+
+            return ArrowSource(file.decompressed())
+        case "npy":
+            from shoal.data.readers.npy_source import NpySource
+
+            return NpySource(file.decompressed())
+    from shoal.data.readers.xlsx_source import XlsxSource
+
+    return XlsxSource(file.decompressed())

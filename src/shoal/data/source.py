@@ -2,9 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TextIO, TypeVar
+from typing import Literal
 
 import pyarrow as pa
 
@@ -12,34 +11,75 @@ from shoal.errors import DataError
 
 # Rows are grouped by length within a batch, so it holds many of each common length.
 BATCH_ROWS = 2048
+# Rows of plain numbers cost so little that the work for each batch would show.
+NUMERIC_BATCH_ROWS = 16384
 BATCH_BYTES = 2 << 20
-# Bounds what an unclosed quote or a file without line breaks can pull into memory.
-MAX_CHARACTERS = 1 << 26
 
 # How a column is wanted: as values, as text for a tokenizer, or for copying to a text format.
 Form = Literal["typed", "text", "verbatim"]
-Row = TypeVar("Row")
 
 
 class Source(ABC):
-    """A table in a file, which can be read any number of times, a batch at a time."""
+    """A table that can be read any number of times, a batch at a time. Rows count from 1."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str) -> None:
+        # What messages call the table.
         self.path = path
         self.names: list[str] = []
+        # Those of `names` that label rows, and so are no features.
+        self.index_columns: list[str] = []
+        self.files: list[Path] = []
+        # What was detected. Reading may add to it.
+        self.notes: list[str] = []
         self.blank_lines = 0
+        # Whether there are neither rows nor a header, so that any column may be asked for.
+        self.is_blank = False
+        # If set, a record that cannot be read keeps its row, and `bad_rows` gives the reason.
+        self.tolerant = False
+        self.bad_rows: dict[int, str] = {}
 
     @abstractmethod
-    def count_rows(self) -> int:
-        """The number of rows. Text formats are checked to their end, so that they fail early."""
+    def estimate_rows(self) -> int:
+        """About how many rows there are, without reading them."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes whenever the content could have."""
 
     @abstractmethod
     def field(self, name: str, form: Form) -> pa.Field:
         """The field under which `batches` gives this column in this form."""
 
     @abstractmethod
-    def batches(self, fields: Sequence[pa.Field]) -> Iterator[list[pa.Array]]:
-        """Runs of rows in file order, as one array for each field."""
+    def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
+        """Runs of rows in order, after the first `skip`, as one array for each field.
+
+        A field comes from `field`, or has the type of number that the column is wanted in.
+        Where a cell is not of that type, the batch has the column as text, with decimal points.
+        """
+
+    def count_rows(self) -> int:
+        """The exact number of rows, which may take a pass over the table."""
+        return self.estimate_rows()
+
+    def place(self, row: int) -> str:
+        """Where a row stands, such as "line 17 of a.csv". Quickest in ascending order."""
+        return f"row {row} of {self.path}"
+
+    def places(self, rows: Iterable[int]) -> list[str]:
+        wanted = list(map(int, rows))
+        found = {row: self.place(row) for row in sorted(set(wanted))}
+        return [found[row] for row in wanted]
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def refuse_row(self, row: int, reason: str, hint: str) -> None:
+        """List a row that cannot be read, or stop at it."""
+        if not self.tolerant:
+            raise DataError(f"{self.place(row)}: {reason}", hint=hint)
+        self.bad_rows[row] = reason
 
     def require(self, name: str) -> None:
         """Fail unless exactly one column has this name."""
@@ -63,41 +103,21 @@ def brief(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def in_batches(rows: Iterable[tuple[Row, int]]) -> Iterator[list[Row]]:
-    """Gather rows, each given with its size, into batches bounded in rows and in size."""
-    batch: list[Row] = []
-    total = 0
-    for row, size in rows:
-        batch.append(row)
-        total += size
-        if len(batch) == BATCH_ROWS or total >= BATCH_BYTES:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or kind == pa.bool_())
 
 
-@contextmanager
-def open_text(path: Path, newline: str) -> Iterator[TextIO]:
-    """Open UTF-8 text, with or without a byte-order mark, and explain failures to read it."""
-    try:
-        with path.open(encoding="utf-8-sig", newline=newline) as file:
-            yield file
-    except UnicodeDecodeError as error:
-        near = error.object[max(0, error.start - 20) : error.end + 20]
-        raise not_utf8(path, near) from error
-    except OSError as error:
-        raise unreadable(path, error) from error
+def batch_rows(fields: Sequence[pa.Field]) -> int:
+    """The most rows for a batch of these fields. An integer may be an id beside a text."""
+    has_floats = any(pa.types.is_floating(field.type) for field in fields)
+    is_numeric = has_floats or all(is_number(field.type) for field in fields)
+    return NUMERIC_BATCH_ROWS if is_numeric else BATCH_ROWS
 
 
-def not_utf8(path: Path, near: object) -> DataError:
-    return DataError(
-        f"{path} is not UTF-8 text, near {brief(near)}",
-        hint="save it uncompressed as UTF-8 (in Excel, 'CSV UTF-8'), or convert it with `iconv`",
-    )
-
-
-def unreadable(path: Path, error: OSError) -> DataError:
-    return DataError(
-        f"cannot read {path}: {error.strerror or error}", hint="check the path and its permissions"
-    )
+def in_even_slices(columns: list[pa.Array], start: int, most: int) -> Iterator[list[pa.Array]]:
+    """The rows from `start` on, in the fewest slices of at most `most` rows."""
+    count = len(columns[0]) - start if columns else 0
+    slices = -(-count // most)
+    for index in range(slices):
+        first, last = (start + count * edge // slices for edge in (index, index + 1))
+        yield [column.slice(first, last - first) for column in columns]

@@ -1,0 +1,184 @@
+"""Works out a CSV file's delimiter and header from its first records.
+
+Each delimiter gives a reading of those records. The reading in which they agree in width wins,
+then the one with the most numbers. If two are equally good, there is no guessing.
+"""
+
+import csv
+import io
+import math
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+from shoal.data.source import brief
+from shoal.errors import DataError
+
+SAMPLE_RECORDS = 200
+MAX_COLUMNS = 100_000
+DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+# In a file of one column, a line is a cell whatever it holds.
+NO_DELIMITER = "\x1f"
+
+_NUMBER = re.compile(r"\s*(?:[+-]?(?:\d[\d.,]*|[.,]\d+)(?:e[+-]?\d+)?|-?inf|nan)\s*", re.IGNORECASE)
+_DECLARATION = re.compile(r'"?sep=([,;\t|])"?[\r\n]')
+
+Record = list[str]
+
+
+@dataclass
+class Dialect:
+    delimiter: str
+    # A name for each cell of a row: empty if the header has none, None for a cell of no column.
+    header: list[str | None]
+    # How many records come before the first row, blank ones included.
+    preamble: int
+    titles: list[Record]
+    sample: list[Record]
+    has_header: bool = True
+    # Whether every row ends in a delimiter that the header lacks.
+    has_spare: bool = False
+    # Whether a row of empty cells is a row of missing values, not a gap in a spreadsheet.
+    has_empty_rows: bool = False
+
+    def merit(self) -> tuple[bool, float, int, float]:
+        fitting = [row for row in self.sample if len(row) == len(self.header)]
+        agreement = len(fitting) / len(self.sample) if self.sample else 1
+        cells = [cell for row in fitting[:20] for cell in row]
+        numbers = sum(map(_is_number, cells)) / max(1, len(cells))
+        return agreement > 0.5, numbers, -len(self.titles), agreement
+
+    def notes(self, name: str) -> list[str]:
+        notes = []
+        if self.delimiter not in (",", NO_DELIMITER):
+            notes.append(f"{name} has {DELIMITERS[self.delimiter]} between its cells")
+        if self.titles:
+            title = brief(" ".join(filter(None, self.titles[0])))
+            more = f" and {len(self.titles) - 1} more" if len(self.titles) > 1 else ""
+            notes.append(f"{name}: skipped the line {title}{more} above the header")
+        if not self.has_header:
+            notes.append(
+                f"{name} starts with numbers, so it is read as having no header, "
+                f"and its columns are column_1 to column_{len(self.header)}"
+            )
+        elif _all_numbers([cell or "" for cell in self.header]):
+            notes.append(f"{name}: the numbers on the first line are taken as the columns' names")
+        return notes
+
+
+def detect(text: str, name: str, delimiter: str | None = None) -> Dialect:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    if declared := _DECLARATION.match(text):
+        delimiter, text = declared[1], "\n" + text[declared.end() - 1 :].removeprefix("\r")[1:]
+    marks = [delimiter] if delimiter else [mark for mark in DELIMITERS if mark in text]
+    readings = [each for mark in marks if (each := _read(text, mark, name))]
+    if not delimiter:
+        readings = [each for each in readings if len(each.header) > 1]
+        if not readings and (whole := _read(text, NO_DELIMITER, name)):
+            readings = [whole]
+    if not readings:
+        raise DataError(f"{name} is empty", hint="a table starts with its columns' names")
+    best, *others = sorted(readings, key=Dialect.merit, reverse=True)
+    if others and others[0].merit() == best.merit():
+        raise DataError(
+            f"cannot tell whether {DELIMITERS[best.delimiter]} or "
+            f"{DELIMITERS[others[0].delimiter]} separate the cells of {name}",
+            hint=f"say which on a first line of its own, such as sep={others[0].delimiter}",
+        )
+    best.has_empty_rows = _chance_of_empty_row(best) > 1e-6
+    return best
+
+
+def _chance_of_empty_row(dialect: Dialect) -> float:
+    """How often all of a row's cells would be empty, by how often each column's is."""
+    rows = [row for row in dialect.sample if len(row) == len(dialect.header)]
+    columns = zip(dialect.header, zip(*rows, strict=True), strict=False)
+    shares = [cells.count("") / len(rows) for name, cells in columns if name is not None]
+    return math.prod(shares) if len(shares) > 1 else 0
+
+
+def _read(text: str, delimiter: str, name: str) -> Dialect | None:
+    reader = enumerate(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
+    filled = (each for each in reader if each[1] == [""] or "".join(each[1]).strip(" \t"))
+    found: list[tuple[int, Record]] = []
+    with suppress(csv.Error):  # Reading the rows will name the line.
+        found.extend(islice(filled, SAMPLE_RECORDS))
+    if not found:
+        return None
+    numbers, records = [number for number, _ in found], [record for _, record in found]
+    if max(map(len, records)) > MAX_COLUMNS:
+        raise DataError(
+            f"{name} has a row of more than {MAX_COLUMNS:,} cells",
+            hint="check its line breaks, or keep wide rows as a list column in Parquet",
+        )
+    at = _header_place(records, numbers)
+    first, rows = records[at], records[at + 1 :]
+    if _all_numbers(first) and not _are_numeric_names(first, rows):
+        names: list[str | None] = [f"column_{n}" for n in range(1, len(first) + 1)]
+        return Dialect(delimiter, names, numbers[at], [], records, has_header=False)
+    dialect = Dialect(delimiter, list(first), numbers[at] + 1, records[:at], rows)
+    if len(first) > 1 and rows and all(len(row) == len(first) + 1 for row in rows):
+        if not any(row[-1] for row in rows):
+            dialect.header, dialect.has_spare = [*first, None], True
+        elif text[0] == '"' and all(row[0] == str(n) for n, row in enumerate(rows, 1)):
+            dialect.header = ["", *first]  # R gives its row numbers no cell in the header.
+    for place, cell in enumerate(dialect.header):
+        if cell == "" and not any(row[place : place + 1] > [""] for row in rows):
+            dialect.header[place] = None
+    return dialect
+
+
+def _header_place(records: list[Record], numbers: list[int]) -> int:
+    """Which record is the header: the first, unless it is a title above a convincing one."""
+    width = Counter(map(len, reversed(records))).most_common(1)[0][0]
+    used = max(map(_filled, records))
+    for at, record in enumerate(records[:30]):
+        if len(record) != width:
+            continue
+        below = records[at + 1] if at + 1 < len(records) else []
+        if _filled(below) > 1 and not any(map(_is_number, below)) and record[0]:
+            # A spreadsheet pads a title to the table's width, and a title may hold a comma.
+            is_padded = not record[-1] and _filled(record) <= max(1, _filled(below) // 2)
+            is_set_off = numbers[at + 1] > numbers[at] + 1 and any(
+                map(_is_number, records[at + 2] if at + 2 < len(records) else [])
+            )
+            if is_padded or is_set_off:
+                continue
+        if _filled(record) == 1 and used > 2 and record[0] and below:
+            continue
+        is_prose = record[-1].startswith(" ") and not any(map(_is_number, below))
+        is_names = not any(map(_is_number, record)) or _counts_from_zero(record)
+        if all(_filled(title) == 1 for title in records[:at]):
+            is_names |= sum(map(_is_number, record)) * 2 < _filled(record)
+        return at if is_names and below and not is_prose else 0
+    return 0
+
+
+def _are_numeric_names(first: Record, rows: list[Record]) -> bool:
+    """Whether a line of numbers is a header: pandas' 0, 1, 2, or years above fractions."""
+    if _counts_from_zero(first):
+        return True
+    if len(first) < 3 or not all(cell.isdecimal() and len(cell) < 9 for cell in first):
+        return False
+    steps = {int(b) - int(a) for a, b in pairwise(first)}
+    has_fractions = any("." in cell or "," in cell for row in rows for cell in row)
+    return len(steps) == 1 and min(steps) > 0 and has_fractions
+
+
+def _counts_from_zero(record: Record) -> bool:
+    cells = record[1:] if record[0] == "" else record
+    return cells == list(map(str, range(len(cells))))
+
+
+def _all_numbers(record: Record) -> bool:
+    return any(record) and all(_is_number(cell) for cell in record if cell not in ("", "NA"))
+
+
+def _is_number(cell: str) -> bool:
+    return len(cell) < 100 and bool(_NUMBER.fullmatch(cell))
+
+
+def _filled(record: Record) -> int:
+    return len(record) - record.count("")

@@ -1,0 +1,101 @@
+"""Finds the records in a block of CSV, without a loop over them.
+
+Arrow's parser is fast but lenient: it takes an unclosed quote as the rest of the file, and knows
+no line numbers. So it is only given blocks of whole records whose quotes were checked here.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Places = NDArray[np.int64]
+_LF, _CR, _QUOTE = b'\n\r"'
+
+
+@dataclass
+class Records:
+    """A block that starts at a record's start and ends with a line break."""
+
+    text: bytes
+    delimiter: bytes
+    # Whether a record of only delimiters is a row, rather than a blank.
+    has_empty_rows: bool = False
+
+    @cached_property
+    def _bytes(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.text, np.uint8)
+
+    @cached_property
+    def quotes(self) -> Places:
+        """Where quoted text opens and closes, by turns. An odd number leaves a cell open."""
+        if _QUOTE not in self.text:
+            return np.zeros(0, np.int64)
+        quotes = np.flatnonzero(self._bytes == _QUOTE)
+        # Before the first byte comes the last, which is a line break.
+        if self._is_edge(quotes[::2] - 1).all():
+            return quotes
+        # A quote in the middle of a cell, as in 5" disk, is a character like any other.
+        cell = rb'"(?<![^%b\r\n]")(?:[^"]++|"")*+("?)' % re.escape(self.delimiter)
+        found = []
+        for match in re.finditer(cell, self.text):
+            found += [match.start(), match.end() - 1] if match[1] else [match.start()]
+        return np.array(found, np.int64)
+
+    @cached_property
+    def broken_quotes(self) -> Places:
+        """Those of `quotes`, by index, that close a cell and are followed by more of it."""
+        return np.flatnonzero(~self._is_edge(self.quotes[1::2] + 1)) * 2 + 1
+
+    @cached_property
+    def breaks(self) -> Places:
+        """The last byte of every line break, inside quotes too."""
+        is_break = self._bytes == _LF
+        if _CR in self.text:
+            is_break |= (self._bytes == _CR) & ~np.append(is_break[1:], False)
+        return np.flatnonzero(is_break)
+
+    @cached_property
+    def edges(self) -> Places:
+        """Where each whole record starts, and where the last one ends."""
+        return np.append(0, self._unquoted(self.breaks) + 1)
+
+    @cached_property
+    def is_blank(self) -> NDArray[np.bool_]:
+        """Which records hold nothing."""
+        is_content = np.ones(256, bool)
+        is_content[list(b" \t\r\n")] = False
+        is_content[self.delimiter[0]] = self.has_empty_rows
+        starts, ends = self.edges[:-1], self.edges[1:]
+        suspects = np.arange(len(starts))
+        for step in range(8):
+            places = np.minimum(starts[suspects] + step, ends[suspects] - 1)
+            suspects = suspects[~is_content[self._bytes[places]]]
+        if not len(suspects):
+            return np.zeros(len(starts), bool)
+        return ~np.logical_or.reduceat(is_content[self._bytes[: ends[-1]]], starts)
+
+    def widths(self) -> Places:
+        """How many cells each record has."""
+        delimiters = self._unquoted(np.flatnonzero(self._bytes == self.delimiter[0]))
+        return np.diff(np.searchsorted(delimiters, self.edges)) + 1
+
+    def ends_in_delimiter(self) -> NDArray[np.bool_]:
+        last = self.edges[1:] - 2
+        last -= self._bytes[last] == _CR
+        return np.asarray(self._bytes[last] == self.delimiter[0])
+
+    def lines_before(self, places: Places) -> Places:
+        return np.searchsorted(self.breaks, places)
+
+    def _is_edge(self, places: Places) -> NDArray[np.bool_]:
+        is_edge = np.zeros(256, bool)
+        is_edge[[self.delimiter[0], _LF, _CR, _QUOTE]] = True
+        return is_edge[self._bytes[places]]
+
+    def _unquoted(self, places: Places) -> Places:
+        if not len(self.quotes):
+            return places
+        return places[np.searchsorted(self.quotes, places) % 2 == 0]

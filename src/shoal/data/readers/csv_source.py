@@ -1,0 +1,367 @@
+"""Reads CSV in one pass: blocks of whole records go to Arrow's parser on a few threads.
+
+A block is first parsed as if nothing were odd. Only if that fails, or a row comes out empty, are
+its records looked at one against another.
+"""
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+from numpy.typing import NDArray
+
+from shoal.data.readers import csv_dialect
+from shoal.data.readers.csv_records import Records
+from shoal.data.readers.files import File
+from shoal.data.readers.numbers import MISSING, Evidence, Notation
+from shoal.data.readers.text import MAX_RECORD_BYTES, TextSource
+from shoal.data.source import BATCH_ROWS, Form, batch_rows, brief, in_even_slices, is_number
+from shoal.errors import DataError
+
+BLOCK_BYTES = 1 << 20
+_SAMPLE_BYTES = 64 << 10
+# More parsers than these would outrun the one thread that takes their batches.
+_MAX_THREADS = 4
+
+_QUOTING = 'put cells that hold delimiters, quotes or line breaks in quotes, and write " as ""'
+_RAGGED = f"give every row a cell for each column; {_QUOTING}"
+_UNCLEAR = "write numbers without separators of thousands, or with other than three decimals"
+# pandas' name for a column without one, which it also writes back.
+_UNNAMED = re.compile(r"Unnamed: 0(\.\d+)*")
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Parsed:
+    columns: list[pa.Array]
+    blank_lines: int
+    # Rows that cannot be read, counted from 0 in the block, with the reason and the remedy.
+    faults: dict[int, tuple[str, str]]
+
+
+class CsvSource(TextSource):
+    def __init__(self, file: File, threads: int = 1, delimiter: str | None = None) -> None:
+        super().__init__(file)
+        self._threads = min(threads, _MAX_THREADS)
+        self._dialect = dialect = csv_dialect.detect(self._sample(), self.path, delimiter)
+        self._delimiter = dialect.delimiter.encode()
+        self._width = len(dialect.header)
+        self.notes += dialect.notes(self.path)
+        named = [(at, name) for at, name in enumerate(dialect.header) if name is not None]
+        self.names = [name or f"Unnamed: {at}" for at, name in named]
+        self._places = {name: at for name, (at, _) in zip(self.names, named, strict=True)}
+        self.index_columns = [name for name in self.names if _UNNAMED.fullmatch(name)]
+        # A folder may have thousands of parts, all open at once.
+        del dialect.sample[20:]
+
+    def estimate_rows(self) -> int:
+        size = self.file.estimate_size()
+        if size <= BLOCK_BYTES:
+            return self.count_rows()
+        first = next(self._records(BLOCK_BYTES // 4), None)
+        if not first:
+            return 0
+        is_wide = any(note.endswith("UTF-16") for note in self.notes)
+        return int(size * np.count_nonzero(~first.is_blank) / len(first.text) / (1 + is_wide))
+
+    def count_rows(self) -> int:
+        return sum(int(np.count_nonzero(~block.is_blank)) for block in self._records(BLOCK_BYTES))
+
+    def field(self, name: str, form: Form) -> pa.Field:
+        self.require(name)
+        return pa.field(name, pa.string())
+
+    def describe_columns(self) -> str:
+        described = super().describe_columns()
+        if len(self.names) == 1:
+            return f"{described}; cells are separated by commas, semicolons, tabs or bars"
+        return described
+
+    def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
+        for field in fields:
+            self.require(field.name)
+        notation = self._notation([field.name for field in fields if is_number(field.type)])
+        most = batch_rows(fields)
+        # Text takes the model far longer than the parser, so reading ahead would only cost memory.
+        is_text = most == BATCH_ROWS
+        blocks = self._records(BLOCK_BYTES if is_text else 2 * BLOCK_BYTES)
+        self.blank_lines = done = 0
+
+        def unskipped() -> Iterator[Records]:
+            nonlocal done
+            for block in blocks:
+                if skip:
+                    rows = int(np.count_nonzero(~block.is_blank))
+                    if done + rows <= skip:
+                        done += rows
+                        self.blank_lines += len(block.is_blank) - rows
+                        continue
+                yield block
+                yield from blocks
+
+        def parse(block: Records) -> _Parsed:
+            return self._parse(block, fields, notation)
+
+        for parsed in _in_order(parse, unskipped(), 1 if is_text else self._threads):
+            self.blank_lines += parsed.blank_lines
+            for at, (reason, hint) in sorted(parsed.faults.items()):
+                if done + at >= skip:
+                    self.refuse_row(done + at + 1, reason, hint)
+            yield from in_even_slices(parsed.columns, max(0, skip - done), most)
+            done += len(parsed.columns[0]) if fields else 0
+
+    def row_lines(self) -> Iterator[NDArray[np.int64]]:
+        line, preamble = 1, self._dialect.preamble
+        for block in self._whole_records(BLOCK_BYTES):
+            starts = block.edges[:-1]
+            counts_lines = self.unit == "line"
+            before = block.lines_before(starts) if counts_lines else np.arange(len(starts))
+            yield line + before[preamble:][~block.is_blank[preamble:]]
+            preamble = max(0, preamble - len(starts))
+            line += len(block.breaks if counts_lines else starts)
+
+    def _sample(self) -> str:
+        sample = b""
+        for block in self.blocks(_SAMPLE_BYTES):
+            sample += block
+            lines = sample.count(b"\n") or sample.count(b"\r")
+            is_enough = lines > 8 and sample.count(b'"') % 2 == 0
+            if len(sample) >= (_SAMPLE_BYTES // 2 if is_enough else 16 * _SAMPLE_BYTES):
+                break
+        if b"\0" in sample[:200].partition(b"\n")[0]:
+            raise DataError(
+                f"{self.path} is not text: it starts {brief(sample[:20])}",
+                hint="give the file the extension of its real format",
+            )
+        return sample.decode()
+
+    def _records(self, size: int) -> Iterator[Records]:
+        """The blocks of records below the header."""
+        preamble = self._dialect.preamble
+        for block in self._whole_records(size):
+            if preamble:
+                above = min(preamble, len(block.edges) - 1)
+                preamble -= above
+                block = replace(block, text=block.text[block.edges[above] :])
+            if block.text:
+                yield block
+
+    def _whole_records(self, size: int) -> Iterator[Records]:
+        held: list[bytes] = []
+        done = 0
+        for text in self.blocks(size):
+            held.append(text if text.endswith((b"\n", b"\r")) else text + b"\n")
+            if len(held) == 1 or b'"' in text:
+                block = Records(b"".join(held), self._delimiter, self._dialect.has_empty_rows)
+                self._check_quotes(block, done)
+                cut = int(block.edges[-1]) if len(block.quotes) % 2 else len(block.text)
+                held = [block.text[cut:]] if cut < len(block.text) else []
+                if cut:
+                    yield replace(block, text=block.text[:cut]) if held else block
+                done += cut
+            if sum(map(len, held)) > MAX_RECORD_BYTES:
+                limit = f"{MAX_RECORD_BYTES >> 20} MiB"
+                raise self._misquoted(done, f"a quote is not closed within {limit}")
+        if held:
+            raise self._misquoted(done, "a quote is never closed")
+
+    def _check_quotes(self, block: Records, offset: int) -> None:
+        """A broken quote that spans lines may have swallowed rows, so no job can go on."""
+        if len(broken := block.broken_quotes):
+            ends = block.quotes[broken]
+            starts = block.edges[np.searchsorted(block.edges, ends, "right") - 1]
+            for start in starts[block.lines_before(starts) < block.lines_before(ends)][:1]:
+                raise self._misquoted(
+                    offset + int(start), "a quote is not closed at its cell's end"
+                )
+
+    def _misquoted(self, offset: int, problem: str) -> DataError:
+        line = 1
+        for text in self.blocks(BLOCK_BYTES):
+            line += len(Records(text[:offset], self._delimiter).breaks)
+            offset -= len(text)
+            if offset <= 0:
+                break
+        return DataError(f"line {line} of {self.path}: {problem}", hint=_QUOTING)
+
+    def _notation(self, names: list[str]) -> Notation:
+        """How the numbers in these columns are written, by the first cells that leave no doubt."""
+        if not names:
+            return Notation()
+        places = sorted({self._places[name] for name in names})
+        rows = [row for row in self._dialect.sample if len(row) == self._width]
+        evidence = Evidence()
+        evidence.add(row[place] for row in rows for place in places[:200])
+        if self._delimiter == b",":
+            # Commas in numbers need quotes here, and a stray one is likelier a slip.
+            notation = evidence.notation() if len(evidence.marks) == 1 else Notation()
+        else:
+            self._seek_evidence(evidence, places)
+            if not evidence.marks:
+                evidence.add(cell for row in rows for cell in row)
+            notation = evidence.notation()
+            if not evidence.marks and self._delimiter != b";":
+                notation = Notation()
+        if notation.mark == ",":
+            self.note(f"{self.path} has decimal commas")
+        if notation.groups_thousands:
+            self.note(f"{self.path} has separators of thousands in its numbers")
+        return notation
+
+    def _seek_evidence(self, evidence: Evidence, places: list[int]) -> None:
+        blocks = self._records(BLOCK_BYTES)
+        while not evidence.marks and (block := next(blocks, None)):
+            if b"," in block.text or b"." in block.text:
+                text, _ = self._tidied(block)
+                for column in self._arrow(text, dict.fromkeys(places, pa.string())).values():
+                    evidence.add_column(column)
+
+    def _parse(self, block: Records, fields: Sequence[pa.Field], notation: Notation) -> _Parsed:
+        kinds: dict[int, pa.DataType] = {}
+        for field in fields:
+            place = self._places[field.name]
+            # A column that is wanted in two types is read as text, and converted afterwards.
+            is_direct = notation.mark and is_number(field.type) and field.type != pa.float16()
+            is_direct = is_direct and kinds.get(place, field.type) == field.type
+            kinds[place] = field.type if is_direct else pa.string()
+
+        def attempt(text: bytes) -> dict[int, pa.Array] | None:
+            try:
+                return self._arrow(text, kinds, notation.mark or ".")
+            except pa.ArrowInvalid:
+                return None
+
+        parsed = _Parsed([], 0, {})
+        is_plain = not self._dialect.has_spare and not len(block.broken_quotes)
+        read = attempt(block.text) if is_plain else None
+        if read is None or (_may_have_blanks(list(read.values())) and block.is_blank.any()):
+            text, ragged = self._tidied(block)
+            parsed.blank_lines = int(np.count_nonzero(block.is_blank))
+            parsed.faults = {at: (reason, _RAGGED) for at, reason in ragged.items()}
+            read = None if is_plain and text is block.text else attempt(text)
+            if read is None:
+                read = self._arrow(text, dict.fromkeys(kinds, pa.string()))
+            if ragged:
+                read = {place: _nulled(column, list(ragged)) for place, column in read.items()}
+        for field in fields:
+            column = texts = read[self._places[field.name]]
+            if is_number(field.type) and column.type != field.type:
+                column, unclear = notation.read(texts, field.type)
+                for at in unclear:
+                    reason = (
+                        f"{texts[at].as_py()!r} in column {field.name!r} may be a fraction "
+                        "or thousands, and the file does not show which"
+                    )
+                    parsed.faults.setdefault(at, (reason, _UNCLEAR))
+            parsed.columns.append(column)
+        return parsed
+
+    def _tidied(self, block: Records) -> tuple[bytes, dict[int, str]]:
+        """The block without blank records and with bad ones emptied, and what those lacked."""
+        widths, edges, is_blank = block.widths(), block.edges, block.is_blank
+        is_misquoted = np.zeros(len(widths), bool)
+        is_misquoted[np.searchsorted(edges, block.quotes[block.broken_quotes], "right") - 1] = True
+        is_bad = is_misquoted | (widths != self._width)
+        if self._dialect.has_spare:
+            is_bad |= ~block.ends_in_delimiter()
+        is_bad &= ~is_blank
+        if not (is_bad.any() or is_blank.any()):
+            return block.text, {}
+        kept = np.frombuffer(block.text, np.uint8)[np.repeat(~is_blank, np.diff(edges))].tobytes()
+        edges = np.append(0, np.diff(edges)[~is_blank].cumsum())
+        widths, is_misquoted = widths[~is_blank], is_misquoted[~is_blank]
+        columns = self._width - self._dialect.has_spare
+        pieces, reasons, start = [], {}, 0
+        for at in np.flatnonzero(is_bad[~is_blank]).tolist():
+            pieces += [kept[start : edges[at]], b'""' + self._delimiter * (self._width - 1) + b"\n"]
+            start = edges[at + 1]
+            reasons[at] = (
+                "a quoted cell goes on after its closing quote"
+                if is_misquoted[at]
+                else f"the header has {columns} column{'s' * (columns > 1)}, "
+                f"but this row has {widths[at]}"
+                + " and lacks the other rows' last delimiter"
+                * int(widths[at] == columns)
+            )
+        return b"".join([*pieces, kept[start:]]), reasons
+
+    def _arrow(
+        self, text: bytes, kinds: dict[int, pa.DataType], mark: str = "."
+    ) -> dict[int, pa.Array]:
+        if not text:
+            return {place: pa.nulls(0, kind) for place, kind in kinds.items()}
+        # Arrow would drop a byte-order mark at the start of every block.
+        guard = text.startswith(b"\xef\xbb\xbf")
+        table = arrow_csv.read_csv(
+            pa.BufferReader(b"\xef\xbb\xbf" + text if guard else text),
+            arrow_csv.ReadOptions(
+                use_threads=False,
+                block_size=len(text) + 4,
+                column_names=list(map(str, range(self._width))),
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=self._dialect.delimiter, newlines_in_values=True, ignore_empty_lines=False
+            ),
+            arrow_csv.ConvertOptions(
+                check_utf8=False,
+                column_types={str(place): kind for place, kind in kinds.items()},
+                include_columns=list(map(str, kinds)),
+                null_values=MISSING,
+                decimal_point=mark,
+            ),
+        )
+        return {
+            place: column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            for place, column in zip(kinds, table.columns, strict=False)
+        }
+
+
+def _may_have_blanks(columns: list[pa.Array]) -> bool:
+    """Whether some row has no number, and no text that starts with more than a space."""
+    is_empty = np.ones(len(columns[0]) if columns else 0, bool)
+    for column in columns:
+        validity, values, *data = column.buffers()
+        if data:
+            offsets = np.frombuffer(values, np.int32, len(column) + 1)
+            letters = np.frombuffer(data[0] or b" ", np.uint8)
+            is_empty &= (np.diff(offsets) == 0) | (letters.take(offsets[:-1], mode="clip") <= 32)
+        elif column.null_count:
+            bits = np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")
+            is_empty &= bits[: len(column)] == 0
+        else:
+            return False
+        if not is_empty.any():
+            return False
+    return True
+
+
+def _nulled(column: pa.Array, rows: list[int]) -> pa.Array:
+    if column.type != pa.string():
+        return column  # An empty number is null already.
+    is_valid = np.ones(len(column), bool)
+    is_valid[rows] = False
+    validity = pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    return pa.Array.from_buffers(column.type, len(column), [validity, *column.buffers()[1:]])
+
+
+def _in_order(work: Callable[[Records], T], blocks: Iterator[Records], threads: int) -> Iterator[T]:
+    """Like `map`, with a bounded number of blocks in the hands of other threads."""
+    if threads == 1:
+        yield from map(work, blocks)
+        return
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    pending: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(threads, "shoal-csv") as pool:
+        for block in blocks:
+            pending.append(pool.submit(work, block))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,289 @@
+"""Reads JSON Lines, and JSON arrays an element at a time.
+
+A key may first appear, or change its type, in any row, so the file is read once for its columns
+before it is read for its rows.
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shoal.data import json_text
+from shoal.data.arrays import from_strings
+from shoal.data.json_types import JsonType
+from shoal.data.readers.files import File
+from shoal.data.readers.numbers import Notation
+from shoal.data.readers.text import MAX_RECORD_BYTES, TextSource
+from shoal.data.source import BATCH_BYTES, BATCH_ROWS, Form, brief, is_number
+from shoal.errors import DataError
+
+MAX_NESTING = 64
+MAX_KEYS = 100_000
+# The column of an array whose elements are not objects.
+VALUES = "values"
+
+_BLOCK_BYTES = 1 << 18
+_SPACE = re.compile(r"[ \t\r\n]*")
+_SHAPE = 'give an object for each row, such as {"id": 1, "text": "..."}, one a line or in an array'
+
+
+class _Record(NamedTuple):
+    line: int
+    size: int
+    members: dict[str, Any]
+    fault: str | None = None
+
+
+class JsonSource(TextSource):
+    def __init__(self, file: File, is_array: bool, types: dict[str, JsonType]) -> None:
+        """The parts of one table share their `types`."""
+        super().__init__(file)
+        self._is_array = is_array
+        self._types = types
+        self._rows = 0
+        # The first row that cannot be read. Whether that stops the job is not yet known.
+        self._fault: tuple[int, str] | None = None
+        last_line = 0
+        for record in self._records():
+            self._rows += 1
+            last_line = record.line
+            if record.fault and not self._fault:
+                self._fault = self._rows, record.fault
+            if self._fault and not self._types and self._rows > BATCH_ROWS:
+                break
+            self._survey(record.members)
+        self.blank_lines = 0 if is_array else last_line - self._rows
+        self.names = list(self._types)
+        self.is_blank = not self._rows
+        if self._fault and not self.names:
+            self.refuse_row(*self._fault, _SHAPE)
+
+    def estimate_rows(self) -> int:
+        return self._rows
+
+    def place(self, row: int) -> str:
+        # A whole array may be on one line.
+        return f"element {row} on {super().place(row)}" if self._is_array else super().place(row)
+
+    def row_lines(self) -> Iterator[NDArray[np.int64]]:
+        lines = (line for line, *_ in (self._elements() if self._is_array else self._texts()))
+        while len(run := np.fromiter(islice(lines, BATCH_ROWS), np.int64)):
+            yield run
+
+    def field(self, name: str, form: Form) -> pa.Field:
+        if self.is_blank:
+            return pa.field(name, pa.string())
+        self.require(name)
+        seen = self._types[name]
+        if form == "text":
+            if seen.is_nested():
+                raise DataError(
+                    f"column {name!r} of {self.path} holds lists or objects, not text",
+                    hint=f"name a column of text; {self.describe_columns()}",
+                )
+            return pa.field(name, pa.string())
+        kind = seen.arrow_type()
+        if kind is None or (form == "verbatim" and kind != pa.string()):
+            return json_text.json_field(name)
+        return pa.field(name, kind)
+
+    def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
+        if self._fault and not self.tolerant:
+            self.refuse_row(*self._fault, _SHAPE)
+        rows: list[list[Any]] = []
+        size = 0
+        for row, record in enumerate(self._records(skip), skip + 1):
+            if record.fault:
+                self.refuse_row(row, record.fault, _SHAPE)
+            rows.append([record.members.get(field.name) for field in fields])
+            size += record.size
+            if len(rows) == BATCH_ROWS or size >= BATCH_BYTES:
+                yield list(map(_to_array, fields, zip(*rows, strict=True)))
+                rows, size = [], 0
+        if rows:
+            yield list(map(_to_array, fields, zip(*rows, strict=True)))
+
+    def _survey(self, members: dict[str, Any]) -> None:
+        for name, value in members.items():
+            if name not in self._types:
+                if len(self._types) == MAX_KEYS:
+                    raise DataError(
+                        f"{self.path} has more than {MAX_KEYS:,} different keys",
+                        hint='put keys that vary in an object of their own, such as {"counts": {}}',
+                    )
+                self._types[name] = JsonType()
+            self._types[name].add(value)
+
+    def _records(self, skip: int = 0) -> Iterator[_Record]:
+        if self._is_array:
+            yield from islice(self._elements(), skip, None)
+            return
+        for line, text in islice(self._texts(), skip, None):
+            try:
+                value = _decoder.decode(text)
+                if not isinstance(value, dict):
+                    raise ValueError(f"{brief(text.strip())} is not an object")
+                yield _Record(line, len(text), _checked(value, text))
+            except (ValueError, RecursionError) as error:
+                yield _Record(line, len(text), {}, _describe(error))
+
+    def _texts(self) -> Iterator[tuple[int, str]]:
+        """Each line that is not blank, with its number."""
+        line = 1
+        for block in self.blocks(_BLOCK_BYTES, b"\n"):
+            if not block.isspace():
+                lines = enumerate(block.decode().split("\n"), line)
+                yield from (each for each in lines if each[1].strip())
+            line += block.count(b"\n")
+
+    def _elements(self) -> Iterator[_Record]:
+        window = _Window(self.blocks(_BLOCK_BYTES, b"\n,"))
+        try:
+            window.expect("[")
+            if window.peek() == "]":
+                window.expect("]")
+            else:
+                while True:
+                    window.peek()
+                    yield _element(window.line, *window.value())
+                    if window.expect(",]") == "]":
+                        break
+            if window.peek():
+                raise ValueError("more text follows the array")
+        except (ValueError, RecursionError) as error:
+            # Nothing marks where the next element starts, so no job can go on.
+            is_syntax = isinstance(error, json.JSONDecodeError)
+            problem = f"not valid JSON ({getattr(error, 'msg', '')})"
+            raise DataError(
+                f"line {window.line} of {self.path}: {problem if is_syntax else _describe(error)}",
+                hint=_SHAPE,
+            ) from error
+
+
+class _Window:
+    """The unread part of a long JSON text, of which little is in memory."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self._text, self._at = "", 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._advance(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._extend():
+                return self._text[self._at : self._at + 1]
+
+    def expect(self, allowed: str) -> str:
+        found = self.peek()
+        if not found or found not in allowed:
+            wanted = " or ".join(map(repr, allowed))
+            raise ValueError(f"expected {wanted}, but found {repr(found) if found else 'the end'}")
+        self._at += 1
+        return found
+
+    def value(self) -> tuple[Any, str]:
+        """The next value and its text. Blocks end at commas or lines, so none splits a number."""
+        while True:
+            try:
+                value, end = _decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                is_cut = error.pos >= len(self._text) or error.msg.startswith("Unterminated")
+                if len(self._text) - self._at > MAX_RECORD_BYTES:
+                    raise ValueError(f"a row is longer than {MAX_RECORD_BYTES >> 20} MiB") from None
+                # Some versions of Python blame the last comma for what is missing after it.
+                if not (is_cut or not self._text[error.pos + 1 :].strip()) or not self._extend():
+                    raise
+            else:
+                text = self._text[self._at : end]
+                self._advance(end)
+                return value, text
+
+    def _advance(self, end: int) -> None:
+        self.line += self._text.count("\n", self._at, end)
+        self._at = end
+
+    def _extend(self) -> bool:
+        """Read at least as much again as is in hand, so that retries take linear time."""
+        rest = self._text[self._at :]
+        more = b"".join(islice(self._blocks, 1 + len(rest) // _BLOCK_BYTES))
+        self._text, self._at = rest + more.decode(), 0
+        return bool(more)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {brief(key)} appears twice")
+    return members
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
+
+
+def _element(line: int, value: Any, text: str) -> _Record:
+    members = value if isinstance(value, dict) else {} if value is None else {VALUES: value}
+    try:
+        return _Record(line, len(text), _checked(members, text))
+    except (ValueError, RecursionError) as error:
+        return _Record(line, len(text), {}, _describe(error))
+
+
+def _checked(members: dict[str, Any], text: str) -> dict[str, Any]:
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        level: list[Any] = [members]
+        for _ in range(MAX_NESTING):
+            inside = (each.values() if isinstance(each, dict) else each for each in level)
+            level = [item for items in inside for item in items if isinstance(item, dict | list)]
+        if level:
+            raise RecursionError
+    if "\\ud" in text or "\\uD" in text:
+        json_text.quote(members).encode()  # Fails on half of a surrogate pair.
+    return members
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON at character {error.pos + 1} ({error.msg})"
+    if isinstance(error, UnicodeEncodeError):
+        return f"{error.object[error.start]!r} is half of a character"
+    if isinstance(error, RecursionError):
+        return f"the nesting is too deep: more than {MAX_NESTING} levels"
+    return str(error)
+
+
+def _to_array(field: pa.Field, values: Sequence[Any]) -> pa.Array:
+    if json_text.holds_json(field):
+        return from_strings(list(map(_spell, values)))
+    if field.type != pa.string() and not is_number(field.type):
+        return pa.array(values, field.type)
+    if field.type == pa.string():
+        return from_strings([each if isinstance(each, str) else _spell(each) for each in values])
+    # By way of text, which spells every number exactly and leaves a misfit for the caller to find.
+    is_flag = field.type == pa.bool_()
+    texts = [
+        None if each is None else str(int(each) if type(each) is bool and not is_flag else each)
+        for each in values
+    ]
+    return Notation().read(from_strings(texts), field.type)[0]
+
+
+def _spell(value: Any) -> str | None:
+    """A value as strict JSON. Python writes NaN for a missing value, so that is null."""
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    text = json_text.quote(value)
+    if "NaN" in text or "Infinity" in text:
+        return json_text.quote(json.loads(text, parse_constant=lambda _: None))
+    return text

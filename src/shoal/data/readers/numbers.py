@@ -1,0 +1,106 @@
+"""Reads numbers from text, with decimal points or decimal commas, and never guesses at 1,234."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from shoal.data.arrays import from_strings
+
+# What programs write for a missing number. In a column of text, these are words.
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
+_OTHER = {".": ",", ",": "."}
+
+
+def _unclear(mark: str) -> str:
+    """A number whose one mark may as well separate thousands as decimals."""
+    return rf"^[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$"
+
+
+def _decimal(mark: str) -> str:
+    return rf"^[+-]?(\d+[{mark}]\d*|[{mark}]\d+)([eE][+-]?\d+)?$"
+
+
+def _grouped(mark: str) -> str:
+    """A number whose thousands are separated, and whose decimal mark can only be `mark`."""
+    group = rf"[{_OTHER[mark]}]\d{{3}}"
+    return rf"^[+-]?[1-9]\d{{0,2}}(({group})+[{mark}]\d+|({group}){{2,}})$"
+
+
+@dataclass(frozen=True)
+class Notation:
+    # None where the evidence is missing or at odds.
+    mark: str | None = "."
+    groups_thousands: bool = False
+
+    def read(self, texts: pa.Array, kind: pa.DataType) -> tuple[pa.Array, list[int]]:
+        """The numbers, or text with decimal points if a cell is none; and the unclear cells."""
+        import pyarrow.compute as pc
+
+        texts = pc.utf8_trim_whitespace(texts)
+        texts = pc.if_else(
+            pc.is_in(texts, from_strings(MISSING)), pa.nulls(1, texts.type)[0], texts
+        )
+        if self.mark == "." and (numbers := _cast(texts, kind)) is not None:
+            return numbers, []
+        doubts = "".join(mark for mark in ".," if mark != self.mark and not self.groups_thousands)
+        unclear = []
+        if doubts:
+            is_unclear = pc.match_substring_regex(texts, _unclear(doubts))
+            unclear = pc.indices_nonzero(is_unclear).to_pylist()
+        original = texts
+        for mark in self.mark or ".,":
+            pattern = _grouped(mark) + ("" if self.mark == "." else f"|{_decimal(mark)}")
+            if self.groups_thousands:
+                pattern += f"|{_unclear(_OTHER[mark])}"
+            plain = pc.replace_substring(pc.replace_substring(original, _OTHER[mark], ""), ",", ".")
+            texts = pc.if_else(pc.match_substring_regex(original, pattern), plain, texts)
+        numbers = _cast(texts, kind)
+        return texts if numbers is None else numbers, unclear
+
+
+class Evidence:
+    """What the cells seen so far say about a file's notation."""
+
+    def __init__(self) -> None:
+        self.marks: set[str] = set()
+        self.has_unclear = False
+        self._has_groups = False
+
+    def add(self, cells: Iterable[str]) -> None:
+        is_unclear = re.compile(_unclear(".,")).match
+        tests = [(m, re.compile(_decimal(m)).match, re.compile(_grouped(m)).match) for m in ".,"]
+        for cell in map(str.strip, cells):
+            if is_unclear(cell):
+                self.has_unclear = True
+                continue
+            for mark, is_decimal, is_grouped in tests:
+                if is_decimal(cell):
+                    self.marks.add(mark)
+                elif is_grouped(cell):
+                    self.marks.add(mark)
+                    self._has_groups = True
+
+    def add_column(self, texts: pa.Array) -> None:
+        """The same for many cells, of which only a few of each telling kind are looked at."""
+        import pyarrow.compute as pc
+
+        texts = pc.utf8_trim_whitespace(texts)
+        is_unclear = pc.match_substring_regex(texts, _unclear(".,"))
+        self.has_unclear |= bool(is_unclear.true_count)
+        texts = texts.filter(pc.invert(is_unclear))
+        for pattern in (spelling(mark) for spelling in (_decimal, _grouped) for mark in ".,"):
+            self.add(texts.filter(pc.match_substring_regex(texts, pattern))[:1].to_pylist())
+
+    def notation(self) -> Notation:
+        if len(self.marks) == 1:
+            return Notation(min(self.marks), self._has_groups)
+        return Notation(None if self.marks or self.has_unclear else ".")
+
+
+def _cast(texts: pa.Array, kind: pa.DataType) -> "pa.Array | None":
+    try:
+        return texts.cast(kind)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
