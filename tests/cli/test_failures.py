@@ -8,7 +8,7 @@ import pytest
 
 from shoal.cli import invoke
 from shoal.engine import Engine
-from shoal.errors import ModelError
+from shoal.errors import InputError
 
 RUN = "run model.onnx in.csv -o out.parquet --text text --pool mean"
 
@@ -23,8 +23,8 @@ def in_a_process(line, prelude="", **options):
     ("arguments", "message"),
     [
         ("gone.csv -o out.csv", "cannot read gone.csv"),
-        (". -o out.csv", "is a folder"),
-        ("tokenizer.json -o out.csv", "cannot tell the format of tokenizer.json"),
+        (". -o out.csv", "different formats"),
+        ("model.onnx -o out.csv", "cannot tell the format of model.onnx"),
         ("in.csv -o out.xlsx", "cannot tell the format of out.xlsx"),
         ("in.csv -o gone/out.csv", "cannot write gone/out.csv"),
         ("in.csv -o in.csv/out.csv", "cannot write in.csv/out.csv"),
@@ -33,8 +33,7 @@ def in_a_process(line, prelude="", **options):
         ("in.csv -o out.csv --text body", "no column 'body'"),
         ("in.csv -o out.csv --keep id,[bold]name", "no column '[bold]name'"),
         ("in.csv -o out.csv --text text --tokenizer gone.json", "gone.json is not a file"),
-        ("late.csv -o out.csv --text text", "line 3"),
-        ("late.csv -o out.csv --text text --pool cls --keep embedding", "same name as an output"),
+        ("taken.csv -o out.csv --text text --pool cls --keep embedding", "same name as an output"),
         ("in.csv -o out.csv --device cuda:1", "CUDA"),
         ("in.csv -o out.csv --tolerance 1e-2", "--tolerance"),
         ("in.csv -o out.csv", "'gone.onnx' does not exist"),
@@ -42,7 +41,7 @@ def in_a_process(line, prelude="", **options):
 )
 def test_mistakes_are_found_before_the_model_is_needed(shoal, folder, arguments, message):
     (folder / "link.csv").symlink_to("in.csv")
-    (folder / "late.csv").write_text("embedding,text\n1,a\n2,b,c\n")
+    (folder / "taken.csv").write_text("embedding,text\n1,a\n")
     before = set(folder.iterdir())
     assert message in shoal(f"run gone.onnx {arguments}", status=1)
     assert set(folder.iterdir()) == before
@@ -59,6 +58,8 @@ def test_mistakes_are_found_before_the_model_is_needed(shoal, folder, arguments,
         f"{RUN} --max-length 0",
         f"{RUN} --threads 0",
         f"{RUN} --device tpu",
+        f"{RUN} --bind text",
+        "tune model.onnx --bind x=a,b",
     ],
 )
 def test_wrong_usage_exits_with_2(shoal, line):
@@ -87,7 +88,8 @@ def test_version_and_help(capsys):
 
 def test_an_existing_output_survives_a_failure(shoal, folder, monkeypatch):
     def fail(self, feeds, outputs=None):
-        raise ModelError("index 70 is out of range")
+        next(iter(feeds))
+        raise InputError("index 70 is out of range")
 
     monkeypatch.setattr(Engine, "run_batches", fail)
     (folder / "out.parquet").write_text("yesterday's")

@@ -269,4 +269,4 @@ def test_an_input_that_text_cannot_fill_is_named(shoal):
 def test_a_model_that_takes_strings_gets_the_text_itself(shoal):
     tiny.write_identity("model.onnx", TensorProto.STRING, ["n", 1])
     shoal(RUN)
-    assert read() == [{"y": [text]} for text in TEXTS]
+    assert read() == [{"y": text} for text in TEXTS]

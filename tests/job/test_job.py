@@ -24,7 +24,7 @@ TEXTS = [" ".join("abcdefgh"[: 1 + number % 7]) for number in range(100)]
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.data.parquet_file.BATCH_ROWS", 10)
+    monkeypatch.setattr("shoal.data.source.BATCH_ROWS", 10)
     model = write_encoder(tmp_path / "model.onnx")
     write_tokenizer(tmp_path / "tokenizer.json")
     pq.write_table(pa.table({"text": TEXTS}), tmp_path / "in.parquet")

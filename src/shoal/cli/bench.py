@@ -15,6 +15,7 @@ def bench(
     model: options.Model,
     data: options.OptionalData = None,
     shape: options.Shape = None,
+    bind: options.Bind = None,
     text: options.Text = None,
     pool: options.Pool = None,
     normalize: options.Normalize = False,
@@ -31,10 +32,11 @@ def bench(
     """
     options.check_supported(device, tolerance)
     text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
-    shapes = options.parse_shapes(shape, data, text_options)
+    shapes = options.parse_shapes(shape, data, text_options, bind)
+    bound = options.bindings(bind)
     from shoal.cli.samples import load
 
-    engine, feeds = load(model, data, text_options, shapes, threads, cache_dir)
+    engine, feeds = load(model, data, text_options, bound, shapes, threads, cache_dir)
     _compare(engine, feeds)
     if not all(map(engine.is_tuned, feeds)):
         note("these sizes are untuned; `shoal tune` with the same arguments may gain more")

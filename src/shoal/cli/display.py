@@ -62,7 +62,8 @@ class Progress:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._live = _is_terminal()
-        self._start: float | None = None
+        # The time, and the rows that an earlier run had done.
+        self._start: tuple[float, float] | None = None
         self._due = _REDRAW_SECONDS if self._live else _FIRST_LINE_SECONDS
         self._drawn = False
 
@@ -72,15 +73,14 @@ class Progress:
 
     def advance(self, done: float, total: int) -> None:
         now = self._clock()
-        if self._start is None:
-            self._start = now
-        seconds = now - self._start
-        if seconds < self._due or not done:
+        start, before = self._start = self._start or (now, done)
+        seconds, gained = now - start, done - before
+        if seconds < self._due or gained <= 0:
             return
         self._due = seconds + (_REDRAW_SECONDS if self._live else _LINE_SECONDS)
         line = (
-            f"{done:,.0f}/{total:,} rows ({done / total:.0%}), {rate(done, seconds)}, "
-            f"{duration((total - done) * seconds / done)} left"
+            f"{done:,.0f}/{total:,} rows ({done / total:.0%}), {rate(gained, seconds)}, "
+            f"{duration((total - done) * seconds / gained)} left"
         )
         if self._live:
             self._draw(line, done / total)

@@ -22,10 +22,18 @@ class PoolChoice(StrEnum):
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/PATH.")
 ]
-# `readable=False` leaves files to shoal's own checks, which give a hint and exit with 1.
-_DATA = typer.Argument(metavar="DATA", readable=False, help="A .csv, .parquet or .jsonl file.")
-Data = Annotated[Path, _DATA]
-OptionalData = Annotated[Path | None, _DATA]
+_DATA = typer.Argument(
+    metavar="DATA",
+    help="A table: a file, a folder or glob of parts, s3://BUCKET/KEY, or - for standard input.",
+)
+Data = Annotated[str, _DATA]
+OptionalData = Annotated[str | None, _DATA]
+Bind = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--bind", metavar="INPUT=COL,COL", help="The columns that feed an input, in order. Repeats."
+    ),
+]
 Shape = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="INPUT:N,N", help="Without DATA, an input's shape. Repeats."),
@@ -50,6 +58,7 @@ MaxLength = Annotated[
         help="Cut each text to N tokens, special ones included. Default: the model's limit.",
     ),
 ]
+# `readable=False` leaves files to shoal's own checks, which give a hint and exit with 1.
 TokenizerFile = Annotated[
     Path | None,
     typer.Option(
@@ -124,14 +133,21 @@ def text_options(
     return TextOptions(column, pool.value if pool else None, normalize, max_length, tokenizer)
 
 
+def bindings(entries: list[str] | None) -> tuple[str, ...]:
+    for entry in entries or ():
+        if "=" not in entry:
+            raise typer.BadParameter(f"{entry!r} is not like x=age,spend", param_hint="--bind")
+    return tuple(entries or ())
+
+
 def parse_shapes(
-    entries: list[str] | None, data: Path | None, text: "TextOptions | None"
+    entries: list[str] | None, data: str | None, text: "TextOptions | None", bind: list[str] | None
 ) -> list[dict[str, list[int]]]:
     """Each feed's shapes by input. An input that is named again starts another feed."""
     if entries and data:
         raise typer.BadParameter("DATA sets the shapes, so give only one", param_hint="--shape")
-    if text and not data:
-        raise typer.BadParameter("it needs a DATA file", param_hint="--text")
+    if (text or bind) and not data:
+        raise typer.BadParameter("it needs a DATA file", param_hint="--text" if text else "--bind")
     feeds: list[dict[str, list[int]]] = []
     for entry in entries or ():
         name, _, sizes = entry.rpartition(":")

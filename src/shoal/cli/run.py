@@ -26,6 +26,16 @@ def run(
         list[str] | None,
         typer.Option("--keep", metavar="COL,COL", help="Columns to copy to the output."),
     ] = None,
+    bind: options.Bind = None,
+    rejects: Annotated[
+        Path | None,
+        typer.Option(
+            "--rejects",
+            metavar="FILE",
+            readable=False,
+            help="Go on past rows that cannot be scored, and list them here with the reasons.",
+        ),
+    ] = None,
     text: options.Text = None,
     pool: options.Pool = None,
     normalize: options.Normalize = False,
@@ -39,21 +49,24 @@ def run(
     """Run a model over every row of a table.
 
     OUT gets one row for each row of DATA, in the same order, and appears only when it is whole.
+    If the job is stopped, the same command carries on where it left off.
     """
     start = time.monotonic()
     options.check_supported(device, tolerance)
     text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
+    bound = options.bindings(bind)
     from shoal.data.feeder import count
     from shoal.job import Job, run_job
 
-    job = Job(model, data, output, tuple(keep or ()), text_options, threads, cache_dir)
+    kept = tuple(keep or ())
+    job = Job(model, data, output, kept, text_options, threads, cache_dir, bound, rejects)
     progress = Progress()
     try:
         summary = run_job(job, progress)
     finally:
         progress.clear()
     seconds = time.monotonic() - start
-    for remark in summary.remarks:
+    for remark in filter(None, [*summary.remarks, summary.rejected]):
         say(remark)
-    rows = count(summary.rows, "row")
-    say(f"wrote {rows} to {output} in {duration(seconds)} ({rate(summary.rows, seconds)})")
+    rows, speed = count(summary.rows, "row"), rate(summary.rows - summary.resumed, seconds)
+    say(f"wrote {rows} to {output} in {duration(seconds)} ({speed})")

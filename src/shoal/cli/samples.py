@@ -22,8 +22,9 @@ _MOST_ELEMENTS = 2**31
 
 def load(
     model: str,
-    data: Path | None,
+    data: str | None,
     text: "TextOptions | None",
+    bind: Sequence[str],
     shapes: Sequence[Shapes],
     threads: int | None,
     cache_dir: Path | None,
@@ -33,7 +34,7 @@ def load(
         return engine, [_made_up(engine, given) for given in shapes or [{}]]
     from shoal.job import sample_feeds
 
-    return sample_feeds(model, data, text, threads, cache_dir, note)
+    return sample_feeds(model, data, text, threads, cache_dir, note, bind)
 
 
 def _made_up(engine: Engine, given: Shapes) -> Feed:

@@ -29,6 +29,7 @@ def tune(
             help="Record every candidate as AutotuningLog messages; as text for .textproto.",
         ),
     ] = None,
+    bind: options.Bind = None,
     text: options.Text = None,
     pool: options.Pool = None,
     normalize: options.Normalize = False,
@@ -48,7 +49,8 @@ def tune(
         raise typer.BadParameter("it must be a number of seconds", param_hint="--budget")
     options.check_supported(device, tolerance)
     text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
-    shapes = options.parse_shapes(shape, data, text_options)
+    shapes = options.parse_shapes(shape, data, text_options, bind)
+    bound = options.bindings(bind)
     from shoal.cache import Cache
     from shoal.cli.samples import load
     from shoal.tuning.log_writer import check_log_path, write_log
@@ -56,7 +58,7 @@ def tune(
     if log:
         check_log_path(log, [model, *([data] if data else [])])
     Cache(cache_dir).require_writable()
-    engine, feeds = load(model, data, text_options, shapes, threads, cache_dir)
+    engine, feeds = load(model, data, text_options, bound, shapes, threads, cache_dir)
     left = max(0.0, start + budget - time.monotonic())
     say(f"tuning for up to {duration(left)}")
     records = engine.tune(feeds, left)

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
+from shoal.cache import digest
 from shoal.errors import DataError
 
 
@@ -42,15 +43,22 @@ def in_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 
 @contextmanager
-def replacing(path: Path, inputs: Sequence[str | Path] = ()) -> Iterator[BinaryIO]:
-    """A file beside `path` that takes its place on success, and is removed otherwise."""
-    _check_replaceable(path, inputs)
+def replacing(
+    path: Path, inputs: Sequence[str | Path] = (), *, lock: str | None = None
+) -> Iterator[BinaryIO]:
+    """A file beside `path` that takes its place on success, and is removed otherwise.
+
+    A caller that holds a lock names it, and so clears away what a killed holder left.
+    """
+    check_replaceable(path, inputs)
     # Through a symbolic link, the file to replace is the one that it points at.
     target = Path(os.path.realpath(path))
-    aside = target.with_name(f".{target.name[:50]}.{os.urandom(4).hex()}.partial")
+    tag = digest(os.fsencode(lock))[:8] if lock else os.urandom(4).hex()
+    aside = hidden_beside(target, f"{tag}.partial")
     file = None
     try:
         with writing(path):
+            aside.unlink(missing_ok=True)
             file = aside.open("xb")
             if target.exists():
                 with suppress(OSError):  # Some file systems have no modes.
@@ -70,6 +78,13 @@ def replacing(path: Path, inputs: Sequence[str | Path] = ()) -> Iterator[BinaryI
         raise
 
 
+def hidden_beside(path: Path, suffix: str) -> Path:
+    """A hidden file that goes with this one, or with the one that it links to."""
+    target = Path(os.path.realpath(path))
+    name = os.fsencode(target.name)
+    return target.parent / f".{target.name if len(name) <= 200 else digest(name)}.{suffix}"
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Explain a failure to write the output."""
@@ -79,14 +94,14 @@ def writing(path: Path) -> Iterator[None]:
         raise DataError(
             f"cannot write {path}: {error.strerror or error}",
             hint=f"check that the folder {path.absolute().parent} exists, is writable "
-            "and has free space, or choose another place with -o",
+            "and has free space, or choose another place",
         ) from error
 
 
-def _check_replaceable(path: Path, inputs: Sequence[str | Path]) -> None:
+def check_replaceable(path: Path, inputs: Sequence[str | Path], flag: str = "-o") -> None:
     if not os.path.exists(path):
         return
-    hint = "choose another name with -o"
+    hint = f"choose another name with {flag}"
     if not path.is_file():
         raise DataError(f"cannot write {path}: it is a folder or a device", hint=hint)
     if any(os.path.exists(other) and path.samefile(other) for other in inputs):

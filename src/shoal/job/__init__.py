@@ -1,4 +1,4 @@
-"""A run of a model over a table, from file to file."""
+"""A run of a model over a table, which resumes if it is stopped."""
 
 from shoal.job.options import Job, Reporter, Summary, TextOptions
 from shoal.job.run import run_job, sample_feeds

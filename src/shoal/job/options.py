@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
+
+import pyarrow as pa
 
 Pool = Literal["mean", "cls", "none"]
 
@@ -24,23 +26,35 @@ class TextOptions:
 
 @dataclass(frozen=True)
 class Job:
-    """Each entry of `keep` is a column's name, or several with commas between them."""
+    """Each entry of `keep` is a column's name, or several with commas between them.
 
-    model: str
-    data: Path
-    output: Path
+    `data` is whatever `open_source` takes. Without an `output`, the rows stay in memory.
+    """
+
+    model: Any
+    data: Any
+    output: Path | None
     keep: tuple[str, ...] = ()
     text: TextOptions | None = None
     threads: int | None = None
     cache_dir: Path | None = None
+    bind: tuple[str, ...] = ()
+    rejects: Path | None = None
 
 
 @dataclass(frozen=True)
 class Summary:
-    """The rows written, and anything about them that the user should know."""
+    """The rows written, and anything about them that the user should know.
+
+    `resumed` of the rows came from a checkpoint. `rejected` tells of rejected rows, if any.
+    """
 
     rows: int
+    resumed: int
+    kept: list[str]
     remarks: list[str]
+    rejected: str | None
+    table: pa.Table | None
 
 
 class Reporter(Protocol):

@@ -5,120 +5,242 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from shoal.data.arrays import Piece, from_pieces
-from shoal.data.feeder import Tensors
-from shoal.errors import ShoalError
+from shoal.data.feeder import Reject, Tensors
+from shoal.errors import InputError, ShoalError
+from shoal.job.early import Early, merged
 from shoal.job.options import Reporter
 from shoal.job.payback import tuning_budget
+from shoal.job.refusals import Cells, Recording, Refusals
 from shoal.job.results import Result
-from shoal.job.windows import Window
+from shoal.job.windows import Part, Window
 
 if TYPE_CHECKING:
     from shoal.engine import Engine
 
+# The longest that a finished feed waits to be saved.
+SAVE_SECONDS = 1.0
 # Windows with nothing to feed would otherwise pile up behind one that is still running.
 _MOST_IDLE_WINDOWS = 4
+# A job that stops at a refused row looks this far for a row to compare it with.
+_MOST_UNEXPLAINED = 200
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A window's columns, kept ones first, and its rejected rows in order."""
+
+    columns: list[pa.Array]
+    rejects: list[Reject]
 
 
 class _Open:
-    """A window that has not been written yet."""
+    """A window that has not been written yet. `fed` of its remaining `parts` are running."""
 
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, first: int, cells: Cells, results: int) -> None:
         self.window = window
-        self.work = sum(part.work for part in window.parts)
+        self.first = first
+        self.cells = cells
+        self.parts = deque(window.parts)
         self.fed = 0
-        self.finished: list[list[list[Piece]]] = []
+        self.rows_for_work = window.size / max(1, sum(part.work for part in window.parts))
+        self.pieces: list[list[Piece]] = [[] for _ in range(results)]
+        self.early: list[Early] = []
+        self.refused: list[Reject] = []
+        self.unexplained: list[tuple[int, str]] = []
+        self.saved_pieces = self.saved_refused = 0
 
 
 class Stream:
-    """Iterates over each window's columns, kept ones first.
+    """Iterates over finished windows, and now and then over the early rows of a slow one.
 
     The engine gets one unbroken run of feeds, so that no core waits at a window's end. Only
-    tuning, or a long stretch of rows with nothing to feed, lets it run dry.
+    tuning, a refused feed or a long stretch of rows with nothing to feed lets it run dry.
+
+    The `windows` start after `skip` rows, and are prepared by `feeder` only as they are taken.
+    Unless `tolerant`, a window with a rejected row is given up, and comes unfinished.
     """
 
     def __init__(
         self,
         engine: Engine,
-        windows: Iterator[Window],
+        feeder: Recording,
         results: Sequence[Result],
-        total: int,
+        windows: Iterator[Window],
         reporter: Reporter,
+        *,
+        total: int,
+        skip: int,
+        early: Sequence[Early],
+        tolerant: bool,
     ) -> None:
         self._engine = engine
-        self._windows = windows
+        self._feeder = feeder
         self._results = results
-        self._total = total
+        self._names = [result.output for result in results]
+        self._refusals = Refusals(engine, feeder.feeder, self._names)
+        self._windows = windows
         self._reporter = reporter
+        self._total = total
+        self._read = skip
+        self._early = early
+        self._tolerant = tolerant
         self._open: deque[_Open] = deque()
         self._exhausted = False
-        self._done = 0.0
+        self._unreadable: ShoalError | None = None
+        self._done = float(skip + sum((each.rows > skip).sum() for each in early))
+        self._saved_at = time.monotonic()
         self._first_result: tuple[float, float] | None = None
         self._budget: float | None = None
         self._samples: list[Tensors] = []
 
-    def __iter__(self) -> Iterator[list[pa.Array]]:
-        names = [result.output for result in self._results]
-        while not self._exhausted:
-            for outputs in self._engine.run_batches(self._feeds(), names):
-                # Windows with nothing to feed may be ahead of the one that this belongs to.
-                yield from self._complete_windows()
-                self._accept(outputs)
-            yield from self._complete_windows()
+    def __iter__(self) -> Iterator[Finished | Early]:
+        self._advance(0)
+        while self._open or not self._exhausted:
+            try:
+                for outputs in self._engine.run_batches(self._feeds(), self._names):
+                    # Windows with nothing to feed may be ahead of the one that this belongs to.
+                    yield from self._due()
+                    self._open[0].fed -= 1
+                    self._accept(self._open[0].parts.popleft(), outputs)
+                    yield from self._due()
+            except InputError:
+                yield from self._due()
+                if not self._open:
+                    raise
+                yield from self._run_in_halves()
+            yield from self._due()
             if self._samples:
                 self._tune()
+        if self._unreadable:
+            raise self._unreadable
 
     def _feeds(self) -> Iterator[Tensors]:
         idle = 0
         while not self._samples and idle < _MOST_IDLE_WINDOWS:
-            last = self._open[-1] if self._open else None
-            if last and last.fed < len(last.window.parts):
-                last.fed += 1
-                yield last.window.feed(last.window.parts[last.fed - 1])
-            elif window := next(self._windows, None):
-                self._open.append(_Open(window))
-                idle = 0 if window.parts else idle + 1
+            if waiting := next((each for each in self._open if each.fed < len(each.parts)), None):
+                waiting.fed += 1
+                yield waiting.window.feed(waiting.parts[waiting.fed - 1])
+            elif self._open_next():
+                idle = 0 if self._open[-1].parts else idle + 1
             else:
-                self._exhausted = True
                 return
 
-    def _accept(self, outputs: list[Any]) -> None:
+    def _open_next(self) -> bool:
+        try:
+            window = next(self._windows, None)
+        except ShoalError as error:  # The rows before it are finished and saved first.
+            window, self._unreadable = None, error
+        if window is None:
+            self._exhausted = True
+            return False
+        new = _Open(window, self._read + 1, self._feeder.cells, len(self._results))
+        self._read += window.size
+        self._open.append(new)
+        if window.rejects and not self._tolerant:
+            new.parts.clear()
+        if self._early:
+            self._leave_out_early(new)
+        return True
+
+    def _leave_out_early(self, new: _Open) -> None:
+        size = new.window.size
+        wanted = np.ones(size, bool)
+        for each in self._early:
+            if len(own := each.within(new.first, size)):
+                wanted[each.rows[own] - new.first] = False
+                new.early.append(each)
+        self._early = [each for each in self._early if each.rows.max() > self._read]
+        left = ((part, part.rows[wanted[part.rows]]) for part in new.parts)
+        new.parts = deque(self._refusals.only(part, rows) for part, rows in left if len(rows))
+        new.rows_for_work = int(wanted.sum()) / max(1, sum(part.work for part in new.parts))
+
+    def _accept(self, part: Part, outputs: list[Any]) -> None:
         first = self._open[0]
-        part = first.window.parts[len(first.finished)]
-        first.finished.append(
-            [
-                first.window.pieces(part, result, tensor)
-                for result, tensor in zip(self._results, outputs, strict=True)
-            ]
-        )
-        self._advance(first.window.size * part.work / first.work)
+        for result, tensor, pieces in zip(self._results, outputs, first.pieces, strict=True):
+            pieces += first.window.pieces(part, result, tensor)
+        if not self._refusals.has_example:
+            self._refusals.take_example(first.cells, first.window.start + int(part.rows[0]))
+        self._advance(part.work * first.rows_for_work)
         if self._budget is None:
             self._consider_tuning(first.window)
 
-    def _complete_windows(self) -> Iterator[list[pa.Array]]:
-        while self._open and len(self._open[0].finished) == len(self._open[0].window.parts):
-            first = self._open.popleft()
-            window = first.window
-            if not window.parts:
-                self._advance(window.size)
-            columns = [
-                from_pieces(
-                    [piece for part in first.finished for piece in part[i]],
-                    window.size,
-                    r.dtype,
-                    len(r.sizes),
-                )
-                for i, r in enumerate(self._results)
-            ]
-            first.finished.clear()
-            yield [*window.kept, *columns]
+    def _run_in_halves(self) -> Iterator[Early]:
+        """Run the oldest feed alone. If a later one was refused, its turn will come."""
+        for each in self._open:
+            each.fed = 0
+        first = self._open[0]
+        for part, result in self._refusals.bisect(first.window, first.parts.popleft()):
+            if isinstance(result, InputError):
+                first.unexplained.append((int(part.rows[0]), result.message))
+                self._advance(part.work * first.rows_for_work)
+            else:
+                self._accept(part, result)
+            if self._refusals.can_explain:
+                self._explain(first)
+            if not self._tolerant and (first.refused or len(first.unexplained) > _MOST_UNEXPLAINED):
+                first.parts.clear()
+                return
+            yield from self._early_rows(first)
 
-    def _advance(self, rows: float) -> None:
-        self._done += rows
+    def _explain(self, each: _Open) -> None:
+        for row, message in each.unexplained:
+            at = each.window.start + row
+            each.refused.append(self._refusals.explain(each.first + row, each.cells, at, message))
+        each.unexplained.clear()
+
+    def _due(self) -> Iterator[Finished | Early]:
+        while self._open and not self._open[0].parts:
+            first = self._open.popleft()
+            size = first.window.size
+            columns = self._columns(first.pieces, size)
+            first.pieces.clear()
+            self._explain(first)
+            rejects = [*first.window.rejects, *first.refused]
+            if first.early:
+                columns = merged(columns, first.first, first.early)
+                rows = range(first.first, first.first + size)
+                rejects += [r for each in first.early for r in each.rejects if r.row in rows]
+            self._advance(0, least=first.first + size - 1)
+            yield Finished(
+                [*first.window.kept, *columns], sorted(rejects, key=lambda each: each.row)
+            )
+            self._saved_at = time.monotonic()
+        if self._open:
+            yield from self._early_rows(self._open[0])
+
+    def _early_rows(self, first: _Open) -> Iterator[Early]:
+        if time.monotonic() - self._saved_at < SAVE_SECONDS:
+            return
+        # Every result has a piece for the same rows.
+        fresh = [pieces[first.saved_pieces :] for pieces in first.pieces]
+        refused = first.refused[first.saved_refused :]
+        if not fresh[0] and not refused:
+            return
+        first.saved_pieces, first.saved_refused = len(first.pieces[0]), len(first.refused)
+        numbers = [rows + first.first for rows, _ in fresh[0]]
+        rows = np.concatenate([*numbers, np.array([each.row for each in refused], np.int64)])
+        places = np.split(np.arange(len(rows)), np.cumsum(list(map(len, numbers)), dtype=np.intp))
+        packed = [[(at, x) for at, (_, x) in zip(places, each, strict=False)] for each in fresh]
+        yield Early(rows, self._columns(packed, len(rows)), refused)
+        self._saved_at = time.monotonic()
+
+    def _columns(self, pieces: Sequence[Sequence[Piece]], size: int) -> list[pa.Array]:
+        return [
+            from_pieces(own, size, result.dtype, len(result.sizes))
+            for own, result in zip(pieces, self._results, strict=True)
+        ]
+
+    def _advance(self, rows: float, least: int = 0) -> None:
+        self._done = max(self._done + rows, least)
+        # The total may be an estimate.
+        self._total = max(self._total * (not self._exhausted), self._read)
         self._reporter.advance(min(self._done, self._total), self._total)
 
     def _consider_tuning(self, window: Window) -> None:

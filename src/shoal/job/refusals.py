@@ -1,0 +1,103 @@
+"""Finds the rows, and the cells, for which a model refuses a whole feed.
+
+Halves of a refused feed are run until single rows remain. Each cell of such a row is then tried
+in a row that the model took, and the one that makes that row fail too is at fault.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shoal.data.feeder import Feeder, Prepared, Reject, Tensors, fixed_batch
+from shoal.errors import InputError
+from shoal.job.windows import Part, Window
+
+if TYPE_CHECKING:
+    from shoal.engine import Engine
+
+Cells = Sequence[pa.Array]
+
+
+class Recording:
+    """A feeder that keeps the `cells` that it was last given, as a window has only tensors."""
+
+    def __init__(self, feeder: Feeder) -> None:
+        self.feeder = feeder
+        self.reads, self.example, self.remarks = feeder.reads, feeder.example, feeder.remarks
+        self.classical = feeder.classical
+        self.cells: Cells = ()
+
+    def prepare(self, columns: Cells, first_row: int, *, trim: bool) -> Prepared:
+        self.cells = columns
+        return self.feeder.prepare(columns, first_row, trim=trim)
+
+
+class Refusals:
+    def __init__(self, engine: Engine, feeder: Feeder, outputs: Sequence[str]) -> None:
+        self._engine = engine
+        self._outputs = outputs
+        self._feeder = feeder
+        self._fixed = fixed_batch(engine.inputs)
+        self._accepted: Cells | None = None
+        # The column that was last at fault is tried first.
+        self._suspects = list(range(len(feeder.reads)))
+
+    def only(self, part: Part, rows: NDArray[np.intp]) -> Part:
+        """The part with just these of its rows."""
+        size = self._fixed or len(rows)
+        return replace(part, rows=rows, size=size, work=max(1, part.work * size // part.size))
+
+    def bisect(self, window: Window, part: Part) -> Iterator[tuple[Part, list[Any] | InputError]]:
+        """In the part's order: smaller parts with their outputs, and single rows with errors."""
+        result = self._run(window.feed(part))
+        if len(part.rows) == 1 or not isinstance(result, InputError):
+            yield part, result
+        else:
+            for half in np.array_split(part.rows, 2):
+                yield from self.bisect(window, self.only(part, half))
+
+    @property
+    def has_example(self) -> bool:
+        return self._accepted is not None
+
+    @property
+    def can_explain(self) -> bool:
+        return self.has_example or len(self._suspects) == 1
+
+    def take_example(self, cells: Cells, row: int) -> None:
+        """Remember a row that the model took. It is copied, to let go of its neighbours."""
+        self._accepted = [pa.concat_arrays([column.slice(row, 1)]) for column in cells]
+
+    def explain(self, number: int, cells: Cells, row: int, message: str) -> Reject:
+        """The reject for the data's row `number`, which is `row` of these cells."""
+        own = [column.slice(row, 1) for column in cells]
+        reason = message.removeprefix("the model failed on this feed: ")
+        reason = f"the model refuses it ({reason.strip()})"
+        at = next((at for at in self._suspects if self._is_at_fault(own, at)), None)
+        if at is None:
+            return Reject(number, "", None, reason)
+        self._suspects.sort(key=lambda other: other != at)
+        value = own[at][0].as_py()
+        text = None if value is None else str(value)
+        return Reject(number, self._feeder.reads[at].name, text, reason)
+
+    def _is_at_fault(self, own: Cells, at: int) -> bool:
+        if len(own) == 1 or self._accepted is None:
+            return len(own) == 1
+        cells = [*self._accepted[:at], own[at], *self._accepted[at + 1 :]]
+        prepared = self._feeder.prepare(cells, 1, trim=False)
+        rows = np.zeros(self._fixed or 1, np.intp)
+        return bool(prepared.kind[0]) and isinstance(self._run(prepared.feed(rows)), InputError)
+
+    def _run(self, feed: Tensors) -> list[Any] | InputError:
+        try:
+            [outputs] = self._engine.run_batches([feed], self._outputs)
+        except InputError as error:
+            return error
+        return outputs
