@@ -131,3 +131,19 @@ def test_the_backend_runs_models_and_single_nodes():
     assert not shoal.backend.supports_device("CUDA")
     with pytest.raises(shoal.ShoalError, match="CUDA"):
         shoal.backend.prepare(model, "CUDA")
+
+
+@pytest.mark.parametrize(
+    ("padding", "expected"), [("SAME_UPPER", [3, 1, 2, 3, 4]), ("SAME_LOWER", [2, 3, 1, 2, 3])]
+)
+def test_a_dilated_max_pool_keeps_its_length(padding, expected):
+    b = Builder(22)
+    pool = b.MaxPool(b.input("x", [1, 1, 5]), kernel_shape=[2], dilations=[3], auto_pad=padding)
+    (y,) = shoal.InferenceSession(b.model(y=pool)).run(None, {"x": [[[-1, -2, -3, -4, -5]]]})
+    assert (-y).tolist() == [[expected]]
+
+
+def test_a_stray_character_in_an_equation_is_refused_at_once():
+    b = Builder()
+    with pytest.raises(shoal.ShoalError, match="Einsum"):
+        shoal.InferenceSession(b.model(y=b.Einsum(b.input("x", [2]), equation="i\x01->i")))

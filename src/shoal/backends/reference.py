@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from onnx.reference.ops import op_max_pool
 
 from shoal.errors import InputError, ModelError
 from shoal.model import trees
@@ -31,13 +32,27 @@ class _Forest(OpRun):
         return *labels, scores.astype(x.dtype if self.op_type == "TreeEnsemble" else np.float32)
 
 
-_FORESTS: list[type[OpRun]] = [type(name, (_Forest,), {}) for name in trees.OPERATORS]
+class MaxPool(op_max_pool.MaxPool):
+    """With dilations, the evaluator's own pads SAME_LOWER as it does SAME_UPPER."""
+
+    def _run(self, x: Any, **given: Any) -> Any:  # type: ignore[override]
+        if given["auto_pad"] in ("SAME_UPPER", "SAME_LOWER") and given["dilations"]:
+            size, stride = np.array(x.shape[2:]), np.array(given["strides"] or 1)
+            reach = (np.array(given["kernel_shape"]) - 1) * given["dilations"] + 1
+            total = np.maximum((size - 1) // stride * stride + reach - size, 0)
+            before = (total + (given["auto_pad"] == "SAME_LOWER")) // 2
+            pads = [*before.tolist(), *(total - before).tolist()]
+            given |= {"auto_pad": "NOTSET", "pads": pads, "ceil_mode": 0}
+        return super()._run(x, **given)
+
+
+_OVERRIDES: list[type[OpRun]] = [MaxPool, *(type(name, (_Forest,), {}) for name in trees.OPERATORS)]
 
 
 class ReferenceSession:
     def __init__(self, model: onnx.ModelProto, name: str) -> None:
         try:
-            self._evaluator = ReferenceEvaluator(model, new_ops=_FORESTS)
+            self._evaluator = ReferenceEvaluator(model, new_ops=_OVERRIDES)
         except MemoryError:
             raise
         except Exception as error:  # It raises whatever its operators do.

@@ -38,7 +38,7 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
 
     original, model = source, proto.load(source)
     entry["probe"] = store(weights_probe(model))
-    files = proto.external_files(source) or ()
+    files = proto.external_files(source)
     external = entry["external"] = {name: source.neighbour_digest(name) for name in files}
     mixed = opsets.normalise(model)
     if strip_edges(model):

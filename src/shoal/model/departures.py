@@ -18,6 +18,8 @@ from shoal.model.proto import all_nodes
 from shoal.model.trees.quirks import quirk_of
 from shoal.model.value_types import value_types
 
+_SAME = (b"SAME_UPPER", b"SAME_LOWER")
+
 
 @dataclass(frozen=True)
 class Departure:
@@ -45,8 +47,12 @@ class _Use:
 
 
 def _dilated_average(use: _Use) -> bool:
-    is_padded = use["auto_pad"] in (b"SAME_UPPER", b"SAME_LOWER") or use["ceil_mode"]
+    is_padded = use["auto_pad"] in _SAME or use["ceil_mode"]
     return bool(is_padded and any(step != 1 for step in use["dilations"] or ()))
+
+
+def _dilated_and_same(use: _Use) -> bool:
+    return use["auto_pad"] in _SAME and any(step != 1 for step in use["dilations"] or ())
 
 
 def _causal_with_past(use: _Use) -> bool:
@@ -69,6 +75,7 @@ _RULES: list[tuple[tuple[str, ...], Callable[[_Use], object], str]] = [
         lambda use: use.has(3) and use.has(6),
         "refuses a mask that is shorter than the padded keys",
     ),
+    (("MaxPool",), _dilated_and_same, "pads a dilated window too little"),
     (("AveragePool",), _dilated_average, "pads a dilated window wrongly"),
     (
         ("Cast",),

@@ -1,5 +1,6 @@
 """A model parsed by onnx, and safe to work on. Importing onnx is slow, so a warm start does not."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +20,7 @@ from shoal.model.nesting import measure
 from shoal.model.nesting import subgraphs as subgraphs
 from shoal.model.source import ModelSource
 
+_EQUATION = re.compile(rb"([a-zA-Z,]|\.\.\.)*(->([a-zA-Z]|\.\.\.)*)?")
 _TENSOR_TEXT: list[Any] = [
     onnx.TensorProto.DESCRIPTOR.fields_by_name[name] for name in ("name", "external_data")
 ]
@@ -44,6 +46,7 @@ def parse(source: ModelSource) -> Parsed:
     cycles = measure(model, source.name)
     stored = list(_survey(model, source.name))
     defects = list(tensors.defects(stored, source))
+    defects += _bad_equations(model, source.name)
     for cycle in cycles:
         names = listed(repr(name) for _, name, _ in cycle)
         calls = "calls itself" if len(cycle) == 1 else "call each other"
@@ -164,6 +167,17 @@ def _survey(model: onnx.ModelProto, name: str) -> Iterator[onnx.TensorProto]:
                 stack += ((item, type_depth) for item in inner)
         if isinstance(message, onnx.TensorProto):
             yield message
+
+
+def _bad_equations(model: onnx.ModelProto, name: str) -> Iterator[ModelError]:
+    """ONNX's own inference never returns from an equation with a stray character."""
+    for node in all_nodes(model):
+        for attribute in node.attribute if node.op_type == "Einsum" else ():
+            if not _EQUATION.fullmatch(attribute.s.replace(b" ", b"")):
+                equation = attribute.s[:80].decode(errors="replace")
+                yield ModelError(
+                    f"{name} has an Einsum with the equation {equation!r}", EXPORT_AGAIN
+                )
 
 
 def _mend(message: Message, field: str, value: Any) -> None:
