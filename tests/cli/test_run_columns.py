@@ -20,13 +20,13 @@ def test_inputs_are_bound_by_name_whatever_the_order(shoal):
     write_model(
         "model.onnx", [helper.make_node("Sub", "ab", "y")], inputs, [("y", FLOAT, ["n", 1])]
     )
-    assert run(shoal, "in.csv", "b,note,a\n1,x,5\n0.5,y,-1e1\n") == [[4], [-10.5]]
+    assert run(shoal, "in.csv", "b,note,a\n1,x,5\n0.5,y,-1e1\n") == [4, -10.5]
 
 
 @pytest.mark.parametrize(
     ("element", "shape", "values"),
     [
-        (STRING, ["n"], ["007", "NA", ""]),
+        (STRING, ["n"], ["007", "NA", "None"]),
         (INT64, ["n"], [2**60 + 1, -3]),
         (TensorProto.BOOL, ["n"], [True, False, True]),
         (FLOAT, ["n", 2], [[1, 2.5], [3, 4]]),
@@ -45,13 +45,14 @@ def test_values_survive_a_trip_through_every_format(shoal, element, shape, value
 @pytest.mark.parametrize(
     ("element", "shape", "cells", "message"),
     [
-        (FLOAT, ["n"], ["1", "many"], "row 2, column 'x': 'many'"),
-        (FLOAT, ["n"], ["1", '""'], "row 2, column 'x': an empty cell"),
-        (INT64, ["n"], ["1.5"], "row 1, column 'x': '1.5'"),
-        (FLOAT, ["n", 2], ['"[1,2]"', "[3]"], "row 2, column 'x': [3]"),
-        (FLOAT, ["n", 2], ['"[1,2]"', '"[3,null]"'], "row 2, column 'x': [3, None]"),
-        (FLOAT, ["n", 2], ['"[1,2]"', "[3"], "row 2, column 'x': '[3'"),
-        (FLOAT, ["n", 2], ["1"], "row 1, column 'x': '1'"),
+        (FLOAT, ["n"], ["1", "many"], "line 3 of in.csv, column 'x', value 'many': not a number"),
+        (FLOAT, ["n"], ["1", "NA"], "does not handle missing values"),
+        (INT64, ["n"], ["1.5"], "'1.5': not a whole number"),
+        (FLOAT, ["n", 2], ['"[1,2]"', "[3]"], "'[3]': a list of shape [1], and the model takes"),
+        (FLOAT, ["n", 2], ['"[1,2]"', '"[3,null]"'], "'[3,null]': a list with an item that is"),
+        (FLOAT, ["n", 2], ['"[1,2]"', "[3"], "'[3': not a JSON list"),
+        (FLOAT, ["n", 2], ["1"], "'1': no list"),
+        (FLOAT, ["n", "k", "m"], ['"[[1],[2,3]]"'], "lists of equal length"),
     ],
 )
 def test_a_value_that_does_not_fit_is_named(shoal, element, shape, cells, message):
@@ -62,11 +63,11 @@ def test_a_value_that_does_not_fit_is_named(shoal, element, shape, cells, messag
 
 def test_a_null_never_becomes_the_text_none(shoal):
     write_identity("model.onnx", STRING, ["n"])
-    assert "row 2" in run(shoal, "in.jsonl", '{"x": "a"}\n{"x": null}', status=1)
+    assert "line 2" in run(shoal, "in.jsonl", '{"x": "a"}\n{"x": null}', status=1)
 
 
 def test_a_missing_input_is_named_beside_the_columns(shoal):
-    write_identity("model.onnx", FLOAT, ["n", 3], name="features")
+    write_identity("model.onnx", FLOAT, ["n", 4], name="features")
     err = run(shoal, "in.csv", "a,b,c\n1,2,3\n", status=1)
     assert "'features'" in err
     assert "'a', 'b', 'c'" in err

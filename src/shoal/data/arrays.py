@@ -1,6 +1,7 @@
-"""Builds Arrow arrays straight from buffers.
+"""Builds and reads Arrow arrays straight through their buffers.
 
-`pyarrow.array` imports pandas wherever that is installed, which costs more than a small job.
+`pyarrow.array` and `to_numpy` import pandas wherever that is installed, which costs more than a
+small job.
 """
 
 from collections.abc import Sequence
@@ -30,6 +31,29 @@ def from_strings(texts: Sequence[str | None]) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(texts), buffers)
 
 
+def from_numbers(values: NDArray[Any], present: NDArray[np.bool_] | None = None) -> pa.Array:
+    """From a contiguous vector of numbers or booleans."""
+    content = _bits(values) if values.dtype.kind == "b" else pa.py_buffer(values)
+    buffers = [None if present is None else _bits(present), content]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def to_numbers(array: pa.Array) -> NDArray[Any]:
+    """The values of an array of numbers or booleans, to read only. A null's is arbitrary."""
+    kind, content = array.type, array.buffers()[1] or b""
+    if pa.types.is_boolean(kind):
+        return _flags(content, array)
+    letter = "f" if pa.types.is_floating(kind) else "iu"[pa.types.is_unsigned_integer(kind)]
+    stop = array.offset + len(array) if len(array) else 0
+    return np.frombuffer(content, f"{letter}{kind.byte_width}", stop)[array.offset :]
+
+
+def null_places(array: pa.Array) -> NDArray[np.intp]:
+    if array.null_count in (0, len(array)):
+        return np.arange(array.null_count)
+    return np.flatnonzero(~_flags(array.buffers()[0], array))
+
+
 def tensor_type(dtype: np.dtype[Any], rank: int) -> pa.DataType:
     """The type of a column that holds a tensor of this rank in each row."""
     kind = pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype)
@@ -40,6 +64,8 @@ def tensor_type(dtype: np.dtype[Any], rank: int) -> pa.DataType:
 
 def from_pieces(pieces: Sequence[Piece], count: int, dtype: np.dtype[Any], rank: int) -> pa.Array:
     """Put pieces of any shapes in row order, as nested lists. Rows in no piece are null."""
+    if not rank:
+        return _from_scalars(pieces, count, dtype)
     shapes = np.zeros((count, rank), np.int64)
     present = np.zeros(count, bool)
     for rows, tensor in pieces:
@@ -52,18 +78,35 @@ def from_pieces(pieces: Sequence[Piece], count: int, dtype: np.dtype[Any], rank:
         size = sizes[rows[0]]
         flat[starts[rows, None] + np.arange(size)] = tensor.reshape(len(rows), size)
 
-    if dtype.kind == "O":
-        # Unfilled places hold the number 0.
-        array = from_strings([text if isinstance(text, str) else None for text in flat])
-    else:
-        values = _bits(flat) if dtype.kind == "b" else pa.py_buffer(flat)
-        buffers = [None if rank else _bits(present), values]
-        array = pa.Array.from_buffers(tensor_type(dtype, 0), len(flat), buffers)
+    array = _from_objects(flat.tolist()) if dtype.kind == "O" else from_numbers(flat)
     for axis in reversed(range(rank)):
         lengths = shapes[:, axis].repeat(shapes[:, :axis].prod(axis=1))
         buffers = [None if axis else _bits(present), _offsets(lengths)]
         array = pa.Array.from_buffers(pa.list_(array.type), len(lengths), buffers, children=[array])
     return array
+
+
+def _from_scalars(pieces: Sequence[Piece], count: int, dtype: np.dtype[Any]) -> pa.Array:
+    values = np.full(count, None) if dtype.kind == "O" else np.zeros(count, dtype)
+    present = np.zeros(count, bool)
+    for rows, tensor in pieces:
+        values[rows], present[rows] = tensor, True
+    if dtype.kind == "O":
+        return _from_objects(values.tolist())
+    return from_numbers(values, None if present.all() else present)
+
+
+def _from_objects(texts: list[str | None]) -> pa.Array:
+    """Labels repeat, so each is encoded once."""
+    places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+    codes = np.fromiter(map(places.__getitem__, texts), np.int32, len(texts))
+    return from_strings(list(places)).take(from_numbers(codes))
+
+
+def _flags(bits: pa.Buffer, array: pa.Array) -> NDArray[np.bool_]:
+    first, skipped = divmod(array.offset, 8)
+    packed = np.frombuffer(bits, np.uint8)[first:]
+    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
 
 
 def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:

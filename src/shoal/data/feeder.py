@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shoal.data.source import brief
 from shoal.model.signature import NodeArg
 
 # Arrays by input, and `MapColumns` for an input that is a map.
@@ -42,8 +43,23 @@ class Prepared:
     rejects: Sequence[Reject] = ()
 
 
+@dataclass(frozen=True)
+class Use:
+    """What a model does with one of its input's columns.
+
+    A NaN there is "handled" as a missing value, or is "misread" by a classical model as some
+    number, or is "spread" by plain arithmetic. `categories` are the values that its encoders know.
+    """
+
+    nan: Literal["handled", "misread", "spread"] = "spread"
+    categories: Sequence[str | int] | None = None
+
+
 class Feeder(Protocol):
+    """`classical` says that the model is a forest, a linear model or the like."""
+
     reads: list[pa.Field]
+    classical: bool
 
     def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
         """Take one array for each of `reads`. `first_row` counts from 1, for messages.
@@ -65,3 +81,9 @@ def fixed_batch(inputs: Sequence[NodeArg]) -> int | None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(items: Sequence[object], most: int = 8) -> str:
+    """The first few of the user's names or values, worded for a message."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(brief, items[:most])) + more

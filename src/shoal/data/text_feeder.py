@@ -70,6 +70,7 @@ class TextFeeder:
         self, inputs: Sequence[NodeArg], field: pa.Field, tokenizer: Tokenizer, limit: int
     ) -> None:
         self.reads = [field]
+        self.classical = False
         self._inputs = inputs
         self._roles = token_roles(inputs)
         self._fixed = fixed_length(inputs)

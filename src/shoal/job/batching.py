@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 COMPILED_FEED_TOKENS = 512
 # ONNX Runtime shares one feed among all cores, and has a cost for each call.
 SHARED_FEED_TOKENS = 2048
+# A row of a classical model costs about a microsecond, and a feed's handling some hundreds.
+CLASSICAL_FEED_TOKENS = 8192
 _ALONE = "running one row at a time, which is slower"
 
 
@@ -67,6 +69,7 @@ def choose_batching(
     elif rows and rows > 1:  # Rows of other lengths are a better filling than copies.
         pads = not reshapes and not _reads_padding(engine, results)
     tokens = COMPILED_FEED_TOKENS if engine.rows_independent else SHARED_FEED_TOKENS
+    tokens = CLASSICAL_FEED_TOKENS if feeder.classical else tokens
     return Batching(1 if reason else tokens, rows, pads, trims)
 
 

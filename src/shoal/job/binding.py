@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from shoal.data.feeder import Feeder
 from shoal.data.source import Source
-from shoal.data.text_feeder import TextFeeder, fixed_length, takes_tokens, token_roles
+from shoal.data.text_feeder import TextFeeder, fixed_length, token_roles
 from shoal.data.tokenizer import Tokenizer, default_limit
 from shoal.errors import DataError, InputError, UnsupportedError
 from shoal.job.options import TextOptions
@@ -46,25 +49,43 @@ class Binder:
 
     def bind(self, engine: Engine, note: Callable[[str], None], keep: Sequence[str] = ()) -> Feeder:
         """`keep` names the kept columns, which an unnamed matrix leaves out."""
-        inputs = getattr(engine, "inputs", engine)
+        inputs = engine.inputs
         if not inputs:
             raise UnsupportedError(
                 "the model has no inputs, so it cannot be run over a table",
                 hint="call it from Python, with shoal.InferenceSession",
             )
+        if self._text and self._bind:
+            raise InputError(
+                "--text and --bind both say what the model is fed", hint="leave out one of them"
+            )
         if self._text and [arg.type for arg in inputs] != ["tensor(string)"]:
             return self._bind_tokens(inputs, self._text, note)
+        # Imported late, since a job on tokens has no use for them.
         from shoal.data.column_feeder import ColumnFeeder
+        from shoal.data.tensor_inputs import MatrixInput
+        from shoal.job.columns import Columns
+        from shoal.job.matching import Matcher
+        from shoal.job.uses import Uses
 
+        uses = Uses(engine)
         if self._text is None:
-            self._check_names(inputs)
-            return ColumnFeeder(inputs, [self._source.field(arg.name, "typed") for arg in inputs])
+            matcher = Matcher(engine, Columns(self._source, keep), uses, note)
+            return ColumnFeeder(matcher.inputs(self._bind), classical=uses.classical)
         if self._text.max_length or self._text.tokenizer:
             raise InputError(
                 "the model takes text as it is, with no tokenizer",
                 hint="leave out --max-length and --tokenizer",
             )
-        return ColumnFeeder(inputs, [self._source.field(self._text.column, "text")])
+        [arg], reads = inputs, [self._source.field(self._text.column, "text")]
+        if any(isinstance(size, int) and size > 1 for size in arg.shape[1:]):
+            raise InputError(
+                f"the model's input {arg.name!r} takes several texts a row: {arg.shape}",
+                hint=f"name their columns with --bind {arg.name}=COLUMN,COLUMN in place of --text",
+            )
+        return ColumnFeeder(
+            [MatrixInput(arg, np.dtype(object), reads, partial(uses.column, arg.name))]
+        )
 
     def _bind_tokens(
         self, inputs: Sequence[NodeArg], text: TextOptions, note: Callable[[str], None]
@@ -86,22 +107,6 @@ class Binder:
             )
             note(f"using --max-length {limit}, {origin}")
         return TextFeeder(inputs, self._source.field(text.column, "text"), tokenizer, limit)
-
-    def _check_names(self, inputs: Sequence[NodeArg]) -> None:
-        source = self._source
-        missing = [arg for arg in inputs if arg.name not in source.names]
-        if missing and takes_tokens(missing):
-            raise InputError(
-                "the model takes token ids, so it needs a column of text",
-                hint=f"name one in {source.path} with --text; {source.describe_columns()}",
-            )
-        if missing and source.names:
-            wanted = ", ".join(f"{arg.name!r} {arg.shape}" for arg in missing)
-            raise InputError(
-                f"{source.path} has no column for the model's input {wanted}",
-                hint="each input is read from the column of its name, "
-                f"with a list in each row for a vector; {source.describe_columns()}",
-            )
 
 
 def check_tokenizer(path: Path | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,10 @@ _GUESSED_SIZE = 512
 
 @dataclass(frozen=True)
 class Result:
-    """A column of the output file. `sizes` is one row's shape, with None for an open size."""
+    """A column of the output file. `sizes` is one row's shape, with None for an open size.
+
+    With a `column`, it is only that one of the output's: a map's key, or all of a [batch, 1].
+    """
 
     name: str
     output: str
@@ -38,6 +42,7 @@ class Result:
     per_token: bool = False
     pool: str | None = None
     normalize: bool = False
+    column: int | None = None
 
     @property
     def field(self) -> pa.Field:
@@ -49,16 +54,21 @@ class Result:
         size = self.dtype.itemsize * math.prod(size or _GUESSED_SIZE for size in sizes)
         return tokens * size if self.per_token else np.full_like(tokens, size)
 
-    def by_rows(self, tensor: NDArray[Any], rows: int) -> NDArray[Any]:
+    def by_rows(self, output: Any, rows: int) -> NDArray[Any]:
         """The model's output for a feed of `rows` rows, checked to have them as its first axis."""
+        is_tensor = isinstance(output, np.ndarray)
+        tensor: NDArray[Any] = output if is_tensor else output.values
         rank = 1 + len(self.sizes) + bool(self.pool)
+        if self.column is not None and tensor.ndim == 2 and (tensor.shape[1] == 1 or not is_tensor):
+            tensor = tensor[:, self.column]
         if rows == 1 and tensor.ndim == rank - 1 == 0:  # A Squeeze took the batch axis too.
             return tensor[None]
         if tensor.ndim != rank or len(tensor) != rows:
             raise UnsupportedError(
                 f"the model's output {self.output!r} has shape {list(tensor.shape)} for a batch "
                 f"of {rows}, where one value of rank {rank - 1} for each row was expected",
-                hint="export the model with the batch as the first axis of every output",
+                hint="export the model with the batch as the first axis of every output, "
+                "and with the other sizes declared as they are",
             )
         return tensor
 
@@ -88,35 +98,55 @@ def choose_results(
     *,
     only_tensors: bool = False,
 ) -> list[Result]:
-    outputs = engine.outputs
-    if only_tensors or (text and text.pools):
-        outputs = [arg for arg in outputs if numpy_dtype(arg) is not None]
-    results = _describe(engine, outputs, feeder)
-    if text is None:
-        return results
-    if text.pools:
-        results = [_pooled(results, text, note)]
-    elif text.pool is None and (wide := [r.name for r in results if _is_token_vectors(r)]):
-        note(f"writing {wide[0]!r} for every token; --pool mean gives one vector a row")
-    return _normalized(results) if text.normalize else results
+    maps = {name: edge.keys for name, edge in engine.edges.outputs.items() if edge.kind == "ZipMap"}
+    tensors = [arg for arg in engine.outputs if numpy_dtype(arg) is not None]
+    for arg in () if only_tensors or (text and text.pools) else engine.outputs:
+        if arg not in tensors and arg.name not in maps:
+            raise UnsupportedError(
+                f"the model's output {arg.name!r} is {arg.type}, which no column can hold",
+                hint="export the model with tensors as outputs, or with a ZipMap as its last step",
+            )
+    results = _describe(engine, tensors, feeder)
+    if text and text.pools:
+        results, maps = [_pooled(results, text, note)], {}
+    elif text and text.pool is None and (wide := list(filter(_is_token_vectors, results))):
+        note(f"writing {wide[0].name!r} for every token; --pool mean gives one vector a row")
+    if text and text.normalize:
+        results = _normalized(results)
+    results = [_without_lone_axis(result) for result in results]
+    for name, keys in maps.items():
+        # Of a key that is listed twice, a dict would hold the last value.
+        places = {f"{name}.{key}": place for place, key in enumerate(keys)}
+        results += [Result(n, name, np.dtype(np.float32), (), column=i) for n, i in places.items()]
+    if repeated := [name for name, n in Counter(r.name for r in results).items() if n > 1]:
+        raise UnsupportedError(
+            f"an output and a map's key would both be written as {repeated[0]!r}",
+            hint="rename the output with `shoal edit`",
+        )
+    order = [arg.name for arg in engine.outputs]
+    return sorted(results, key=lambda result: order.index(result.output))
 
 
 def _describe(engine: Engine, outputs: Sequence[NodeArg], feeder: Feeder) -> list[Result]:
-    for arg in outputs:
-        if numpy_dtype(arg) is None:
-            raise UnsupportedError(
-                f"the model's output {arg.name!r} is {arg.type}, which cannot be written yet",
-                hint="export the model with plain tensors as outputs (in skl2onnx, zipmap=False)",
-            )
     shapes = [arg.shape for arg in outputs]
     token_axes: set[int | str | None] = {n for arg in engine.inputs for n in arg.shape[1:2]}
-    if not all(shapes):
+    # Exporters declare a regressor's output as [batch, 1], however many targets it has.
+    doubted = [feeder.classical and shape[1:] == [1] for shape in shapes]
+    if not all(shapes) or any(doubted):
         # The file's schema comes before its rows, so ask the model what it does not declare.
-        rows = fixed_batch(engine.inputs) or 1
-        example = {name: row.repeat(rows, axis=0) for name, row in feeder.example().items()}
-        tensors = engine.run(example, [arg.name for arg in outputs])
-        shapes = [shape or list(t.shape) for shape, t in zip(shapes, tensors, strict=True)]
-        token_axes.update(n for tensor in example.values() for n in tensor.shape[1:2])
+        rows, example = fixed_batch(engine.inputs) or 1, feeder.example()
+        example |= {n: x.repeat(rows, axis=0) for n, x in example.items() if rows > 1}
+        try:
+            [tensors] = engine.run_batches([example], [arg.name for arg in outputs])
+        except InputError:
+            if not all(shapes):
+                raise
+        else:
+            shapes = [
+                list(tensor.shape) if doubt or not shape else shape
+                for shape, doubt, tensor in zip(shapes, doubted, tensors, strict=True)
+            ]
+        token_axes.update(n for tensor in example.values() for n in np.shape(tensor)[1:2])
 
     results = []
     for arg, shape in zip(outputs, shapes, strict=True):
@@ -129,6 +159,11 @@ def _describe(engine: Engine, outputs: Sequence[NodeArg], feeder: Feeder) -> lis
         sizes = tuple(size if isinstance(size, int) and size > 0 else None for size in shape[1:])
         results.append(Result(arg.name, arg.name, dtype, sizes, per_token))
     return results
+
+
+def _without_lone_axis(result: Result) -> Result:
+    is_lone = result.sizes == (1,) and not (result.per_token or result.pool or result.normalize)
+    return replace(result, sizes=(), column=0) if is_lone else result
 
 
 def _is_token_vectors(result: Result) -> bool:

@@ -77,10 +77,10 @@ def read_windows(
 ) -> Iterator[Window]:
     """The windows of all rows but the first `skip`."""
     first_row = skip + 1
-    for columns in source.batches([*kept, *feeder.reads], *[skip][:skip]):
+    for columns in source.batches([*kept, *feeder.reads], skip):
         prepared = feeder.prepare(columns[len(kept) :], first_row, trim=batching.trims)
         rejects = {reject.row: reject for reject in prepared.rejects}
-        if getattr(source, "bad_rows", None):  # Their nulls must not pass for missing values.
+        if source.bad_rows:  # Their nulls must not pass for missing values.
             for row in source.bad_rows.keys() & range(first_row, first_row + len(prepared.kind)):
                 rejects[row] = Reject(row, "", None, source.bad_rows[row])
                 prepared.kind[row - first_row] = 0

@@ -1,0 +1,256 @@
+"""Makes a tensor input from columns of single values, or from one column of lists."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shoal.data import json_text
+from shoal.data.arrays import from_numbers, from_strings, is_list, is_text, null_places, to_numbers
+from shoal.data.cells import Faults, Places, convert, distinct, plain
+from shoal.data.feeder import Use, count, listed
+from shoal.model.signature import NodeArg
+
+# Sizes feeds: a row of this many numbers is taken to cost as much as one token.
+VALUES_PER_TOKEN = 128
+# Bounds what a column of ids, say, makes a report remember.
+MOST_REPORTED = 1000
+# Numbers keep their spelling, so that the model's type decides how they are read.
+_decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
+_FLAT_LIST = r'^\s*\[\s*[^\[\]"\s][^\[\]"]*\]\s*$'
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One input for a batch of rows, with the faults of each column that it reads.
+
+    Where rows differ in shape, `kind` tells the shapes apart. `work` is a row's cost in tokens.
+    """
+
+    take: Callable[[Places], Any]
+    faults: list[Faults]
+    work: NDArray[np.int64] | int
+    kind: NDArray[np.int64] | None = None
+
+
+class Input(Protocol):
+    arg: NodeArg
+    reads: list[pa.Field]
+
+    def prepare(self, columns: Sequence[pa.Array]) -> Batch: ...
+
+    def example(self) -> Any: ...
+
+    def remarks(self) -> list[str]: ...
+
+
+def row_sizes(arg: NodeArg) -> list[int | None]:
+    return [n if isinstance(n, int) and n >= 0 else None for n in arg.shape[1:]]
+
+
+def fit(arg: NodeArg, shape: Sequence[int]) -> list[int] | None:
+    """A row's shape as the model wants it. A scalar or a flat list may fill a fixed shape."""
+    sizes = row_sizes(arg)
+    if not arg.shape:  # The rank is not declared.
+        return list(shape)
+    if len(shape) == len(sizes):
+        agrees = all(size in (None, n) for size, n in zip(sizes, shape, strict=True))
+        return list(shape) if agrees else None
+    filled = [size or 1 for size in sizes]
+    return filled if len(shape) <= 1 and math.prod(shape) == math.prod(filled) else None
+
+
+class MatrixInput:
+    """A value from each column. `use` tells what the model does with the column at a place."""
+
+    def __init__(
+        self, arg: NodeArg, dtype: np.dtype[Any], reads: list[pa.Field], use: Callable[[int], Use]
+    ) -> None:
+        self.arg, self.reads = arg, reads
+        self._dtype, self._use = dtype, use
+        shape = fit(arg, [len(reads)] if len(reads) > 1 else [])
+        assert shape is not None, "the binding counts the columns"
+        self._shape = shape
+        self._known = {
+            place: frozenset(categories)
+            for place in range(len(reads) if dtype.kind in "Oi" else 0)
+            if (categories := use(place).categories)
+        }
+        self._unknown: dict[int, dict[Any, None]] = {place: {} for place in self._known}
+
+    def prepare(self, columns: Sequence[pa.Array]) -> Batch:
+        # Held by column, and turned one feed at a time, which stays within the cache.
+        table = np.empty((len(columns), len(columns[0])), self._dtype)
+        faults = [
+            convert(unquoted(column, field), table[place], partial(self._use, place))
+            for place, (column, field) in enumerate(zip(columns, self.reads, strict=True))
+        ]
+        for place, known in self._known.items():
+            if len(self._unknown[place]) < MOST_REPORTED:
+                wrong = np.concatenate([places for places, _ in faults[place]])
+                seen = set(np.delete(table[place], wrong).tolist())
+                self._unknown[place] |= dict.fromkeys(sorted(seen - known))
+
+        def take(rows: Places) -> NDArray[Any]:
+            return table[:, _as_slice(rows)].T.copy().reshape(len(rows), *self._shape)
+
+        return Batch(take, faults, len(columns) // VALUES_PER_TOKEN)
+
+    def example(self) -> NDArray[Any]:
+        row = np.full(len(self.reads), "a" if self._dtype.kind == "O" else 0, self._dtype)
+        for place, known in self._known.items():
+            row[place] = min(known)
+        return row.reshape(1, *self._shape)
+
+    def remarks(self) -> list[str]:
+        return [
+            f"column {self.reads[place].name!r} has {at_least(len(values), 'value')} "
+            f"that the model's encoder does not know: {listed(list(values), 5)}"
+            for place, values in self._unknown.items()
+            if values
+        ]
+
+
+@dataclass(frozen=True)
+class Lists:
+    """A column's innermost values. Row i has `shapes[i]`, and its own start at `edges[i]`.
+
+    A shape that has fewer axes than others ends in -1s.
+    """
+
+    values: pa.Array
+    edges: NDArray[np.int64]
+    shapes: NDArray[np.int64]
+    faults: Faults
+
+    def rows_of(self, places: Places) -> Places:
+        return self.edges.searchsorted(places, "right") - 1
+
+
+class ListInput:
+    """A list from each cell, nested or flat. In a column of text the lists are JSON."""
+
+    def __init__(
+        self, arg: NodeArg, dtype: np.dtype[Any], field: pa.Field, use: Callable[[], Use]
+    ) -> None:
+        self.arg, self.reads = arg, [field]
+        self._dtype, self._use = dtype, use
+
+    def prepare(self, columns: Sequence[pa.Array]) -> Batch:
+        column = plain(columns[0])
+        lists = _from_json(column, self._dtype) if is_text(column.type) else _from_arrow(column)
+        flat = np.empty(len(lists.values), self._dtype)
+        inner = convert(lists.values, flat, self._use)
+        faults = [(null_places(column), "empty, and the model needs a list"), *lists.faults]
+
+        if (lists.shapes == lists.shapes[:1]).all():
+            shapes, kind = lists.shapes[:1], np.zeros(len(column), np.int64)
+        else:
+            shapes, kind = np.unique(lists.shapes, axis=0, return_inverse=True)
+        fitted = []
+        for number, padded in enumerate(shapes.tolist()):
+            shape = [size for size in padded if size >= 0]
+            fitted.append(fit(self.arg, shape))
+            if fitted[-1] is None:
+                found = f"a list of shape {shape}" if shape else "no list"
+                reason = f"{found}, and the model takes shape {self.arg.shape[1:]}"
+                faults.append((np.flatnonzero(kind == number), reason))
+        faults += [(lists.rows_of(at), f"a list with an item that is {why}") for at, why in inner]
+        sizes = np.diff(lists.edges)
+
+        def take(rows: Places) -> NDArray[Any]:
+            shape, run = fitted[kind[rows[0]]], _as_slice(rows)
+            assert shape is not None
+            if isinstance(run, slice):
+                values = flat[lists.edges[run.start] : lists.edges[run.stop]].copy()
+            else:
+                values = flat[lists.edges[rows, None] + np.arange(sizes[rows[0]])]
+            return values.reshape(len(rows), *shape)
+
+        may_be_ids = self._dtype in (np.int32, np.int64) and len(self.arg.shape) < 3
+        work = sizes if may_be_ids else sizes // VALUES_PER_TOKEN
+        return Batch(take, [faults], work, kind if len(shapes) > 1 else None)
+
+    def example(self) -> NDArray[Any]:
+        # An open size of 1 would pass for a fixed one in the outputs.
+        shape = [1, *(size or 2 for size in row_sizes(self.arg))]
+        return np.full(shape, "a" if self._dtype.kind == "O" else 0, self._dtype)
+
+    def remarks(self) -> list[str]:
+        return []
+
+
+def unquoted(column: pa.Array, field: pa.Field) -> pa.Array:
+    """In a column of mixed JSON values, a string's own text."""
+    if not json_text.holds_json(field) or not is_text(column.type):
+        return column
+    codes, texts = distinct(column)
+    return from_strings(list(map(json_text.unquote, texts))).take(from_numbers(codes))
+
+
+def at_least(number: int, noun: str) -> str:
+    return "at least " * (number >= MOST_REPORTED) + count(number, noun)
+
+
+def list_lengths(array: pa.Array) -> NDArray[np.int64]:
+    lengths = to_numbers(pc.list_value_length(array)).astype(np.int64)
+    lengths[null_places(array)] = 0
+    return lengths
+
+
+def _as_slice(rows: Places) -> slice | Places:
+    return slice(rows[0], rows[-1] + 1) if (np.diff(rows) == 1).all() else rows
+
+
+def _from_arrow(array: pa.Array) -> Lists:
+    count, axes, faults = len(array), [], []
+    edges = np.arange(count + 1)
+    while is_list(array.type):
+        lengths = list_lengths(array)
+        owners = np.arange(count).repeat(np.diff(edges))
+        axes.append(np.zeros(count, np.int64))
+        axes[-1][owners] = lengths
+        faults.append((owners[lengths != axes[-1][owners]], "lists of unequal lengths"))
+        edges = np.concatenate([[0], lengths.cumsum()])[edges]
+        array = array.flatten()
+    return Lists(array, edges, np.array(axes, np.int64).reshape(len(axes), count).T, faults)
+
+
+def _from_json(array: pa.Array, dtype: np.dtype[Any]) -> Lists:
+    if dtype.kind != "O" and pc.all(pc.match_substring_regex(array, _FLAT_LIST)).as_py():
+        return _from_arrow(pc.split_pattern(pc.utf8_trim(array, "[] \t\r\n"), ","))
+    shapes, values, broken = [], [], []
+    for row, text in enumerate(array.to_pylist()):
+        try:
+            nested = np.array(_decode(text or ""), object)
+            items = [_spelled(item) for item in nested.reshape(-1).tolist()]
+        except (ValueError, RecursionError):
+            nested, items = np.empty(0), []
+            broken.append(row)
+        shapes.append(nested.shape)
+        values += items
+    rank = max(map(len, shapes))
+    return Lists(
+        from_strings(values),
+        np.cumsum([0, *map(math.prod, shapes)]),
+        np.array([(*shape, *[-1] * (rank - len(shape))) for shape in shapes], np.int64),
+        [(np.array(broken, np.intp), "not a JSON list of values, or of lists of equal length")],
+    )
+
+
+def _spelled(item: object) -> str | None:
+    if isinstance(item, list | dict):
+        raise ValueError("not a single value")
+    return None if item is None else whole_text(item)
+
+
+def whole_text(item: object) -> str:
+    """A JSON string, number or boolean as text. Fails on half of a surrogate pair."""
+    return item.encode().decode() if isinstance(item, str) else json.dumps(item)

@@ -1,0 +1,111 @@
+"""What a table's columns hold, as far as their types and first rows tell."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.data import json_text
+from shoal.data.arrays import is_list, is_text
+from shoal.data.cells import parse, plain
+from shoal.data.source import Source
+from shoal.data.tensor_inputs import unquoted
+from shoal.errors import DataError
+
+_SAMPLE_ROWS = 64
+_JSON_LIST = r'\s*\[\s*([-\d"\[\]]|true|false|null|NaN|Infinity)'
+_JSON_FILE = re.compile(r"\.(ndjson|jsonl?)(\.gz|\.zstd?)?$", re.IGNORECASE)
+
+
+class Columns:
+    """`data` are those that could be features: all but an index that was saved with the table."""
+
+    def __init__(self, source: Source, keep: Sequence[str]) -> None:
+        self.source = source
+        self.kept = frozenset(keep)
+        self.data = [name for name in source.names if name not in source.index_columns]
+
+    @property
+    def are_members(self) -> bool:
+        """Whether the rows are JSON objects, which may simply lack a member."""
+        from shoal.data.readers.json_source import JsonSource
+
+        in_parts = (_JSON_FILE.search(file.name) for file in self.source.files)
+        return isinstance(self.source, JsonSource) or any(in_parts)
+
+    def holds_lists(self, name: str, *, or_json: bool = True) -> bool:
+        kind = self._type(name)
+        return is_list(kind) or (or_json and is_text(kind) and self._mostly_match(name, _JSON_LIST))
+
+    def holds_maps(self, name: str) -> bool:
+        kind = self._type(name)
+        is_nested = pa.types.is_map(kind) or pa.types.is_struct(kind)
+        return is_nested or (is_text(kind) and self._mostly_match(name, r"\s*\{"))
+
+    def holds_numbers(self, name: str) -> bool:
+        sample = self._sample(name)
+        faults = parse(sample, np.dtype(np.float64)).faults
+        return 2 * sum(len(places) for places, _ in faults) <= len(sample)
+
+    def list_sizes(self, name: str) -> set[int]:
+        """How many values the first rows' lists have."""
+        sizes = set()
+        for cell in self._sample(name).drop_null()[:4].to_pylist():
+            try:
+                sizes.add(
+                    np.array(json.loads(cell) if isinstance(cell, str) else cell, object).size
+                )
+            except (ValueError, RecursionError):
+                continue
+        return sizes
+
+    def field(self, name: str, dtype: np.dtype[Any] | None = None) -> pa.Field:
+        """The column as it is, or for single values of `dtype`, which a reader may parse faster."""
+        field = self.source.field(name, "typed")
+        if dtype is None or pa.types.is_nested(field.type):
+            return field
+        if dtype.kind == "O":
+            return field if json_text.holds_json(field) else self.source.field(name, "text")
+        if not is_text(field.type) or json_text.holds_json(field) or dtype.kind == "b":
+            return field
+        return pa.field(name, pa.float64() if dtype.kind == "f" else pa.int64())
+
+    def _type(self, name: str) -> pa.DataType:
+        if self._counts[name] > 1:  # It is refused if it is chosen.
+            return pa.null()
+        return plain(pa.nulls(0, self.field(name).type)).type
+
+    def _mostly_match(self, name: str, pattern: str) -> bool:
+        texts = list(filter(None, self._sample(name).to_pylist()))
+        return 2 * sum(bool(re.match(pattern, str(text))) for text in texts) >= max(len(texts), 1)
+
+    def _sample(self, name: str) -> pa.Array:
+        if self._counts[name] > 1:
+            return pa.nulls(0)
+        if name not in self._samples:
+            self._samples.update(self._first_rows([name]))
+        return self._samples[name]
+
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter(self.source.names)
+
+    @cached_property
+    def _samples(self) -> dict[str, pa.Array]:
+        try:
+            return self._first_rows([name for name, count in self._counts.items() if count == 1])
+        except DataError:  # The fault may lie in a column that nothing needs.
+            return {}
+
+    def _first_rows(self, names: Sequence[str]) -> dict[str, pa.Array]:
+        fields = list(map(self.field, names))
+        first = next(self.source.batches(fields), None) or [pa.nulls(0)] * len(fields)
+        return {
+            field.name: plain(unquoted(column[:_SAMPLE_ROWS], field))
+            for field, column in zip(fields, first, strict=True)
+        }

@@ -1,0 +1,51 @@
+"""What a model does with its input columns, remembered so that a warm job imports no onnx."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from shoal.cache import key_of
+from shoal.data.feeder import Use
+
+if TYPE_CHECKING:
+    from shoal.engine import Engine
+
+
+class Uses:
+    """The graph is not read until something is asked."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def classical(self) -> bool:
+        """Whether the model is a forest, a linear model or the like."""
+        return bool(self._entry["classical"])
+
+    def column(self, name: str, place: int) -> Use:
+        """An input whose columns are not told apart has one use for all of them."""
+        uses = self._entry["inputs"].get(name, [{}])
+        return Use(**uses[place if len(uses) > 1 else 0])
+
+    def whole(self, name: str) -> Use:
+        """The worst that happens to a NaN anywhere in the input."""
+        fates = {use["nan"] for use in self._entry["inputs"].get(name, [{"nan": "spread"}])}
+        return Use(
+            "misread" if "misread" in fates else "spread" if "spread" in fates else "handled"
+        )
+
+    @cached_property
+    def _entry(self) -> Any:
+        source, cache = self._engine.source, self._engine.machine.cache
+        if source.head()[4:8] == b"ORTM":  # Its graph cannot be read as ONNX.
+            return {"classical": False, "inputs": {}}
+        key = key_of(source.digest, "uses")
+        entry = cache.get_json("plans", key)
+        if entry is None:
+            from shoal.job.tracing import trace
+            from shoal.model import proto
+
+            entry = trace(proto.load(source))
+            cache.put_json("plans", key, entry)
+        return entry
