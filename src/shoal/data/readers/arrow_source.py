@@ -85,7 +85,7 @@ class TableSource(TypedSource):
         return digest.hexdigest()
 
     def read(self, names: list[str], skip: int, rows: int) -> Iterator[pa.RecordBatch]:
-        return iter(self._table.select(names).slice(skip).to_batches(rows))
+        yield from self._table.select(names).slice(skip).to_batches(rows)
 
 
 class ArrowSource(TypedSource):

@@ -13,11 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
+from shoal.data.readers.numbers import MISSING
 from shoal.data.source import brief
 from shoal.errors import DataError
 
 SAMPLE_RECORDS = 200
 MAX_COLUMNS = 100_000
+_MAX_TITLES = 50
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 # In a file of one column, a line is a cell whatever it holds.
 NO_DELIMITER = "\x1f"
@@ -132,28 +134,35 @@ def _read(text: str, delimiter: str, name: str) -> Dialect | None:
 
 def _header_place(records: list[Record], numbers: list[int]) -> int:
     """Which record is the header: the first, unless it is a title above a convincing one."""
-    width = Counter(map(len, reversed(records))).most_common(1)[0][0]
-    used = max(map(_filled, records))
-    for at, record in enumerate(records[:30]):
-        if len(record) != width:
+    width = Counter(map(len, reversed(records[len(records) // 2 :]))).most_common(1)[0][0]
+    most = max(map(_filled, records))
+    has_gap = [after > number + 1 for number, after in pairwise(numbers)] + [False]
+
+    def heads_numbers(at: int) -> bool:
+        below = records[at + 1 : at + 4]
+        return _are_names(records[at]) and any(_is_number(cell) for row in below for cell in row)
+
+    for at, record in enumerate(records[: min(_MAX_TITLES + 1, len(records) - 1)]):
+        # A spreadsheet pads a title to the table's width.
+        is_padded = not record[-1] and _filled(record) <= max(1, most // 2) < most
+        is_set_off = has_gap[at] and not has_gap[at + 1] and heads_numbers(at + 1)
+        if len(record) != width or is_padded or is_set_off:
             continue
-        below = records[at + 1] if at + 1 < len(records) else []
-        if _filled(below) > 1 and not any(map(_is_number, below)) and record[0]:
-            # A spreadsheet pads a title to the table's width, and a title may hold a comma.
-            is_padded = not record[-1] and _filled(record) <= max(1, _filled(below) // 2)
-            is_set_off = numbers[at + 1] > numbers[at] + 1 and any(
-                map(_is_number, records[at + 2] if at + 2 < len(records) else [])
-            )
-            if is_padded or is_set_off:
-                continue
-        if _filled(record) == 1 and used > 2 and record[0] and below:
-            continue
-        is_prose = record[-1].startswith(" ") and not any(map(_is_number, below))
-        is_names = not any(map(_is_number, record)) or _counts_from_zero(record)
-        if all(_filled(title) == 1 for title in records[:at]):
-            is_names |= sum(map(_is_number, record)) * 2 < _filled(record)
-        return at if is_names and below and not is_prose else 0
+        if at == 0 or heads_numbers(at) or _counts_from_zero(record):
+            return at
+        # Over a table of text, only a title that is plainly no header is skipped.
+        is_plain = has_gap[at - 1] or all(_filled(title) == 1 for title in records[:at])
+        is_prose = record[-1].startswith(" ")
+        return at if is_plain and _are_names(record) and not is_prose else 0
     return 0
+
+
+def _are_names(record: Record) -> bool:
+    cells = list(filter(None, record))
+    numbers = [cell for cell in cells if _is_number(cell)]
+    are_years = all(len(cell) == 4 and cell.isdecimal() for cell in numbers)
+    is_distinct = len(set(cells)) == len(cells) and set(cells).isdisjoint(MISSING)
+    return is_distinct and are_years and len(numbers) < len(cells)
 
 
 def _are_numeric_names(first: Record, rows: list[Record]) -> bool:
@@ -173,7 +182,7 @@ def _counts_from_zero(record: Record) -> bool:
 
 
 def _all_numbers(record: Record) -> bool:
-    return any(record) and all(_is_number(cell) for cell in record if cell not in ("", "NA"))
+    return {_is_number(cell) for cell in record if cell not in MISSING} == {True}
 
 
 def _is_number(cell: str) -> bool:

@@ -98,4 +98,4 @@ class Records:
     def _unquoted(self, places: Places) -> Places:
         if not len(self.quotes):
             return places
-        return places[np.searchsorted(self.quotes, places) % 2 == 0]
+        return places.compress(np.searchsorted(self.quotes, places) % 2 == 0)

@@ -19,7 +19,7 @@ from shoal.data.readers import csv_dialect
 from shoal.data.readers.csv_records import Records
 from shoal.data.readers.files import File
 from shoal.data.readers.numbers import MISSING, Evidence, Notation
-from shoal.data.readers.text import MAX_RECORD_BYTES, TextSource
+from shoal.data.readers.text import MAX_RECORD_BYTES, TextSource, wide_encoding
 from shoal.data.source import BATCH_ROWS, Form, batch_rows, brief, in_even_slices, is_number
 from shoal.errors import DataError
 
@@ -61,14 +61,11 @@ class CsvSource(TextSource):
         del dialect.sample[20:]
 
     def estimate_rows(self) -> int:
-        size = self.file.estimate_size()
-        if size <= BLOCK_BYTES:
-            return self.count_rows()
         first = next(self._records(BLOCK_BYTES // 4), None)
-        if not first:
-            return 0
-        is_wide = any(note.endswith("UTF-16") for note in self.notes)
-        return int(size * np.count_nonzero(~first.is_blank) / len(first.text) / (1 + is_wide))
+        if not first or self.estimated_bytes <= BLOCK_BYTES:
+            return self.count_rows()
+        unit = {"utf-16": 2, "utf-32": 4}.get((wide_encoding(self.file.head(1024)) or "")[:6], 1)
+        return int(self.estimated_bytes / unit * np.sum(~first.is_blank) / len(first.text))
 
     def count_rows(self) -> int:
         return sum(int(np.count_nonzero(~block.is_blank)) for block in self._records(BLOCK_BYTES))

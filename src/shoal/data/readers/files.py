@@ -71,32 +71,41 @@ class File:
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """The content, decompressed."""
-        total = 0
-        with self.open() as raw:
-            stream = pa.CompressedInputStream(raw, self.codec) if self.codec else raw
-            while block := self._read(stream, size):
-                total += len(block)
-                if self.codec:
-                    check_expansion(self.name, raw.tell(), total)
-                yield block
+        return (block for block, _ in self._blocks(size))
 
     def head(self, size: int) -> bytes:
-        return next(self.blocks(size), b"")
+        return self._head[:size] if size <= 4096 else next(self.blocks(size), b"")
+
+    @cached_property
+    def _head(self) -> bytes:
+        return next(self.blocks(4096), b"")
 
     def estimate_size(self) -> int:
-        """About how many bytes `blocks` gives."""
+        """About how many bytes `blocks` gives. A bomb fails here, before work goes into it."""
         if not self.codec:
             return self.size
-        with self.open() as raw:
-            stream, total = pa.CompressedInputStream(raw, self.codec), 0
-            # The decoder reads ahead, so the ratio shows only after some megabytes.
-            while total < 8 << 20 and (block := self._read(stream, 1 << 20)):
-                total += len(block)
-            return int(total * self.size // max(1, raw.tell()))
+        total, packed = 0, 1
+        for block, packed in self._blocks(1 << 20):
+            total += len(block)
+            if 2 << 20 <= total <= packed * MAX_EXPANSION or total > FREE_EXPANSION_BYTES:
+                break
+        return total * self.size // packed
 
     def decompressed(self) -> "File":
         """The content as a file in which a reader can seek."""
         return Spool(self.name, self.blocks(1 << 20), self) if self.codec else self
+
+    def _blocks(self, size: int) -> Iterator[tuple[bytes, int]]:
+        """Each block, and how much of the file has been read for it."""
+        total = 0
+        with self.open() as raw:
+            stream = raw
+            if self.codec:
+                stream = pa.CompressedInputStream(pa.PythonFile(_Sips(raw), "r"), self.codec)
+            while block := self._read(stream, size):
+                total += len(block)
+                check_expansion(self.name, raw.tell(), total)
+                yield block, raw.tell()
 
     def _read(self, stream: pa.NativeFile, size: int) -> bytes:
         with self.explained():
@@ -134,6 +143,22 @@ class Spool(File):
 
     def _open(self) -> pa.NativeFile:
         return pa.PythonFile(_Cursor(self._file.fileno(), self.size), mode="r")
+
+
+class _Sips:
+    """Keeps a decoder from reading far ahead, which would hide how much its input expands."""
+
+    closed = False
+
+    def __init__(self, raw: pa.NativeFile) -> None:
+        self._raw = raw
+
+    def read(self, size: int) -> bytes:
+        # A bomb shows within a few kilobytes, and a table soon earns larger reads.
+        return bytes(self._raw.read(min(size, 1024 + self._raw.tell() // 16)))
+
+    def close(self) -> None:
+        self.closed = True
 
 
 class _Cursor:

@@ -31,6 +31,7 @@ class TextSource(Source):
         super().__init__(file.name)
         self.file = file
         self.files = file.paths
+        self.estimated_bytes = file.estimate_size()
         # The walk behind `place`: what is left of it, the lines in hand, and their first row.
         self._walk: Iterator[NDArray[np.int64]] | None = None
         self._lines: NDArray[np.int64] = np.zeros(0, np.int64)
