@@ -72,3 +72,23 @@ def test_the_cache_can_be_found_pruned_and_cleaned(stdout, folder):
 )
 def test_mistakes(shoal, line, status, message):
     assert message in shoal(line, status)
+
+
+@pytest.mark.parametrize("takes_map", [False, True])
+def test_tune_and_bench_bind_columns(stdout, folder, monkeypatch, takes_map):
+    monkeypatch.setattr("shoal.tuning.turns._TURN_SECONDS", 0.001)
+    monkeypatch.setattr("shoal.tuning.turns._REST_SECONDS", 0)
+    takes = "map(string, float) x" if takes_map else "float[n, 2] x"
+    step = 'ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "c"]>' if takes_map else "Identity"
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 1]>
+        scores ({takes}) => (seq(map(int64, float)) y) {{
+            features = {step}(x)
+            shares = Softmax(features)
+            y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(shares)
+        }}""")
+    onnx.save(model, "scores.onnx")
+    (folder / "rows.csv").write_text("a,b,c\n1,2,3\n4,5,6\n")
+    arguments = "scores.onnx rows.csv --bind x=c,a"
+    assert stdout(f"bench {arguments}").splitlines()[1] == ("x map" if takes_map else "x (2, 2)")
+    stdout(f"tune {arguments} --budget 0")

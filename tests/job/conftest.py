@@ -38,12 +38,19 @@ def feeds(monkeypatch):
     return state
 
 
+@pytest.fixture(autouse=True)
+def fast(monkeypatch):
+    """However busy the machine is, no feed counts as slow."""
+    monkeypatch.setattr("shoal.job.pace.FEED_SECONDS", 1e9)
+    monkeypatch.setattr("shoal.job.stream.SAVE_SECONDS", 1e9)
+
+
 @pytest.fixture
 def short_windows(monkeypatch):
     monkeypatch.setattr("shoal.job.windows.WINDOW_BYTES", 160)
 
 
 @pytest.fixture
-def slow(monkeypatch):
+def slow(fast, monkeypatch):
     """As if every feed took a second."""
     monkeypatch.setattr("shoal.job.stream.SAVE_SECONDS", 0)

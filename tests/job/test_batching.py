@@ -53,7 +53,7 @@ def largest(shape, element=TensorProto.FLOAT):
 def test_narrow_rows_go_by_thousands_on_onnx_runtime(run):
     x = np.random.default_rng(0).random((2000, 3))
     found = run(largest(["n", 3]), x=x.tolist())
-    assert (found.y, found.shapes, found.notes) == (x.argmax(1).tolist(), [(2000, 3)], [])
+    assert (found.y, found.shapes, found.notes) == (x.argmax(1).tolist(), [(125, 3), (1875, 3)], [])
 
 
 @pytest.mark.parametrize("shape", [["n", 3, 160, 160], ["n", 3, "height", "width"]])

@@ -16,6 +16,7 @@ from shoal.engine import Engine
 from shoal.errors import DataError
 from shoal.job import Job, TextOptions, run_job, sample_feeds
 from shoal.job.batching import Batching
+from shoal.job.pace import Pace
 from shoal.job.payback import tuning_budget
 from shoal.job.windows import group
 
@@ -133,3 +134,32 @@ def test_samples_are_feeds_of_the_usual_sizes(job):
     pq.write_table(pa.table({"text": pa.nulls(3)}), job.data)
     with pytest.raises(DataError, match="no rows"):
         sample_feeds(job.model, job.data, job.text, None, None, print)
+
+
+def test_only_slow_feeds_lower_the_limit_and_waiting_does_not_count():
+    pace = Pace(threads=2)
+    for _ in range(6):
+        pace.start(0, 500)
+    for now in (0.9, 0.9, 1.4, 1.8, 2.4, 2.7):
+        pace.finish(now)
+    assert pace.most_work == float("inf")
+    for work, seconds, limit in [(500, 4, 100), (3, 0.5, 100), (100, 0.2, 400)]:
+        pace.start(10, work)
+        pace.finish(10 + seconds)
+        assert pace.most_work == pytest.approx(limit)
+
+
+def test_feeds_that_take_too_long_are_split(job, events, monkeypatch):
+    monkeypatch.setattr("shoal.data.source.BATCH_ROWS", 100)
+    monkeypatch.setattr("shoal.job.pace.FEED_SECONDS", 1e-12)
+    sizes, run = [], Engine.run
+
+    def counting(self, feed, outputs):
+        sizes.append(len(feed["input_ids"]))
+        return run(self, feed, outputs)
+
+    monkeypatch.setattr(Engine, "run", counting)
+    run_and_check(job)
+    assert sum(sizes) == 100
+    assert sizes[0] > 1
+    assert set(sizes[5:]) == {1}

@@ -188,6 +188,7 @@ import resource, signal, shoal.job.windows
 from shoal.cli.display import Progress
 signal.signal(signal.SIGINT, signal.default_int_handler)
 shoal.job.windows.WINDOW_BYTES = 160
+shoal.job.stream.SAVE_SECONDS = 1e9
 Progress.advance = lambda self, done, total: done > 35 and {event}
 """
     result = in_a_process(RUN, prelude)

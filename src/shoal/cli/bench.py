@@ -1,5 +1,6 @@
 """`shoal bench`: time a model beside ONNX Runtime."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -48,7 +49,7 @@ def _compare(engine: "Engine", feeds: "list[Feed]") -> None:
 
     peer, names = engine.unchanged.at_its_best(), engine.boundary.names
     print(f"{engine.machine.cpu}, threads={engine.threads}; median time of one call")
-    for feed in feeds:
+    for feed in map(_with_dicts, feeds):
         ours, theirs = partial(engine.run, feed), partial(peer.run, names, feed)
         # A model that draws random numbers does not even agree with itself.
         if (message := difference(ours(), theirs())) and not difference(theirs(), theirs()):
@@ -57,6 +58,20 @@ def _compare(engine: "Engine", feeds: "list[Feed]") -> None:
                 hint="the model may magnify rounding; `shoal tune` leaves it to ONNX Runtime",
             )
         shoal, ort = median_seconds([ours, theirs])
-        print(printable(", ".join(f"{name} {value.shape}" for name, value in feed.items())))
+        print(
+            printable(", ".join(f"{name} {getattr(x, 'shape', 'map')}" for name, x in feed.items()))
+        )
         print(f"  shoal         {shoal * 1e3:10.3f} ms   {ort / shoal:.2f}× as fast")
         print(f"  ONNX Runtime  {ort * 1e3:10.3f} ms", flush=True)
+
+
+def _with_dicts(feed: "Feed") -> "Feed":
+    """ONNX Runtime takes one dict a call, so a feed with maps is cut to its first row."""
+    from shoal.engine.maps import MapColumns
+
+    if not any(isinstance(value, MapColumns) for value in feed.values()):
+        return feed
+    return {
+        name: replace(x, values=x.values[:1]).dicts()[0] if isinstance(x, MapColumns) else x[:1]
+        for name, x in feed.items()
+    }

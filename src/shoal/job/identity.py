@@ -37,6 +37,7 @@ def identify(job: Job, engine: "Engine", feeder: Feeder, data: str, keep: list[s
     return {
         "model": _model_digests(job, engine),
         "data": data,
+        "format": job.output and job.output.suffix.lower(),
         **({"tokenizer": digest(tokenizer.read_bytes())} if tokenizer else {}),
         **{f"--{flag}": value for flag, value in options.items() if value},
     }

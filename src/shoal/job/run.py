@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import pyarrow as pa
 
@@ -62,7 +62,8 @@ def run_job(job: Job, reporter: Reporter) -> Summary:
 
 
 def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary:
-    source = open_source(job.data, job.threads)
+    source = _open(job, reporter.note)
+    told = len(source.notes)
     source.tolerant = job.rejects is not None
     _check_destinations(job, source.files)
     fingerprint = source.fingerprint() if checkpoint else ""
@@ -84,10 +85,11 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
             output = files.enter_context(closing(FileOutput(job.output, file, schema, checkpoint)))
             identity = identify(job, setup.engine, setup.feeder, fingerprint, keep)
             early = output.resume(identity, rejects.add, reporter.note)
-        resumed, told = output.rows, len(source.notes)
-        _drain(_stream(setup, resumed, early, reporter), output, rejects)
+        resumed = output.rows
+        with closing(iter(_stream(setup, resumed, early, reporter))) as stream:
+            _drain(stream, output, rejects)
 
-        if checkpoint and source.fingerprint() != fingerprint:
+        if checkpoint and _is_path(job.data) and source.fingerprint() != fingerprint:
             checkpoint.is_worth_keeping = False
             raise DataError(
                 f"{source.path} changed while the job was reading it",
@@ -117,7 +119,7 @@ def sample_feeds(
 ) -> tuple[Engine, list[Feed]]:
     """The model, and up to three feeds like those that a job on this data would run."""
     job = Job(model, data, None, (), text, threads, cache_dir, tuple(bind))
-    source = open_source(data, threads)
+    source = _open(job, note)
     engine, feeder = _load(job, source, [], note)
     # Samples are of use for outputs that a job cannot write, too.
     results = choose_results(engine, feeder, text, lambda _: None, only_tensors=True)
@@ -131,6 +133,13 @@ def sample_feeds(
     raise DataError(
         f"{source.path} has no rows to take samples from", hint="give a file with some rows"
     )
+
+
+def _open(job: Job, note: Callable[[str], None]) -> Source:
+    source = open_source(job.data, job.threads)
+    for detected in source.notes:
+        note(detected)
+    return source
 
 
 def _set_up(job: Job, source: Source, note: Callable[[str], None]) -> _Setup:
@@ -148,7 +157,7 @@ def _set_up(job: Job, source: Source, note: Callable[[str], None]) -> _Setup:
 def _load(
     job: Job, source: Source, keep: Sequence[str], note: Callable[[str], None]
 ) -> tuple[Engine, Feeder]:
-    is_named = isinstance(job.model, str | os.PathLike)
+    is_named = _is_path(job.model)
     if job.text:
         source.field(job.text.column, "text")
         check_tokenizer(job.text.tokenizer)
@@ -163,8 +172,6 @@ def _load(
     from shoal.engine import Engine
 
     engine = Engine(model, threads=job.threads, cache_dir=job.cache_dir)
-    for detected in source.notes:
-        note(detected)
     return engine, binder.bind(engine, note, keep)
 
 
@@ -223,7 +230,7 @@ def _remarks(setup: _Setup, resumed: int, guarded_cells: int) -> list[str]:
 
 def _check_destinations(job: Job, data: Sequence[object]) -> None:
     named = (job.model, job.text and job.text.tokenizer, *data)
-    inputs = [os.fspath(each) for each in named if isinstance(each, str | os.PathLike)]
+    inputs = [os.fspath(each) for each in named if _is_path(each)]
     if job.output:
         format_of(job.output)
         check_replaceable(job.output, inputs)
@@ -234,6 +241,10 @@ def _check_destinations(job: Job, data: Sequence[object]) -> None:
             f"{job.output} is named for both the output and the rejects",
             hint="choose another name with --rejects",
         )
+
+
+def _is_path(given: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(given, str | os.PathLike)
 
 
 def _kept_names(keep: Sequence[str], columns: Sequence[str]) -> list[str]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from shoal.data.feeder import Reject, Tensors
 from shoal.errors import InputError, ShoalError
 from shoal.job.early import Early, merged
 from shoal.job.options import Reporter
+from shoal.job.pace import CAUTIOUS_WORK, Pace
 from shoal.job.payback import tuning_budget
 from shoal.job.refusals import Cells, Recording, Refusals
 from shoal.job.results import Result
@@ -85,6 +87,8 @@ class Stream:
         self._results = results
         self._names = [result.output for result in results]
         self._refusals = Refusals(engine, feeder.feeder, self._names)
+        # Compiled kernels are chosen by the first feed, so it has to be of the usual size.
+        self._pace = Pace(engine.threads, math.inf if engine.plan.regions else CAUTIOUS_WORK)
         self._windows = windows
         self._reporter = reporter
         self._total = total
@@ -100,11 +104,12 @@ class Stream:
         self._budget: float | None = None
         self._samples: list[Tensors] = []
 
-    def __iter__(self) -> Iterator[Finished | Early]:
+    def __iter__(self) -> Generator[Finished | Early, None, None]:
         self._advance(0)
         while self._open or not self._exhausted:
             try:
                 for outputs in self._engine.run_batches(self._feeds(), self._names):
+                    self._pace.finish(time.monotonic())
                     # Windows with nothing to feed may be ahead of the one that this belongs to.
                     yield from self._due()
                     self._open[0].fed -= 1
@@ -125,12 +130,27 @@ class Stream:
         idle = 0
         while not self._samples and idle < _MOST_IDLE_WINDOWS:
             if waiting := next((each for each in self._open if each.fed < len(each.parts)), None):
-                waiting.fed += 1
-                yield waiting.window.feed(waiting.parts[waiting.fed - 1])
+                part = self._next_part(waiting)
+                feed = waiting.window.feed(part)
+                self._pace.start(time.monotonic(), part.work)
+                yield feed
             elif self._open_next():
                 idle = 0 if self._open[-1].parts else idle + 1
             else:
                 return
+
+    def _next_part(self, each: _Open) -> Part:
+        """If the part would take too long, some of its rows are left for the next feed."""
+        part = each.parts[each.fed]
+        shares = min(math.ceil(part.work / self._pace.most_work), len(part.rows))
+        if shares > 1:
+            now, later = np.split(part.rows, [len(part.rows) // shares])
+            first, rest = self._refusals.only(part, now), self._refusals.only(part, later)
+            if first.size < part.size:  # A fixed batch would only be filled up again.
+                each.parts[each.fed] = part = first
+                each.parts.insert(each.fed + 1, rest)
+        each.fed += 1
+        return part
 
     def _open_next(self) -> bool:
         try:
@@ -175,6 +195,7 @@ class Stream:
         """Run the oldest feed alone. If a later one was refused, its turn will come."""
         for each in self._open:
             each.fed = 0
+        self._pace.forget_running()
         first = self._open[0]
         for part, result in self._refusals.bisect(first.window, first.parts.popleft()):
             if isinstance(result, InputError):
