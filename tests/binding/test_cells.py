@@ -88,6 +88,10 @@ def test_mixed_json_is_read_as_the_input_s_type(score):
     assert score(echo(["n"], STRING), lines, name="in.jsonl").out["y"] == ["007", "2"]
 
 
+def test_an_empty_cell_is_text_to_an_input_of_text(score):
+    assert score(echo(["n"], STRING), "id,x\n1,\n2,NA\n").out["y"] == ["", "NA"]
+
+
 def test_dictionary_columns_are_read_as_their_values(score):
     words = pa.array(["1", "2", "1"]).dictionary_encode()
     assert score(echo(["n", 1], STRING), {"x": words}).out["y"] == ["1", "2", "1"]

@@ -55,6 +55,24 @@ def test_rows_without_a_usable_map_are_rejected(score):
     assert found.out["y"] == [[0] * 4, *[None] * 5, [1, 0, 0, 0]]
 
 
+def test_a_map_column_is_known_by_its_name_or_else_its_first_rows(score):
+    cells = [*[None] * 99, '{"age": 1}']
+    assert score(PEOPLE, {"x": cells}, "--rejects", "bad.csv").out["y"][-1] == [1, 0, 0, 0]
+
+
+def test_a_category_that_is_no_text_is_rejected(score):
+    assert "not a number or text" in score(PEOPLE, {"x": [{"city": [1]}]}, status=1)
+
+
+def test_an_empty_number_is_missing_but_an_absent_member_is_zero(score):
+    graph = vectorizer(["a", "b"])
+    graph.graph.node[0].output[0] = "matrix"
+    fill = {"imputed_value_floats": [9.0], "replaced_value_float": float("nan")}
+    graph.graph.node.append(node("Imputer", ["matrix"], "y", **fill))
+    assert score(graph, "a,b\n1,\n").out["y"] == [[1, 9]]
+    assert score(graph, '{"a": 1}\n{"b": 2}', name="in.jsonl").out["y"] == [[1, 0], [0, 2]]
+
+
 def test_a_name_may_have_both_numbers_and_categories(score):
     found = score(vectorizer(["size", "size=big"]), "size\n3\nbig\nsmall\n")
     assert found.out["y"] == [[3, 0], [0, 1], [0, 0]]

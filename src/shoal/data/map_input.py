@@ -159,6 +159,9 @@ class MapInput:
         is_key = np.array([place is not None for place in places], bool)
         given = to_numbers(pairs.values.is_valid())
         is_flag = categorical[pairs.codes] & given
+        if not (is_text(pairs.values.type) or json_text.is_bare(pairs.values.type)):
+            faults.append((pairs.rows[is_flag], "not a number or text"))
+            is_flag[:] = False
         if is_flag.any():
             found = self._flag_places(pairs.only(is_flag), is_key)
             is_flag[is_flag] = found >= 0
@@ -198,7 +201,7 @@ class MapInput:
 
     def _flag_places(self, pairs: _Pairs, is_key: NDArray[np.bool_]) -> NDArray[np.int64]:
         """The place of each pair's `name=value`, or -1."""
-        value_codes, values = distinct(pairs.values)
+        value_codes, values = distinct(pairs.values.cast(pa.string()))
         both, codes = np.unique(
             pairs.codes * np.int64(len(values)) + value_codes, return_inverse=True
         )

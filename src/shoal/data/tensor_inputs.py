@@ -87,7 +87,9 @@ class MatrixInput:
 
     def prepare(self, columns: Sequence[pa.Array]) -> Batch:
         # Held by column, and turned one feed at a time, which stays within the cache.
-        table = np.empty((len(columns), len(columns[0])), self._dtype)
+        # Columns a power of two apart would all fall on the same cache lines.
+        size = len(columns[0])
+        table = np.empty((len(columns), size | 16), self._dtype)[:, :size]
         faults = [
             convert(unquoted(column, field), table[place], partial(self._use, place))
             for place, (column, field) in enumerate(zip(columns, self.reads, strict=True))

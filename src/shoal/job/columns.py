@@ -47,6 +47,10 @@ class Columns:
         is_nested = pa.types.is_map(kind) or pa.types.is_struct(kind)
         return is_nested or (is_text(kind) and self._mostly_match(name, r"\s*\{"))
 
+    def starts_empty(self, name: str) -> bool:
+        """Whether it is text whose first rows give nothing away."""
+        return is_text(self._type(name)) and not any(self._sample(name).to_pylist())
+
     def holds_numbers(self, name: str) -> bool:
         sample = self._sample(name)
         faults = parse(sample, np.dtype(np.float64)).faults

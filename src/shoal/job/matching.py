@@ -104,9 +104,12 @@ class Matcher:
 
     def _can_fill(self, arg: NodeArg, column: str) -> bool:
         """A column `x` is not the matrix `x`, but may be one of its columns."""
+        columns = self._columns
         if arg.name in self._maps:
-            return self._columns.holds_maps(column)
-        return fit(arg, []) is not None or self._columns.holds_lists(column)
+            return columns.holds_maps(column) or columns.starts_empty(column)
+        if fit(arg, []) is not None or columns.holds_lists(column):
+            return True
+        return columns.starts_empty(column) and len(columns.data) != _width(arg)
 
     def _for_matrix(self, arg: NodeArg, free: list[str]) -> list[str] | None:
         width, columns = _width(arg), self._columns
@@ -200,7 +203,9 @@ class Matcher:
         edge, columns = self._maps[arg.name], self._columns
         vocabulary = Vocabulary(edge)
         keys = _keys_of(vocabulary, names)
-        pairs = [keys.get(n) if n in keys or columns.holds_maps(n) else n for n in names]
+        # A column that gives no key is still read, to be reported, unless it stands alone.
+        is_whole = {n: n not in keys and (len(names) == 1 or columns.holds_maps(n)) for n in names}
+        pairs = [None if is_whole[name] else keys.get(name, name) for name in names]
         supplied = {*keys.values(), *(key.partition("=")[0] for key in keys.values())}
         if None not in pairs and (absent := [n for n in vocabulary.names if n not in supplied]):
             self._note(
@@ -219,7 +224,6 @@ class Matcher:
 
     def _tell(self, chosen: dict[str, list[str]]) -> None:
         """Inputs that are read from the column of their very name go without saying."""
-        renamed = []
         for arg in self._args:
             names = chosen[arg.name]
             if len(names) > 1:
@@ -229,9 +233,7 @@ class Matcher:
                     + listed(names, _MOST_PRINTED)
                 )
             elif names != [arg.name]:
-                renamed.append(f"{arg.name!r} is read from the column {names[0]!r}")
-        for line in renamed[:_MOST_PRINTED]:
-            self._note(f"input {line}")
+                self._note(f"input {arg.name!r} is read from the column {names[0]!r}")
 
     def _unbound(self, left: list[NodeArg], free: list[str]) -> InputError:
         source, columns = self._source, self._columns
