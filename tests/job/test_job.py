@@ -136,7 +136,8 @@ def test_samples_are_feeds_of_the_usual_sizes(job):
         sample_feeds(job.model, job.data, job.text, None, None, print)
 
 
-def test_only_slow_feeds_lower_the_limit_and_waiting_does_not_count():
+def test_only_slow_feeds_lower_the_limit_and_waiting_does_not_count(monkeypatch):
+    monkeypatch.setattr("shoal.job.pace.FEED_SECONDS", 1)
     pace = Pace(threads=2)
     for _ in range(6):
         pace.start(0, 500)
