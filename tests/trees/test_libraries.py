@@ -9,6 +9,7 @@ import xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 from sklearn import ensemble
 from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -106,3 +107,10 @@ def test_a_pipeline_is_compiled_whole():
     )
     fitted = make_pipeline(*steps).fit(x, y)
     check(fitted, skl2onnx.to_onnx(fitted, x[:1]), probes(np.nan))
+
+
+def test_a_pipeline_in_double_precision_that_ort_refuses():
+    x, y = (part.astype(np.float64) for part in data(0))
+    fitted = make_pipeline(SimpleImputer(), StandardScaler(), LinearRegression()).fit(x, y)
+    (predicted,) = shoal.InferenceSession(skl2onnx.to_onnx(fitted, x[:1])).run(None, {"X": x})
+    np.testing.assert_allclose(predicted.ravel(), fitted.predict(x), atol=1e-6, strict=True)

@@ -19,6 +19,7 @@ from shoal.model.departures import departure_of
 from shoal.model.nodes import needed_nodes
 from shoal.model.opsets import imports
 from shoal.model.proto import names_read, subgraphs
+from shoal.model.types import element_of
 from shoal.model.value_types import value_types
 
 # Past this, a piece's large weights are fed to it, since no message can hold 2 GiB.
@@ -48,7 +49,7 @@ class Division:
 
     def __init__(self, model: onnx.ModelProto, options: Any = None) -> None:
         self._model, self._options = model, options
-        self._opsets, self.types = imports(model), value_types(model)
+        self._opsets, self.types = imports(model), _types_of(model)
         self._outputs = [value.name for value in model.graph.output]
         self._nodes = needed_nodes(model.graph.node, self._outputs)
         self._reads = [names_read(node) for node in self._nodes]
@@ -87,7 +88,7 @@ class Division:
         if any(_schema(x, self._opsets) != _schema(x, known) for x in _with_inner(node)):
             return False
         if not all(name in self.types for name in self._reads[i]):
-            return True  # An input comes from one of its own operators, which ONNX cannot type.
+            return True  # An input comes from an operator that only ONNX Runtime knows.
         inputs = [helper.make_value_info(x, _without_sizes(self.types[x])) for x in self._reads[i]]
         outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
         probe = self._model_of(onnx.GraphProto(node=[node], input=inputs, output=outputs), known)
@@ -151,6 +152,19 @@ class Division:
     def _known_opsets(self) -> dict[str, int]:
         """A newer import than ONNX Runtime knows means the same for every unchanged operator."""
         return {domain: _newest_opset(domain, version) for domain, version in self._opsets.items()}
+
+
+def _types_of(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
+    """ONNX's inference stops at some operators, where shoal's own slower analysis goes on."""
+    types = value_types(model)
+    if any(name and name not in types for node in model.graph.node for name in node.output):
+        from shoal.model.analysis import analyse
+
+        for name, value in analyse(model).values.items():
+            if name not in types and (element := element_of(value.type)):
+                shape = None if value.shape is None else [None] * len(value.shape)
+                types[name] = helper.make_tensor_type_proto(element, shape)
+    return types
 
 
 def is_narrow(kind: onnx.TypeProto) -> bool:

@@ -43,7 +43,7 @@ class MaxPool(op_max_pool.MaxPool):
             before = (total + (given["auto_pad"] == "SAME_LOWER")) // 2
             pads = [*before.tolist(), *(total - before).tolist()]
             given |= {"auto_pad": "NOTSET", "pads": pads, "ceil_mode": 0}
-        return super()._run(x, **given)
+        return super()._run(x, **given)  # type: ignore[no-untyped-call]
 
 
 _OVERRIDES: list[type[OpRun]] = [MaxPool, *(type(name, (_Forest,), {}) for name in trees.OPERATORS)]

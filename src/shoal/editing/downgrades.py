@@ -22,7 +22,7 @@ from shoal.editing.graphs import (
     copy_of,
     dims_of,
 )
-from shoal.model.value_types import spelled
+from shoal.model.types import spell
 
 
 class Impossible(Exception):
@@ -83,7 +83,7 @@ class Site:
             if i >= other.max_input:
                 raise Impossible(f"in {target} it has no operand {own.inputs[i].name!r}", source)
             allowed = other.inputs[min(i, len(other.inputs) - 1)].types
-            if name in self.types and (kind := spelled(self.types[name])) not in allowed:
+            if name in self.types and (kind := spell(self.types[name])) not in allowed:
                 raise Impossible(f"in {target} it does not take a {kind}", source)
         if other.deprecated or len(node.input) < other.min_input:
             raise Impossible(f"ONNX has no conversion for it from {source} to {target}", source)

@@ -149,6 +149,8 @@ class Engine:
             return [joined(each, name) for name, each in zip(names, singly, strict=True)]
         execution, replays = None if needs_ort else self._execution_for(core_feed), self._replays
         results = self._run(execution, core_feed, names, options=options)
+        # An output that is asked for twice is given as two arrays.
+        results = [copy.copy(x) if names[i] in names[:i] else x for i, x in enumerate(results)]
         if execution and key and replays.wants(key):
             replays.offer(key, execution.replay(core_feed, names))
         return self.edges.from_core(names, results, dicts=True)
@@ -269,10 +271,7 @@ class Engine:
         except OutsidePlan as outside:
             reason = str(outside)
         else:
-            # An output that is asked for twice is given as two arrays.
-            return [
-                copy.copy(values[x]) if x in names[:i] else values[x] for i, x in enumerate(names)
-            ]
+            return [values[name] for name in names]
         try:
             return self.ort.run(names, feed, options)
         except InputError as error:

@@ -129,7 +129,7 @@ def _keyed_trees(x: Operands) -> Products:
 
 
 def _indexed_trees(x: Operands) -> Products:
-    branches = defaultdict(list)
+    branches: dict[int, list[int]] = defaultdict(list)
     for side in ("true", "false"):
         children = x.attribute(f"nodes_{side}nodeids").ints
         leaves = x.attribute(f"nodes_{side}leafs").ints
