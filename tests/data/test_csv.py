@@ -102,6 +102,7 @@ def test_a_column_is_both_kept_as_written_and_parsed(tmp_path):
         ('x,y\n"1,234.5",a\n"2,000",b', [1234.5, 2000]),
         ("x;y\n1,5;a\n2.5;b", [1.5, 2.5]),
         ("x;y\n1,5e3;1.2\n2;1.3", [1500, 2]),
+        ("x;y\n0,5;a\n−1\u00a0234,5;b", [0.5, -1234.5]),
         ("x\ty\n1.234\ta", [1.234]),
         ("x\n1,5\n2,25\n3", [1.5, 2.25, 3]),
         ("x;y\n1,234;a\n" + "7;b\n" * 300 + "0,5;c", [1.234, *[7] * 300, 0.5]),
@@ -144,6 +145,8 @@ def test_a_number_that_may_be_thousands_is_never_guessed(tmp_path, content):
         ("Title,\na,b\n3,4\n", {"a": ["3"], "b": ["4"]}),
         ("a,b\nNA,x\n3,4\n", {"a": ["NA", "3"], "b": ["x", "4"]}),
         ("a,b\n\nNA,NA\n3,4\n", {"a": ["NA", "3"], "b": ["NA", "4"]}),
+        ('a, b\n1, x y\n2, "z"\n', {"a": ["1", "2"], "b": ["x y", "z"]}),
+        ("a,b\n1, x\n", {"a": ["1"], "b": [" x"]}),
         ("a,b\n", {"a": [], "b": []}),
         ('a,b\n5" disk,"x\ny"\n', {"a": ['5" disk'], "b": ["x\ny"]}),
         ("a,b\n\ufeffx,y\n", {"a": ["\ufeffx"], "b": ["y"]}),
@@ -228,7 +231,7 @@ def test_endless_records_are_refused(tmp_path, content, message):
 
 
 def test_a_bomb_is_refused(tmp_path):
-    frame = pa.compress((b"a" * 1023 + b"\n") * (16 << 10), "zstd", asbytes=True)
+    frame = pa.compress(b"a\n" * (8 << 20), "zstd", asbytes=True)
     with pytest.raises(DataError, match="expands to more than 1,000 times"):
         open_source(save(tmp_path / "t.csv.zst", frame * 4096))
 
@@ -263,3 +266,31 @@ def test_what_a_writer_wrote_reads_back(tmp_path_factory, rows, delimiter, quoti
         assert list(zip(*read(source, skip=skip, n=F64).values(), strict=True)) == rows[skip:]
         places = source.places(range(1, len(rows) + 1))
     assert [int(place.split()[1]) for place in places] == lines[1:]
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    rows=st.lists(
+        st.tuples(*[st.sampled_from([None, 0.5, 7, -1.125, 2024])] * 3), min_size=1, max_size=4
+    ),
+    width=st.integers(1, 3),
+    delimiter=st.sampled_from(",;\t"),
+    has_commas=st.booleans(),
+    title=st.sampled_from(["", "Sales\n", "Sales 2024\n\n", "Sales{pad}\n{pad}\n", "A\nB\n\n"]),
+    missing=st.sampled_from(["", "NA"]),
+)
+def test_small_tables_are_never_misread(
+    tmp_path_factory, rows, width, delimiter, has_commas, title, missing
+):
+    table = [("id", *"abc"[:width]), *((n, *row[:width]) for n, row in enumerate(rows))]
+    lines = [delimiter.join(missing if x is None else str(x) for x in row) for row in table]
+    content = title.format(pad=delimiter * width) + "\n".join(lines)
+    content = content.replace(".", ",") if has_commas and delimiter != "," else content
+    source = tolerant(save(tmp_path_factory.getbasetemp() / "t.csv", content))
+    found = read(source, **dict.fromkeys(table[0], F64))
+    assert tuple(found) == table[0]
+    for row, values in enumerate(zip(*found.values(), strict=True), 1):
+        if row in source.bad_rows:
+            assert -1.125 in table[row]
+        else:
+            assert tuple(None if x is None else float(x) for x in values) == table[row]

@@ -339,3 +339,26 @@ def test_partitions_are_columns_and_types_are_widened(tmp_path):
 
 def test_a_name_with_brackets_is_no_pattern(tmp_path):
     assert read(save(tmp_path / "t [1].csv", "a\nb\n")) == {"a": ["b"]}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_damaged_file_is_read_or_explained(tmp_path, name):
+    whole, random = save(tmp_path / name, FILES[name]).read_bytes(), np.random.default_rng(0)
+    explained = 0
+    for trial in range(40):
+        damaged = bytearray(whole if trial % 4 else whole[: random.integers(1, len(whole))])
+        damaged[random.integers(len(damaged))] = random.integers(256)
+        try:
+            read(save(tmp_path / name, damaged), "text", ["zip", "price"], price=F64)
+        except DataError as error:
+            explained += bool(error.hint)
+    assert explained
+
+
+def test_a_long_text_that_parquet_stores_once_comes_in_short_batches(tmp_path):
+    codes = pa.DictionaryArray.from_arrays(pa.array([0] * 500, pa.int8()), ["a" * (1 << 20)])
+    pq.write_table(pa.table({"t": codes}), tmp_path / "t.parquet", store_schema=False)
+    before = pa.total_allocated_bytes()
+    batches = open_source(tmp_path / "t.parquet").batches([pa.field("t", pa.string())])
+    assert len(next(batches)[0]) <= 4
+    assert pa.total_allocated_bytes() - before < 64 << 20

@@ -1,5 +1,6 @@
 """What every reader of tables offers."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -79,7 +80,7 @@ class Source(ABC):
         """List a row that cannot be read, or stop at it."""
         if not self.tolerant:
             raise DataError(f"{self.place(row)}: {reason}", hint=hint)
-        self.bad_rows[row] = reason
+        self.bad_rows[row] = sys.intern(reason)
 
     def require(self, name: str) -> None:
         """Fail unless exactly one column has this name."""

@@ -45,6 +45,13 @@ class Dialect:
     # Whether a row of empty cells is a row of missing values, not a gap in a spreadsheet.
     has_empty_rows: bool = False
 
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows every delimiter, as when a person types a table."""
+        rows = [[cell or "" for cell in self.header], *self.sample[:20]]
+        cells = [cell for row in rows for cell in row[1:] if cell]
+        return bool(cells) and all(cell[0] == " " for cell in cells)
+
     def merit(self) -> tuple[bool, float, int, float]:
         fitting = [row for row in self.sample if len(row) == len(self.header)]
         agreement = len(fitting) / len(self.sample) if self.sample else 1
@@ -56,6 +63,8 @@ class Dialect:
         notes = []
         if self.delimiter not in (",", NO_DELIMITER):
             notes.append(f"{name} has {DELIMITERS[self.delimiter]} between its cells")
+        if self.is_spaced:
+            notes.append(f"{name} has spaces after its delimiters, which are dropped")
         if self.titles:
             title = brief(" ".join(filter(None, self.titles[0])))
             more = f" and {len(self.titles) - 1} more" if len(self.titles) > 1 else ""

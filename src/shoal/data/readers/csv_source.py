@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 from numpy.typing import NDArray
 
+from shoal.data.arrays import from_strings
 from shoal.data.readers import csv_dialect
 from shoal.data.readers.csv_records import Records
 from shoal.data.readers.files import File
@@ -54,6 +55,10 @@ class CsvSource(TextSource):
         self._width = len(dialect.header)
         self.notes += dialect.notes(self.path)
         named = [(at, name) for at, name in enumerate(dialect.header) if name is not None]
+        if dialect.is_spaced:
+            names = _unspaced(from_strings([name for _, name in named])).to_pylist()
+            named = [(at, name) for (at, _), name in zip(named, names, strict=True)]
+        self._is_spaced = dialect.is_spaced
         self.names = [name or f"Unnamed: {at}" for at, name in named]
         self._places = {name: at for name, (at, _) in zip(self.names, named, strict=True)}
         self.index_columns = [name for name in self.names if _UNNAMED.fullmatch(name)]
@@ -248,6 +253,8 @@ class CsvSource(TextSource):
                 read = {place: _nulled(column, list(ragged)) for place, column in read.items()}
         for field in fields:
             column = texts = read[self._places[field.name]]
+            if self._is_spaced and column.type == pa.string():
+                column = texts = _unspaced(column)
             if is_number(field.type) and column.type != field.type:
                 column, unclear = notation.read(texts, field.type)
                 for at in unclear:
@@ -336,6 +343,13 @@ def _may_have_blanks(columns: list[pa.Array]) -> bool:
         if not is_empty.any():
             return False
     return True
+
+
+def _unspaced(texts: pa.Array) -> pa.Array:
+    """Cells without the spaces before them, and without the quotes that those hid."""
+    import pyarrow.compute as pc
+
+    return pc.replace_substring_regex(texts, r'^ +(?:"([^"]*)"$)?', r"\1", max_replacements=1)
 
 
 def _nulled(column: pa.Array, rows: list[int]) -> pa.Array:

@@ -87,7 +87,7 @@ class File:
         total, packed = 0, 1
         for block, packed in self._blocks(1 << 20):
             total += len(block)
-            if 2 << 20 <= total <= packed * MAX_EXPANSION or total > FREE_EXPANSION_BYTES:
+            if 2 << 20 <= total <= packed * MAX_EXPANSION // 4 or total > FREE_EXPANSION_BYTES:
                 break
         return total * self.size // packed
 

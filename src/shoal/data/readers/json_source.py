@@ -9,6 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.data import json_text
-from shoal.data.arrays import from_strings
+from shoal.data.arrays import from_numbers, from_strings
 from shoal.data.json_types import JsonType
 from shoal.data.readers.files import File
 from shoal.data.readers.numbers import Notation
@@ -270,6 +271,9 @@ def _to_array(field: pa.Field, values: Sequence[Any]) -> pa.Array:
         return pa.array(values, field.type)
     if field.type == pa.string():
         return from_strings([each if isinstance(each, str) else _spell(each) for each in values])
+    if field.type == pa.float64() and set(map(type, values)) <= {float, int, type(None)}:
+        with suppress(OverflowError):
+            return from_numbers(np.array(values, float), np.array([x is not None for x in values]))
     # By way of text, which spells every number exactly and leaves a misfit for the caller to find.
     is_flag = field.type == pa.bool_()
     texts = [

@@ -10,6 +10,8 @@ from shoal.data.arrays import from_strings
 
 # What programs write for a missing number. In a column of text, these are words.
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
+_SPACE = "[ \u00a0\u202f'’]"
+_SPACED = rf"^[+-]?[1-9]\d{{0,2}}({_SPACE}\d{{3}})+([.,]\d+)?$"
 _OTHER = {".": ",", ",": "."}
 
 
@@ -44,6 +46,11 @@ class Notation:
         )
         if self.mark == "." and (numbers := _cast(texts, kind)) is not None:
             return numbers, []
+        texts = pc.replace_substring(texts, "−", "-")
+        # Spaces and apostrophes between digits can only separate thousands.
+        is_spaced = pc.match_substring_regex(texts, _SPACED)
+        if is_spaced.true_count:
+            texts = pc.if_else(is_spaced, pc.replace_substring_regex(texts, _SPACE, ""), texts)
         doubts = "".join(mark for mark in ".," if mark != self.mark and not self.groups_thousands)
         unclear = []
         if doubts:

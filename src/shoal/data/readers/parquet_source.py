@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shoal.data.readers.arrow_source import TypedSource, read_as
 from shoal.data.readers.files import File
-from shoal.data.source import BATCH_BYTES
+from shoal.data.source import BATCH_BYTES, is_number
 
 
 class ParquetSource(TypedSource):
@@ -37,6 +38,10 @@ class ParquetSource(TypedSource):
             if first == len(groups):
                 return
             left = range(first, len(groups))
+            # The sizes in the file count a repeated text only once.
+            if not all(is_number(self.schema.field(name).type) for name in names):
+                for probe in islice(reader.iter_batches(16, left, names, use_threads=False), 1):
+                    rows = max(1, min(rows, 64 * BATCH_BYTES // max(1, probe.nbytes)))
             for batch in reader.iter_batches(rows, left, names, use_threads=False):
                 if skip < batch.num_rows:
                     yield batch.slice(skip)
