@@ -12,7 +12,7 @@ from benchmarks.common import heading
 from shoal.group import algorithms
 from shoal.group.frames import Kind
 
-SIZES = (8, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 8 << 20)
+SIZES = (8, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20)
 # Whether everyone meets everyone, and whether the data travels in the meeting.
 WAYS = {
     "direct": (True, True),
@@ -39,7 +39,8 @@ def table(g):
 
 
 if __name__ == "__main__":
-    harness.ROUNDS, harness.ROUND_SECONDS = 5, 0.015
+    algorithms.TREE_BYTES = 0
+    harness.ROUNDS, harness.ROUND_SECONDS = 5, 0.01
     heading("Microseconds for an all-reduce")
     for members in map(int, sys.argv[1:] or (2, 3, 4, 6, 8)):
         for transport in ("auto", "tcp"):

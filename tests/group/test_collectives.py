@@ -94,7 +94,7 @@ def test_parts_of_unequal_size(members):
     same(members.each(lambda g: g.gather(parts[g.rank]))[0], parts)
 
 
-@pytest.mark.parametrize("length", [5, 40_000, 400_000])
+@pytest.mark.parametrize("length", [5, 40_000, 400_001])
 def test_rounding_is_the_same_on_all_members_and_on_all_transports(members, length):
     xs = np.random.default_rng(2).standard_normal((len(members), length), np.float32)
     with team(*["tcp"] * len(members)) as others:

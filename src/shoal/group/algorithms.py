@@ -4,7 +4,7 @@ Each operation opens with `meet`, whose pattern depends on nothing that members 
 `all_reduce` calls it itself, because a small one travels in it and needs nothing more.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
 import numpy as np
@@ -17,8 +17,8 @@ from shoal.group.links import Array, Link
 
 # `python -m benchmarks.group_algorithms` measures these.
 DIRECT_MEMBERS = 4  # Up to here everyone talks to everyone; beyond, they form a tree.
-DIRECT_BYTES = 64 << 10  # Beyond these, all-reduce takes the ring.
-TREE_BYTES = 256 << 10
+DIRECT_BYTES = 64 << 10  # Beyond this, an all-reduce among more than two takes the tree,
+TREE_BYTES = 1 << 20  # and beyond this the ring.
 
 NOTHING = np.empty(0, np.uint8)
 _DISSENT: Label = (Kind.TopologySetup, "dissent")
@@ -77,11 +77,10 @@ def _meet_in_tree(e: Epoch, label: Label, x: Array, fold: np.ufunc | None, out: 
 
 
 def _tree(e: Epoch, root: int) -> tuple[Link | None, list[Link]]:
-    """This member's parent and children: a star in a small group, and otherwise a binary tree."""
-    fan = e.size if e.size <= DIRECT_MEMBERS else 2
+    """This member's parent and children in a binary tree."""
     place = (e.rank - root) % e.size
-    parent = e.links[((place - 1) // fan + root) % e.size] if place else None
-    below = range(place * fan + 1, min(place * fan + fan + 1, e.size))
+    parent = e.links[((place - 1) // 2 + root) % e.size] if place else None
+    below = range(place * 2 + 1, min(place * 2 + 3, e.size))
     return parent, [e.links[(child + root) % e.size] for child in below]
 
 
@@ -104,28 +103,23 @@ def rides_along(e: Epoch, x: Array, fold: np.ufunc) -> bool:
     """Whether to all-reduce in `meet`. Done directly, each member folds for itself."""
     if e.size > DIRECT_MEMBERS:
         return x.nbytes <= TREE_BYTES
-    return arrays.is_exact(fold, x.dtype) and (e.size <= 2 or x.nbytes <= DIRECT_BYTES)
+    alike = e.size == 1 or arrays.is_exact(fold, x.dtype)
+    return alike and (e.size <= 2 or x.nbytes <= DIRECT_BYTES)
 
 
 def all_reduce(e: Epoch, label: Label, x: Array, fold: np.ufunc, out: Array) -> Array:
-    if x.size and rides_along(e, x, fold):
-        step, count = meet, _count(e, x)
-    else:
+    step: Callable[[Epoch, Label, Array, np.ufunc, Array], None] = meet
+    count = _count(e, x)
+    if not (x.size and rides_along(e, x, fold)):
         meet(e, label)
-        step, count = _ring, _count(e, x) * e.size
+        step, count = (_meet_in_tree, count) if x.nbytes <= TREE_BYTES else (_ring, count * e.size)
     for window, piece in zip(arrays.windows(out, count), arrays.pieces(x, count), strict=True):
         step(e, label, piece, fold, window)
     return out
 
 
-def _ring(
-    e: Epoch, label: Label, x: Array = NOTHING, fold: np.ufunc | None = None, out: Array = NOTHING
-) -> None:
+def _ring(e: Epoch, label: Label, x: Array, fold: np.ufunc, out: Array) -> None:
     """Each chunk goes round once to be folded, and once more to be handed out."""
-    assert fold
-    if e.size == 1:
-        out[:] = x
-        return
     after, before = e.links[(e.rank + 1) % e.size], e.links[(e.rank - 1) % e.size]
     width = -(-len(x) // e.size)
 

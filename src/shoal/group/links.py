@@ -25,7 +25,7 @@ from shoal.recent import Recent
 
 Array = NDArray[Any]
 
-PIECE_BYTES = 256 << 10
+PIECE_BYTES = 1 << 20
 _SHARED_BYTES = 32 << 20  # for all of a member's links together
 # Polling covers the usual lag between members, and only pays where each has a core.
 _SPINS, _SPIN_SECONDS, _YIELDS = 4000, 200e-6, 20
@@ -172,8 +172,8 @@ class TcpLink(Link):
                 idle_since = idle_since or time.monotonic()
                 if wiring.backlog or time.monotonic() - idle_since > _SPIN_SECONDS:
                     wiring.wait(self.socket, _NAP_SECONDS)
-                elif wiring.crowded:
-                    os.sched_yield()
+                else:
+                    os.sched_yield()  # The peer may be waiting for this core.
                 continue
             except OSError as error:
                 raise Interrupted(self.peer) from error
@@ -210,6 +210,7 @@ class SharedLink(Link):
         self._end = np.zeros(native.END_WORDS, np.int64)
         self._end[[native.MINE, native.THEIRS]] = address_of(mine), address_of(theirs)
         self._end[native.SLOT_BYTES] = HEADER_BYTES + wiring.piece
+        self._end[native.YIELDS] = _YIELDS
         self._views: Recent[Array] = Recent()
         self._post, self._take = native.load()["post"], native.load()["take"]
         self.pace()
@@ -218,7 +219,6 @@ class SharedLink(Link):
         """Choose how to wait. With a send unfinished elsewhere, naps must be short."""
         wiring = self._wiring
         self._end[native.SPINS] = 0 if wiring.crowded else _SPINS
-        self._end[native.YIELDS] = _YIELDS if wiring.crowded else 0
         self._end[native.NAP] = 1e9 * (_SPIN_SECONDS if wiring.backlog else _NAP_SECONDS)
 
     def _retry(self, function: Any, arguments: tuple[object, ...]) -> int:

@@ -96,7 +96,8 @@ def _wait(k: Function, end: Pointer, reason: int, blocked: Callable[[], Value]) 
     core, said = k.call("sched_getcpu", [], "int32").cast("int64"), asleep + (_CORE - _ASLEEP)
     with k.when(~said.atomic_load().equals(core)):
         said.atomic("xchg", core)
-    # Polling for a peer that last ran on this very core would only keep it from running.
+    # Polling for a peer that last ran on this very core would only keep it from running. Yielding
+    # leaves both runnable, which shows the scheduler that it should part them.
     same = (end[THEIRS].as_pointer("int64") + _CORE).atomic_load().equals(core)
     turns = k.variable(k.where(same, end[SPINS], 0))
     with k.while_(lambda: blocked() & (turns.value < end[SPINS] + end[YIELDS])):
