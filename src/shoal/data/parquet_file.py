@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 from shoal.data.sink import Sink
 
 _ROW_GROUP_BYTES = 2 << 20
+# A column that outgrows this, as ids do, is quicker and smaller without a dictionary.
+_DICTIONARY_BYTES = 64 << 10
 
 
 class ParquetSink(Sink):
@@ -18,7 +20,13 @@ class ParquetSink(Sink):
         flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
         # Scores seldom repeat.
         coded = [name for name in flat if not pa.types.is_floating(schema.field(name).type)]
-        self._writer = pq.ParquetWriter(file, schema, use_dictionary=coded, write_statistics=flat)
+        self._writer = pq.ParquetWriter(
+            file,
+            schema,
+            use_dictionary=coded,
+            write_statistics=flat,
+            dictionary_pagesize_limit=_DICTIONARY_BYTES,
+        )
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = 0
 
