@@ -10,7 +10,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export CI := true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint faults bench bench-group
 
 demo: .venv/installed build/paragraphs.csv
 	$(BIN)/shoal tune $(MINILM) build/paragraphs.csv $(TEXT) --budget 20 --log build/tuning.pb >/dev/null
@@ -26,18 +26,28 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache >/dev/null || $(BIN)/lint-imports --no-cache
 
+faults: .venv/installed-dev
+	$(BIN)/python tests/group/simulator.py 10000
+
 # `make bench ONLY="calls job"` runs some of it.
 bench: .venv/installed-dev .venv/installed-bench build/paragraphs.csv build/models/exported
 	@for part in $(or $(ONLY),job calls start trees table check); do $(BIN)/python -m benchmarks.$$part || exit; done
 
+bench-group: .venv-export/installed
+	.venv-export/bin/pip install -q -e . mpich mpi4py
+	.venv-export/bin/python -m benchmarks.group
+
 build/paragraphs.csv: benchmarks/paragraphs.py | .venv/installed
 	$(BIN)/python -m benchmarks.paragraphs
 
-# transformers holds tokenizers back, so the exporter gets an environment of its own.
-build/models/exported: benchmarks/export.py
+build/models/exported: benchmarks/export.py | .venv-export/installed
+	.venv-export/bin/python -m benchmarks.export
+	touch $@
+
+# transformers holds tokenizers back, so it and torch get an environment of their own.
+.venv-export/installed:
 	$(PYTHON) -m venv .venv-export
 	.venv-export/bin/pip install -q torch==2.13.0 'transformers>=4.57,<6' 'onnxscript>=0.5,<1'
-	.venv-export/bin/python -m benchmarks.export
 	touch $@
 
 .venv/installed: pyproject.toml

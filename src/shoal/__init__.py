@@ -27,7 +27,7 @@ def __getattr__(name: str) -> Any:
     """Everything loads on first use, so that importing shoal costs nothing."""
     if name in __all__:
         return getattr(importlib.import_module("shoal.session"), name)
-    if name in ("backend", "wire"):
+    if name in ("backend", "group", "wire"):
         return importlib.import_module(f"shoal.{name}")
     if name in _FROM_ORT:
         return getattr(importlib.import_module("onnxruntime"), name)
