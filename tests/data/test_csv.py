@@ -222,8 +222,9 @@ def test_long_cells_are_read_whole_in_short_batches(tmp_path):
     [
         (b"text\n" + b"a" * (65 << 20), "a line longer than 64 MiB"),
         (b'text\n"' + (b"a" * 1023 + b"\n") * (65 << 10), "not closed within 64 MiB"),
+        (b"," * (5 << 20), "first line of .* longer than 4 MiB"),
     ],
-    ids=["line", "quote"],
+    ids=["line", "quote", "header"],
 )
 def test_endless_records_are_refused(tmp_path, content, message):
     with pytest.raises(DataError, match=message):
@@ -241,6 +242,14 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
     before = pa.total_allocated_bytes()
     held = [pa.total_allocated_bytes() - before for _ in source.batches([pa.field("a", F64)])]
     assert max(held) < 16 << 20
+
+
+def test_short_lines_under_a_wide_header_take_little_memory(tmp_path):
+    header = ",".join(f"c{n}" for n in range(1000))
+    source = tolerant(save(tmp_path / "t.csv", f"{header}\n" + "\n" * 99_000 + "1\n" * 9000))
+    sizes = [len(cells) for (cells,) in source.batches([pa.field("c0", F64)])]
+    assert (sum(sizes), len(source.bad_rows), source.blank_lines) == (9000, 9000, 99_000)
+    assert max(sizes) < 3000
 
 
 CELLS = st.text('ab1 ,;"\n\r\té', max_size=5)

@@ -2,7 +2,9 @@
 
 import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -84,13 +86,17 @@ class Source(ABC):
 
     def require(self, name: str) -> None:
         """Fail unless exactly one column has this name."""
-        if self.names.count(name) > 1:
+        if self._counts[name] > 1:
             raise DataError(
-                f"{self.path} has {self.names.count(name)} columns named {name!r}",
+                f"{self.path} has {self._counts[name]} columns named {name!r}",
                 hint="give the columns different names",
             )
-        if name not in self.names:
+        if not self._counts[name]:
             raise DataError(f"{self.path} has no column {name!r}", hint=self.describe_columns())
+
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter(self.names)
 
     def describe_columns(self) -> str:
         """The columns, worded for a hint."""

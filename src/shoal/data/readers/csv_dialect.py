@@ -9,6 +9,7 @@ import io
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -18,6 +19,8 @@ from shoal.data.source import brief
 from shoal.errors import DataError
 
 SAMPLE_RECORDS = 200
+SAMPLE_BYTES = 64 << 10
+_MAX_HEADER_BYTES = 4 << 20
 MAX_COLUMNS = 100_000
 _MAX_TITLES = 50
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -77,6 +80,29 @@ class Dialect:
         elif _all_numbers([cell or "" for cell in self.header]):
             notes.append(f"{name}: the numbers on the first line are taken as the columns' names")
         return notes
+
+
+def sample(blocks: Iterator[bytes], name: str) -> str:
+    """Enough of a file's first lines to tell its dialect by."""
+    text = b""
+    for block in blocks:
+        text += block
+        is_enough = (text.count(b"\n") or text.count(b"\r")) > 8 and text.count(b'"') % 2 == 0
+        if len(text) >= (SAMPLE_BYTES // 2 if is_enough else _MAX_HEADER_BYTES):
+            break
+    if b"\0" in text[:200].partition(b"\n")[0]:
+        raise DataError(
+            f"{name} is not text: it starts {brief(text[:20])}",
+            hint="give the file the extension of its real format",
+        )
+    if len(text) > _MAX_HEADER_BYTES:
+        text = text[: max(text.rfind(end, 0, _MAX_HEADER_BYTES) for end in b"\r\n") + 1]
+        if not text:
+            raise DataError(
+                f"the first line of {name} is longer than {_MAX_HEADER_BYTES >> 20} MiB",
+                hint="check that it is a table that starts with its columns' names",
+            )
+    return text.decode()
 
 
 def detect(text: str, name: str, delimiter: str | None = None) -> Dialect:

@@ -5,14 +5,16 @@ no line numbers. So it is only given blocks of whole records whose quotes were c
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 Places = NDArray[np.int64]
 _LF, _CR, _QUOTE = b'\n\r"'
+_MAX_CELLS = 1 << 21
 
 
 @dataclass
@@ -63,8 +65,15 @@ class Records:
         return np.append(0, self._unquoted(self.breaks) + 1)
 
     @cached_property
+    def is_void(self) -> bool:
+        """Whether the block is all line breaks and spaces."""
+        return not self.text.strip(b" \r\n")
+
+    @cached_property
     def is_blank(self) -> NDArray[np.bool_]:
         """Which records hold nothing."""
+        if self.is_void:
+            return np.ones(len(self.edges) - 1, bool)
         is_content = np.ones(256, bool)
         is_content[list(b" \t\r\n")] = False
         is_content[self.delimiter[0]] = self.has_empty_rows
@@ -76,6 +85,16 @@ class Records:
         if not len(suspects):
             return np.zeros(len(starts), bool)
         return ~np.logical_or.reduceat(is_content[self._bytes[: ends[-1]]], starts)
+
+    def in_pieces(self, width: int) -> list["Records"]:
+        """The block, cut up if its lines are so short that at this width they would fill memory."""
+        lines = max(np.count_nonzero(self._bytes == end) for end in (_LF, _CR) if end in self.text)
+        if lines * width <= _MAX_CELLS or self.is_void:
+            return [self]
+        cuts = {*self.edges[:: max(1, _MAX_CELLS // width)].tolist(), len(self.text)}
+        if len(cuts) == 2:
+            return [self]
+        return [replace(self, text=self.text[a:b]) for a, b in pairwise(sorted(cuts))]
 
     def widths(self) -> Places:
         """How many cells each record has."""

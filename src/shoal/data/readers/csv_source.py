@@ -21,11 +21,10 @@ from shoal.data.readers.csv_records import Records
 from shoal.data.readers.files import File
 from shoal.data.readers.numbers import MISSING, Evidence, Notation
 from shoal.data.readers.text import MAX_RECORD_BYTES, TextSource, wide_encoding
-from shoal.data.source import BATCH_ROWS, Form, batch_rows, brief, in_even_slices, is_number
+from shoal.data.source import BATCH_ROWS, Form, batch_rows, in_even_slices, is_number
 from shoal.errors import DataError
 
 BLOCK_BYTES = 1 << 20
-_SAMPLE_BYTES = 64 << 10
 # More parsers than these would outrun the one thread that takes their batches.
 _MAX_THREADS = 4
 
@@ -50,7 +49,8 @@ class CsvSource(TextSource):
     def __init__(self, file: File, threads: int = 1, delimiter: str | None = None) -> None:
         super().__init__(file)
         self._threads = min(threads, _MAX_THREADS)
-        self._dialect = dialect = csv_dialect.detect(self._sample(), self.path, delimiter)
+        sample = csv_dialect.sample(self.blocks(csv_dialect.SAMPLE_BYTES), self.path)
+        self._dialect = dialect = csv_dialect.detect(sample, self.path, delimiter)
         self._delimiter = dialect.delimiter.encode()
         self._width = len(dialect.header)
         self.notes += dialect.notes(self.path)
@@ -128,21 +128,6 @@ class CsvSource(TextSource):
             preamble = max(0, preamble - len(starts))
             line += len(block.breaks if counts_lines else starts)
 
-    def _sample(self) -> str:
-        sample = b""
-        for block in self.blocks(_SAMPLE_BYTES):
-            sample += block
-            lines = sample.count(b"\n") or sample.count(b"\r")
-            is_enough = lines > 8 and sample.count(b'"') % 2 == 0
-            if len(sample) >= (_SAMPLE_BYTES // 2 if is_enough else 16 * _SAMPLE_BYTES):
-                break
-        if b"\0" in sample[:200].partition(b"\n")[0]:
-            raise DataError(
-                f"{self.path} is not text: it starts {brief(sample[:20])}",
-                hint="give the file the extension of its real format",
-            )
-        return sample.decode()
-
     def _records(self, size: int) -> Iterator[Records]:
         """The blocks of records below the header."""
         preamble = self._dialect.preamble
@@ -152,7 +137,7 @@ class CsvSource(TextSource):
                 preamble -= above
                 block = replace(block, text=block.text[block.edges[above] :])
             if block.text:
-                yield block
+                yield from block.in_pieces(self._width)
 
     def _whole_records(self, size: int) -> Iterator[Records]:
         held: list[bytes] = []
@@ -240,7 +225,7 @@ class CsvSource(TextSource):
                 return None
 
         parsed = _Parsed([], 0, {})
-        is_plain = not self._dialect.has_spare and not len(block.broken_quotes)
+        is_plain = not (self._dialect.has_spare or len(block.broken_quotes) or block.is_void)
         read = attempt(block.text) if is_plain else None
         if read is None or (_may_have_blanks(list(read.values())) and block.is_blank.any()):
             text, ragged = self._tidied(block)
@@ -268,6 +253,8 @@ class CsvSource(TextSource):
 
     def _tidied(self, block: Records) -> tuple[bytes, dict[int, str]]:
         """The block without blank records and with bad ones emptied, and what those lacked."""
+        if block.is_void:
+            return b"", {}
         widths, edges, is_blank = block.widths(), block.edges, block.is_blank
         is_misquoted = np.zeros(len(widths), bool)
         is_misquoted[np.searchsorted(edges, block.quotes[block.broken_quotes], "right") - 1] = True
