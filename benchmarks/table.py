@@ -15,7 +15,9 @@ DATA = BUILD / "table.csv"
 
 # No option turns checkpoints off, so this times them inside an otherwise ordinary job.
 _TIMING_CHECKPOINTS = """
-import importlib, sys, time
+import os, pathlib, sys, time
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As main does, before NumPy loads.
+import shoal.job.run
 from shoal.cli import main
 from shoal.job.output import FileOutput
 
@@ -23,18 +25,18 @@ spent = 0.0
 
 def time_calls(owner, name):
     function = getattr(owner, name)
-    def timed(*args):
+    def timed(*args, **keywords):
         global spent
         start = time.perf_counter()
-        result = function(*args)
+        result = function(*args, **keywords)
         spent += time.perf_counter() - start
         return result
     setattr(owner, name, timed)
 
 time_calls(FileOutput, "resume")
 time_calls(FileOutput, "_save")
-time_calls(importlib.import_module("shoal.job.run"), "identify")
-time_calls(importlib.import_module("pathlib").Path, "unlink")
+time_calls(shoal.job.run, "identify")
+time_calls(pathlib.Path, "unlink")
 status = main()
 print(spent)
 sys.exit(status)

@@ -6,6 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 from job import categories
 
+from shoal.engine import Engine
+
 RUN = "run categories.onnx people.csv -o out.parquet --keep id"
 FAULTS = {
     1: {"colour": "teal"},
@@ -64,10 +66,10 @@ def test_a_bad_row_stops_the_job_with_its_line_column_and_value(shoal, folder, r
     assert set(folder.iterdir()) == before
 
 
-@pytest.mark.parametrize("pace", ["short_windows", "slow"])
-def test_rejects_resume(shoal, feeds, request, pace):
+@pytest.mark.parametrize(("pace", "rows"), [("short_windows", 18), ("slow", 10)])
+def test_rejects_resume(shoal, feeds, request, pace, rows):
     request.getfixturevalue(pace)
-    feeds.stopped(18, shoal, f"{RUN} --rejects bad.csv")
+    feeds.stopped(rows, shoal, f"{RUN} --rejects bad.csv")
     assert not Path("bad.csv").exists()
     assert "line 2 of people.csv" in shoal(RUN, status=1)
     assert "resuming" in shoal(f"{RUN} --rejects bad.csv")
@@ -115,3 +117,13 @@ def test_rejecting_every_row_is_a_failure(shoal, folder):
 )
 def test_a_bad_place_for_the_list_is_refused(shoal, name, message):
     assert message in shoal(f"{RUN} --rejects {name}", status=1)
+
+
+def test_a_value_that_recurs_costs_one_call_a_row(shoal, monkeypatch):
+    faults = {n: {"city": "paris"} for n in range(5, 1000, 10)}
+    categories.write_rows("people.csv", 1000, faults)
+    calls, original = [], Engine.run_batches
+    monkeypatch.setattr(Engine, "run_batches", lambda *given: calls.append(1) or original(*given))
+    shoal(f"{RUN} --rejects bad.csv")
+    assert [(int(row["row"]), row["value"]) for row in listed()] == [(n, "paris") for n in faults]
+    assert len(calls) < len(faults) + 50

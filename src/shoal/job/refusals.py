@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from shoal.engine import Engine
 
 Cells = Sequence[pa.Array]
+_MOST_CULPRITS = 1000
+_LONGEST_CULPRIT = 200
 
 
 class Recording:
@@ -45,22 +47,32 @@ class Refusals:
         self._feeder = feeder
         self._fixed = fixed_batch(engine.inputs)
         self._accepted: Cells | None = None
-        # The column that was last at fault is tried first.
-        self._suspects = list(range(len(feeder.reads)))
+        # The values that have been at fault, by their column's place.
+        self._culprits: dict[int, set[str | None]] = {}
 
     def only(self, part: Part, rows: NDArray[np.intp]) -> Part:
         """The part with just these of its rows."""
         size = self._fixed or len(rows)
         return replace(part, rows=rows, size=size, work=max(1, part.work * size // part.size))
 
-    def bisect(self, window: Window, part: Part) -> Iterator[tuple[Part, list[Any] | InputError]]:
-        """In the part's order: smaller parts with their outputs, and single rows with errors."""
+    def bisect(
+        self, window: Window, part: Part, cells: Cells
+    ) -> Iterator[tuple[Part, list[Any] | InputError]]:
+        """Smaller parts with their outputs, and single rows with their errors."""
         result = self._run(window.feed(part))
         if len(part.rows) == 1 or not isinstance(result, InputError):
             yield part, result
-        else:
-            for half in np.array_split(part.rows, 2):
-                yield from self.bisect(window, self.only(part, half))
+            return
+        # The same value tends to be refused again, so rows that have one are tried alone.
+        is_suspect = np.zeros(len(part.rows), bool)
+        for at, values in self._culprits.items():
+            own = (cells[at][row].as_py() for row in (part.rows + window.start).tolist())
+            is_suspect |= [_text(value) in values for value in own]
+        shares = np.array_split(part.rows, 2)
+        if is_suspect.any():
+            shares = [*part.rows[is_suspect, None], part.rows[~is_suspect]]
+        for rows in filter(len, shares):
+            yield from self.bisect(window, self.only(part, rows), cells)
 
     @property
     def has_example(self) -> bool:
@@ -68,7 +80,7 @@ class Refusals:
 
     @property
     def can_explain(self) -> bool:
-        return self.has_example or len(self._suspects) == 1
+        return self.has_example or len(self._feeder.reads) == 1
 
     def take_example(self, cells: Cells, row: int) -> None:
         """Remember a row that the model took. It is copied, to let go of its neighbours."""
@@ -79,17 +91,20 @@ class Refusals:
         own = [column.slice(row, 1) for column in cells]
         reason = message.removeprefix("the model failed on this feed: ")
         reason = f"the model refuses it ({reason.strip()})"
-        at = next((at for at in self._suspects if self._is_at_fault(own, at)), None)
+        places = sorted(range(len(own)), key=lambda at: at not in self._culprits)
+        at = next((at for at in places if self._is_at_fault(own, at)), None)
         if at is None:
             return Reject(number, "", None, reason)
-        self._suspects.sort(key=lambda other: other != at)
-        value = own[at][0].as_py()
-        text = None if value is None else str(value)
+        text, known = _text(own[at][0].as_py()), self._culprits.setdefault(at, set())
+        if len(known) < _MOST_CULPRITS and len(text or "") < _LONGEST_CULPRIT:
+            known.add(text)
         return Reject(number, self._feeder.reads[at].name, text, reason)
 
     def _is_at_fault(self, own: Cells, at: int) -> bool:
-        if len(own) == 1 or self._accepted is None:
-            return len(own) == 1
+        if len(own) == 1 or _text(own[at][0].as_py()) in self._culprits.get(at, ()):
+            return True
+        if self._accepted is None:
+            return False
         cells = [*self._accepted[:at], own[at], *self._accepted[at + 1 :]]
         prepared = self._feeder.prepare(cells, 1, trim=False)
         rows = np.zeros(self._fixed or 1, np.intp)
@@ -101,3 +116,7 @@ class Refusals:
         except InputError as error:
             return error
         return outputs
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)

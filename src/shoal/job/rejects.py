@@ -51,6 +51,8 @@ class Listing:
         self.count += len(rejects)
         rows, *texts = zip(*map(as_list, rejects), strict=True)
         places = self._source.places(rows)
+        for row in rows:  # Memory must not grow with the number of bad records.
+            self._source.bad_rows.pop(row, None)
         columns = [from_numbers(np.array(rows, np.int64)), *map(from_strings, [places, *texts])]
         with writing(self._path):
             self._sink.write(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))

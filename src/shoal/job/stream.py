@@ -197,7 +197,7 @@ class Stream:
             each.fed = 0
         self._pace.forget_running()
         first = self._open[0]
-        for part, result in self._refusals.bisect(first.window, first.parts.popleft()):
+        for part, result in self._refusals.bisect(first.window, first.parts.popleft(), first.cells):
             if isinstance(result, InputError):
                 first.unexplained.append((int(part.rows[0]), result.message))
                 self._advance(part.work * first.rows_for_work)
