@@ -18,7 +18,7 @@ demo: .venv/installed build/paragraphs.csv
 	$(BIN)/python -m benchmarks.demo
 
 test: lint
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff format --check .

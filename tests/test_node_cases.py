@@ -35,13 +35,12 @@ def failure_of(case):
     return None
 
 
-def test_all_pass_but_those_listed(capsys):
+def test_all_pass_but_those_listed(record_property):
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
         outcomes = {case.name.removeprefix("test_"): failure_of(case) for case in cases}
     failed = {name: message for name, message in outcomes.items() if message}
-    with capsys.disabled():
-        print(f"\nONNX's node tests: {len(cases) - len(failed):,} of {len(cases):,} pass")
+    record_property("passed", f"{len(cases) - len(failed)} of {len(cases)}")
     listed = re.compile("|".join(FAILURES))
     assert {name: message for name, message in failed.items() if not listed.fullmatch(name)} == {}
     assert len(failed) <= 0.025 * len(cases)

@@ -8,6 +8,7 @@ from encoders import Builder, assert_close, encoder, on_ort, tokens
 from onnx import TensorProto, helper
 
 import shoal
+from shoal.engine import Engine
 
 ORT = "ONNX Runtime"
 
@@ -147,3 +148,55 @@ def test_a_stray_character_in_an_equation_is_refused_at_once():
     b = Builder()
     with pytest.raises(shoal.ShoalError, match="Einsum"):
         shoal.InferenceSession(b.model(y=b.Einsum(b.input("x", [2]), equation="i\x01->i")))
+
+
+@pytest.mark.parametrize("op_type", ["LogSoftmax", "Hardmax"])
+def test_the_reference_evaluator_keeps_an_old_operators_meaning(op_type):
+    x, results = np.random.default_rng(0).random((2, 3, 4)), []
+    for element in (TensorProto.DOUBLE, TensorProto.FLOAT):
+        b = Builder(11)
+        model = b.model(y=getattr(b, op_type)(b.input("x", x.shape, element)))
+        results += shoal.InferenceSession(model).run(None, {"x": x.tolist()})
+    assert_close(results[0].astype(np.float32), results[1])
+
+
+def test_a_long_sum_of_bfloat16_keeps_growing():
+    b = Builder()
+    model = b.model(y=b.ReduceMean(b.input("x", ["n"], TensorProto.BFLOAT16)))
+    assert shoal.InferenceSession(model).run(None, {"x": [1] * 4096})[0] == 1
+
+
+def test_a_signal_may_lack_its_last_axis():
+    b = Builder()
+    model = b.model(y=b.STFT(b.input("x", [1, 32]), 4, np.hanning(8), 8))
+    feed = {"x": b.random.standard_normal((1, 32), np.float32)}
+    assert_close(shoal.InferenceSession(model).run(None, feed)[0], on_ort(model, feed)[0])
+
+
+def test_what_no_back_end_gets_right_is_refused():
+    b = Builder()
+    x, weights = b.input("x", [1, 3, 2]), (b.normal(1, 4, size) for size in (2, 1))
+    model = b.model(y=b.LSTM(x, *weights, hidden_size=1, layout=1, clip=0.1))
+    with pytest.raises(shoal.ShoalError, match=r"no back end runs LSTM.*clip"):
+        shoal.InferenceSession(model)
+
+
+def test_a_function_runs_by_its_own_import():
+    b, old = Builder(), [helper.make_opsetid("", 11)]
+    model = b.model(y=b.Old(b.input("x", [1, 2, 2]), domain="local"))
+    model.graph.value_info.append(helper.make_tensor_value_info("t0", TensorProto.FLOAT, [1, 2, 2]))
+    body = [helper.make_node("Softmax", ["a"], ["b"], axis=1)]
+    model.functions.append(helper.make_function("local", "Old", ["a"], ["b"], body, old))
+    model.opset_import.append(helper.make_opsetid("local", 1))
+    (y,) = shoal.InferenceSession(model).run(None, {"x": np.zeros((1, 2, 2), np.float32)})
+    assert y.sum() == 1
+
+
+def test_weights_too_large_for_one_message_are_fed_to_their_piece(monkeypatch):
+    monkeypatch.setattr("shoal.backends.division._MOST_INLINE_BYTES", 0)
+    monkeypatch.setattr("shoal.backends.division._LARGE_BYTES", 0)
+    b = Builder()
+    x = b.Cast(b.input("x", [2], TensorProto.BFLOAT16), to=TensorProto.FLOAT)
+    engine = Engine(b.model(y=b.Add(x, [1.0, 2.0])))
+    assert engine.ort.load().parts[1].fed_weights
+    assert engine.run({"x": [1, 1]})[0].tolist() == [2, 3]

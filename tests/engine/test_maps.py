@@ -132,3 +132,13 @@ def test_a_dict_of_other_types_is_refused(given, message):
     )
     with pytest.raises(shoal.ShoalError, match=message):
         session.run(None, {"x": given})
+
+
+def test_other_inputs_go_whole_with_each_dict():
+    def scaled(b, x):
+        return b.Mul(x, b.input("w", ["k"]))
+
+    session = shoal.InferenceSession(
+        from_map("DictVectorizer", INT64, FLOAT, scaled, int64_vocabulary=[0, 1])
+    )
+    assert session.run(None, {"x": [{0: 1, 1: 1}] * 2, "w": [10, 20]})[0].tolist() == [[10, 20]] * 2

@@ -100,6 +100,7 @@ def test_scikit_learn(kind, classes):
 
 def test_a_pipeline_is_compiled_whole():
     x, y = data(2)
+    y += 1
     steps = (
         SimpleImputer(strategy="median"),
         StandardScaler(),

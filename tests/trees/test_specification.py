@@ -8,6 +8,8 @@ from trees.forests import AGGREGATES, TRANSFORMS, Leaf, Split
 
 import shoal
 from shoal.engine import Engine
+from shoal.model.check import faults
+from shoal.model.source import ModelSource
 
 
 def check(model, x, expected, labels=None):
@@ -56,7 +58,7 @@ def test_regressors(aggregate, transform):
 
 
 @pytest.mark.parametrize("element", [TensorProto.FLOAT, TensorProto.DOUBLE])
-@pytest.mark.parametrize("labels", [[7, 3], ["no", "yes"], [5, 1, 2], ["a", "b", "c", "d"]])
+@pytest.mark.parametrize("labels", [[7], [7, 3], ["no", "yes"], [5, 1, 2], ["a", "b", "c", "d"]])
 def test_classifiers_with_a_score_for_each_class(labels, element):
     random = np.random.default_rng(len(labels))
     x = forests.rows(random, 300, np.float32 if element == TensorProto.FLOAT else np.float64)
@@ -117,5 +119,6 @@ def test_a_damaged_forest_is_an_error(name, values):
     model = forests.older_model([tree], "TreeEnsembleRegressor", n_targets=1)
     (attribute,) = (a for a in model.graph.node[0].attribute if a.name == name)
     attribute.ints[:] = values
+    assert not all(fault.is_warning for fault in faults(ModelSource(model)))
     with pytest.raises(shoal.ShoalError):
         shoal.InferenceSession(model).run(None, {"x": np.zeros((1, 5), np.float32)})

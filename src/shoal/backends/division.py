@@ -14,13 +14,14 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from shoal.backends.ort import OrtSession, OrtSettings
+from shoal.backends.reference_repairs import flaw_of
 from shoal.errors import ModelError
-from shoal.model.departures import departure_of
-from shoal.model.nodes import needed_nodes
+from shoal.model.departures import ONLY_ROUNDING, departure_of
+from shoal.model.nodes import label_of, needed_nodes
 from shoal.model.opsets import imports
 from shoal.model.proto import names_read, subgraphs
 from shoal.model.types import element_of
-from shoal.model.value_types import value_types
+from shoal.model.value_types import is_narrow, value_types
 
 # Past this, a piece's large weights are fed to it, since no message can hold 2 GiB.
 _MOST_INLINE_BYTES = 3 << 29
@@ -57,6 +58,14 @@ class Division:
         self._probes: dict[bytes, bool] = {}
         self._reasons = {i: why for i in range(len(self._nodes)) if (why := self._reason(i))}
         self._keep_narrow_tensors_inside()
+        for i, reason in self._reasons.items():
+            for node in _with_inner(self._nodes[i]):
+                if flaw := flaw_of(node):
+                    raise ModelError(
+                        f"no back end runs {label_of(node)} correctly: {reason}, "
+                        f"and ONNX's reference evaluator gets its {flaw} wrong",
+                        hint="export the model in float32, with a current operator set",
+                    )
 
     def pieces(self) -> Iterator[Piece]:
         stage_of: dict[str, int] = {}
@@ -74,8 +83,11 @@ class Division:
             yield self._piece(members, outputs)
 
     def _reason(self, i: int) -> str | None:
-        for node in _with_inner(self._nodes[i]):
-            if cause := departure_of(node, lambda: self.types):
+        top = self._nodes[i]
+        for node in _with_inner(top):
+            # Some digits are not worth moving a whole branch or loop for.
+            is_minor = node is not top and node.op_type in ONLY_ROUNDING
+            if not is_minor and (cause := departure_of(node, lambda: self.types)):
                 return cause
         if not self._ort_loads(i):
             version = self._opsets.get(self._nodes[i].domain)
@@ -165,14 +177,6 @@ def _types_of(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
                 shape = None if value.shape is None else [None] * len(value.shape)
                 types[name] = helper.make_tensor_type_proto(element, shape)
     return types
-
-
-def is_narrow(kind: onnx.TypeProto) -> bool:
-    """Whether it holds a type that ONNX Runtime cannot exchange with NumPy."""
-    if kind.HasField("sequence_type") or kind.HasField("optional_type"):
-        inner = kind.sequence_type if kind.HasField("sequence_type") else kind.optional_type
-        return is_narrow(inner.elem_type)
-    return kind.tensor_type.elem_type >= TensorProto.COMPLEX64
 
 
 def _with_inner(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:

@@ -108,12 +108,17 @@ class MixedSession:
 def _signature(model: "onnx.ModelProto", types: Mapping[str, "onnx.TypeProto"]) -> Signature:
     from shoal.model.types import spell
 
+    edges = (*model.graph.input, *model.graph.output)
+    declared = {dim.dim_param for value in edges for dim in value.type.tensor_type.shape.dim} - {""}
+
     def argument(value: "onnx.ValueInfoProto") -> NodeArg:
         kind = types.get(value.name, value.type)
         shape = [
             dim.dim_value
             if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param or None
+            else dim.dim_param
+            if dim.dim_param in declared
+            else None
             for dim in kind.tensor_type.shape.dim
         ]
         return NodeArg(value.name, spell(kind), shape)

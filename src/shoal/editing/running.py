@@ -7,7 +7,6 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
-from shoal.backends.division import is_narrow
 from shoal.backends.mixed import MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.editing.graphs import copy_of, operator, outline, parts
@@ -16,6 +15,7 @@ from shoal.editing.samples import Feed, Samples
 from shoal.errors import ModelError
 from shoal.model.opsets import normalise
 from shoal.model.tensors import embed, is_external, location
+from shoal.model.value_types import is_narrow
 from shoal.threads import available_threads
 
 _FATAL_ONLY = 4

@@ -5,13 +5,12 @@ from __future__ import annotations
 import copy
 import os
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from shoal.backends.cpu.language import host
 from shoal.backends.cpu.pool import shared_pool
@@ -171,13 +170,7 @@ class Engine:
         return rows if any(self.proofs[name].mixes_rows for name in names) else 0
 
     def _row(self, feed: Feed, i: int) -> Feed:
-        """Other inputs go along by rows if they have as many, and otherwise whole."""
-        rows = len(feed[next(iter(self.edges.inputs))])
-        return {
-            name: value[i : i + 1] if np.shape(value)[:1] == (rows,) else value
-            for name, value in feed.items()
-            if name not in self.edges.inputs
-        } | {name: feed[name][i] for name in self.edges.inputs}
+        return {name: x[i] if name in self.edges.inputs else x for name, x in feed.items()}
 
     def run_batches(
         self, feeds: Iterable[Feed], outputs: Sequence[str] | None = None
@@ -297,6 +290,11 @@ class Engine:
 
 def _needs_their_options(options: Any, loaded: loading.Loaded) -> str | None:
     if options.enable_profiling:
+        if not isinstance(loaded.general, OrtSession):
+            warnings.warn(
+                "profiling needs ONNX Runtime, whose answer may differ; see `shoal check`",
+                stacklevel=2,
+            )
         return "ONNX Runtime's profiler was asked for"
     if loaded.probe and replace_weights(options, bytes(loaded.constants.read(loaded.probe))):
         return "the session options replace weights"

@@ -6,7 +6,6 @@ from typing import Any
 
 import onnx
 
-from shoal.backends.division import is_narrow
 from shoal.backends.ort import OrtSettings
 from shoal.backends.ort_options import weights_probe
 from shoal.engine.whole import core_of, normalised, whole_model
@@ -16,6 +15,7 @@ from shoal.model.departures import departures
 from shoal.model.edges import strip_edges
 from shoal.model.signature import Edge
 from shoal.model.source import ModelSource
+from shoal.model.value_types import is_narrow
 from shoal.plan import codec
 from shoal.plan.planner import make_plan
 from shoal.plan.steps import Plan
@@ -40,7 +40,7 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
     entry["probe"] = store(weights_probe(model))
     files = proto.external_files(source)
     external = entry["external"] = {name: source.neighbour_digest(name) for name in files}
-    mixed = opsets.normalise(model)
+    mixed = opsets.normalise(model) or proto.functions_differ(model)
     if strip_edges(model):
         model, edges = _core(source)
         source, external, mixed = core_of(source, model.SerializeToString()), {}, False

@@ -15,6 +15,7 @@ from shoal.engine.execution import Execution
 from shoal.engine.feeds import Feed, OutsidePlan
 from shoal.engine.variants import Variant
 from shoal.plan.explain import title
+from shoal.plan.steps import Forest, parts_of
 from shoal.tuning.contest import Contender, contest
 from shoal.tuning.log_records import Record, Result
 from shoal.tuning.search import search
@@ -77,6 +78,9 @@ class Tuner:
         start = time.monotonic()
         expected = self._ort.run(self._outputs, feed)
         ort_seconds, left = time.monotonic() - start, deadline - time.monotonic()
+        if any(parts_of(self._default.plan, Forest)):
+            # ONNX Runtime's forests have too many quirks to overrule ours. It may still compete.
+            expected = [values[name] for name in self._outputs]
         needed = _CONTEST_SECONDS + _CONTEST_RUNS * run_seconds + 2 * ort_seconds
         sizes: dict[str, int] = {}
         choices, records = self._search_all(

@@ -1,11 +1,17 @@
 """Every fault of a model, in one pass."""
 
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+
 from shoal.errors import ModelError
-from shoal.model import proto
+from shoal.model import proto, trees
 from shoal.model.analysis import analyse
 from shoal.model.departures import departures
 from shoal.model.faults import Fault, Place
 from shoal.model.source import ModelSource
+from shoal.model.trees.reading import read
 
 # Shapes, axes and scales are this small, and some exporters move even those out of the file.
 _SMALL_TENSOR_BYTES = 1024
@@ -28,6 +34,8 @@ def faults_in(parsed: proto.Parsed, source: ModelSource) -> list[Fault]:
     if not found:
         proto.embed(parsed.external, source, _SMALL_TENSOR_BYTES)
     found += analyse(parsed.model).faults
+    if all(fault.is_warning for fault in found):
+        found += _damaged_forests(parsed.model)
     # Departures are found by ONNX's native inference, which a faulty model can crash.
     if all(fault.is_warning for fault in found):
         found += (
@@ -39,3 +47,13 @@ def faults_in(parsed: proto.Parsed, source: ModelSource) -> list[Fault]:
             for departure in departures(parsed.model)
         )
     return sorted(found, key=lambda fault: fault.is_warning)
+
+
+def _damaged_forests(model: onnx.ModelProto) -> Iterator[Fault]:
+    for node in proto.all_nodes(model):
+        is_whole = not any(attribute.ref_attr_name for attribute in node.attribute)
+        if node.domain == "ai.onnx.ml" and node.op_type in trees.OPERATORS and is_whole:
+            try:
+                read(node, np.dtype(np.float32))
+            except (ValueError, IndexError) as error:
+                yield Place.of(node).fault(f"its trees are damaged: {error}")

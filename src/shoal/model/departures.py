@@ -18,6 +18,7 @@ from shoal.model.proto import all_nodes
 from shoal.model.trees.quirks import quirk_of
 from shoal.model.value_types import value_types
 
+ONLY_ROUNDING = ("DFT", "STFT", "LogSoftmax", "SoftmaxCrossEntropyLoss")
 _SAME = (b"SAME_UPPER", b"SAME_LOWER")
 
 
@@ -74,6 +75,11 @@ _RULES: list[tuple[tuple[str, ...], Callable[[_Use], object], str]] = [
         ("Attention",),
         lambda use: use.has(3) and use.has(6),
         "refuses a mask that is shorter than the padded keys",
+    ),
+    (
+        ("LSTM", "GRU"),
+        lambda use: use.tensor(0).elem_type == TensorProto.DOUBLE,
+        "refuses doubles",
     ),
     (("MaxPool",), _dilated_and_same, "pads a dilated window too little"),
     (("AveragePool",), _dilated_average, "pads a dilated window wrongly"),

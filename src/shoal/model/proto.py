@@ -63,13 +63,28 @@ def external_files(source: ModelSource) -> list[str]:
     return sorted(set(map(tensors.location, _usable(source).external)))
 
 
+def functions_differ(model: onnx.ModelProto) -> bool:
+    """Whether a function's own import gives one of its operators another meaning."""
+
+    def version(importer: onnx.ModelProto | onnx.FunctionProto, op_type: str) -> int | None:
+        stated = [x.version for x in importer.opset_import if x.domain in ("", "ai.onnx")]
+        try:
+            return onnx.defs.get_schema(op_type, max(stated, default=0)).since_version
+        except (onnx.defs.SchemaError, TypeError):
+            return None
+
+    uses = {(i, node.op_type) for i, f in enumerate(model.functions) for node in f.node}
+    pairs = ({version(model, op), version(model.functions[i], op)} for i, op in uses)
+    return any(len(pair - {None}) > 1 for pair in pairs)
+
+
 def self_contained(source: ModelSource) -> onnx.ModelProto:
     """The model with its local functions inlined and its external data read."""
     parsed = _usable(source)
     model, external = parsed.model, parsed.external
     if model.functions:
         try:
-            model = onnx.inliner.inline_local_functions(model)
+            model = onnx.inliner.inline_local_functions(model, functions_differ(model))
         except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
             raise ModelError(
                 f"the functions of {source.name} cannot be inlined: {error}", EXPORT_AGAIN

@@ -34,3 +34,11 @@ def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
         graph = onnx.shape_inference.infer_shapes(light).graph
     values = (*graph.value_info, *graph.output, *graph.input)
     return weights | {value.name: value.type for value in values if value.type.WhichOneof("value")}
+
+
+def is_narrow(kind: onnx.TypeProto) -> bool:
+    """Whether it holds a type that ONNX Runtime cannot exchange with NumPy."""
+    if kind.HasField("sequence_type") or kind.HasField("optional_type"):
+        inner = kind.sequence_type if kind.HasField("sequence_type") else kind.optional_type
+        return is_narrow(inner.elem_type)
+    return kind.tensor_type.elem_type >= onnx.TensorProto.COMPLEX64

@@ -21,7 +21,9 @@ def quirk_of(node: onnx.NodeProto) -> str | None:
         return "computes PROBIT to only three digits, and for two classes only one score"
     if node.op_type == "TreeEnsembleClassifier":
         return _of_classifier(a)
-    if a["aggregate_function"].s in (b"MIN", b"MAX") and len(a.numbers("base_values", "float64")):
+    if a.numbers("base_values", "float64").any() and not _always_votes(
+        a, "target", a["n_targets"].i
+    ):
         return "drops the base value of a target that has no vote"
     if a["n_targets"].i == 1:
         if transform not in (0, b"", b"NONE"):
@@ -35,23 +37,26 @@ def quirk_of(node: onnx.NodeProto) -> str | None:
 def _of_classifier(a: Attributes) -> str | None:
     classes = len(a["classlabels_strings"].strings) or len(a["classlabels_int64s"].ints)
     voted, bases = a.numbers("class_ids"), len(a.numbers("base_values", "float64"))
-    has_negative = bool((a.numbers("class_weights", "float64") < 0).any())
+    weights = a.numbers("class_weights", "float64")
+    if classes == 1:
+        return "labels a single class 0 or 1"
     if classes == 2:
         if voted.any() or bases > 1:
             return "misreads two classes unless all votes are for the first"
-        if a["post_transform"].s == b"LOGISTIC" and not has_negative:
+        if a["post_transform"].s == b"LOGISTIC" and (weights >= 0).all():
             return "compares a margin with 0.5 when no weight is negative"
-        if a["classlabels_int64s"].ints not in ([], [0, 1]):
-            return "may label two classes 0 and 1 whatever their names"
-    elif has_negative and not bases and len(_always_voted(a, voted)) < classes:
+    elif (weights <= 0).any() and not bases and not _always_votes(a, "class", classes):
         return "never chooses a class that got no vote"
     return None
 
 
-def _always_voted(a: Attributes, voted: np.ndarray) -> np.ndarray:
-    """The classes for which every leaf of some tree votes."""
+def _always_votes(a: Attributes, prefix: str, targets: int) -> bool:
+    """Whether, for each target, every leaf of some tree has a vote."""
     is_leaf = np.array([mode == b"LEAF" for mode in a["nodes_modes"].strings], bool)
     trees, leaves = np.unique(a.numbers("nodes_treeids")[is_leaf], return_counts=True)
-    pairs, votes = np.unique(a.numbers("class_treeids") << 32 | voted, return_counts=True)
-    needed = leaves[np.searchsorted(trees, pairs >> 32).clip(max=len(trees) - 1)]
-    return np.unique(pairs[votes >= needed] & 0xFFFFFFFF)
+    pair = a.numbers(f"{prefix}_treeids") * targets + a.numbers(f"{prefix}_ids")
+    pairs, voters = np.unique(
+        np.unique(pair << 32 | a.numbers(f"{prefix}_nodeids")) >> 32, return_counts=True
+    )
+    needed = leaves[np.searchsorted(trees, pairs // targets).clip(max=len(trees) - 1)]
+    return len(np.unique(pairs[voters >= needed] % targets)) == targets

@@ -10,6 +10,9 @@ from shoal.plan.forest_tables import lay_out
 from shoal.plan.graph import Graph, Node, require
 from shoal.plan.lowering.registry import ML, Call, lowers
 
+# Each thread keeps the totals of a block of rows.
+_MOST_TARGETS = 1 << 16
+
 
 @lowers("TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=ML, versions=(1, 3))
 @lowers("TreeEnsemble", domain=ML, versions=(5,))
@@ -17,6 +20,7 @@ def forest(g: Graph, call: Call) -> list[Node]:
     x = call[0]
     require(x.dtype == "float32" and x.rank == 2, "element type or rank")
     found, scoring = call.parsed(lambda node: read(node, np.dtype("float32")))
+    require(found.targets <= _MOST_TARGETS, "too many targets")
     layout, words = call.parsed(lambda node: lay_out(found), "tables")
     g.assume_at_most(int(found.feature.max()) + 1, x.shape[1])
     shape = (x.shape[0], found.targets)

@@ -46,7 +46,14 @@ def traversals(op: steps.Forest, cpu: Cpu) -> Iterator[Traversal]:
 def forest(k: Kernel, op: steps.Forest, traversal: Traversal) -> None:
     """A task is a block of rows."""
     rows, ways = k.value(k.size(op.shape[0])), traversal.ways
-    most = max(1, min(_MOST_WALKING_ROWS, _KEY_WORDS // op.layout.columns) // ways) * ways
+    most = (
+        max(
+            1,
+            min(_MOST_WALKING_ROWS, _KEY_WORDS // max(op.layout.columns, k.size(op.shape[1])))
+            // ways,
+        )
+        * ways
+    )
     block = k.min(k.ceil_divide(rows, k.threads * ways) * ways, most)
     sweeps = rows >= traversal.sweep_from
     if traversal.sweep_from:
