@@ -13,9 +13,9 @@ import shoal.backend
 # Every failure, with its reason.
 FAILURES = {
     r"bernoulli.*|training_dropout(_default)?(_mask)?": "expects one particular random draw",
-    r"attention_4d_causal_fp16": "off by one rounding of a float16",
-    r"geglu_tanh_expanded": "off by 3e-7 where 1 + tanh(x) cancels",
-    r"logsoftmax_small_log_probability_.*_expanded.*": "the expansion itself rounds them to 0",
+    r"(logsoftmax_small_log_probability|sce_small_loss_float32)_.*_expanded.*": (
+        "spelled out as the logarithm of a sum, the tiny result rounds to 0"
+    ),
     r"loop16_seq_none": "ONNX's comparison cannot take a sequence that holds a scalar",
 }
 

@@ -7,13 +7,21 @@ from typing import TYPE_CHECKING, Any
 from shoal.errors import ShoalError
 
 if TYPE_CHECKING:
+    from shoal.job.api import run
     from shoal.model.signature import NodeArg
     from shoal.session import InferenceSession, get_available_providers, get_device
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["InferenceSession", "NodeArg", "ShoalError", "get_available_providers", "get_device"]
+__all__ = [
+    "InferenceSession",
+    "NodeArg",
+    "ShoalError",
+    "get_available_providers",
+    "get_device",
+    "run",
+]
 
 # ONNX Runtime's own, so that `import shoal as ort` is the only change that a program needs.
 _FROM_ORT = (
@@ -26,7 +34,9 @@ _FROM_ORT = (
 def __getattr__(name: str) -> Any:
     """Everything loads on first use, so that importing shoal costs nothing."""
     if name in __all__:
-        return getattr(importlib.import_module("shoal.session"), name)
+        return getattr(
+            importlib.import_module("shoal.job.api" if name == "run" else "shoal.session"), name
+        )
     if name in ("backend", "group", "wire"):
         return importlib.import_module(f"shoal.{name}")
     if name in _FROM_ORT:

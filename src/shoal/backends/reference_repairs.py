@@ -55,7 +55,8 @@ class Evaluator(ReferenceEvaluator):
     """Subgraphs and functions get evaluators of this class too."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords | {"new_ops": _OVERRIDES})
+        keywords["new_ops"] = _OVERRIDES
+        super().__init__(*arguments, **keywords)
         for each in self.rt_nodes_:
             node = each.onnx_node
             if node.domain:

@@ -75,7 +75,7 @@ class TextFeeder:
         self._roles = token_roles(inputs)
         self._fixed = fixed_length(inputs)
         self._tokenizer = tokenizer
-        self._limit = limit
+        self.limit = limit
         self._cut = self._empty = self._null = 0
         if self._fixed and limit > self._fixed:
             raise InputError(
@@ -91,7 +91,7 @@ class TextFeeder:
 
     def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
         texts = columns[0].to_pylist()
-        tokens = self._tokenizer.encode([text for text in texts if text is not None], self._limit)
+        tokens = self._tokenizer.encode([text for text in texts if text is not None], self.limit)
         lengths = np.zeros(len(texts), np.int64)
         lengths[[text is not None for text in texts]] = tokens.lengths
         starts = lengths.cumsum() - lengths
@@ -102,14 +102,14 @@ class TextFeeder:
         return Prepared(lengths, work, lambda rows: self._feed(tokens, starts[rows], lengths[rows]))
 
     def example(self) -> Tensors:
-        length = self._fixed or min(_EXAMPLE_LENGTH, self._limit)
+        length = self._fixed or min(_EXAMPLE_LENGTH, self.limit)
         zeros = np.zeros(length, np.int32)
         return self._feed(
             Tokens(zeros, zeros, np.array([length]), 0), np.array([0]), np.array([length])
         )
 
     def remarks(self) -> list[str]:
-        remarks = [f"{count(self._cut, 'row')} cut at {self._limit} tokens"]
+        remarks = [f"{count(self._cut, 'row')} cut at {self.limit} tokens"]
         if self._empty:
             remarks.append(f"{count(self._empty, 'row')} with empty text, run as the empty text")
         if self._null:

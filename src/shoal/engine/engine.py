@@ -89,10 +89,11 @@ class Engine:
             Edges(loaded.edges, loaded.signature),
             Boundary(loaded.signature),
         )
+        self.digests = loaded.digests
         self.signature = self.edges.signature
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
         self._weights = frozenset(arg.name for arg in self.signature.overridable)
-        self.variants = Variants(self.plan, self.machine, loaded.identity)
+        self.variants = Variants(self.plan, self.machine, loaded.digests)
         # By tuned class; None stands for the defaults.
         self._executions: dict[int | None, Execution] = {}
         if self.variants.distrust:

@@ -52,12 +52,13 @@ class Constants:
 class Loaded:
     """The model's core: all of it but the `edges`. `general` runs it whole, without kernels.
 
-    `identity` covers the external data too. `probe` names the model of `weights_probe`.
+    `digests` are the original file's, then those of its external data in order of their names.
+    `probe` names the model of `weights_probe`.
     """
 
     original: ModelSource
     source: ModelSource
-    identity: str
+    digests: list[str]
     edges: list[Edge]
     signature: Signature
     plan: Plan
@@ -98,20 +99,23 @@ def as_it_stands(
 ) -> Loaded:
     """The model left wholly to a session of ONNX Runtime, edges and all."""
     plan = Plan((), (), (reason,))
-    return Loaded(source, source, "", [], ort.signature(), plan, ort, Constants(cache), None)
+    return Loaded(
+        source, source, [source.digest], [], ort.signature(), plan, ort, Constants(cache), None
+    )
 
 
 def _from_entry(
     source: ModelSource, entry: dict[str, Any], constants: Constants, settings: OrtSettings
 ) -> Loaded:
-    identity, external = key_of(source.digest, entry["external"]), entry["external"]
+    external = entry["external"]
+    digests = [source.digest, *(external[name] for name in sorted(external))]
     original = source
     if entry["core"]:
         source, external = core_of(source, bytes(constants.read(entry["core"]))), {}
     return Loaded(
         original,
         source,
-        identity,
+        digests,
         [Edge(**edge) for edge in entry["edges"]],
         Signature.from_json(entry["signature"]),
         codec.decode(entry["plan"]),

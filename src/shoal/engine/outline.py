@@ -70,7 +70,7 @@ def _outline(threads: int, loaded: loading.Loaded) -> Outline:
 
     if not plan.regions:
         return Outline(tuple(divided(loaded.general, _whole(loaded))), tuple(notes), None)
-    variants = Variants(plan, Machine(host(), cache, shared_pool(threads, cache)), loaded.identity)
+    variants = Variants(plan, Machine(host(), cache, shared_pool(threads, cache)), loaded.digests)
     tuned = variants.tuned[max(variants.tuned)] if variants.tuned else None
     step_seconds, regions = iter(tuned.step_seconds if tuned else ()), []
     for number, region in enumerate(plan.regions):

@@ -36,9 +36,9 @@ class Variant:
 
 
 class Variants:
-    def __init__(self, plan: Plan, machine: Machine, identity: str) -> None:
+    def __init__(self, plan: Plan, machine: Machine, digests: Sequence[str]) -> None:
         """`distrust` says why this very model must not run on its plan, if tuning found why."""
-        self._distrust_key = cache_key(machine.cpu, identity, "distrust")
+        self._distrust_key = cache_key(machine.cpu, digests, "distrust")
         self.distrust: str | None = machine.cache.get_json("tuning", self._distrust_key)
         self._plan, self._machine = plan, machine
         self._regions = [region for region in plan.regions if isinstance(region, CompiledRegion)]
