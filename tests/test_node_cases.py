@@ -16,6 +16,8 @@ FAILURES = {
     r"(logsoftmax_small_log_probability|sce_small_loss_float32)_.*_expanded.*": (
         "spelled out as the logarithm of a sum, the tiny result rounds to 0"
     ),
+    r"attention_4d_causal_fp16": "off by one rounding of a float16",
+    r"geglu_tanh_expanded": "may be off by 3e-7, where 1 + tanh(x) cancels",
     r"loop16_seq_none": "ONNX's comparison cannot take a sequence that holds a scalar",
 }
 

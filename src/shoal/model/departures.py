@@ -86,7 +86,7 @@ _RULES: list[tuple[tuple[str, ...], Callable[[_Use], object], str]] = [
     (
         ("Cast",),
         lambda use: use["to"] in _PACKED_INTEGERS,
-        "rounds and saturates where it should truncate to 4 or 2 bits",
+        "rounds and overflows to 4 or 2 bits otherwise than ONNX does",
     ),
     (("ConvInteger",), _several_zero_points, "refuses a zero point for each channel"),
     (
