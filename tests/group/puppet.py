@@ -50,8 +50,11 @@ class Puppet:
         self.sums(1)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def hog(self, seconds):
-        ctypes.PyDLL(None).sleep(seconds)  # keeps the GIL, as a long C call may
+    def hog(self, seconds, victim=None):
+        libc = ctypes.PyDLL(None)  # keeps the GIL, as a long C call may
+        if victim:
+            libc.kill(victim, int(signal.SIGKILL))
+        libc.sleep(seconds)
 
     def fork(self):
         """The child tries the group, and then lives on until the test closes its input."""

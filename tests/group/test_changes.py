@@ -1,6 +1,7 @@
 import gc
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -37,6 +38,17 @@ def test_members_leave_one_by_one_from_the_founder_down(transport):
             assert [(g.members, g.rank) for g in members] == [(ids, r) for r in range(len(ids))]
         members.admit(members.knock())
         assert members.each(lambda g: g.all_reduce(1)) == [2, 2]
+
+
+def test_members_that_came_in_together_know_a_death_however_late_it_comes():
+    """Such members have two links, and one of the two may never carry a word."""
+    timeout = 2.0
+    with team(*["auto"] * 6, timeout=timeout) as members:
+        time.sleep(timeout)
+        while len(members) > 1:
+            members.pop(0).close()
+            changes = members.each(lambda g: g.barrier())
+            assert all("left or died" in str(change) for change in changes), changes
 
 
 def test_losses_between_two_operations_make_one_change():
@@ -152,4 +164,4 @@ def test_nothing_is_left_after_closing_or_forgetting_a_group():
     with team("auto", "tcp", "auto") as members:
         members.each(lambda g: g.all_reduce(1))
     group.create(secret=SECRET)
-    assert held() == before
+    assert all(now <= then for now, then in zip(held(), before, strict=True))

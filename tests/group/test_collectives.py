@@ -26,6 +26,7 @@ LAYOUTS = {
     "many pieces": lambda x: x,
     "stepped": lambda x: x[::-3],
     "transposed": lambda x: x[:700_000].reshape(700, 1000).T,
+    "forty axes": lambda x: x[:6].reshape((1,) * 38 + (2, 3)).T,
     "repeated": lambda x: np.broadcast_to(x[:7], (9, 7)),
 }
 
@@ -160,6 +161,11 @@ def in_place(g):
     return g.all_reduce(x[:3], out=x[1:])
 
 
+class Tensor:
+    def __array__(self, *_, **__):
+        raise RuntimeError("it requires grad")
+
+
 MISTAKES = {
     "overlaps": in_place,
     "`out` is float32": lambda g: g.all_reduce(np.ones(3), out=np.ones(3, np.float32)),
@@ -173,6 +179,9 @@ MISTAKES = {
     "`x` is None": lambda g: g.broadcast(None),
     "`root` is -1": lambda g: g.gather(1, root=-1),
     "`parts` has 99": lambda g: g.scatter([1] * 99),
+    "`parts` is a dict": lambda g: g.scatter(dict.fromkeys(range(g.size), np.ones(2))),
+    "masked": lambda g: g.all_reduce(np.ma.array([1, 2], mask=[0, 1])),
+    "requires grad": lambda g: g.all_reduce(Tensor()),
     "no axis": lambda g: g.reduce_scatter(1.0),
     "`min_size` is 'a'": lambda g: g.update("a"),
 }

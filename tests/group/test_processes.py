@@ -57,6 +57,13 @@ def test_a_member_that_holds_the_gil_for_long_is_not_evicted(spawn):
     assert [members[1].order("sums", steps=1).answer(), members[0].answer()] == [[], []]
 
 
+def test_a_death_that_is_read_late_is_still_a_death(spawn):
+    senior, junior = members = spawn(2)
+    ids = form(members, timeout=TIMEOUT)
+    junior.order("hog", seconds=int(TIMEOUT) + 1, victim=senior.child.pid).answer()
+    assert junior.order("sums", steps=1).answer() == [[0, ids[:1]]]
+
+
 def test_a_forked_child_neither_speaks_for_its_parent_nor_hides_its_death(spawn):
     members = spawn(2)
     ids = form(members, timeout=10 * PATIENCE)

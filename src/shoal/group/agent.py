@@ -1,6 +1,7 @@
 """A thread that does the membership machine's I/O, whatever the caller's thread is doing."""
 
 import asyncio
+import math
 import secrets
 import socket
 import threading
@@ -41,6 +42,7 @@ class Agent:
         # Two newcomers dial each other. Each writes to its first link, and reads from both.
         self._links: dict[str, list[socket.socket]] = {}
         self._beating: dict[str, socket.socket] = {}
+        self._last_signs: dict[str, tuple[float, float]] = {}  # while one of two links is left
         self._neighbours = {self.id}
         self._dials: list[asyncio.Task[None]] = []
         self._pulse = Pulse(frames.pack(Kind.TopologyChanges, self.id, "", 0), self._beat)
@@ -82,7 +84,8 @@ class Agent:
         self._post(self._send, epoch.view.members[0], Kind.TopologyChanges, epoch.view.number, body)
 
     def close(self) -> None:
-        self._post(self._end, ShoalError("the group is closed", hint="create or join another"))
+        hint = "create or join another; an interrupted call closes a group, as `close` does"
+        self._post(self._end, ShoalError("the group is closed", hint))
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -155,7 +158,7 @@ class Agent:
                 await self._board.introduce(link, address)
         except handshake.Refused:
             raise ShoalError(
-                f"the member at {address} does not share this secret",
+                f"the member at {address} does not share this secret, or has just gone away",
                 hint="pass the `secret` that the group was created with",
             ) from None
         except (OSError, UnicodeError) as error:
@@ -258,9 +261,16 @@ class Agent:
         self._mute(peer)
         self._loop.remove_reader(link.fileno())
         self._links[peer].remove(link)
-        if not self._links[peer]:
+        # The silence that counts lies between the last word on any link and the first break,
+        # however much later this thread gets to see either.
+        heard, broken = self._last_signs.pop(peer, (-math.inf, math.inf))
+        heard = max(heard, time.monotonic() - sockets.silence(link))
+        broken = min(broken, self._pulse.forget(link))
+        if self._links[peer]:
+            self._last_signs[peer] = heard, broken
+        else:
             del self._links[peer]
-            self._machine.closed(peer, sockets.silence(link))
+            self._machine.closed(peer, broken - heard)
         link.close()
 
     def _send(self, peer: str, kind: Kind, view: int, *bodies: bytes) -> None:

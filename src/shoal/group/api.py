@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -136,7 +136,8 @@ class Group:
         """Whether someone waits to join, or has been lost.
 
         It waits for no other member's call, yet members that ask at the same point in their
-        programs get the same answer. So `if g.changes_pending(): g.update()` is safe.
+        programs get the same answer, unless a loss is about to make the next call raise on all of
+        them. So `if g.changes_pending(): g.update()` is safe.
         """
         return self._member.changes_pending()
 
@@ -235,6 +236,8 @@ class Group:
         return _integer(root, "root", self.size)
 
     def _shares(self, parts: Any) -> list[Array]:
+        if isinstance(parts, Mapping | Set):
+            raise InputError(f"`parts` is a {type(parts).__name__}", "pass a list, ordered by rank")
         shares = list(parts) if np.iterable(parts) else []
         if len(shares) != self.size:
             raise InputError(

@@ -31,8 +31,10 @@ def numeric(x: object, name: str = "x") -> Array:
     hint = "pass a NumPy array of numbers"
     try:
         array = np.asarray(x)
-    except (ValueError, TypeError) as error:
+    except Exception as error:  # Other libraries' arrays refuse with errors of their own.
         raise InputError(f"`{name}` is not an array: {error}", hint) from None
+    if array is not x and isinstance(x, np.ndarray) and np.ma.is_masked(x):
+        raise InputError(f"`{name}` has masked elements", "replace them with its `filled` method")
     if array.dtype.kind not in "biufc" and array.dtype.type.__module__ != "ml_dtypes":
         what = "None" if x is None else f"of dtype {array.dtype}"
         raise InputError(f"`{name}` is {what}", hint)
@@ -115,4 +117,5 @@ def windows(out: Array, count: int) -> Iterator[Array]:
 
 
 def _flat(x: Array) -> Any:
+    x = x.squeeze()  # `flat` is slow, and takes at most 32 axes.
     return x.reshape(-1) if x.ndim == 1 or x.flags.c_contiguous else x.flat

@@ -144,7 +144,7 @@ class Membership:
             self._greeted.add(peer)
 
     def closed(self, peer: str, silence: float = 0.0) -> None:
-        """`silence` is how long the link had been quiet, if the caller knows better than `tick`."""
+        """`silence` is the quiet that came before the close, if known better than by `tick`."""
         silence = max(silence, self._silence.get(peer, 0.0))
         fresh = silence < self.timeout * (1 - 2 / BEATS_PER_TIMEOUT)
         self._lose(peer, self.dead if fresh and peer in self._greeted else self.severed)

@@ -13,6 +13,7 @@ import functools
 import platform
 import socket
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -39,8 +40,10 @@ _FRAME, _ROOM = 1, 2  # what a sleeper waits for
 MINE, THEIRS, SLOT_BYTES, SPINS, YIELDS, _ALARM, _POSTED, TAKEN, _SECONDS, NAP = range(10)
 END_WORDS = 10
 NOT_YET, UNEXPECTED = -1, -2
-# The words of a pulse. The first is a pollfd, and the sockets follow the last.
+# The words of a pulse. The first is a pollfd, and the addresses of its targets follow the last.
 STOP, MILLISECONDS, FRAME, FRAME_BYTES, _LOCK, _COUNT, PULSE_WORDS = range(7)
+# The words of a target: a pollfd, and a timespec for when a beat first found the socket broken.
+SOCKET, BROKEN_SECONDS, BROKEN_NANOSECONDS, TARGET_WORDS = range(4)
 
 
 def functions(cpu: Cpu) -> list[Function]:
@@ -181,7 +184,7 @@ def _locked(k: Function, pulse: Pointer) -> Iterator[None]:
 
 
 def _beat(cpu: Cpu) -> Function:
-    """(pulse,): send the frame to every socket at intervals, until STOP can be read."""
+    """(pulse,): send the frame to every target at intervals, until STOP can be read."""
     k = Function("beat", 1, cpu)
     pulse = _array(k, 0)
     flags = k.constant(socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0), "int32")
@@ -191,14 +194,19 @@ def _beat(cpu: Cpu) -> Function:
         return k.call("poll", [pulse + STOP, k.value(1), milliseconds], "int32") < 1
 
     with k.while_(running), _locked(k, pulse), k.loop(pulse[_COUNT]) as i:
-        k.call(
-            "send", [pulse[i + PULSE_WORDS].cast("int32"), pulse[FRAME], pulse[FRAME_BYTES], flags]
-        )
+        target = pulse[i + PULSE_WORDS].as_pointer("int64")
+        frame = [target[SOCKET].cast("int32"), pulse[FRAME], pulse[FRAME_BYTES], flags]
+        with k.when((k.call("send", frame) < 0) & target[BROKEN_SECONDS].equals(0)):
+            # A full buffer also fails a send. With no events asked for, poll tells only of a break.
+            broken = k.call("poll", [target + SOCKET, k.value(1), k.constant(0, "int32")], "int32")
+            with k.when(broken > 0):
+                clock = k.constant(time.CLOCK_MONOTONIC, "int32")
+                k.call("clock_gettime", [clock, target + BROKEN_SECONDS], "int32")
     return k
 
 
 def _enrol(cpu: Cpu) -> Function:
-    """(pulse, sockets, count): replace the sockets. Afterwards the old ones may be closed."""
+    """(pulse, targets, count): replace the targets. Afterwards the old ones may be closed."""
     k = Function("enrol", 1, cpu)
     pulse = _array(k, 0)
     with _locked(k, pulse):

@@ -3,9 +3,11 @@
 import select
 import socket
 import threading
+import time
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.group import native, sockets
 from shoal.memory import address_of
@@ -21,6 +23,7 @@ class Pulse:
         self._words = np.zeros(native.PULSE_WORDS + MOST_PEERS, np.int64)
         self._words[native.STOP] = self._stopped.fileno() | select.POLLIN << 32
         self._words[[native.FRAME, native.FRAME_BYTES]] = address_of(self._frame), len(frame)
+        self._targets: dict[socket.socket, NDArray[np.int64]] = {}
         self.set_interval(interval)
         self._native = native.load()
         self._thread = threading.Thread(target=self._beat, name="shoal-pulse", daemon=True)
@@ -34,8 +37,19 @@ class Pulse:
 
     def enrol(self, links: Collection[socket.socket]) -> None:
         """Beat on these and no others."""
-        numbers = np.array([link.fileno() for link in links][:MOST_PEERS], np.int64)
-        self._native["enrol"]((self._words, numbers, len(numbers)))
+        for link in links:
+            if link not in self._targets:
+                self._targets[link] = np.zeros(native.TARGET_WORDS, np.int64)
+                self._targets[link][native.SOCKET] = link.fileno()
+        addresses = [address_of(self._targets[link]) for link in links][:MOST_PEERS]
+        self._native["enrol"]((self._words, np.array(addresses, np.int64), len(addresses)))
+
+    def forget(self, link: socket.socket) -> float:
+        """For a link no longer enrolled: when a beat first found it broken, or else now."""
+        target = self._targets.pop(link, None)
+        if target is None or not target[native.BROKEN_SECONDS]:
+            return time.monotonic()
+        return float(target[native.BROKEN_SECONDS] + target[native.BROKEN_NANOSECONDS] / 1e9)
 
     def close(self) -> None:
         self.enrol([])
