@@ -19,7 +19,7 @@ def compare(name: str, model: onnx.ModelProto, x: np.ndarray) -> None:
         session.tune([feed], budget=10)
         runs = [partial(session.run, None, feed), on_ort(model.SerializeToString(), feed)]
         error = require_close(runs[0]()[-1], runs[1]()[-1])
-        ours, theirs = median_seconds(runs, rounds=7)
+        ours, theirs = median_seconds(runs, rounds=5)
     print(f"  {name:34}{ours * 1e3:10.4f}{theirs * 1e3:10.4f}{theirs / ours:9.1f}×{error:10.0e}")
 
 

@@ -12,11 +12,11 @@ _LINE = 64
 _HUGE_PAGE = 2 << 20
 
 
-def allocate(size: int) -> NDArray[np.uint8]:
+def allocate(size: int, *, dense: bool = True) -> NDArray[np.uint8]:
     """Bytes that start on a cache line.
 
-    Large blocks are mapped directly, so that they return to the system when freed, and ask for
-    huge pages, which spare a pass over the weights most of its TLB misses.
+    Large blocks are mapped directly, so that they return to the system when freed, and if `dense`
+    ask for huge pages, which spare a pass over the weights most of its TLB misses.
     """
     if size < _HUGE_PAGE:
         block, alignment = np.empty(size + _LINE, np.uint8), _LINE
@@ -26,7 +26,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
         except OSError as error:
             raise MemoryError(f"cannot allocate {size:,} bytes") from error
         block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
-        if hasattr(mmap, "MADV_HUGEPAGE"):
+        if dense and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE, -address_of(block) % alignment, size)
     start = -address_of(block) % alignment

@@ -133,14 +133,15 @@ class Program:
         copied = sum(evaluate(buffer.bytes, sizes) for _, buffer in self._edges)
         if (
             copied > MOST_COPIED
-            or launch.workspace_bytes > MOST_KEPT
+            or launch.job[runtime.SCRATCH] > MOST_KEPT
             or self.cuts(sizes, pool.threads)
         ):
             return None
         inputs = {
             t.name: np.empty([evaluate(d, sizes) for d in t.shape], t.dtype) for t in region.inputs
         }
-        results, workspace = self._outputs(launch), allocate(launch.workspace_bytes)
+        # Scratch has room for any size, and a small run touches little of it.
+        results, workspace = self._outputs(launch), allocate(launch.workspace_bytes, dense=False)
         job, frames = self._job(launch, inputs, results, address_of(workspace))
         start = partial(pool.run, address_of(job), pool.threads)
         wanted = [results[name] for name in outputs]

@@ -29,7 +29,7 @@ def quirk_of(node: onnx.NodeProto) -> str | None:
         if transform not in (0, b"", b"NONE"):
             return "ignores the transform of a single target"
         voters = a.numbers("target_treeids") << 32 | a.numbers("target_nodeids")
-        if len(np.unique(voters)) < len(voters):
+        if len(splits.distinct(voters)) < len(voters):
             return "counts only a leaf's first vote for a single target"
     return None
 
@@ -56,7 +56,7 @@ def _always_votes(a: Attributes, prefix: str, targets: int) -> bool:
     trees, leaves = np.unique(a.numbers("nodes_treeids")[is_leaf], return_counts=True)
     pair = a.numbers(f"{prefix}_treeids") * targets + a.numbers(f"{prefix}_ids")
     pairs, voters = np.unique(
-        np.unique(pair << 32 | a.numbers(f"{prefix}_nodeids")) >> 32, return_counts=True
+        splits.distinct(pair << 32 | a.numbers(f"{prefix}_nodeids")) >> 32, return_counts=True
     )
     needed = leaves[np.searchsorted(trees, pairs // targets).clip(max=len(trees) - 1)]
     return len(np.unique(pairs[voters >= needed] % targets)) == targets

@@ -195,7 +195,7 @@ def _tabulate(
     first, last = np.full(trees[-1] + 1, targets), np.zeros(trees[-1] + 1, np.int64)
     np.minimum.at(first, trees, low[leaves])
     np.maximum.at(last, trees, high[leaves])
-    is_shared = len(np.unique(leaves)) < len(leaves)
+    is_shared = len(splits.distinct(leaves)) < len(leaves)
     width = targets if is_shared else max(1, int((last - first).max()) + 1)
     _check(count * width <= _MOST_VALUES, f"the leaves have more than {_MOST_VALUES:,} values")
     first = np.minimum(first, targets - width)

@@ -107,9 +107,15 @@ def owners(left: Indices, right: Indices, roots: Indices) -> tuple[Indices, int]
         is_leaf = (left[node] == node) & (right[node] == node)
         found.append(frontier[is_leaf])
         if is_leaf.all():
-            return np.stack(np.divmod(np.unique(np.concatenate(found)), count), axis=1), depth
+            return np.stack(np.divmod(distinct(np.concatenate(found)), count), axis=1), depth
         depth += 1
         if depth > min(count, MOST_DEPTH):
             raise ValueError(f"a tree has a cycle, or is more than {MOST_DEPTH:,} nodes deep")
         tree, node = (frontier - node)[~is_leaf], node[~is_leaf]
-        frontier = np.unique(np.concatenate([tree + left[node], tree + right[node]]))
+        frontier = distinct(np.concatenate([tree + left[node], tree + right[node]]))
+
+
+def distinct(values: Indices) -> Indices:
+    """`numpy.unique` by sorting, which for a large forest is many times faster than its hashing."""
+    ordered = np.sort(values)
+    return np.compress(np.diff(ordered, prepend=ordered[:1] - 1) != 0, ordered)

@@ -6,15 +6,13 @@ Both ways through a forest add the votes in the trees' order, so they agree to t
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shoal.backends.cpu.kernels.kernel import Kernel
+from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value
 from shoal.plan import steps
 
 _INT32_MIN = -(2**31)
 _NO_VOTE = {"sum": 0.0, "min": float("inf"), "max": float("-inf")}
-# A block of rows that walks keeps its keys in the second-level cache, beside one tree.
-_KEY_WORDS = 1 << 15
-_MOST_WALKING_ROWS = 1024
+_MOST_KEY_WORDS = 1 << 18
 # Rough cycles: a row's step down a tree, a move for a vector of rows, and a row's rank.
 _STEP, _MOVE, _RANK = 2.5, 1.3, 6
 
@@ -23,24 +21,27 @@ _STEP, _MOVE, _RANK = 2.5, 1.3, 6
 class Traversal:
     """From `sweep_from` rows on, `vectors` of them sweep at a time; with 0 they never do.
 
-    Otherwise `ways` rows, or trees if the rows are few, walk side by side.
+    Otherwise `ways` rows, or trees if the rows are few, walk side by side, and a tree is read
+    from memory once for each `block` of rows.
     """
 
     sweep_from: int
-    vectors: int = 8
+    vectors: int = 6
     ways: int = 8
+    block: int = 8192
 
 
 def traversals(op: steps.Forest, cpu: Cpu) -> Iterator[Traversal]:
     layout = op.layout
     walking = _STEP * layout.trees * layout.depth - _RANK * layout.scales
-    sweeping = 8 * _MOVE * layout.moves * (1 + layout.width / 3)
+    sweeping = Traversal.vectors * _MOVE * layout.moves * (1 + layout.width / 3)
     break_even = int(sweeping / max(walking, 1)) + 1
-    if layout.scales and break_even <= 8 * 4 * cpu.lanes:
+    if layout.scales and break_even <= Traversal.vectors * 4 * cpu.lanes:
         yield Traversal(break_even)
-    yield from (Traversal(0, ways=ways) for ways in (8, 16))
+    yield Traversal(0)
     if layout.scales:
-        yield from (Traversal(1, vectors) for vectors in (8, 4, 2))
+        yield from (Traversal(1, vectors) for vectors in (4, 8, 6))
+    yield from (Traversal(0, ways=12), Traversal(0, block=2048))
 
 
 def forest(k: Kernel, op: steps.Forest, traversal: Traversal) -> None:
@@ -49,12 +50,13 @@ def forest(k: Kernel, op: steps.Forest, traversal: Traversal) -> None:
     most = (
         max(
             1,
-            min(_MOST_WALKING_ROWS, _KEY_WORDS // max(op.layout.columns, k.size(op.shape[1])))
+            min(traversal.block, _MOST_KEY_WORDS // max(op.layout.columns, k.size(op.shape[1])))
             // ways,
         )
         * ways
     )
-    block = k.min(k.ceil_divide(rows, k.threads * ways) * ways, most)
+    blocks = k.ceil_divide(rows, k.threads * most) * k.threads
+    block = k.ceil_divide(rows, blocks * ways) * ways
     sweeps = rows >= traversal.sweep_from
     if traversal.sweep_from:
         block = k.where(sweeps, traversal.vectors * 4 * k.lanes, block)
@@ -121,16 +123,38 @@ def _walk(k: Kernel, block: _Block, ways: int, most_rows: int) -> None:
             total[j] = block.combine(total[j], values[j])
 
     whole = block.count // ways * ways
-    with k.loop(trees) as tree, k.loop(whole, step=ways) as row:
-        lines = [keys + (row + i) * columns for i in range(ways)]
-        for i, leaf in enumerate(_descend(k, block.nodes, [block.trees[2 * tree]] * ways, lines)):
-            vote(row + i, tree, leaf)
+    with k.when(whole > 0), k.loop(trees) as tree:
+        _prefetch_tree(k, block, tree)
+        with k.loop(whole, step=ways) as row:
+            roots, lines = (
+                [block.trees[2 * tree]] * ways,
+                [keys + (row + i) * columns for i in range(ways)],
+            )
+            for i, leaf in enumerate(_descend(k, block.nodes, roots, lines)):
+                vote(row + i, tree, leaf)
     with k.loop(block.count, start=whole) as row, k.loop(trees, step=ways) as tree:
         roots = [block.trees[2 * k.min(tree + i, trees - 1)] for i in range(ways)]
         for i, leaf in enumerate(_descend(k, block.nodes, roots, [keys + row * columns] * ways)):
             with k.when(tree + i < trees):
                 vote(row, tree + i, leaf)
     block.write(lambda row, target: totals[row * targets + target])
+
+
+def _prefetch_tree(k: Kernel, block: _Block, tree: Value) -> None:
+    """Many rows will touch most of a tree, and reading it in order is far cheaper than by chance.
+
+    Exporters keep a tree's nodes together, root first. Any other order only wastes the effort.
+    """
+    _, _, nodes, values, end, _ = block.layout.starts
+    node_words, last = values - nodes, block.layout.trees - 1
+    start = block.trees[2 * tree].cast("int64")
+    stop = k.where(tree < last, block.trees[2 * k.min(tree + 1, last)].cast("int64"), node_words)
+    with k.when(stop - start < block.count * block.layout.depth * LINE):
+        for table, words in ((block.nodes, node_words), (block.values, end - values)):
+            with k.loop(
+                stop * words // node_words, start=start * words // node_words, step=LINE
+            ) as i:
+                (table + i).prefetch(level=2)
 
 
 def _descend(
