@@ -126,3 +126,15 @@ def test_only_a_test_or_an_imputer_of_nan_handles_it():
     assert fates(test, node("Where", ["absent", "x", "zero"], "y")) == ["spread"] * 2
     assert fates(imputer("x", "y", replaced=-1.0)) == ["spread"] * 2
     assert fates(node("Relu", ["x"], "positive"), imputer("positive", "y")) == ["spread"] * 2
+
+
+@pytest.mark.parametrize("data", ["x\n1\nNA\ninf\n1e60\n", "x\n[1]\n[null]\n[Infinity]\n[1e60]\n"])
+def test_an_imputer_does_not_handle_infinity(score, data):
+    nodes = [imputer("x", "filled"), node("LinearRegressor", ["filled"], "y", coefficients=[2.0])]
+    graph = model(nodes, [tensor("x", FLOAT, ["n", 1])], [tensor("y", FLOAT, ["n", 1])])
+    assert score(graph, data, *REJECTS).out["y"] == [2, 0, None, None]
+
+
+def test_rows_with_nan_results_are_counted(score):
+    assert "NaN for 2 rows" in score(echo(["n", 2]), "a,b\nnan,nan\n1,inf\n2,nan\n").err
+    assert "NaN" not in score(echo(["n", 2]), "a,b\n1,2\n3,x\n", *REJECTS).err

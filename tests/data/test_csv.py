@@ -303,3 +303,38 @@ def test_small_tables_are_never_misread(
             assert -1.125 in table[row]
         else:
             assert tuple(None if x is None else float(x) for x in values) == table[row]
+
+
+@pytest.mark.parametrize("odd", ["True", "na", " ", "?", "Infinity", "-nan", "1 000", "−3"])
+def test_an_odd_value_does_not_make_the_first_row_a_header(tmp_path, odd):
+    path = save(tmp_path / "a.csv", f"0.5,{odd},3\n1.5,2,4\n")
+    assert read(path)["column_2"] == [odd, "2"]
+
+
+def test_a_header_that_is_mostly_numbers_is_noted(tmp_path):
+    [note] = open_source(save(tmp_path / "a.csv", "0.5,oops,3\n1.5,2,4\n")).notes
+    assert "taken as the columns' names" in note
+
+
+def test_hexadecimal_is_no_integer(tmp_path):
+    path = save(tmp_path / "a.csv", "a,b\n0xFFFFFFFFFFFFFFFF,1\n7,2\n")
+    expected = {"a": ["0xFFFFFFFFFFFFFFFF", "7"], "b": [1, 2]}
+    assert read(path, a=pa.int64(), b=pa.int64()) == expected
+
+
+@pytest.mark.parametrize("skip", [0, 1])
+def test_a_part_takes_its_decimal_mark_from_the_others(tmp_path, skip):
+    save(tmp_path / "1.tsv", "a\tb\n0,5\t1\n")
+    save(tmp_path / "2.tsv", "a\tb\n1,234\t1\n1.234\t1\n")
+    source = tolerant(tmp_path)
+    assert read(source, skip=skip, a=F64)["a"][-2] == 1.234
+    assert list(source.bad_rows) == [3]
+
+
+@pytest.mark.parametrize("title", ["Report\n", "Report\n\n", "Report,,\n"])
+def test_a_title_above_a_header_without_rows(tmp_path, title):
+    assert read(save(tmp_path / "a.csv", f"{title}id,a,b\n")) == {"id": [], "a": [], "b": []}
+
+
+def test_a_lone_sentence_is_no_header(tmp_path):
+    assert read(save(tmp_path / "a.csv", "text\nyes, no,maybe\n")) == {"text": ["yes, no,maybe"]}

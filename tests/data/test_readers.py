@@ -362,3 +362,9 @@ def test_a_long_text_that_parquet_stores_once_comes_in_short_batches(tmp_path):
     batches = open_source(tmp_path / "t.parquet").batches([pa.field("t", pa.string())])
     assert len(next(batches)[0]) <= 4
     assert pa.total_allocated_bytes() - before < 64 << 20
+
+
+def test_among_objects_any_other_element_is_a_bad_row(tmp_path):
+    source = tolerant(save(tmp_path / "a.json", '["title", {"a": 1}, null, [3], {"a": 5}]'))
+    assert read(source) == {"a": [None, 1, None, None, 5]}
+    assert list(source.bad_rows) == [1, 3, 4]

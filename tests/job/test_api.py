@@ -76,3 +76,10 @@ def test_a_table_resumes_by_its_content(feeds, short_windows):
 def test_wrong_arguments_are_named(options):
     with pytest.raises(ShoalError, match=list(options)[-1]):
         run("model.onnx", "in.csv", **options)
+
+
+@pytest.mark.parametrize("names", [["a, b", '"c'], ["a\nb", " c"]])
+def test_bound_columns_may_have_any_name(names):
+    table = pa.table([[1.0], [2.0], [3.0]], [*names, "c"])
+    result = run("matrix.onnx", table, bind={"x": names[::-1]})
+    assert result[0].to_pylist() == [[2, 1]]

@@ -49,8 +49,11 @@ def convert(array: pa.Array, out: NDArray[Any], use: Callable[[], Use]) -> Fault
         wanted = "text" if out.dtype.kind == "O" else "a value"
         return [*cells.faults, (cells.empty, f"empty, and the model needs {wanted}")]
     out[cells.empty] = np.nan
-    if (not len(cells.empty) and np.isfinite(out).all()) or use().nan == "handled":
+    if not len(cells.empty) and np.isfinite(out).all():
         return cells.faults
+    if use().nan == "handled":
+        infinite = np.flatnonzero(np.isinf(out) & use().misreads_infinity)
+        return [*cells.faults, (infinite, f"out of range for {out.dtype}")]
     odd = ~np.isfinite(out)
     if use().nan == "spread":  # A NaN that is spelled out shows in the results.
         odd &= np.isfinite(cells.values)

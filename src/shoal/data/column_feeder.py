@@ -11,7 +11,7 @@ from shoal.data import json_text
 from shoal.data.arrays import from_numbers, is_text
 from shoal.data.cells import Faults, Places
 from shoal.data.feeder import Prepared, Reject, Tensors
-from shoal.data.tensor_inputs import Batch, Input
+from shoal.data.tensor_inputs import Batch, Input, unquoted
 from shoal.data.text_feeder import mask_input
 
 
@@ -67,7 +67,8 @@ def _rejects(
     for places, reason in faults:
         if len(places) and len(rows := np.unique(places[usable[places]])):
             usable[rows] = False
-            cells = zip(rows.tolist(), _as_text(column.take(from_numbers(rows))), strict=True)
+            texts = _as_text(unquoted(column.take(from_numbers(rows)), field))
+            cells = zip(rows.tolist(), texts, strict=True)
             rejects += [Reject(first_row + row, field.name, text, reason) for row, text in cells]
     return rejects
 

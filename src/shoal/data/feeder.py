@@ -49,10 +49,12 @@ class Use:
 
     A NaN there is "handled" as a missing value, or is "misread" by a classical model as some
     number, or is "spread" by plain arithmetic. `categories` are the values that its encoders know.
+    An imputer handles a NaN, yet passes an infinity on to something that may misread it.
     """
 
     nan: Literal["handled", "misread", "spread"] = "spread"
     categories: Sequence[str | int] | None = None
+    misreads_infinity: bool = False
 
 
 class Feeder(Protocol):

@@ -54,8 +54,12 @@ def open_source(data: Any, threads: int | None = None) -> Source:
     parts = [_open_file(file, threads or available_threads(), json_types) for file in files]
     if address == "-" or [file.name for file in files] == [address]:
         return parts[0]
+    from shoal.data.readers.csv_source import CsvSource
     from shoal.data.readers.parts import PartsSource
 
+    delimited = [part for part in parts if isinstance(part, CsvSource)]
+    for each in delimited:
+        each.siblings = delimited
     for part in parts:
         if json_types:  # A key that one part never has is null there.
             part.names = list(json_types)

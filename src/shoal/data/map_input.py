@@ -184,20 +184,24 @@ class MapInput:
             self._mark_missing(values, cells.empty[~either[cells.empty]], columns)
             odd = np.flatnonzero(~np.isfinite(values))
             reason = "not a finite number, and the model does not handle missing values there"
-            faults.append((pairs.rows[odd[self._fate(columns[odd], "misread")]], reason))
+            misread = self._where(columns[odd], lambda use: use.nan == "misread")
+            faults.append((pairs.rows[odd[misread]], reason))
+            odd = odd[np.isinf(values[odd])]
+            misread = self._where(columns[odd], lambda use: use.misreads_infinity)
+            faults.append((pairs.rows[odd[misread]], f"out of range for {self._dtype}"))
         elif self._dtype.kind != "O":
             self._left_out.update(np.unique(columns[cells.empty]).tolist())
         yield pairs.rows, columns, values
 
     def _mark_missing(self, values: NDArray[Any], empty: Places, columns: NDArray[Any]) -> None:
-        handled = self._fate(columns[empty], "handled")
+        handled = self._where(columns[empty], lambda use: use.nan == "handled")
         values[empty[handled]] = np.nan
         self._left_out.update(np.unique(columns[empty[~handled]]).tolist())
 
-    def _fate(self, columns: NDArray[np.int64], fate: str) -> NDArray[np.bool_]:
-        """Whether this is what becomes of a NaN in each of these columns."""
+    def _where(self, columns: NDArray[np.int64], test: Callable[[Use], bool]) -> NDArray[np.bool_]:
+        """Whether the model's use of each of these columns passes the test."""
         unique, codes = np.unique(columns, return_inverse=True)
-        return np.array([self._use(column).nan == fate for column in unique.tolist()], bool)[codes]
+        return np.array([test(self._use(column)) for column in unique.tolist()], bool)[codes]
 
     def _flag_places(self, pairs: _Pairs, is_key: NDArray[np.bool_]) -> NDArray[np.int64]:
         """The place of each pair's `name=value`, or -1."""

@@ -12,6 +12,7 @@ from typing import Any, get_args
 import pyarrow as pa
 
 from shoal.errors import InputError
+from shoal.job.names import spell_columns
 from shoal.job.options import Job, Pool, TextOptions
 from shoal.job.run import run_job
 
@@ -58,7 +59,7 @@ def run(
         _text_options(text, pool, normalize, max_length, _path(tokenizer)),
         threads,
         _path(cache_dir),
-        tuple(f"{name}={','.join(_names(columns))}" for name, columns in (bind or {}).items()),
+        tuple(_binding(name, columns) for name, columns in (bind or {}).items()),
         _path(rejects),
     )
     summary = run_job(job, _Logged())
@@ -84,6 +85,11 @@ def _path(file: File | None) -> Path | None:
 def _names(columns: Columns) -> tuple[str, ...]:
     """A data frame's columns may be numbers."""
     return (columns,) if isinstance(columns, str) else tuple(map(str, columns))
+
+
+def _binding(name: str, columns: Columns) -> str:
+    """As --bind spells it. A lone string is passed on as it is, and so may list several."""
+    return f"{name}={columns if isinstance(columns, str) else spell_columns(_names(columns))}"
 
 
 def _text_options(

@@ -11,6 +11,7 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ from shoal.data.tensor_inputs import Input, ListInput, MatrixInput, fit, row_siz
 from shoal.data.text_feeder import takes_tokens
 from shoal.errors import InputError, UnsupportedError
 from shoal.job.columns import Columns
-from shoal.job.names import match_names
+from shoal.job.names import match_names, spell_columns
 from shoal.job.uses import Uses
 from shoal.model.signature import NodeArg, numpy_dtype
 
@@ -94,8 +95,10 @@ class Matcher:
                     f"--bind names the input {name!r} twice",
                     hint="list all of its columns in one --bind, with commas between them",
                 )
-            is_one = text in self._source.names or "\n" in text or "\r" in text
-            parts = [text] if is_one else next(csv.reader([text], skipinitialspace=True))
+            parts = [text]
+            if text not in self._source.names:
+                with suppress(csv.Error):  # A line break outside quotes is part of one name.
+                    parts = next(csv.reader([text], skipinitialspace=True)) or parts
             found = match_names(parts, self._source.names, "spell the columns as the table does")
             chosen[name] = [found.get(part, part) for part in parts]
             for column in chosen[name]:
@@ -284,5 +287,4 @@ def _spelled(arg: NodeArg) -> str:
 
 def _flag(arg: NodeArg, names: Sequence[str]) -> str:
     shown = names if len(names) <= _MOST_PRINTED else [*names[:3], "..."]
-    quoted = ('"{}"'.format(n.replace('"', '""')) if re.search('[,"]', n) else n for n in shown)
-    return f"--bind {shlex.quote(arg.name + '=' + ','.join(quoted))}"
+    return f"--bind {shlex.quote(arg.name + '=' + spell_columns(shown))}"

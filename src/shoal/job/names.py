@@ -56,3 +56,11 @@ def match_names(wanted: Sequence[str], offered: Sequence[str], hint: str) -> dic
                     )
                 matches[names[0]] = candidates[0]
     return matches
+
+
+def spell_columns(names: Sequence[str]) -> str:
+    """Names as --bind takes them, with commas between."""
+    return ",".join(
+        '"{}"'.format(name.replace('"', '""')) if re.search(r'[,"\r\n]|^ ', name) else name
+        for name in names
+    )

@@ -86,8 +86,9 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
             identity = identify(job, setup.engine, setup.feeder, fingerprint, keep)
             early = output.resume(identity, rejects.add, reporter.note)
         resumed = output.rows
-        with closing(iter(_stream(setup, resumed, early, reporter))) as stream:
-            _drain(stream, output, rejects)
+        stream = _stream(setup, resumed, early, reporter)
+        with closing(iter(stream)) as items:
+            _drain(items, output, rejects)
 
         if checkpoint and _is_path(job.data) and source.fingerprint() != fingerprint:
             checkpoint.is_worth_keeping = False
@@ -103,7 +104,10 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
                 if checkpoint:
                     checkpoint.is_worth_keeping = False
                 raise listing.all_rejected()
-    remarks = [*source.notes[told:], *_remarks(setup, resumed, output.guarded_cells)]
+    remarks = [
+        *source.notes[told:],
+        *_remarks(setup, resumed, stream.nan_rows, output.guarded_cells),
+    ]
     rejected = listing.summary() if listing and listing.count else None
     return Summary(output.rows, resumed, keep, remarks, rejected, table)
 
@@ -214,8 +218,10 @@ def _remedy(feeder: Feeder) -> str:
     return "correct the row"
 
 
-def _remarks(setup: _Setup, resumed: int, guarded_cells: int) -> list[str]:
+def _remarks(setup: _Setup, resumed: int, nan_rows: int, guarded_cells: int) -> list[str]:
     remarks = setup.feeder.remarks()
+    if nan_rows:
+        remarks = [*remarks, f"the model gave NaN for {count(nan_rows, 'row')}"]
     if resumed:
         remarks = [f"after row {resumed:,}, where the job resumed: {each}" for each in remarks]
     if setup.source.blank_lines:

@@ -82,6 +82,8 @@ class Stream:
         early: Sequence[Early],
         tolerant: bool,
     ) -> None:
+        # How many of the rows that were run here have a NaN among their results.
+        self.nan_rows = 0
         self._engine = engine
         self._feeder = feeder
         self._results = results
@@ -183,8 +185,13 @@ class Stream:
 
     def _accept(self, part: Part, outputs: list[Any]) -> None:
         first = self._open[0]
+        with_nan: set[int] = set()
         for result, tensor, pieces in zip(self._results, outputs, first.pieces, strict=True):
-            pieces += first.window.pieces(part, result, tensor)
+            for rows, values in first.window.pieces(part, result, tensor):
+                pieces.append((rows, values))
+                if values.dtype.kind == "f" and (is_nan := np.isnan(values)).any():
+                    with_nan.update(rows[is_nan.reshape(len(rows), -1).any(axis=1)].tolist())
+        self.nan_rows += len(with_nan)
         if not self._refusals.has_example:
             self._refusals.take_example(first.cells, first.window.start + int(part.rows[0]))
         self._advance(part.work * first.rows_for_work)

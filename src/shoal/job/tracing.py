@@ -50,11 +50,12 @@ class _Value:
 
 def trace(model: onnx.ModelProto) -> dict[str, Any]:
     """As JSON: a `Use` for each column of each input, and whether the model is classical."""
-    tracer = _Tracer(model)
-    for node in model.graph.node:
-        tracer.follow(node)
-    for output in model.graph.output:
-        tracer.lose(output.name)
+    tracer, infinity = _Tracer(model, of_nan=True), _Tracer(model, of_nan=False)
+    for each in (tracer, infinity):
+        for node in model.graph.node:
+            each.follow(node)
+        for output in model.graph.output:
+            each.lose(output.name)
     classical = any(node.op_type in _CLASSICAL for node in model.graph.node)
     # skl2onnx also writes linear models and networks as plain arithmetic, followed by an ArgMax.
     unhandled = "misread" if classical or model.producer_name == "skl2onnx" else "spread"
@@ -65,6 +66,7 @@ def trace(model: onnx.ModelProto) -> dict[str, Any]:
         return {
             "nan": unhandled if origin in tracer.lost else "handled",
             "categories": known if is_one_type else None,
+            "misreads_infinity": unhandled == "misread" and origin in infinity.lost,
         }
 
     inputs = {name: [use((name, i)) for i in range(n)] for name, n in tracer.widths.items()}
@@ -72,9 +74,13 @@ def trace(model: onnx.ModelProto) -> dict[str, Any]:
 
 
 class _Tracer:
-    """`lost` are the origins whose NaN reaches something that expects none."""
+    """`lost` are the origins whose NaN reaches something that expects none.
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    Unless `of_nan`, an infinity is followed instead, which no imputer or test for NaN replaces.
+    """
+
+    def __init__(self, model: onnx.ModelProto, *, of_nan: bool) -> None:
+        self._of_nan = of_nan
         self.widths: dict[str, int] = {}
         self.lost: set[Origin] = set()
         self.encoded: set[Origin] = set()
@@ -156,10 +162,11 @@ class _Tracer:
             if node.input[0] not in traced or not held[0]:
                 return _Value((frozenset().union(*held),), False, unchanged)
         if op == "IsNaN":
-            self._tests[node.output[0]] = traced[0], 2
+            if self._of_nan:
+                self._tests[node.output[0]] = traced[0], 2
             return cleared
         if op == "Imputer" and "imputed_value_floats" in attributes:
-            replaces_nan = math.isnan(attribute("replaced_value_float", 0.0))
+            replaces_nan = self._of_nan and math.isnan(attribute("replaced_value_float", 0.0))
             return cleared if replaces_nan else _Value(first.columns, first.exact, False)
         if op in _ENCODERS:
             known = [key for name in _ENCODERS[op] for key in attribute(name, [])]

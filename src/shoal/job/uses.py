@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoal.cache import key_of
+from shoal.cache import digest, key_of
 from shoal.data.feeder import Use
 
 if TYPE_CHECKING:
@@ -30,9 +31,11 @@ class Uses:
 
     def whole(self, name: str) -> Use:
         """The worst that happens to a NaN anywhere in the input."""
-        fates = {use["nan"] for use in self._entry["inputs"].get(name, [{"nan": "spread"}])}
+        uses = [Use(**use) for use in self._entry["inputs"].get(name, [{}])]
+        fates = {use.nan for use in uses}
         return Use(
-            "misread" if "misread" in fates else "spread" if "spread" in fates else "handled"
+            "misread" if "misread" in fates else "spread" if "spread" in fates else "handled",
+            misreads_infinity=any(use.misreads_infinity for use in uses),
         )
 
     @cached_property
@@ -40,7 +43,9 @@ class Uses:
         source, cache = self._engine.source, self._engine.machine.cache
         if source.head()[4:8] == b"ORTM":  # Its graph cannot be read as ONNX.
             return {"classical": False, "inputs": {}}
-        key = key_of(source.digest, "uses")
+        # A key covers the engine's code, but not the tracer's.
+        tracer = digest(Path(__file__).with_name("tracing.py").read_bytes())
+        key = key_of(source.digest, "uses", tracer)
         entry = cache.get_json("plans", key)
         if entry is None:
             from shoal.job.tracing import trace

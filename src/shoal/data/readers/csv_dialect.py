@@ -27,7 +27,13 @@ DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 # In a file of one column, a line is a cell whatever it holds.
 NO_DELIMITER = "\x1f"
 
-_NUMBER = re.compile(r"\s*(?:[+-]?(?:\d[\d.,]*|[.,]\d+)(?:e[+-]?\d+)?|-?inf|nan)\s*", re.IGNORECASE)
+_NUMBER = re.compile(
+    r"\s*[+−-]?(?:(?:\d(?:[\d.,]|[ \xa0\u202f'’]\d{3})*|[.,]\d+)(?:e[+-]?\d+)?"
+    r"|inf(?:inity)?|nan)\s*",
+    re.IGNORECASE,
+)
+# Among numbers, these are values and not names.
+_VALUES = {*map(str.lower, MISSING), "true", "false", "?", "-", "."}
 _DECLARATION = re.compile(r'"?sep=([,;\t|])"?[\r\n]')
 
 Record = list[str]
@@ -77,7 +83,7 @@ class Dialect:
                 f"{name} starts with numbers, so it is read as having no header, "
                 f"and its columns are column_1 to column_{len(self.header)}"
             )
-        elif _all_numbers([cell or "" for cell in self.header]):
+        elif 2 * sum(map(_is_number, names := list(filter(None, self.header)))) > len(names):
             notes.append(f"{name}: the numbers on the first line are taken as the columns' names")
         return notes
 
@@ -177,7 +183,10 @@ def _header_place(records: list[Record], numbers: list[int]) -> int:
         below = records[at + 1 : at + 4]
         return _are_names(records[at]) and any(_is_number(cell) for row in below for cell in row)
 
-    for at, record in enumerate(records[: min(_MAX_TITLES + 1, len(records) - 1)]):
+    # The last record is a header only if it plainly lists names, as in a report without rows.
+    last = records[-1]
+    may_be_header = len(last) > 2 and all(name[:1].isalpha() for name in last)
+    for at, record in enumerate(records[: min(_MAX_TITLES + 1, len(records) - 1 + may_be_header)]):
         # A spreadsheet pads a title to the table's width.
         is_padded = not record[-1] and _filled(record) <= max(1, most // 2) < most
         is_set_off = has_gap[at] and not has_gap[at + 1] and heads_numbers(at + 1)
@@ -217,7 +226,7 @@ def _counts_from_zero(record: Record) -> bool:
 
 
 def _all_numbers(record: Record) -> bool:
-    return {_is_number(cell) for cell in record if cell not in MISSING} == {True}
+    return {_is_number(cell) for cell in record if cell.strip().lower() not in _VALUES} == {True}
 
 
 def _is_number(cell: str) -> bool:

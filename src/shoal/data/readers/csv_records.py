@@ -70,6 +70,12 @@ class Records:
         return not self.text.strip(b" \r\n")
 
     @cached_property
+    def may_have_hex(self) -> bool:
+        """Arrow would read a cell such as 0x10 as an integer."""
+        # A search for one byte is by far the quicker.
+        return any(x in self.text and b"0" + x in self.text for x in (b"x", b"X"))
+
+    @cached_property
     def is_blank(self) -> NDArray[np.bool_]:
         """Which records hold nothing."""
         if self.is_void:

@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +48,9 @@ class _Parsed:
 class CsvSource(TextSource):
     def __init__(self, file: File, threads: int = 1, delimiter: str | None = None) -> None:
         super().__init__(file)
+        # The table's parts, if this is one of several.
+        self.siblings: Sequence[Self] = ()
+        self._evidences: dict[tuple[str, ...], Evidence] = {}
         self._threads = min(threads, _MAX_THREADS)
         sample = csv_dialect.sample(self.blocks(csv_dialect.SAMPLE_BYTES), self.path)
         self._dialect = dialect = csv_dialect.detect(sample, self.path, delimiter)
@@ -181,25 +184,36 @@ class CsvSource(TextSource):
         """How the numbers in these columns are written, by the first cells that leave no doubt."""
         if not names:
             return Notation()
-        places = sorted({self._places[name] for name in names})
-        rows = [row for row in self._dialect.sample if len(row) == self._width]
-        evidence = Evidence()
-        evidence.add(row[place] for row in rows for place in places[:200])
+        evidence = self._evidence(tuple(names))
         if self._delimiter == b",":
             # Commas in numbers need quotes here, and a stray one is likelier a slip.
             notation = evidence.notation() if len(evidence.marks) == 1 else Notation()
         else:
-            self._seek_evidence(evidence, places)
-            if not evidence.marks:
-                evidence.add(cell for row in rows for cell in row)
-            notation = evidence.notation()
-            if not evidence.marks and self._delimiter != b";":
+            notation, marks = evidence.notation(), evidence.marks
+            if evidence.has_unclear and not marks:
+                alike = (part for part in self.siblings if part._delimiter == self._delimiter)
+                marks = {mark for part in alike for mark in part._evidence(tuple(names)).marks}
+                notation = Notation(min(marks) if len(marks) == 1 else None)
+            if not marks and self._delimiter != b";":
                 notation = Notation()
         if notation.mark == ",":
             self.note(f"{self.path} has decimal commas")
         if notation.groups_thousands:
             self.note(f"{self.path} has separators of thousands in its numbers")
         return notation
+
+    def _evidence(self, names: tuple[str, ...]) -> Evidence:
+        if names not in self._evidences:
+            places = sorted({self._places[name] for name in names if name in self._places})
+            rows = [row for row in self._dialect.sample if len(row) == self._width]
+            evidence = Evidence()
+            evidence.add(row[place] for row in rows for place in places[:200])
+            if self._delimiter != b",":
+                self._seek_evidence(evidence, places)
+                if not evidence.marks:
+                    evidence.add(cell for row in rows for cell in row)
+            self._evidences[names] = evidence
+        return self._evidences[names]
 
     def _seek_evidence(self, evidence: Evidence, places: list[int]) -> None:
         blocks = self._records(BLOCK_BYTES)
@@ -216,6 +230,7 @@ class CsvSource(TextSource):
             # A column that is wanted in two types is read as text, and converted afterwards.
             is_direct = notation.mark and is_number(field.type) and field.type != pa.float16()
             is_direct = is_direct and kinds.get(place, field.type) == field.type
+            is_direct = is_direct and not (pa.types.is_integer(field.type) and block.may_have_hex)
             kinds[place] = field.type if is_direct else pa.string()
 
         def attempt(text: bytes) -> dict[int, pa.Array] | None:

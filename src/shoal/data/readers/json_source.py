@@ -32,6 +32,7 @@ MAX_KEYS = 100_000
 VALUES = "values"
 
 _BLOCK_BYTES = 1 << 18
+_TELLING_ELEMENTS = 16
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SHAPE = 'give an object for each row, such as {"id": 1, "text": "..."}, one a line or in an array'
 
@@ -52,6 +53,9 @@ class JsonSource(TextSource):
         self._rows = 0
         # The first row that cannot be read. Whether that stops the job is not yet known.
         self._fault: tuple[int, str] | None = None
+        first = islice(self._elements() if is_array else (), _TELLING_ELEMENTS)
+        # Among objects, anything else would pass for a row in which every value is missing.
+        self._has_objects = any(isinstance(value, dict) for _, value, _ in first)
         last_line = 0
         for record in self._records():
             self._rows += 1
@@ -125,7 +129,8 @@ class JsonSource(TextSource):
 
     def _records(self, skip: int = 0) -> Iterator[_Record]:
         if self._is_array:
-            yield from islice(self._elements(), skip, None)
+            for line, value, text in islice(self._elements(), skip, None):
+                yield _element(line, value, text, self._has_objects)
             return
         for line, text in islice(self._texts(), skip, None):
             try:
@@ -145,7 +150,8 @@ class JsonSource(TextSource):
                 yield from (each for each in lines if each[1].strip())
             line += block.count(b"\n")
 
-    def _elements(self) -> Iterator[_Record]:
+    def _elements(self) -> Iterator[tuple[int, Any, str]]:
+        """Each element's line, value and text."""
         window = _Window(self.blocks(_BLOCK_BYTES, b"\n,"))
         try:
             window.expect("[")
@@ -154,7 +160,7 @@ class JsonSource(TextSource):
             else:
                 while True:
                     window.peek()
-                    yield _element(window.line, *window.value())
+                    yield window.line, *window.value()
                     if window.expect(",]") == "]":
                         break
             if window.peek():
@@ -233,7 +239,9 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
-def _element(line: int, value: Any, text: str) -> _Record:
+def _element(line: int, value: Any, text: str, among_objects: bool) -> _Record:
+    if among_objects and not isinstance(value, dict):
+        return _Record(line, len(text), {}, f"{brief(text)} is not an object")
     members = value if isinstance(value, dict) else {} if value is None else {VALUES: value}
     try:
         return _Record(line, len(text), _checked(members, text))

@@ -107,6 +107,10 @@ class Evidence:
 
 
 def _cast(texts: pa.Array, kind: pa.DataType) -> "pa.Array | None":
+    import pyarrow.compute as pc
+
+    if pa.types.is_integer(kind) and pc.starts_with(texts, "0x", ignore_case=True).true_count:
+        return None  # Arrow would read it as the bits of an integer, sign included.
     try:
         return texts.cast(kind)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
