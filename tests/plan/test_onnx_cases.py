@@ -11,6 +11,7 @@ from plan.support import assert_same, on_plan, plan_of, unoptimised
 from shoal.engine import Engine
 from shoal.plan.lowering.registry import _RULES
 
+OPERATORS = {op_type for domain, op_type in _RULES if not domain}
 # Their examples are in forms that have no kernel, or do not come as arrays.
 WITHOUT_EXAMPLE = {
     "Cast",
@@ -31,7 +32,7 @@ def examples():
         inputs, outputs = case.data_sets[0]
         nodes = case.model.graph.node
         tensors = all(isinstance(x, np.ndarray | np.generic) for x in (*inputs, *outputs))
-        if len(nodes) == 1 and nodes[0].op_type in _RULES and tensors:
+        if len(nodes) == 1 and nodes[0].op_type in OPERATORS and tensors:
             model, feed = with_fixed_shapes(case.model, inputs)
             try:
                 unoptimised(model).run(None, feed)
@@ -64,4 +65,4 @@ def test_examples_give_the_specified_outputs():
         if all(x.size for x in feed.values()) and plan_of(model).regions:
             assert_same(on_plan(Engine(model, threads=1), feed), expected, name)
             covered.add(model.graph.node[0].op_type)
-    assert _RULES.keys() - covered <= WITHOUT_EXAMPLE
+    assert OPERATORS - covered <= WITHOUT_EXAMPLE
