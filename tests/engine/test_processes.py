@@ -1,5 +1,6 @@
 """Threads, forks and memory. What needs a process of its own gets one."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import onnx
 import pytest
 from encoders import assert_close, encoder, on_ort, tokens
 
+from shoal.backends.cpu.chunks import CHUNKS, cuts
 from shoal.engine import Engine
 from shoal.threads import cpu_quotas
 
@@ -153,3 +155,17 @@ def test_interrupts_leave_the_pool_usable(path):
         print(np.allclose(run(8, 100), expected, atol=1e-5))
     """
     assert python(path, program) == ["True"]
+
+
+def test_chunks_cover_the_batch_and_the_first_is_the_longest(model):
+    (region,) = Engine(model).plan.regions
+    sizes = itertools.product(CHUNKS, range(1, 130, 3), (1, 30, 128), (1, 2, 3, 8))
+    found = [
+        (batch, cuts(region, chunk, {"batch": batch, "length": n}, threads))
+        for chunk, batch, n, threads in sizes
+    ]
+    assert sum(bool(edges) for _, edges in found) > 100
+    for batch, edges in (each for each in found if each[1]):
+        lengths = np.diff(edges)
+        assert (edges[0], edges[-1], lengths[0]) == (0, batch, lengths.max())
+        assert lengths.min() > 0

@@ -5,12 +5,13 @@ all the weights. Only a region whose rows are proven independent is ever cut.
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 from shoal.plan.dims import evaluate, product
 from shoal.plan.steps import CompiledRegion, Linear
 
 # Rows of a matrix product in one chunk, the default first. 0 never cuts.
-CHUNKS = (512, 0, 256, 1024)
+CHUNKS = (384, 0, 192, 768)
 _LEAST_CHUNK = 96
 _MOST_IMBALANCE = 1.04
 
@@ -30,4 +31,9 @@ def cuts(
         return None
     # The longer chunks come first, so that each thread draws its share of them.
     each, longer = divmod(rows, count)
-    return [i * each + min(i, longer) for i in range(count + 1)]
+    lengths = [each + (i < longer) for i in range(count)]
+    # The last are halved, and halved again, so that a slower core holds the others up less.
+    while count > threads and lengths[-1] // 2 * work >= _LEAST_CHUNK * rows:
+        last = lengths[-threads:]
+        lengths[-threads:] = [length - length // 2 for length in last] + [x // 2 for x in last]
+    return list(accumulate(lengths, initial=0))

@@ -21,7 +21,7 @@ _LEAST_SHARED_PRODUCTS = 1 << 15
 class Blocking(Tile):
     """How a product is cut up for the caches and the threads."""
 
-    block_rows: int = 264  # rows of the left matrix that meet each panel
+    block_rows: int = 204  # rows of the left matrix that meet each panel
     block_depth: int = 0  # rows of a panel that meet those at a time; a divisor of the depth
     shares: int = 4  # tasks for each thread, where there is work enough
     prefetches: int = 1  # lines of the next panel asked for in each pass of the tile's loop
