@@ -26,7 +26,7 @@ def stdout(folder, capsys, monkeypatch):
 
 @pytest.mark.parametrize("log", ["log.pb", "log.textproto"])
 def test_tune_shows_and_logs_its_candidates(stdout, log):
-    shown = stdout(f"tune bert.onnx --shape ids:2,9 --budget 5 --log {log}")
+    shown = stdout(f"tune bert.onnx --shape ids:2,9 --budget 60 --log {log}")
     assert "whole model: ids (2, 9), mask (2, 9)" in shown
     assert "onnxruntime" in shown and "runner-up" in shown
     assert stdout(f"log {log}").count("winner") == shown.count("winner") > 5

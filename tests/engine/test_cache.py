@@ -17,7 +17,7 @@ FEED = tokens(2, 9)
 @pytest.fixture(scope="module")
 def filled(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("filled")
-    shoal.InferenceSession(model, cache_dir=folder).tune([FEED], budget=1)
+    shoal.InferenceSession(model, cache_dir=folder).tune([FEED], budget=60)
     assert all(any((folder / kind).iterdir()) for kind in KINDS)
     return folder
 

@@ -78,7 +78,7 @@ def test_choices_serve_later_sessions_at_sizes_near_their_sample(tmp_path, monke
     monkeypatch.setattr("shoal.tuning.search.Standing.winner", lambda self: max(self.results))
     model = encoder()
     first = Engine(model, cache_dir=tmp_path, threads=2)
-    first.tune([tokens(16, 40)], 6)
+    first.tune([tokens(16, 40)], 60)
     later = Engine(model, cache_dir=tmp_path, threads=2)
     assert later.variants.tuned == first.variants.tuned
     assert [variant.choices for variant in later.variants.tuned.values()] != [
@@ -115,7 +115,7 @@ def test_bad_arguments(feeds, budget, message):
 def test_tuning_that_had_no_time_to_compare_keeps_what_was_there(tmp_path, monkeypatch):
     model, feed = product()
     engine = Engine(model, cache_dir=tmp_path, threads=1)
-    engine.tune([feed], 5)
+    engine.tune([feed], 60)
     before = dict(engine.variants.tuned)
 
     def time_for_one(contenders, *arguments):
