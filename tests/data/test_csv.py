@@ -55,9 +55,10 @@ VARIANTS = {
     "r_index.csv": '"zip"' + each_row(lambda n, row: [n, *row] if n else row)[3:],
     "empty_columns.csv": each_row(lambda _, row: ["", *row, "", ""]),
     "spare_delimiter.csv": each_row(lambda n, row: [*row, ""] if n else row),
-    "t.csv.gz": gzip.compress(CLEAN[:30].encode()) + gzip.compress(CLEAN[30:].encode()),
+    "t.csv.gz": gzip.compress(CLEAN[:30].encode(), mtime=0)
+    + gzip.compress(CLEAN[30:].encode(), mtime=0),
     "t.csv.zst": pa.compress(GERMAN.encode("utf-16"), "zstd", asbytes=True),
-    "secretly_gzip.csv": gzip.compress(CLEAN.encode()),
+    "secretly_gzip.csv": gzip.compress(CLEAN.encode(), mtime=0),
     "no_extension": CLEAN,
 }
 
@@ -181,7 +182,7 @@ def test_headers_and_rows_are_told_apart(tmp_path, blocks, content, expected):
         (b"text\n\x81\n", "neither UTF-8 nor Windows-1252"),
         ("text\na".encode("utf-16")[:-1], "not UTF-16"),
         (b"\x01\0\0\0\x07binary", "is not text"),
-        (gzip.compress(b"text\n" + b"a\n" * 99)[:-12], "cannot decompress"),
+        (gzip.compress(b"text\n" + b"a\n" * 99, mtime=0)[:-12], "cannot decompress"),
         ("," * 100_001 + "a\n", "more than 100,000 cells"),
     ],
     ids=lambda value: str(value)[:24],

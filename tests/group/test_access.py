@@ -131,7 +131,7 @@ def test_the_types_are_reefs():
         messages.Dismissal(frozenset()),
         *(kind(flag) for kind in (messages.Sever, messages.SeverAck) for flag in (True, False)),
     ],
-    ids=str,
+    ids=lambda message: type(message).__name__,
 )
 def test_membership_messages_survive_the_wire(message):
     kind, view, bodies = frames.encode(message, 3, {})
