@@ -9,7 +9,8 @@ import typer
 from shoal.cli.display import printable
 from shoal.cli.options import Model
 from shoal.errors import ModelError
-from shoal.model.faults import Fault, counted
+from shoal.model.faults import Fault
+from shoal.plurals import counted
 
 _JSON_VERSION = 1
 

@@ -55,8 +55,8 @@ def run(
     options.check_supported(device, tolerance)
     text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
     bound = options.bindings(bind)
-    from shoal.data.feeder import count
     from shoal.job import Job, run_job
+    from shoal.plurals import counted
 
     kept = tuple(keep or ())
     job = Job(model, data, output, kept, text_options, threads, cache_dir, bound, rejects)
@@ -68,5 +68,5 @@ def run(
     seconds = time.monotonic() - start
     for remark in filter(None, [*summary.remarks, summary.rejected]):
         say(remark)
-    rows, speed = count(summary.rows, "row"), rate(summary.rows - summary.resumed, seconds)
+    rows, speed = counted(summary.rows, "row"), rate(summary.rows - summary.resumed, seconds)
     say(f"wrote {rows} to {output} in {duration(seconds)} ({speed})")

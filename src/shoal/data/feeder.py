@@ -81,10 +81,6 @@ def fixed_batch(inputs: Sequence[NodeArg]) -> int | None:
     return max((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def listed(items: Sequence[object], most: int = 8) -> str:
     """The first few of the user's names or values, worded for a message."""
     more = f" and {len(items) - most:,} more" if len(items) > most else ""

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from shoal.data import json_text
 from shoal.data.arrays import from_numbers, from_strings, is_list, is_text, null_places, to_numbers
 from shoal.data.cells import Faults, Places, convert, distinct, plain
-from shoal.data.feeder import Use, count, listed
+from shoal.data.feeder import Use, listed
 from shoal.model.signature import NodeArg
+from shoal.plurals import counted
 
 # Sizes feeds: a row of this many numbers is taken to cost as much as one token.
 VALUES_PER_TOKEN = 128
@@ -198,7 +199,7 @@ def unquoted(column: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def at_least(number: int, noun: str) -> str:
-    return "at least " * (number >= MOST_REPORTED) + count(number, noun)
+    return "at least " * (number >= MOST_REPORTED) + counted(number, noun)
 
 
 def list_lengths(array: pa.Array) -> NDArray[np.int64]:

@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.data.feeder import Prepared, Tensors, count
+from shoal.data.feeder import Prepared, Tensors
 from shoal.data.tokenizer import Tokenizer, Tokens
 from shoal.errors import InputError
 from shoal.model.signature import NodeArg, numpy_dtype
+from shoal.plurals import counted
 
 _ROLES = {
     "input_ids": "ids",
@@ -84,8 +85,8 @@ class TextFeeder:
             )
         if limit <= tokenizer.special_tokens:
             raise InputError(
-                f"a limit of {count(limit, 'token')} leaves no room for text beside the "
-                f"tokenizer's {count(tokenizer.special_tokens, 'special token')}",
+                f"a limit of {counted(limit, 'token')} leaves no room for text beside the "
+                f"tokenizer's {counted(tokenizer.special_tokens, 'special token')}",
                 hint=f"use a --max-length of at least {tokenizer.special_tokens + 1}",
             )
 
@@ -109,11 +110,11 @@ class TextFeeder:
         )
 
     def remarks(self) -> list[str]:
-        remarks = [f"{count(self._cut, 'row')} cut at {self.limit} tokens"]
+        remarks = [f"{counted(self._cut, 'row')} cut at {self.limit} tokens"]
         if self._empty:
-            remarks.append(f"{count(self._empty, 'row')} with empty text, run as the empty text")
+            remarks.append(f"{counted(self._empty, 'row')} with empty text, run as the empty text")
         if self._null:
-            remarks.append(f"{count(self._null, 'row')} with no text, given empty outputs")
+            remarks.append(f"{counted(self._null, 'row')} with no text, given empty outputs")
         return remarks
 
     def _feed(

@@ -4,8 +4,9 @@ import onnx
 
 from shoal.editing import dimensions
 from shoal.editing.dimensions import Axis, Dimension
-from shoal.editing.graphs import counted, dims_of, parts
+from shoal.editing.graphs import dims_of, parts
 from shoal.errors import InputError
+from shoal.plurals import counted
 
 OF_TYPES = ("TENSOR", "IMAGE", "AUDIO", "TEXT")
 OF_DIMENSIONS = (

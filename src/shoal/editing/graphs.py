@@ -71,10 +71,6 @@ def described(node: onnx.NodeProto) -> str:
     return f"node {node.name or next(iter(node.output), '')!r} ({node.op_type})"
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
 

@@ -10,7 +10,7 @@ import onnx
 from shoal.editing import denotations, dimensions, opset, verification
 from shoal.editing.batch import free_batch
 from shoal.editing.dimensions import Axis, Target, set_size, shown, size_of
-from shoal.editing.graphs import counted, dims_of, fed_inputs
+from shoal.editing.graphs import dims_of, fed_inputs
 from shoal.editing.layouts import Batch
 from shoal.editing.output import staged
 from shoal.editing.running import Runner
@@ -20,6 +20,7 @@ from shoal.model import proto
 from shoal.model.analysis import analyse
 from shoal.model.opsets import imports
 from shoal.model.source import ModelSource
+from shoal.plurals import counted
 
 # Takes a label, such as "changed:", and a sentence.
 Report = Callable[[str, str], None]

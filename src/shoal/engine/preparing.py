@@ -31,14 +31,15 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
         "mixed": False,
         "probe": None,
     }
-    if source.head()[4:8] == b"ORTM":
+    if source.is_in_orts_format():
         signature = whole_model(source, {}, settings, mixed=False).signature()
         plan = Plan((), (), ("the file is in ONNX Runtime's own format",))
         return entry | {"signature": asdict(signature), "plan": codec.encode(plan)}
 
-    original, model = source, proto.load(source)
+    original, parsed = source, proto.usable(source)
+    model, files = parsed.model, parsed.external_files
+    del parsed
     entry["probe"] = store(weights_probe(model))
-    files = proto.external_files(source)
     external = entry["external"] = {name: source.neighbour_digest(name) for name in files}
     mixed = opsets.normalise(model) or proto.functions_differ(model)
     if strip_edges(model):

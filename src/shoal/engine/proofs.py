@@ -17,7 +17,7 @@ class Proven:
 
 def proofs_of(source: ModelSource, cache: Cache, outputs: Sequence[str]) -> dict[str, Proven]:
     """The proofs read no external data, so the model's own file decides them."""
-    if source.head()[4:8] == b"ORTM":
+    if source.is_in_orts_format():
         return dict.fromkeys(outputs, Proven(*["its graph cannot be read as ONNX"] * 2))
     key = key_of(source.digest, "rows")
     entry = cache.get_json("plans", key)

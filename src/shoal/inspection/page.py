@@ -10,7 +10,7 @@ from shoal.inspection.lanes import draw_lanes
 from shoal.inspection.markup import Child, tag
 from shoal.inspection.report import Port, Report
 from shoal.inspection.wording import Row, duration, percent, rounded
-from shoal.model.faults import counted
+from shoal.plurals import counted
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 # Classes of page.css, by the first word of a back end's name and of a step's title.

@@ -9,8 +9,8 @@ from shoal.inspection.arithmetic import Arithmetic, Term
 from shoal.inspection.costs import TREES
 from shoal.inspection.parameters import Parameters
 from shoal.inspection.report import Finding, Output, Port, Report
-from shoal.model.faults import counted
 from shoal.model.rows.padding import NO_SEQUENCE
+from shoal.plurals import counted
 
 UNTUNED = "Not tuned for this machine and thread count. Times appear after shoal tune."
 

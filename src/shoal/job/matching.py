@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shoal.data.feeder import count, listed
+from shoal.data.feeder import listed
 from shoal.data.map_input import MapInput, Vocabulary
 from shoal.data.tensor_inputs import Input, ListInput, MatrixInput, fit, row_sizes
 from shoal.data.text_feeder import takes_tokens
@@ -26,6 +26,7 @@ from shoal.job.columns import Columns
 from shoal.job.names import match_names, spell_columns
 from shoal.job.uses import Uses
 from shoal.model.signature import NodeArg, numpy_dtype
+from shoal.plurals import counted
 
 if TYPE_CHECKING:
     from shoal.engine import Engine
@@ -179,7 +180,9 @@ class Matcher:
             )
         unused = [name for name in free if name not in keyed and name not in columns.kept]
         if options[0] is keyed and unused:
-            self._note(f"the model has no key for {count(len(unused), 'column')}: {listed(unused)}")
+            self._note(
+                f"the model has no key for {counted(len(unused), 'column')}: {listed(unused)}"
+            )
         return options[0]
 
     def _input(self, arg: NodeArg, names: list[str]) -> Input:
@@ -197,8 +200,8 @@ class Matcher:
                 return ListInput(arg, dtype, columns.field(names[0]), whole)
         elif fit(arg, [len(names)]) is None:
             raise InputError(
-                f"--bind gives {count(len(names), 'column')} to the input {_spelled(arg)}",
-                hint=f"give it {count(_width(arg) or 1, 'column')}, or one column of lists",
+                f"--bind gives {counted(len(names), 'column')} to the input {_spelled(arg)}",
+                hint=f"give it {counted(_width(arg) or 1, 'column')}, or one column of lists",
             )
         return MatrixInput(arg, dtype, [columns.field(name, dtype) for name in names], use)
 
@@ -212,7 +215,7 @@ class Matcher:
         supplied = {*keys.values(), *(key.partition("=")[0] for key in keys.values())}
         if None not in pairs and (absent := [n for n in vocabulary.names if n not in supplied]):
             self._note(
-                f"no column supplies {count(len(absent), 'key')} of {arg.name!r}, "
+                f"no column supplies {counted(len(absent), 'key')} of {arg.name!r}, "
                 f"left absent from every row: {listed(absent)}"
             )
 
@@ -232,7 +235,7 @@ class Matcher:
             if len(names) > 1:
                 order = "" if arg.name in self._maps else ", in this order"
                 self._note(
-                    f"input {arg.name!r} is read from {count(len(names), 'column')}{order}: "
+                    f"input {arg.name!r} is read from {counted(len(names), 'column')}{order}: "
                     + listed(names, _MOST_PRINTED)
                 )
             elif names != [arg.name]:

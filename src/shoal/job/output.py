@@ -12,13 +12,14 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from shoal.data.arrays import from_numbers, to_numbers
-from shoal.data.feeder import Reject, count
+from shoal.data.feeder import Reject
 from shoal.data.formats import format_of
 from shoal.data.sink import writing
 from shoal.job.checkpoint import Checkpoint, Head, from_arrow, to_arrow
 from shoal.job.early import Early
 from shoal.job.identity import Identity, differences
 from shoal.job.rejects import as_list
+from shoal.plurals import counted
 
 
 class TableOutput:
@@ -97,7 +98,7 @@ class FileOutput:
         if checkpoint.is_damaged:
             note("the checkpoint's end is torn or damaged, so those rows are run again")
         if done := self.rows + sum(int((each.rows > self.rows).sum()) for each in early):
-            note(f"resuming with {count(done, 'row')} done")
+            note(f"resuming with {counted(done, 'row')} done")
         return early
 
     def write(self, batch: pa.RecordBatch, rejects: list[Reject]) -> None:

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from shoal.data.arrays import from_numbers, from_strings
-from shoal.data.feeder import Reject, count
+from shoal.data.feeder import Reject
 from shoal.data.formats import format_of
 from shoal.data.sink import Sink, writing
 from shoal.data.source import Source, brief
 from shoal.errors import DataError
+from shoal.plurals import counted
 
 _TEXTS = ("place", "column", "value", "reason")
 _SCHEMA = pa.schema([("row", pa.int64()), *((name, pa.string()) for name in _TEXTS)])
@@ -67,7 +68,7 @@ class Listing:
             self._sink.abandon()
 
     def summary(self) -> str:
-        return f"{count(self.count, 'row')} rejected, with empty outputs; {self._path} says why"
+        return f"{counted(self.count, 'row')} rejected, with empty outputs; {self._path} says why"
 
     def all_rejected(self) -> DataError:
         return DataError(

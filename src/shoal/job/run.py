@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import pyarrow as pa
 
-from shoal.data.feeder import Feeder, count
+from shoal.data.feeder import Feeder
 from shoal.data.formats import format_of, open_source
 from shoal.data.sink import check_replaceable, replacing
 from shoal.data.source import Source
@@ -29,6 +29,7 @@ from shoal.job.results import EMBEDDING, Result, choose_results
 from shoal.job.stream import Finished, Stream
 from shoal.job.windows import read_windows
 from shoal.model.hub import locate
+from shoal.plurals import counted
 from shoal.threads import available_threads
 
 if TYPE_CHECKING:
@@ -221,14 +222,14 @@ def _remedy(feeder: Feeder) -> str:
 def _remarks(setup: _Setup, resumed: int, nan_rows: int, guarded_cells: int) -> list[str]:
     remarks = setup.feeder.remarks()
     if nan_rows:
-        remarks = [*remarks, f"the model gave NaN for {count(nan_rows, 'row')}"]
+        remarks = [*remarks, f"the model gave NaN for {counted(nan_rows, 'row')}"]
     if resumed:
         remarks = [f"after row {resumed:,}, where the job resumed: {each}" for each in remarks]
     if setup.source.blank_lines:
-        remarks.append(f"{count(setup.source.blank_lines, 'blank line')} skipped")
+        remarks.append(f"{counted(setup.source.blank_lines, 'blank line')} skipped")
     if guarded_cells:
         remarks.append(
-            f"{count(guarded_cells, 'cell')} given a leading ' so that spreadsheets see "
+            f"{counted(guarded_cells, 'cell')} given a leading ' so that spreadsheets see "
             "text, not a formula; Parquet and JSON Lines keep them as they were"
         )
     return remarks

@@ -41,7 +41,7 @@ class Uses:
     @cached_property
     def _entry(self) -> Any:
         source, cache = self._engine.source, self._engine.machine.cache
-        if source.head()[4:8] == b"ORTM":  # Its graph cannot be read as ONNX.
+        if source.is_in_orts_format():
             return {"classical": False, "inputs": {}}
         # A key covers the engine's code, but not the tracer's.
         tracer = digest(Path(__file__).with_name("tracing.py").read_bytes())

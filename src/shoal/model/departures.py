@@ -14,6 +14,7 @@ import onnx
 from onnx import TensorProto
 
 from shoal.model import trees
+from shoal.model.opsets import domain_of
 from shoal.model.proto import all_nodes
 from shoal.model.trees.quirks import quirk_of
 from shoal.model.value_types import value_types
@@ -128,7 +129,7 @@ def departure_of(
     with suppress(TypeError, ValueError, IndexError):  # A malformed node is a fault instead.
         if node.domain == "ai.onnx.ml" and node.op_type in trees.OPERATORS:
             cause = quirk_of(node)
-        elif node.domain in ("", "ai.onnx"):
+        elif not domain_of(node.domain):
             use = _Use(node, types)
             rules = (rule for rule in _RULES if node.op_type in rule[0])
             cause = next((cause for _, applies, cause in rules if applies(use)), None)

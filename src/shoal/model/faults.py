@@ -45,10 +45,6 @@ class Place:
         return self.fault(cause, remedy, is_warning=True)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def listed(items: Iterable[str], joint: str = "and", most: int = 8) -> str:
     """As in `a, b and c`."""
     words = list(items)

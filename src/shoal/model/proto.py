@@ -34,10 +34,14 @@ class Parsed:
     external: list[onnx.TensorProto]
     defects: list[ModelError]
 
+    @property
+    def external_files(self) -> list[str]:
+        return sorted(set(map(tensors.location, self.external)))
+
 
 def load(source: ModelSource) -> onnx.ModelProto:
     """The model, with its external data validated but not read."""
-    return _usable(source).model
+    return usable(source).model
 
 
 def parse(source: ModelSource) -> Parsed:
@@ -59,10 +63,6 @@ def parse(source: ModelSource) -> Parsed:
     return Parsed(model, list(filter(tensors.is_external, stored)), defects)
 
 
-def external_files(source: ModelSource) -> list[str]:
-    return sorted(set(map(tensors.location, _usable(source).external)))
-
-
 def functions_differ(model: onnx.ModelProto) -> bool:
     """Whether a function's own import gives one of its operators another meaning."""
 
@@ -80,7 +80,7 @@ def functions_differ(model: onnx.ModelProto) -> bool:
 
 def self_contained(source: ModelSource) -> onnx.ModelProto:
     """The model with its local functions inlined and its external data read."""
-    parsed = _usable(source)
+    parsed = usable(source)
     model, external = parsed.model, parsed.external
     if model.functions:
         try:
@@ -125,7 +125,7 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     return [name for name in dict.fromkeys(names) if name]
 
 
-def _usable(source: ModelSource) -> Parsed:
+def usable(source: ModelSource) -> Parsed:
     parsed = parse(source)
     if parsed.defects:
         raise parsed.defects[0]

@@ -58,6 +58,10 @@ class ModelSource:
             return self._content[:HEAD_BYTES]
         return os.pread(self._file, HEAD_BYTES, 0)
 
+    def is_in_orts_format(self) -> bool:
+        """Such a model runs, but its graph cannot be read as ONNX."""
+        return self.head()[4:8] == b"ORTM"
+
     def neighbour(self, relative: str) -> Path:
         """A file of external data that the model names."""
         if self.path is None:

@@ -17,7 +17,7 @@ from shoal.plan import formulas, steps
 from shoal.plan.dims import Dim, Shape, at_most, product
 from shoal.plan.folding import ELEMENTWISE
 from shoal.plan.formulas import RESULT, contiguous, load, plain
-from shoal.plan.graph import VIEWS, Graph, Node, has_weights, in_order, static, users_of
+from shoal.plan.graph import VIEWS, Node, has_weights, in_order, static, users_of
 from shoal.plan.steps import Access, Buffer, Formula, Operation, Term, parts_of, with_accesses
 
 # Longer formulas spill registers and slow the compiler down.
@@ -44,12 +44,9 @@ class Lazy:
 class Fusion:
     """Holds `calls`, each an operation and the ONNX nodes that end in it, and their `buffers`."""
 
-    def __init__(
-        self, g: Graph, outputs: Mapping[str, Node], store: Callable[[NDArray[Any]], str]
-    ) -> None:
+    def __init__(self, outputs: Mapping[str, Node], store: Callable[[NDArray[Any]], str]) -> None:
         self.calls: list[tuple[Operation, frozenset[int]]] = []
         self.buffers: list[Buffer] = []
-        self._g = g
         self._store_constant = store
         self._values: dict[Node, Lazy] = {}
         nodes = in_order(outputs.values())

@@ -36,7 +36,7 @@ def schedule(
     nodes = list(outputs.values())
     for improve in (recognise, narrow, join_projections):
         nodes = improve(g, nodes)
-    fusion = Fusion(g, dict(zip(outputs, nodes, strict=True)), store)
+    fusion = Fusion(dict(zip(outputs, nodes, strict=True)), store)
     used = {a.buffer for call, _ in fusion.calls for a in parts_of(call, Access)} - {None}
     renumbered = {
         old: new for new, old in enumerate(i for i in range(len(fusion.buffers)) if i in used)

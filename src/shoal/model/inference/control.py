@@ -6,11 +6,11 @@ from typing import Protocol
 import onnx
 
 from shoal.model import types
-from shoal.model.faults import counted
 from shoal.model.inference import sizes
 from shoal.model.inference.containers import any_of, common_shape
 from shoal.model.inference.facts import Call, Fact, Rules
 from shoal.model.inference.sizes import Shape, Size
+from shoal.plurals import counted
 
 RULES = Rules()
 # Each try walks the body again, so in nested loops the tries multiply.

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto
 
-from shoal.model.faults import counted
 from shoal.model.inference import expressions, sizes
 from shoal.model.inference.arithmetic import broadcast
 from shoal.model.inference.facts import (
@@ -21,6 +20,7 @@ from shoal.model.inference.facts import (
     stored,
 )
 from shoal.model.inference.sizes import Shape, Size
+from shoal.plurals import counted
 
 RULES = Rules()
 # Exporters write "to the end" as 2**63 - 1, 2**31 - 1 or 10**9.
