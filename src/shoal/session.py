@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
@@ -56,7 +55,7 @@ class InferenceSession:
                 f"InferenceSession has no argument {name!r}",
                 hint="its keywords are threads, device, tolerance, cache_dir and group",
             )
-        _check_supported(device, tolerance, group)
+        _check_supported(group)
         if device is None:
             _check_providers(providers)
         if sess_options is not None and not hasattr(sess_options, "intra_op_num_threads"):
@@ -74,6 +73,8 @@ class InferenceSession:
                 threads or (sess_options and max(0, sess_options.intra_op_num_threads)) or 0
             ),
             cache_dir=cache_dir,
+            tolerance=tolerance,
+            device="cpu" if device is None else device,
             ort_options=sess_options,
             ort_arguments=ort_arguments,
         )
@@ -133,19 +134,7 @@ class InferenceSession:
         return getattr(self._engine.unchanged.plain(), name)
 
 
-def _check_supported(device: str | None, tolerance: float | None, group: Any) -> None:
-    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
-        raise InputError(f"there is no device {device!r}", hint='give "cpu", "cuda" or "cuda:N"')
-    if device not in (None, "cpu"):
-        raise UnsupportedError(
-            f"cannot use device {device!r}: this version of shoal has no CUDA back end",
-            hint="leave out `device` to run on the CPU",
-        )
-    if tolerance is not None:
-        raise UnsupportedError(
-            "`tolerance` is not supported yet: shoal always computes in the model's own types",
-            hint="leave out `tolerance`",
-        )
+def _check_supported(group: Any) -> None:
     if group is not None:
         raise UnsupportedError(
             "`group` is not supported yet: shoal cannot split a model over processes",

@@ -35,7 +35,6 @@ def in_a_process(line, prelude="", **options):
         ("in.csv -o out.csv --text text --tokenizer gone.json", "gone.json is not a file"),
         ("taken.csv -o out.csv --text text --pool cls --keep embedding", "same name as an output"),
         ("in.csv -o out.csv --device cuda:1", "CUDA"),
-        ("in.csv -o out.csv --tolerance 1e-2", "--tolerance"),
         ("in.csv -o out.csv", "'gone.onnx' does not exist"),
     ],
 )

@@ -215,7 +215,6 @@ def test_a_bad_file_is_named_for_what_it_is(tmp_path, content, problem):
         ({"device": "cuda:1"}, "CUDA"),
         ({"device": "tpu"}, "no device 'tpu'"),
         ({"providers": ["CUDAExecutionProvider"]}, "CUDA"),
-        ({"tolerance": 1e-2}, "tolerance"),
         ({"group": object()}, "group"),
         ({"threads": 0}, "threads is 0"),
         ({"thread": 2}, "no argument 'thread'"),

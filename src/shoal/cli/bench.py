@@ -31,13 +31,25 @@ def bench(
 
     The feeds are rows of DATA, or else made up.
     """
-    options.check_supported(device, tolerance)
+    options.check_arithmetic(device, tolerance)
     text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
     shapes = options.parse_shapes(shape, data, text_options, bind)
     bound = options.bindings(bind)
     from shoal.cli.samples import load
+    from shoal.job import Job
 
-    engine, feeds = load(model, data, text_options, bound, shapes, threads, cache_dir)
+    job = Job(
+        model,
+        data,
+        None,
+        text=text_options,
+        threads=threads,
+        cache_dir=cache_dir,
+        bind=bound,
+        tolerance=tolerance,
+        device=device,
+    )
+    engine, feeds = load(job, shapes)
     _compare(engine, feeds)
     if not all(map(engine.is_tuned, feeds)):
         note("these sizes are untuned; `shoal tune` with the same arguments may gain more")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shoal.errors import UnsupportedError
+from shoal.errors import InputError
+from shoal.settings import check_device, check_tolerance
 
 if TYPE_CHECKING:
     from shoal.job import TextOptions
@@ -70,7 +71,11 @@ TokenizerFile = Annotated[
 ]
 Tolerance = Annotated[
     float | None,
-    typer.Option("--tolerance", metavar="E", help="Allowed relative error. Not supported yet."),
+    typer.Option(
+        "--tolerance",
+        metavar="E",
+        help="Use cheaper arithmetic, within this relative error in the outputs, such as 1e-2.",
+    ),
 ]
 Threads = Annotated[
     int | None,
@@ -79,7 +84,7 @@ Threads = Annotated[
     ),
 ]
 Device = Annotated[
-    str, typer.Option("--device", metavar="D", help="Where to run. CUDA is not supported yet.")
+    str, typer.Option("--device", metavar="D", help="Where to run: cpu, cuda or cuda:N.")
 ]
 CacheDir = Annotated[
     Path | None,
@@ -93,20 +98,16 @@ CacheDir = Annotated[
 ]
 
 
-def check_supported(device: str, tolerance: float | None) -> None:
-    """Refuse the devices and the precision that shoal does not have."""
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-        raise typer.BadParameter(f"{device!r} is not cpu, cuda or cuda:N", param_hint="--device")
-    if device != "cpu":
-        raise UnsupportedError(
-            f"cannot use --device {device}: this version of shoal has no CUDA back end",
-            hint="leave out --device to run on the CPU",
-        )
-    if tolerance is not None:
-        raise UnsupportedError(
-            "--tolerance is not supported yet: shoal always computes in the model's own types",
-            hint="leave out --tolerance",
-        )
+def check_arithmetic(device: str, tolerance: float | None) -> None:
+    """A bad value of either flag is wrong usage."""
+    for flag, check, value in (
+        ("--device", check_device, device),
+        ("--tolerance", check_tolerance, tolerance),
+    ):
+        try:
+            check(value)
+        except InputError as error:
+            raise typer.BadParameter(f"{error.message}; {error.hint}", param_hint=flag) from None
 
 
 def text_options(

@@ -44,6 +44,22 @@ def run(
     tolerance: options.Tolerance = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
+    workers: Annotated[
+        int | None,
+        typer.Option("--workers", metavar="N", min=1, help="Share the rows among N processes."),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            "--ray",
+            metavar="ADDRESS",
+            help="Run the workers or shards on this Ray cluster; `local` starts a private one.",
+        ),
+    ] = None,
+    shards: Annotated[
+        int | None,
+        typer.Option("--shards", metavar="N", min=1, help="Split the model over N processes."),
+    ] = None,
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Run a model over every row of a table.
@@ -52,14 +68,29 @@ def run(
     If the job is stopped, the same command carries on where it left off.
     """
     start = time.monotonic()
-    options.check_supported(device, tolerance)
+    options.check_arithmetic(device, tolerance)
     text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
     bound = options.bindings(bind)
     from shoal.job import Job, run_job
     from shoal.plurals import counted
 
     kept = tuple(keep or ())
-    job = Job(model, data, output, kept, text_options, threads, cache_dir, bound, rejects)
+    job = Job(
+        model,
+        data,
+        output,
+        kept,
+        text_options,
+        threads,
+        cache_dir,
+        bound,
+        rejects,
+        tolerance=tolerance,
+        device=device,
+        workers=workers,
+        ray=ray,
+        shards=shards,
+    )
     progress = Progress()
     try:
         summary = run_job(job, progress)

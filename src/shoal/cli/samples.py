@@ -1,18 +1,16 @@
 """The feeds that `tune` and `bench` work on: rows of the user's data, or made up to a shape."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shoal.cli.display import note
 from shoal.engine import Engine, Feed
 from shoal.errors import InputError, UnsupportedError
+from shoal.job import Job, sample_feeds
+from shoal.job.engines import open_engine
 from shoal.model.signature import NodeArg, numpy_dtype
-
-if TYPE_CHECKING:
-    from shoal.job import TextOptions
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -20,21 +18,11 @@ _USUAL_LENGTH = 64
 _MOST_ELEMENTS = 2**31
 
 
-def load(
-    model: str,
-    data: str | None,
-    text: "TextOptions | None",
-    bind: Sequence[str],
-    shapes: Sequence[Shapes],
-    threads: int | None,
-    cache_dir: Path | None,
-) -> tuple[Engine, list[Feed]]:
-    if data is None:
-        engine = Engine(model, threads=threads, cache_dir=cache_dir)
+def load(job: Job, shapes: Sequence[Shapes]) -> tuple[Engine, list[Feed]]:
+    if job.data is None:
+        engine = open_engine(job, job.model)
         return engine, [_made_up(engine, given) for given in shapes or [{}]]
-    from shoal.job import sample_feeds
-
-    return sample_feeds(model, data, text, threads, cache_dir, note, bind)
+    return sample_feeds(job, note)
 
 
 def _made_up(engine: Engine, given: Shapes) -> Feed:

@@ -47,18 +47,30 @@ def tune(
     start = time.monotonic()
     if not math.isfinite(budget):
         raise typer.BadParameter("it must be a number of seconds", param_hint="--budget")
-    options.check_supported(device, tolerance)
+    options.check_arithmetic(device, tolerance)
     text_options = options.text_options(text, pool, normalize, max_length, tokenizer)
     shapes = options.parse_shapes(shape, data, text_options, bind)
     bound = options.bindings(bind)
     from shoal.cache import Cache
     from shoal.cli.samples import load
+    from shoal.job import Job
     from shoal.tuning.log_writer import check_log_path, write_log
 
     if log:
         check_log_path(log, [model, *([data] if data else [])])
     Cache(cache_dir).require_writable()
-    engine, feeds = load(model, data, text_options, bound, shapes, threads, cache_dir)
+    job = Job(
+        model,
+        data,
+        None,
+        text=text_options,
+        threads=threads,
+        cache_dir=cache_dir,
+        bind=bound,
+        tolerance=tolerance,
+        device=device,
+    )
+    engine, feeds = load(job, shapes)
     left = max(0.0, start + budget - time.monotonic())
     say(f"tuning for up to {duration(left)}")
     records = engine.tune(feeds, left)

@@ -31,6 +31,7 @@ from shoal.errors import InputError, ModelError
 from shoal.memory import release_freed
 from shoal.model.source import ModelSource
 from shoal.plan.steps import CompiledRegion, Plan
+from shoal.settings import check_device, check_tolerance
 from shoal.threads import available_threads
 
 if TYPE_CHECKING:
@@ -52,9 +53,17 @@ class Engine:
         *,
         threads: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        tolerance: float | None = None,
+        device: str = "cpu",
         ort_options: Any = None,
         ort_arguments: Mapping[str, Any] | None = None,
     ) -> None:
+        check_device(device)
+        check_tolerance(tolerance)
+        self.tolerance = float(tolerance or 0)
+        # What `run_batches` did about the tolerance, for a job to take and tell, and what it saw.
+        self.notes: list[str] = []
+        self.error_seen: float | None = None
         self.threads = threads or available_threads()
         source, cache = ModelSource(model), Cache(cache_dir)
         self.machine = Machine(host(), cache, shared_pool(self.threads, cache))

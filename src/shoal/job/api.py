@@ -36,6 +36,11 @@ def run(
     tokenizer: File | None = None,
     threads: int | None = None,
     cache_dir: File | None = None,
+    tolerance: float | None = None,
+    device: str = "cpu",
+    workers: int | None = None,
+    ray: str | None = None,
+    shards: int | None = None,
 ) -> Any:
     """Run a model over every row of a table, as `shoal run` does with flags of the same names.
 
@@ -46,7 +51,8 @@ def run(
     rows is returned. Without, they come back as a data frame for a data frame, and otherwise as
     an Arrow table. Notes go to the logger "shoal".
     """
-    for name, value in {"threads": threads, "max_length": max_length}.items():
+    counts = {"threads": threads, "max_length": max_length, "workers": workers, "shards": shards}
+    for name, value in counts.items():
         if value is not None and (not isinstance(value, int) or value < 1):
             raise InputError(f"{name} is {value!r}", hint="give a whole number from 1 up, or None")
     if not isinstance(bind, Mapping | None):
@@ -61,6 +67,11 @@ def run(
         _path(cache_dir),
         tuple(_binding(name, columns) for name, columns in (bind or {}).items()),
         _path(rejects),
+        tolerance=tolerance,
+        device=device,
+        workers=workers,
+        ray=ray,
+        shards=shards,
     )
     summary = run_job(job, _Logged())
     for remark in summary.remarks:

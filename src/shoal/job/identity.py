@@ -31,6 +31,7 @@ def identify(job: Job, engine: "Engine", feeder: Feeder, data: str, keep: list[s
         "pool": text.pool if text and text.pools else None,
         "normalize": text and text.normalize,
         "max-length": limit,
+        "tolerance": job.tolerance,
     }
     return {
         "model": engine.digests,

@@ -40,6 +40,11 @@ class Job:
     cache_dir: Path | None = None
     bind: tuple[str, ...] = ()
     rejects: Path | None = None
+    tolerance: float | None = None
+    device: str = "cpu"
+    workers: int | None = None
+    ray: str | None = None
+    shards: int | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,142 @@
+"""What a job works out from its data and model before any row is run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeGuard
+
+import pyarrow as pa
+
+from shoal.data.feeder import Feeder
+from shoal.data.formats import format_of, open_source
+from shoal.data.sink import check_replaceable
+from shoal.data.source import Source
+from shoal.data.text_feeder import TextFeeder
+from shoal.errors import DataError, InputError
+from shoal.job.batching import Batching, choose_batching
+from shoal.job.binding import Binder, check_tokenizer
+from shoal.job.engines import open_engine
+from shoal.job.options import Job
+from shoal.job.rejects import describe
+from shoal.job.results import EMBEDDING, Result, choose_results
+from shoal.job.windows import read_windows
+from shoal.model.hub import locate
+from shoal.threads import available_threads
+
+if TYPE_CHECKING:
+    from shoal.engine import Engine, Feed
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What follows from a job's data and model, before any row is run."""
+
+    source: Source
+    kept: list[pa.Field]
+    engine: Engine
+    feeder: Feeder
+    results: list[Result]
+    batching: Batching
+
+
+def sample_feeds(job: Job, note: Callable[[str], None]) -> tuple[Engine, list[Feed]]:
+    """The model, and up to three feeds like those that a job on this data would run."""
+    source = open_data(job, note)
+    engine, feeder = _load(job, source, [], note)
+    # Samples are of use for outputs that a job cannot write, too.
+    results = choose_results(engine, feeder, job.text, lambda _: None, only_tensors=True)
+    batching = choose_batching(engine, feeder, results, note)
+    for window in read_windows(source, [], feeder, [], batching):
+        if window.parts:
+            return engine, list(window.samples())
+        if window.rejects:
+            hint = "check that the model is meant for these columns"
+            raise DataError(describe(window.rejects[0], source), hint)
+    raise DataError(
+        f"{source.path} has no rows to take samples from", hint="give a file with some rows"
+    )
+
+
+def open_data(job: Job, note: Callable[[str], None]) -> Source:
+    source = open_source(job.data, job.threads)
+    for detected in source.notes:
+        note(detected)
+    return source
+
+
+def set_up(job: Job, source: Source, note: Callable[[str], None]) -> Setup:
+    keep = _kept_names(job.keep, source.names)
+    form = format_of(job.output).keeps if job.output else "typed"
+    kept = [source.field(name, form) for name in keep]
+    _check_collisions(keep, [EMBEDDING] if job.text and job.text.pools else [])
+    engine, feeder = _load(job, source, keep, note)
+    results = choose_results(engine, feeder, job.text, note)
+    _check_collisions(keep, [result.name for result in results])
+    batching = choose_batching(engine, feeder, results, note)
+    return Setup(source, kept, engine, feeder, results, batching)
+
+
+def _load(
+    job: Job, source: Source, keep: Sequence[str], note: Callable[[str], None]
+) -> tuple[Engine, Feeder]:
+    is_named = is_path(job.model)
+    if job.text:
+        source.field(job.text.column, "text")
+        check_tokenizer(job.text.tokenizer)
+        if not is_named:
+            raise InputError(
+                "a job on text reads the tokenizer's settings from beside the model",
+                hint="give the model's path",
+            )
+    model = locate(job.model) if is_named else job.model
+    binder = Binder(job.model, source, job.text, job.threads or available_threads(), job.bind)
+    engine = open_engine(job, model)
+    return engine, binder.bind(engine, note, keep)
+
+
+def remedy(feeder: Feeder) -> str:
+    if isinstance(feeder, TextFeeder):
+        return (
+            "check that the tokenizer is the model's own "
+            "and that --max-length is no more than the model takes"
+        )
+    return "correct the row"
+
+
+def check_destinations(job: Job, data: Sequence[object]) -> None:
+    named = (job.model, job.text and job.text.tokenizer, *data)
+    inputs = [os.fspath(each) for each in named if is_path(each)]
+    if job.output:
+        format_of(job.output)
+        check_replaceable(job.output, inputs)
+    if job.rejects:
+        check_replaceable(job.rejects, inputs, "--rejects")
+    if job.output and job.rejects and os.path.realpath(job.output) == os.path.realpath(job.rejects):
+        raise DataError(
+            f"{job.output} is named for both the output and the rejects",
+            hint="choose another name with --rejects",
+        )
+
+
+def is_path(given: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(given, str | os.PathLike)
+
+
+def _kept_names(keep: Sequence[str], columns: Sequence[str]) -> list[str]:
+    """Split lists such as "id,name", unless the comma is part of a column's name."""
+    names: list[str] = []
+    for entry in keep:
+        parts = [entry] if entry in columns else entry.split(",")
+        names += [part if part in columns else part.strip() for part in parts]
+    return list(dict.fromkeys(names))
+
+
+def _check_collisions(keep: Sequence[str], outputs: Sequence[str]) -> None:
+    for name in keep:
+        if name in outputs:
+            raise InputError(
+                f"the kept column {name!r} has the same name as an output",
+                hint="leave it out of --keep, or rename it in the data",
+            )
