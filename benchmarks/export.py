@@ -1,12 +1,20 @@
 """Exports the benchmark's models that the Hub does not have as ONNX."""
 
+from collections.abc import Sequence
+
 import torch
 import transformers
 
 from benchmarks.common import BUILD
 
 
-def export(name: str, model: torch.nn.Module, axes: dict[int, str], **example: object) -> None:
+def export(
+    name: str,
+    model: torch.nn.Module,
+    axes: dict[int, str],
+    outputs: Sequence[str] = ("logits",),
+    **example: object,
+) -> None:
     path = BUILD / "models" / f"{name}.onnx"
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.onnx.export(
@@ -15,7 +23,7 @@ def export(name: str, model: torch.nn.Module, axes: dict[int, str], **example: o
         path,
         kwargs=example,
         dynamic_shapes=dict.fromkeys(example, axes),
-        output_names=["logits"],
+        output_names=outputs,
         external_data=False,
         verbose=False,
     )
@@ -28,7 +36,11 @@ def main() -> None:
     text = transformers.AutoModelForSequenceClassification.from_pretrained(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     )
-    export("distilbert", text, {0: "batch", 1: "sequence"}, input_ids=ids, attention_mask=mask)
+    axes = {0: "batch", 1: "sequence"}
+    export("distilbert", text, axes, input_ids=ids, attention_mask=mask)
+    bert = transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased")
+    outputs = ("last_hidden_state", "pooler_output")
+    export("bert", bert, axes, outputs, input_ids=ids, attention_mask=mask)
     for name, repo in {
         "vit": "google/vit-base-patch16-224",
         "resnet": "microsoft/resnet-50",
