@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING
 
 from shoal.cli import options
 from shoal.cli.display import note, printable
+from shoal.cli.image_flags import with_image_flags
 from shoal.errors import ModelError
 
 if TYPE_CHECKING:
     from shoal.engine import Engine, Feed
+    from shoal.job import ImageOptions
 
 
+@with_image_flags
 def bench(
     model: options.Model,
     data: options.OptionalData = None,
@@ -22,6 +25,7 @@ def bench(
     normalize: options.Normalize = False,
     max_length: options.MaxLength = None,
     tokenizer: options.TokenizerFile = None,
+    images: "ImageOptions | None" = None,
     tolerance: options.Tolerance = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
@@ -48,6 +52,7 @@ def bench(
         bind=bound,
         tolerance=tolerance,
         device=device,
+        images=images,
     )
     engine, feeds = load(job, shapes)
     _compare(engine, feeds)

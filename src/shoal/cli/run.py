@@ -1,15 +1,20 @@
-"""`shoal run`: a model over a table."""
+"""`shoal run`: a model over a table or a folder of images."""
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shoal.cli import options
 from shoal.cli.display import Progress, duration, rate, say
+from shoal.cli.image_flags import with_image_flags
+
+if TYPE_CHECKING:
+    from shoal.job import ImageOptions
 
 
+@with_image_flags
 def run(
     model: options.Model,
     data: options.Data,
@@ -41,6 +46,25 @@ def run(
     normalize: options.Normalize = False,
     max_length: options.MaxLength = None,
     tokenizer: options.TokenizerFile = None,
+    images: "ImageOptions | None" = None,
+    top: Annotated[
+        int | None,
+        typer.Option(
+            "--top",
+            metavar="K",
+            min=1,
+            help="Write a classifier's K best labels and their scores, in place of its output.",
+        ),
+    ] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(
+            "--labels",
+            metavar="FILE",
+            readable=False,
+            help="The classes' names, one a line or as JSON. Default: id2label in config.json.",
+        ),
+    ] = None,
     tolerance: options.Tolerance = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
@@ -62,7 +86,7 @@ def run(
     ] = None,
     cache_dir: options.CacheDir = None,
 ) -> None:
-    """Run a model over every row of a table.
+    """Run a model over every row of a table, or every image in a folder.
 
     OUT gets one row for each row of DATA, in the same order, and appears only when it is whole.
     If the job is stopped, the same command carries on where it left off.
@@ -87,6 +111,9 @@ def run(
         rejects,
         tolerance=tolerance,
         device=device,
+        images=images,
+        top=top or (1 if labels else None),
+        labels=labels,
         workers=workers,
         ray=ray,
         shards=shards,

@@ -3,15 +3,20 @@
 import math
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shoal.cli import options
 from shoal.cli.display import duration, note, say
+from shoal.cli.image_flags import with_image_flags
 from shoal.cli.log import show_records
 
+if TYPE_CHECKING:
+    from shoal.job import ImageOptions
 
+
+@with_image_flags
 def tune(
     model: options.Model,
     data: options.OptionalData = None,
@@ -35,6 +40,7 @@ def tune(
     normalize: options.Normalize = False,
     max_length: options.MaxLength = None,
     tokenizer: options.TokenizerFile = None,
+    images: "ImageOptions | None" = None,
     tolerance: options.Tolerance = None,
     threads: options.Threads = None,
     device: options.Device = "cpu",
@@ -69,6 +75,7 @@ def tune(
         bind=bound,
         tolerance=tolerance,
         device=device,
+        images=images,
     )
     engine, feeds = load(job, shapes)
     left = max(0.0, start + budget - time.monotonic())

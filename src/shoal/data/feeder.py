@@ -1,8 +1,8 @@
 """What stands between a table's columns and a model's inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,13 @@ from numpy.typing import NDArray
 from shoal.data.source import brief
 from shoal.model.signature import NodeArg
 
+if TYPE_CHECKING:
+    from shoal.data.images.feeder import ImageFeeder
+
 # Arrays by input, and `MapColumns` for an input that is a map.
 Tensors = dict[str, Any]
+# Neighbouring rows, as an array for each column.
+Batch = list[pa.Array]
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,32 @@ class Feeder(Protocol):
 
     def remarks(self) -> list[str]:
         """What the user should know about the rows prepared so far."""
+
+
+def prepare_all(
+    feeder: Feeder, batches: Iterator[Batch], first_row: int, *, trim: bool
+) -> Iterator[tuple[Batch, Prepared]]:
+    """Prepare batches whose last columns are the feeder's `reads`.
+
+    A feeder whose rows are slow to prepare has a method `prepare_ahead` with these arguments,
+    which may read ahead and divide the rows in its own way.
+    """
+    if ahead := getattr(feeder, "prepare_ahead", None):
+        yield from ahead(batches, first_row, trim=trim)
+        return
+    for columns in batches:
+        prepared = feeder.prepare(own_columns(feeder, columns), first_row, trim=trim)
+        yield columns, prepared
+        first_row += len(prepared.kind)
+
+
+def reads_images(feeder: Feeder) -> "TypeGuard[ImageFeeder]":
+    """Whether this is an `ImageFeeder`, without the import of Pillow that naming it would take."""
+    return hasattr(feeder, "recipe")
+
+
+def own_columns(feeder: Feeder, columns: Batch) -> Batch:
+    return columns[len(columns) - len(feeder.reads) :]
 
 
 def fixed_batch(inputs: Sequence[NodeArg]) -> int | None:

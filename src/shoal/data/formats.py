@@ -1,13 +1,15 @@
 """Chooses a reader or a writer, and imports only that one."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shoal.data.json_types import JsonType
 from shoal.data.readers.files import File
-from shoal.data.readers.finding import detect_format, find_files, root_of
+from shoal.data.readers.finding import detect_format, find_files, find_images, root_of
+from shoal.data.readers.image_source import ImageSource
 from shoal.data.sink import Sink
 from shoal.data.source import Form, Source
 from shoal.errors import DataError
@@ -42,13 +44,20 @@ def format_of(path: Path) -> Format:
     )
 
 
-def open_source(data: Any, threads: int | None = None) -> Source:
-    """Open a file, folder, glob, s3:// address or "-", or an Arrow table or a data frame."""
+def open_source(
+    data: Any, threads: int | None = None, takes_images: Callable[[], bool] = lambda: False
+) -> Source:
+    """Open a file, folder, glob, s3:// address or "-", or an Arrow table or a data frame.
+
+    `takes_images` is asked where a folder has both images and tables.
+    """
     if not isinstance(data, str | os.PathLike):
         from shoal.data.readers.arrow_source import open_frame
 
         return open_frame(data)
     address = os.fsdecode(data)
+    if images := find_images(address, takes_images):
+        return ImageSource(address, *images)
     files, notes = find_files(address)
     json_types: dict[str, JsonType] = {}
     parts = [_open_file(file, threads or available_threads(), json_types) for file in files]

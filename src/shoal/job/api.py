@@ -12,6 +12,7 @@ from typing import Any, get_args
 import pyarrow as pa
 
 from shoal.errors import InputError
+from shoal.job.image_options import image_options
 from shoal.job.names import spell_columns
 from shoal.job.options import Job, Pool, TextOptions
 from shoal.job.run import run_job
@@ -19,6 +20,7 @@ from shoal.job.run import run_job
 _log = logging.getLogger("shoal")
 File = str | os.PathLike[str]
 Columns = str | Sequence[str]
+Size = int | Sequence[int]
 
 
 def run(
@@ -41,8 +43,20 @@ def run(
     workers: int | None = None,
     ray: str | None = None,
     shards: int | None = None,
+    image: str | None = None,
+    preprocessor: File | None = None,
+    resize: Size | None = None,
+    crop: Size | None = None,
+    resample: str | None = None,
+    channels: str | None = None,
+    layout: str | None = None,
+    pixel_range: Sequence[float] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    top: int | None = None,
+    labels: File | None = None,
 ) -> Any:
-    """Run a model over every row of a table, as `shoal run` does with flags of the same names.
+    """Run a model over every row or image, as `shoal run` does with flags of the same names.
 
     `model` is what `InferenceSession` takes, and `data` is what the command takes, an Arrow table,
     or a pandas or Polars data frame. `bind` maps an input's name to its columns.
@@ -52,7 +66,7 @@ def run(
     an Arrow table. Notes go to the logger "shoal".
     """
     counts = {"threads": threads, "max_length": max_length, "workers": workers, "shards": shards}
-    for name, value in counts.items():
+    for name, value in {**counts, "top": top}.items():
         if value is not None and (not isinstance(value, int) or value < 1):
             raise InputError(f"{name} is {value!r}", hint="give a whole number from 1 up, or None")
     if not isinstance(bind, Mapping | None):
@@ -72,6 +86,11 @@ def run(
         workers=workers,
         ray=ray,
         shards=shards,
+        images=image_options(
+            image, preprocessor, resize, crop, resample, channels, layout, pixel_range, mean, std
+        ),
+        top=top or (1 if labels else None),
+        labels=_path(labels),
     )
     summary = run_job(job, _Logged())
     for remark in summary.remarks:

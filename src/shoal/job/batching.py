@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from shoal.data.feeder import Feeder, fixed_batch
+from shoal.data.feeder import Feeder, fixed_batch, reads_images
 from shoal.data.text_feeder import TextFeeder, fixed_length, mask_input
 from shoal.errors import UnsupportedError
 from shoal.job.results import Result
@@ -68,7 +68,9 @@ def choose_batching(
             )
     elif rows and rows > 1:  # Rows of other lengths are a better filling than copies.
         pads = not reshapes and not _reads_padding(engine, results)
-    tokens = COMPILED_FEED_TOKENS if engine.rows_independent else SHARED_FEED_TOKENS
+    # An image is work enough for ONNX Runtime too, so a larger feed would only take more memory.
+    is_small = engine.rows_independent or reads_images(feeder)
+    tokens = COMPILED_FEED_TOKENS if is_small else SHARED_FEED_TOKENS
     tokens = CLASSICAL_FEED_TOKENS if feeder.classical else tokens
     return Batching(1 if reason else tokens, rows, pads, trims)
 

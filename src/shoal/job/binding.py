@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shoal.data.feeder import Feeder
+from shoal.data.readers.image_source import ImageSource
 from shoal.data.source import Source
 from shoal.data.text_feeder import TextFeeder, fixed_length, token_roles
 from shoal.data.tokenizer import Tokenizer, default_limit
 from shoal.errors import DataError, InputError, UnsupportedError
-from shoal.job.options import TextOptions
+from shoal.job.options import ImageOptions, TextOptions
 from shoal.model.hub import find_beside
 from shoal.model.signature import NodeArg
 
 if TYPE_CHECKING:
     from shoal.engine import Engine
+    from shoal.job.columns import Columns
 
 Model = str | os.PathLike[str]
 
@@ -36,11 +38,14 @@ class Binder:
         text: TextOptions | None,
         threads: int,
         bind: Sequence[str] = (),
+        images: ImageOptions | None = None,
     ) -> None:
         self._model = model
         self._source = source
         self._text = text
         self._bind = bind
+        self._images = images
+        self._threads = threads
         self._tokenizer = None
         if text and (path := text.tokenizer or find_beside(model, "tokenizer.json")):
             loader = ThreadPoolExecutor(1)
@@ -59,10 +64,13 @@ class Binder:
             raise InputError(
                 "--text and --bind both say what the model is fed", hint="leave out one of them"
             )
+        if self._images or isinstance(self._source, ImageSource):
+            return self._bind_images(engine, note, keep)
         if self._text and [arg.type for arg in inputs] != ["tensor(string)"]:
             return self._bind_tokens(inputs, self._text, note)
         # Imported late, since a job on tokens has no use for them.
         from shoal.data.column_feeder import ColumnFeeder
+        from shoal.data.images.image_input import could_be_image
         from shoal.data.tensor_inputs import MatrixInput
         from shoal.job.columns import Columns
         from shoal.job.matching import Matcher
@@ -70,8 +78,15 @@ class Binder:
 
         uses = Uses(engine)
         if self._text is None:
-            matcher = Matcher(engine, Columns(self._source, keep), uses, note)
-            return ColumnFeeder(matcher.inputs(self._bind), classical=uses.classical)
+            columns = Columns(self._source, keep)
+
+            def as_tensors() -> Feeder:
+                matcher = Matcher(engine, columns, uses, note)
+                return ColumnFeeder(matcher.inputs(self._bind), classical=uses.classical)
+
+            if len(inputs) == 1 and could_be_image(inputs[0]) and not self._source.is_blank:
+                return self._tensors_or_images(engine, columns, as_tensors, note)
+            return as_tensors()
         if self._text.max_length or self._text.tokenizer:
             raise InputError(
                 "the model takes text as it is, with no tokenizer",
@@ -86,6 +101,53 @@ class Binder:
         return ColumnFeeder(
             [MatrixInput(arg, np.dtype(object), reads, partial(uses.column, arg.name))]
         )
+
+    def _tensors_or_images(
+        self,
+        engine: Engine,
+        columns: Columns,
+        as_tensors: Callable[[], Feeder],
+        note: Callable[[str], None],
+    ) -> Feeder:
+        """Images if the column that is bound to the input has them, or if nothing else fits."""
+        from shoal.job.image_binding import ImageBinder
+        from shoal.job.names import match_names
+
+        binder, [arg] = ImageBinder(engine, columns, note), engine.inputs
+        wanted = self._bound_column(arg) if self._bind else arg.name
+        hint = "name the column with --image"
+        name = match_names([wanted], self._source.names, hint).get(wanted) if wanted else None
+        if not (
+            name and binder.could_hold_images(name) and (self._bind or name in binder.candidates())
+        ):
+            try:
+                return as_tensors()
+            except InputError:
+                if self._bind or not binder.candidates():
+                    raise
+            name = None
+        return binder.feeder(self._model, name, ImageOptions(), self._threads)
+
+    def _bind_images(
+        self, engine: Engine, note: Callable[[str], None], keep: Sequence[str]
+    ) -> Feeder:
+        from shoal.job.columns import Columns
+        from shoal.job.image_binding import ImageBinder
+
+        options = self._images or ImageOptions()
+        bound = self._bound_column(engine.inputs[0])
+        if self._text or (self._bind and (options.column or not bound)):
+            raise InputError(
+                f"{'--text' if self._text else '--bind'} does not go with this job on images",
+                hint="leave it out; --image COLUMN says where a table has its images",
+            )
+        binder = ImageBinder(engine, Columns(self._source, keep), note)
+        return binder.feeder(self._model, options.column or bound, options, self._threads)
+
+    def _bound_column(self, arg: NodeArg) -> str | None:
+        """What a lone --bind gives to this input."""
+        is_lone = len(self._bind) == 1 and self._bind[0].startswith(f"{arg.name}=")
+        return self._bind[0][len(arg.name) + 1 :] if is_lone else None
 
     def _bind_tokens(
         self, inputs: Sequence[NodeArg], text: TextOptions, note: Callable[[str], None]

@@ -4,15 +4,17 @@ An unfinished job must be recognised by later releases, so nothing here may depe
 code. A part that is added later must be left out wherever it has its default.
 """
 
+import json
 from typing import TYPE_CHECKING, Any
 
 from shoal.cache import digest
-from shoal.data.feeder import Feeder
+from shoal.data.feeder import Feeder, reads_images
 from shoal.data.text_feeder import TextFeeder
 from shoal.job.options import Job
 from shoal.model.hub import find_beside
 
 if TYPE_CHECKING:
+    from shoal.data.images.feeder import ImageFeeder
     from shoal.engine import Engine
 
 Identity = dict[str, Any]
@@ -32,14 +34,41 @@ def identify(job: Job, engine: "Engine", feeder: Feeder, data: str, keep: list[s
         "normalize": text and text.normalize,
         "max-length": limit,
         "tolerance": job.tolerance,
+        "top": job.top,
     }
     return {
         "model": engine.digests,
         "data": data,
         "format": job.output and job.output.suffix.lower(),
         **({"tokenizer": digest(tokenizer.read_bytes())} if tokenizer else {}),
+        **(_images(feeder) if reads_images(feeder) else {}),
+        **(_labels(job) if job.top else {}),
         **{f"--{flag}": value for flag, value in options.items() if value},
     }
+
+
+def _images(feeder: "ImageFeeder") -> Identity:
+    recipe = feeder.recipe
+    steps: list[object] = [
+        recipe.channels,
+        recipe.resize,
+        recipe.resample,
+        recipe.crop,
+        recipe.linear,
+    ]
+    steps += [recipe.pixel_range, recipe.mean, recipe.std, feeder.layout]
+    return {
+        "column of images": feeder.reads[0].name,
+        "preprocessing": json.dumps(steps),
+        **({"image files": feeder.stamp()} if feeder.stamp else {}),
+    }
+
+
+def _labels(job: Job) -> Identity:
+    from shoal.job.labels import read_classes
+
+    classes = read_classes(job)
+    return {"labels": digest(json.dumps([classes.names, classes.problem]).encode())}
 
 
 def differences(was: Identity, now: Identity) -> list[str]:

@@ -25,6 +25,25 @@ class TextOptions:
 
 
 @dataclass(frozen=True)
+class ImageOptions:
+    """Where the images are, and how they are preprocessed. An empty field is left to the model.
+
+    `preprocessor` is a file, or "none". A size is one number, or a height and a width.
+    """
+
+    column: str | None = None
+    preprocessor: str | None = None
+    resize: tuple[int, ...] = ()
+    crop: tuple[int, ...] = ()
+    resample: str | None = None
+    channels: str | None = None
+    layout: str | None = None
+    pixel_range: tuple[float, ...] = ()
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
 class Job:
     """Each entry of `keep` is a column's name, or several with commas between them.
 
@@ -45,6 +64,9 @@ class Job:
     workers: int | None = None
     ray: str | None = None
     shards: int | None = None
+    images: ImageOptions | None = None
+    top: int | None = None
+    labels: Path | None = None
 
 
 @dataclass(frozen=True)

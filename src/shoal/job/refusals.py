@@ -14,7 +14,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.data.feeder import Feeder, Prepared, Reject, Tensors, fixed_batch
+from shoal.data.feeder import (
+    Batch,
+    Feeder,
+    Prepared,
+    Reject,
+    Tensors,
+    fixed_batch,
+    own_columns,
+    prepare_all,
+)
 from shoal.errors import InputError
 from shoal.job.windows import Part, Window
 
@@ -38,6 +47,13 @@ class Recording:
     def prepare(self, columns: Cells, first_row: int, *, trim: bool) -> Prepared:
         self.cells = columns
         return self.feeder.prepare(columns, first_row, trim=trim)
+
+    def prepare_ahead(
+        self, batches: Iterator[Batch], first_row: int, *, trim: bool
+    ) -> Iterator[tuple[Batch, Prepared]]:
+        for columns, prepared in prepare_all(self.feeder, batches, first_row, trim=trim):
+            self.cells = own_columns(self.feeder, columns)
+            yield columns, prepared
 
 
 class Refusals:
@@ -119,4 +135,8 @@ class Refusals:
 
 
 def _text(value: object) -> str | None:
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:  # A stored image.
+        value = value["path"] or value["bytes"]
+    if isinstance(value, bytes) and len(value) > _LONGEST_CULPRIT:
+        return f"{len(value):,} bytes"
     return None if value is None else str(value)

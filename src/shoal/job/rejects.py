@@ -9,6 +9,7 @@ import pyarrow as pa
 from shoal.data.arrays import from_numbers, from_strings
 from shoal.data.feeder import Reject
 from shoal.data.formats import format_of
+from shoal.data.readers.finding import has_image_suffix
 from shoal.data.sink import Sink, writing
 from shoal.data.source import Source, brief
 from shoal.errors import DataError
@@ -79,9 +80,15 @@ class Listing:
 
 def describe(reject: Reject, source: Source) -> str:
     place = source.place(reject.row)
-    if not reject.column:
+    if not reject.column or reject.value == place:
         return f"{place}: {reject.reason}"
-    value = "no value" if reject.value is None else f"value {brief(reject.value)}"
+    # A file's name is at the end of its path, which is therefore not cut short.
+    is_path = reject.value and len(reject.value) < _LONGEST_VALUE and has_image_suffix(reject.value)
+    value = (
+        "no value"
+        if reject.value is None
+        else f"value {(repr if is_path else brief)(reject.value)}"
+    )
     return f"{place}, column {brief(reject.column)}, {value}: {reject.reason}"
 
 

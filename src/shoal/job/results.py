@@ -33,6 +33,7 @@ class Result:
     """A column of the output file. `sizes` is one row's shape, with None for an open size.
 
     With a `column`, it is only that one of the output's: a map's key, or all of a [batch, 1].
+    With `derive`, it is what that makes of the output and its number of rows.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Result:
     pool: str | None = None
     normalize: bool = False
     column: int | None = None
+    derive: Callable[[NDArray[Any], int], NDArray[Any]] | None = None
 
     @property
     def field(self) -> pa.Field:
@@ -56,6 +58,8 @@ class Result:
 
     def by_rows(self, output: Any, rows: int) -> NDArray[Any]:
         """The model's output for a feed of `rows` rows, checked to have them as its first axis."""
+        if self.derive:
+            return self.derive(output, rows)
         is_tensor = isinstance(output, np.ndarray)
         tensor: NDArray[Any] = output if is_tensor else output.values
         rank = 1 + len(self.sizes) + bool(self.pool)

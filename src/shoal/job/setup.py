@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, TypeGuard
 
 import pyarrow as pa
 
-from shoal.data.feeder import Feeder
+from shoal.cache import Cache
+from shoal.data.feeder import Feeder, reads_images
 from shoal.data.formats import format_of, open_source
+from shoal.data.readers.image_source import ImageSource
 from shoal.data.sink import check_replaceable
 from shoal.data.source import Source
 from shoal.data.text_feeder import TextFeeder
@@ -23,6 +26,7 @@ from shoal.job.rejects import describe
 from shoal.job.results import EMBEDDING, Result, choose_results
 from shoal.job.windows import read_windows
 from shoal.model.hub import locate
+from shoal.model.source import ModelSource
 from shoal.threads import available_threads
 
 if TYPE_CHECKING:
@@ -60,19 +64,38 @@ def sample_feeds(job: Job, note: Callable[[str], None]) -> tuple[Engine, list[Fe
 
 
 def open_data(job: Job, note: Callable[[str], None]) -> Source:
-    source = open_source(job.data, job.threads)
+    source = open_source(job.data, job.threads, partial(_takes_images, job))
     for detected in source.notes:
         note(detected)
     return source
 
 
+def _takes_images(job: Job) -> bool:
+    """Asked only of a folder that has both tables and images."""
+    if job.images or job.text:
+        return job.text is None
+    from shoal.model.declared import declared
+
+    model = ModelSource(job.model)
+    return list(map(len, declared(model, Cache(job.cache_dir)).denotations.values())) == [4]
+
+
 def set_up(job: Job, source: Source, note: Callable[[str], None]) -> Setup:
-    keep = _kept_names(job.keep, source.names)
+    # A folder's rows would otherwise say nothing of which file they are for.
+    own = source.names if isinstance(source, ImageSource) else []
+    keep = _kept_names([*own, *job.keep], source.names)
     form = format_of(job.output).keeps if job.output else "typed"
     kept = [source.field(name, form) for name in keep]
     _check_collisions(keep, [EMBEDDING] if job.text and job.text.pools else [])
     engine, feeder = _load(job, source, keep, note)
     results = choose_results(engine, feeder, job.text, note)
+    if job.top or reads_images(feeder):
+        from shoal.job import labels
+
+        if job.top:
+            results = labels.with_labels(job, engine, results, note)
+        else:
+            labels.offer_labels(job, results, note)
     _check_collisions(keep, [result.name for result in results])
     batching = choose_batching(engine, feeder, results, note)
     return Setup(source, kept, engine, feeder, results, batching)
@@ -91,7 +114,8 @@ def _load(
                 hint="give the model's path",
             )
     model = locate(job.model) if is_named else job.model
-    binder = Binder(job.model, source, job.text, job.threads or available_threads(), job.bind)
+    threads = job.threads or available_threads()
+    binder = Binder(job.model, source, job.text, threads, job.bind, job.images)
     engine = open_engine(job, model)
     return engine, binder.bind(engine, note, keep)
 
@@ -102,11 +126,11 @@ def remedy(feeder: Feeder) -> str:
             "check that the tokenizer is the model's own "
             "and that --max-length is no more than the model takes"
         )
-    return "correct the row"
+    return "replace or remove the image" if reads_images(feeder) else "correct the row"
 
 
 def check_destinations(job: Job, data: Sequence[object]) -> None:
-    named = (job.model, job.text and job.text.tokenizer, *data)
+    named = (job.model, job.text and job.text.tokenizer, job.labels, *data)
     inputs = [os.fspath(each) for each in named if is_path(each)]
     if job.output:
         format_of(job.output)

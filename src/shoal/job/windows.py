@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.data.arrays import Piece
-from shoal.data.feeder import Feeder, Prepared, Reject, Tensors
+from shoal.data.feeder import Feeder, Prepared, Reject, Tensors, prepare_all
 from shoal.data.source import Source
 from shoal.job.batching import Batching
 from shoal.job.results import Result
@@ -77,8 +77,8 @@ def read_windows(
 ) -> Iterator[Window]:
     """The windows of all rows but the first `skip`."""
     first_row = skip + 1
-    for columns in source.batches([*kept, *feeder.reads], skip):
-        prepared = feeder.prepare(columns[len(kept) :], first_row, trim=batching.trims)
+    batches = source.batches([*kept, *feeder.reads], skip)
+    for columns, prepared in prepare_all(feeder, batches, first_row, trim=batching.trims):
         rejects = {reject.row: reject for reject in prepared.rejects}
         if source.bad_rows:  # Their nulls must not pass for missing values.
             for row in source.bad_rows.keys() & range(first_row, first_row + len(prepared.kind)):

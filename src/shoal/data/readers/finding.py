@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import sys
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import BinaryIO
@@ -29,6 +30,16 @@ _MAGIC = {
     b"\x93NUMPY": "npy",
     b"PK\x03\x04": "xlsx",
 }
+# HEIC and JPEG XL cannot be decoded, but are better rejected by name than passed over.
+_IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif", ".jxl"),
+)
+_IMAGE_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftypavif", re.DOTALL
+)
+# Too short to trust in any file, and cameras' raw files start as TIFF does.
+_WEAK_IMAGE_MAGIC = re.compile(rb"BM|II\*\0|MM\0\*|P[1-6]\s|....jP  ", re.DOTALL)
 _WILDCARD = re.compile(r"[*?\[]")
 _READS = "shoal reads .csv, .tsv, .txt, .jsonl, .json, .parquet, .arrow, .npy and .xlsx files"
 
@@ -58,10 +69,56 @@ def find_files(address: str) -> tuple[list[File], list[str]]:
     elif root == address and not os.path.isdir(address):
         return [_local(address)], []
     else:
-        matches = [address] if root == address else glob.glob(address, recursive=True)
-        names = {name for match in matches for name in _below(match)}
-        files = [_local(name) for name in names if not _is_hidden(name, root)]
+        files = [_local(name) for name in _local_names(address) if not _is_hidden(name, root)]
     return _parts([file for file in files if not _is_hidden(file.name, root)], address)
+
+
+def find_images(
+    address: str, takes_images: Callable[[], bool]
+) -> tuple[list[str], list[str]] | None:
+    """The images that an address names, in natural order, and the other files. None for tables."""
+    root = root_of(address)
+    if address == "-" or (re.match(r"\w\w+:/", address) and not os.path.lexists(address)):
+        return None
+    if root == address and not os.path.isdir(address):
+        return ([address], []) if has_image_suffix(address) and os.path.exists(address) else None
+    # Cameras start names with "_", so only a dot hides an image.
+    names = [name for name in _local_names(address) if "/." not in f"/{name.removeprefix(root)}"]
+    images = {name for name in names if _is_image(name)}
+    if not images:
+        return None
+    others = sorted((name for name in names if name not in images), key=_natural)
+    formats = [_named_format(name) for name in others if not _is_hidden(name, root)]
+    # Text beside images describes them, but binary tables could hold the images themselves.
+    holders = sum(kind in ("parquet", "arrow", "npy") for kind in formats)
+    has_tables = any(formats) or any(not _suffix(name) for name in others)
+    if holders >= len(images) or (has_tables and not takes_images()):
+        return None
+    return sorted(images, key=_natural), others
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def starts_as_image(content: bytes) -> bool:
+    return bool(_IMAGE_MAGIC.match(content) or _WEAK_IMAGE_MAGIC.match(content))
+
+
+def _is_image(name: str) -> bool:
+    """By its extension, or failing a known one by its first bytes."""
+    if has_image_suffix(name) or _named_format(name) or not os.path.isfile(name):
+        return has_image_suffix(name)
+    try:
+        with open(name, "rb", buffering=0) as file:
+            return bool(_IMAGE_MAGIC.match(file.read(12)))
+    except OSError:
+        return False
+
+
+def _local_names(address: str) -> set[str]:
+    matches = [address] if root_of(address) == address else glob.glob(address, recursive=True)
+    return {name for match in matches for name in _below(match)}
 
 
 def root_of(address: str) -> str:
@@ -121,8 +178,16 @@ def _below(name: str) -> list[str]:
         with File(error.filename, 0).explained():
             raise error
 
-    walk = os.walk(name, onerror=fail, followlinks=True)
-    return [os.path.join(folder, each) for folder, _, names in walk for each in names]
+    found = []
+    # The real folders on the way to each one, so that a link back to one is not followed.
+    above = {name: {os.path.realpath(name)}}
+    for folder, inner, names in os.walk(name, onerror=fail, followlinks=True):
+        found += [os.path.join(folder, each) for each in names]
+        own = above.pop(folder)
+        real = {each: os.path.realpath(os.path.join(folder, each)) for each in inner}
+        inner[:] = [each for each in inner if real[each] not in own]
+        above |= {os.path.join(folder, each): own | {real[each]} for each in inner}
+    return found
 
 
 def _is_hidden(name: str, root: str) -> bool:
@@ -147,7 +212,7 @@ def _parts(files: list[File], address: str) -> tuple[list[File], list[str]]:
         file for file in files if not _suffix(file.name)
     ]
     if not parts:
-        raise DataError(f"found no table in {address}", hint=_READS)
+        raise DataError(f"found no table in {address}, and no image", hint=_READS)
     examples = {_suffix(file.name): file.name for file in parts}
     if len(examples) > 1:
         first, second, *_ = examples.values()
