@@ -13,8 +13,8 @@ from pathlib import Path
 from benchmarks.common import BUILD, SHOAL, THREADS, Finished, heading, measure, require_close
 
 REPOSITORY = "hf://microsoft/resnet-50/model.onnx"
-# A batch of 1 takes the least memory, and a larger one may take the least time.
-BATCHES = (1, 8)
+# The peer gets whichever of these is fastest on a few images.
+BATCHES, TRIAL = (1, 4, 8, 32), 96
 FETCH = "import sys; from shoal.model.hub import find_beside; print(find_beside(*sys.argv[1:]))"
 
 
@@ -46,24 +46,37 @@ def check_labels(folder: Path) -> None:
         sys.exit("the labels differ from ONNX Runtime's")
 
 
+def fastest_batch(folder: Path, photos: Path) -> int:
+    trials = {batch: run_peer(folder, photos, batch) for batch in BATCHES}
+    for batch, trial in trials.items():
+        show(f"Pillow and ORT, batch {batch}", [trial])
+    return min(trials, key=lambda batch: trials[batch].seconds)
+
+
+def show(label: str, runs: list[Finished]) -> float:
+    seconds = statistics.median(run.seconds for run in runs)
+    peak = max(run.peak_megabytes for run in runs)
+    print(f"  {label:28}{seconds:6.1f} s {peak:6.0f} MB", flush=True)
+    return seconds
+
+
 def main(count: int = 1000, rounds: int = 1) -> None:
-    photos = BUILD / "photos" / str(count)
-    measure(sys.executable, "-m", "benchmarks.photos", photos, count)
-    heading(f"{count:,} JPEGs through ResNet-50, whole process, untuned, median of {rounds}")
+    few, photos = (BUILD / "photos" / str(each) for each in (TRIAL, count))
+    for each in (few, photos):
+        measure(sys.executable, "-m", "benchmarks.photos", each, each.name)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         place_model(folder)
-        runs = {"shoal, empty cache": [run_shoal(folder, photos)], "shoal": []}
+        heading(f"{TRIAL} JPEGs through ResNet-50, to fill shoal's cache and find the peer's batch")
+        show("shoal, empty cache", [run_shoal(folder, few)])
+        batch = fastest_batch(folder, few)
+        heading(f"{count:,} JPEGs through ResNet-50, whole process, untuned, median of {rounds}")
+        ours, theirs = [], []
         for _ in range(rounds):
-            for batch in BATCHES:
-                peer = runs.setdefault(f"Pillow and ORT, batch {batch}", [])
-                peer.append(run_peer(folder, photos, batch))
-            runs["shoal"].append(run_shoal(folder, photos))
-        seconds = {key: statistics.median(x.seconds for x in each) for key, each in runs.items()}
-        for key, each in runs.items():
-            gain = f"   shoal is {seconds[key] / seconds['shoal']:.2f}× as fast" * ("ORT" in key)
-            peak = max(run.peak_megabytes for run in each)
-            print(f"  {key:28}{seconds[key]:6.1f} s {peak:6.0f} MB{gain}")
+            theirs.append(run_peer(folder, photos, batch))
+            ours.append(run_shoal(folder, photos))
+        gain = show(f"Pillow and ORT, batch {batch}", theirs) / show("shoal", ours)
+        print(f"  shoal is {gain:.2f}× as fast")
         check_labels(folder)
 
 

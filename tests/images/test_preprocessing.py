@@ -113,7 +113,7 @@ def test_rotation_grey_palette_alpha_and_cmyk(run):
     found = {Path(row["path"]).name: row["y"] for row in run("kinds")}
     for name, (_, expected) in cases.items():
         np.testing.assert_allclose(found[name], as_vit(expected), atol=1e-6, err_msg=name)
-    assert "1 image with more than 8 bits of grey, such as kinds/deep.png" in run.told
+    assert "1 row with more than 8 bits of grey, such as kinds/deep.png" in run.told
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +25,8 @@ from images.pictures import (
 
 import shoal as library
 from shoal.cli import invoke
+from shoal.job import Job, run_job
+from shoal.job.setup import open_data, set_up, settled
 
 BYTES = [encoded(picture(seed)) for seed in range(3)]
 PATHS = [f"photos/{seed}.png" for seed in range(3)]
@@ -206,6 +210,21 @@ def test_a_job_resumes_unless_an_image_or_its_preprocessing_changed(run, feeds, 
     save(PATHS[0], 5, size=(21, 13))
     os.utime(PATHS[0], (0, 0))
     assert_scored(run(data), [5, 1, 2])
+
+
+@pytest.mark.parametrize("data", ["photos", "photos/in.csv"])
+def test_a_settled_job_needs_nothing_but_the_model_and_the_cells(folder, monkeypatch, data):
+    Path("photos/in.csv").write_text("path\n0.png\n1.png\n2.png\n")
+    Path("names.txt").write_text("\n".join("uvwxyz"))
+    job = Job(
+        "model.onnx", data, None, ("path",) * (data != "photos"), top=2, labels=Path("names.txt")
+    )
+    quiet = SimpleNamespace(note=lambda _: None, advance=lambda *_: None)
+    expected = run_job(job, quiet).table
+    job = settled(job, set_up(job, open_data(job, quiet.note), quiet.note))
+    job = replace(job, model=Path("model.onnx").read_bytes(), data=expected.select(["path"]))
+    monkeypatch.chdir(folder.parent)
+    assert run_job(job, quiet).table == expected
 
 
 def test_from_python(folder):

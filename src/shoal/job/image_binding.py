@@ -58,9 +58,11 @@ class ImageBinder:
         """Without a `name`, the images are in the only column that looks like them."""
         source, stamp = self._source, None
         if isinstance(source, ImageSource):
-            column = ImageColumn(source.field(name or PATH, "text"), renamed=source.renamed)
+            column = ImageColumn(source.field(name or PATH, "text"), os.getcwd(), source.renamed)
         elif source.is_blank:
             column = ImageColumn(source.field(name or PATH, "text"))
+        elif name and options.root is not None:
+            column = ImageColumn(self._sample(name)[0], options.root, dict(options.renamed))
         else:
             name = self._named(name) if name else self._only_candidate()
             column, cells = self._column(name), self._first_cells(name)

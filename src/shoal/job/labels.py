@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shoal.data.feeder import listed
 from shoal.errors import DataError, InputError, ShoalError
 from shoal.job.model_files import beside, model_config, read_json, read_text
-from shoal.job.options import Job
+from shoal.job.options import Classes, Job
 from shoal.job.results import Result
 from shoal.model.declared import declared
 from shoal.plurals import counted
@@ -24,16 +24,9 @@ if TYPE_CHECKING:
     from shoal.engine import Engine
 
 
-@dataclass(frozen=True)
-class Classes:
-    """The classes' `names`, if known, the file that has them, and what config.json says."""
-
-    names: list[str] | None
-    file: Path | None
-    problem: str | None
-
-
 def read_classes(job: Job) -> Classes:
+    if job.classes:
+        return job.classes
     config = model_config(job.model)
     names, file = None, job.labels
     if file:
@@ -42,7 +35,11 @@ def read_classes(job: Job) -> Classes:
     elif config.get("id2label") and (file := beside(job.model, "config.json")):
         names = _names(config, file)
     problem = config.get("problem_type")
-    return Classes(names, file, problem and str(problem))
+    return Classes(
+        None if names is None else tuple(names),
+        str(file) if file else None,
+        str(problem) if problem else None,
+    )
 
 
 def offer_labels(job: Job, results: list[Result], note: Callable[[str], None]) -> None:

@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol
 
 import pyarrow as pa
 
+from shoal.data.images.recipe import Recipe
+
 Pool = Literal["mean", "cls", "none"]
 
 
@@ -29,6 +31,7 @@ class ImageOptions:
     """Where the images are, and how they are preprocessed. An empty field is left to the model.
 
     `preprocessor` is a file, or "none". A size is one number, or a height and a width.
+    The last three are no flags: `setup.settled` puts in them what a set-up has found.
     """
 
     column: str | None = None
@@ -41,6 +44,18 @@ class ImageOptions:
     pixel_range: tuple[float, ...] = ()
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
+    recipe: Recipe | None = None
+    root: str | None = None
+    renamed: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A classifier's `names`, the file that they are from, and its config's problem_type."""
+
+    names: tuple[str, ...] | None
+    file: str | None
+    problem: str | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,7 @@ class Job:
     """Each entry of `keep` is a column's name, or several with commas between them.
 
     `data` is whatever `open_source` takes. Without an `output`, the rows stay in memory.
+    `classes` is what `labels` and the model's config.json say, once they have been read.
     """
 
     model: Any
@@ -67,6 +83,7 @@ class Job:
     images: ImageOptions | None = None
     top: int | None = None
     labels: Path | None = None
+    classes: Classes | None = None
 
 
 @dataclass(frozen=True)

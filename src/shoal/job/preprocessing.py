@@ -33,6 +33,8 @@ def choose_preprocessing(
     model: Any, engine: Engine, options: ImageOptions, note: Callable[[str], None]
 ) -> tuple[ImageInput, Recipe]:
     """From a processor's file, or else the model's metadata. Flags override either."""
+    if options.recipe:
+        return image_input(engine.inputs, options.layout, lambda _: [], None), options.recipe
     only_flags, file = options.preprocessor == "none", None
     if not only_flags:
         file = Path(options.preprocessor) if options.preprocessor else beside(model, _CONFIG)
@@ -63,15 +65,15 @@ def choose_preprocessing(
 
 
 def _flags(options: ImageOptions) -> Fields:
-    resize, crop = tuple(options.resize), tuple(options.crop)
+    resize, crop = options.resize, options.crop
     fields = {
         "resize": resize[0] if len(resize) == 1 else resize,
         "crop": crop * 2 if len(crop) == 1 else crop,
         "resample": options.resample,
         "channels": options.channels,
-        "pixel_range": tuple(options.pixel_range),
-        "mean": tuple(options.mean),
-        "std": tuple(options.std),
+        "pixel_range": options.pixel_range,
+        "mean": options.mean,
+        "std": options.std,
     }
     return {field: value for field, value in fields.items() if value}
 

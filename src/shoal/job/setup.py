@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -21,7 +21,7 @@ from shoal.errors import DataError, InputError
 from shoal.job.batching import Batching, choose_batching
 from shoal.job.binding import Binder, check_tokenizer
 from shoal.job.engines import open_engine
-from shoal.job.options import Job
+from shoal.job.options import ImageOptions, Job
 from shoal.job.rejects import describe
 from shoal.job.results import EMBEDDING, Result, choose_results
 from shoal.job.windows import read_windows
@@ -99,6 +99,27 @@ def set_up(job: Job, source: Source, note: Callable[[str], None]) -> Setup:
     _check_collisions(keep, [result.name for result in results])
     batching = choose_batching(engine, feeder, results, note)
     return Setup(source, kept, engine, feeder, results, batching)
+
+
+def settled(job: Job, setup: Setup) -> Job:
+    """The same job, for a process that has neither the data's folder nor the model's neighbours.
+
+    It states what the set-up found out about images and labels.
+    """
+    if job.top:
+        from shoal.job.labels import read_classes
+
+        job = replace(job, labels=None, classes=read_classes(job))
+    if not reads_images(feeder := setup.feeder):
+        return job
+    images = ImageOptions(
+        feeder.column.field.name,
+        layout=feeder.layout if "c" in feeder.layout else None,
+        recipe=feeder.recipe,
+        root=feeder.column.root,
+        renamed=tuple(feeder.column.renamed.items()),
+    )
+    return replace(job, images=images, bind=(), keep=tuple(field.name for field in setup.kept))
 
 
 def _load(

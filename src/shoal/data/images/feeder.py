@@ -46,12 +46,12 @@ class ImageFeeder:
     ) -> None:
         self.reads, self.classical = [column.field], False
         self.recipe, self.layout, self.stamp = recipe, target.layout, stamp
-        self._target, self._column, self._threads = target, column, threads
+        self._target, self.column, self._threads = target, column, threads
         self._values = recipe.values(target.dtype)
         self._clipped, self._first_clipped = 0, ""
 
     def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
-        cells = self._column.cells(columns[0])
+        cells = self.column.cells(columns[0])
         return self._prepared(cells, list(map(self._decode, cells)), first_row)
 
     def prepare_ahead(
@@ -79,7 +79,7 @@ class ImageFeeder:
 
         try:
             for run in _runs(batches, self._run_rows(), self._target.batch or 1):
-                cells = self._column.cells(run[-1])
+                cells = self.column.cells(run[-1])
                 started.append((run, cells, [decoders.submit(decode_in_turn, c) for c in cells]))
                 yield from finished(self._threads)
             yield from finished(0)
@@ -99,7 +99,7 @@ class ImageFeeder:
         if not self._clipped:
             return []
         return [
-            f"{counted(self._clipped, 'image')} with more than 8 bits of grey, such as "
+            f"{counted(self._clipped, 'row')} with more than 8 bits of grey, such as "
             f"{self._first_clipped}, had every level above 255 made white, as in a Hugging Face "
             "pipeline; save such images with 8 bits"
         ]
