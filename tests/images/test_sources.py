@@ -127,9 +127,23 @@ def test_a_column_of_tensors_still_comes_first(run):
     assert run("in.parquet") == [{"logits": [0] * 6}]
 
 
+def test_a_bound_column_of_numbers_is_still_numbers(run):
+    write_model("(float[n,1,1] x) => (float[n,1,1] y) { y = Neg(x) }")
+    Path("in.csv").write_text("file,size\nphotos/0.png,7\n")
+    assert run("in.csv --bind x=size") == [{"y": [[-7]]}]
+
+
 def test_a_table_without_rows(run):
     Path("in.csv").write_text("file\n")
-    assert run("in.csv --image file") == []
+    assert run("in.csv --image file") == run("in.csv") == []
+
+
+def test_an_accent_may_be_spelled_either_way(run):
+    save("photos/\u00e9", 4)
+    Path("in.csv").write_text("id,file\n1,photos/e\u0301\n", "utf-8")
+    run("in.csv", status=1)
+    assert "add --image COLUMN" in run.told
+    assert_scored(run("in.csv --image file"), [4])
 
 
 def test_bad_images_are_rejected_by_name(run):

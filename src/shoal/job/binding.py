@@ -117,14 +117,15 @@ class Binder:
         wanted = self._bound_column(arg) if self._bind else arg.name
         hint = "name the column with --image"
         name = match_names([wanted], self._source.names, hint).get(wanted) if wanted else None
-        if not (
-            name and binder.could_hold_images(name) and (self._bind or name in binder.candidates())
-        ):
+        if not (name and binder.holds_images(name)):
             try:
                 return as_tensors()
-            except InputError:
-                if self._bind or not binder.candidates():
+            except InputError as error:
+                if self._bind:
                     raise
+                if not binder.candidates():
+                    images = "; for a column of images or their paths, add --image COLUMN"
+                    raise InputError(error.message, error.hint + images) from None
             name = None
         return binder.feeder(self._model, name, ImageOptions(), self._threads)
 

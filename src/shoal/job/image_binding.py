@@ -14,7 +14,6 @@ from shoal.data.arrays import is_text
 from shoal.data.cells import plain
 from shoal.data.feeder import listed
 from shoal.data.images.cells import Cell, ImageColumn, is_binary, is_image_struct
-from shoal.data.images.feeder import ImageFeeder
 from shoal.data.json_text import unwrap
 from shoal.data.readers.finding import has_image_suffix, starts_as_image
 from shoal.data.readers.image_source import PATH, ImageSource, stamp_files
@@ -22,9 +21,9 @@ from shoal.errors import InputError
 from shoal.job.columns import Columns
 from shoal.job.names import match_names
 from shoal.job.options import ImageOptions
-from shoal.job.preprocessing import choose_preprocessing
 
 if TYPE_CHECKING:
+    from shoal.data.images.feeder import ImageFeeder
     from shoal.engine import Engine
 
 _SAMPLE_ROWS = 64
@@ -36,18 +35,16 @@ class ImageBinder:
         self._source = columns.source
         self._samples: dict[str, tuple[pa.Field, pa.Array]] = {}
 
-    def could_hold_images(self, name: str) -> bool:
-        """Whether the column can be nothing else to a model that takes a batch of images."""
-        if self._source.names.count(name) != 1:
-            return False
-        kind = unwrap(pa.nulls(0, self._columns.field(name).type)).type
-        if is_text(kind):
-            return not (self._columns.holds_lists(name) or self._columns.starts_empty(name))
-        return is_binary(kind) or is_image_struct(kind)
+    def holds_images(self, name: str) -> bool:
+        return self._looks_like_images(name) or (
+            self._could_hold_images(name) and self._leads_to_images(name)
+        )
 
     def candidates(self) -> list[str]:
         """The columns whose first rows look like images, or the likeliest of them."""
         names = list(filter(self._looks_like_images, self._source.names))
+        if not names and self._source.names and not self._source.estimate_rows():
+            return self._source.names[:1]  # Without rows, any will do.
         # A column of names such as "cat.jpg" often goes with a column of the images themselves.
         names = list(filter(self._leads_to_images, names)) or names
         return [name for name in names if name not in self._columns.kept] or names
@@ -56,6 +53,10 @@ class ImageBinder:
         self, model: Any, name: str | None, options: ImageOptions, threads: int
     ) -> ImageFeeder:
         """Without a `name`, the images are in the only column that looks like them."""
+        # Imported late, since a job on tensors of an image's shape has no use for Pillow.
+        from shoal.data.images.feeder import ImageFeeder
+        from shoal.job.preprocessing import choose_preprocessing
+
         source, stamp = self._source, None
         if isinstance(source, ImageSource):
             column = ImageColumn(source.field(name or PATH, "text"), os.getcwd(), source.renamed)
@@ -79,7 +80,7 @@ class ImageBinder:
         hint = "spell the column as the table does"
         name = match_names([given], self._source.names, hint).get(given, given)
         self._source.require(name)
-        if not self.could_hold_images(name) and any(c.shown for c in self._first_cells(name)):
+        if not self._could_hold_images(name) and any(c.shown for c in self._first_cells(name)):
             raise InputError(
                 f"column {name!r} of {self._source.path} holds neither paths nor images' bytes",
                 hint=f"name another with --image; {self._source.describe_columns()}",
@@ -127,8 +128,16 @@ class ImageBinder:
         field, first = self._sample(name)
         return ImageColumn(field).cells(first)
 
+    def _could_hold_images(self, name: str) -> bool:
+        if self._source.names.count(name) != 1:
+            return False
+        kind = unwrap(pa.nulls(0, self._columns.field(name).type)).type
+        if is_text(kind):
+            return not (self._columns.holds_lists(name) or self._columns.starts_empty(name))
+        return is_binary(kind) or is_image_struct(kind)
+
     def _looks_like_images(self, name: str) -> bool:
-        if not self.could_hold_images(name):
+        if not self._could_hold_images(name):
             return False
         cells = [cell for cell in self._first_cells(name) if cell.shown]
         contents = (cell.image for cell in cells if isinstance(cell.image, bytes))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,7 +47,15 @@ class ImageColumn:
             return Cell(name)
         if _ADDRESS.match(name):
             return Cell(name, fault="an address, and shoal reads only local images")
-        return Cell(name, os.path.join(self.root, self.renamed.get(name, name)))
+        return Cell(name, self._path(name))
+
+    def _path(self, name: str) -> str:
+        if name in self.renamed or name.isascii():
+            return os.path.join(self.root, self.renamed.get(name, name))
+        # macOS stores an accent apart from its letter, and takes either spelling for the other.
+        spellings = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+        paths = [os.path.join(self.root, os.fsdecode(each.encode())) for each in spellings]
+        return next(filter(os.path.lexists, paths), paths[0])
 
 
 def is_binary(kind: pa.DataType) -> bool:

@@ -41,7 +41,10 @@ _IMAGE_MAGIC = re.compile(
 # Too short to trust in any file, and cameras' raw files start as TIFF does.
 _WEAK_IMAGE_MAGIC = re.compile(rb"BM|II\*\0|MM\0\*|P[1-6]\s|....jP  ", re.DOTALL)
 _WILDCARD = re.compile(r"[*?\[]")
-_READS = "shoal reads .csv, .tsv, .txt, .jsonl, .json, .parquet, .arrow, .npy and .xlsx files"
+_READS = (
+    "shoal reads .csv, .tsv, .txt, .jsonl, .json, .parquet, .arrow, .npy and .xlsx files, "
+    "and local images"
+)
 
 
 def find_files(address: str) -> tuple[list[File], list[str]]:
