@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shoal.errors import ShoalError
+from shoal.errors import InputError, ShoalError
 
 
 class MembershipChanged(ShoalError):
@@ -15,6 +15,10 @@ class MembershipChanged(ShoalError):
 
 class Evicted(ShoalError):
     """This member is no longer in the group, which may have carried on without it."""
+
+
+class DifferentCalls(InputError):
+    """The members did not all make the same call. Each of them gets this, and none is put out."""
 
 
 class Interrupted(Exception):

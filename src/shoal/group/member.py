@@ -16,7 +16,7 @@ from shoal.group import algorithms, arrays
 from shoal.group.agent import Agent
 from shoal.group.algorithms import Disagreement, meet
 from shoal.group.epoch import Epoch
-from shoal.group.errors import Interrupted, MembershipChanged
+from shoal.group.errors import DifferentCalls, Interrupted, MembershipChanged
 from shoal.group.frames import Kind, Label
 
 T = TypeVar("T")
@@ -204,6 +204,6 @@ def _disagreement(epoch: Epoch, calls: list[str]) -> ShoalError:
     for rank, (member, call) in enumerate(zip(epoch.view.members, calls, strict=True)):
         callers.setdefault(call, []).append(f"{member} (rank {rank})")
     sides = "; ".join(f"{', '.join(members)} made {call}" for call, members in callers.items())
-    return InputError(
+    return DifferentCalls(
         f"the members disagree: {sides}", "make the same calls, in the same order, on every member"
     )

@@ -83,15 +83,25 @@ def self_contained(source: ModelSource) -> onnx.ModelProto:
     parsed = usable(source)
     model, external = parsed.model, parsed.external
     if model.functions:
-        try:
-            model = onnx.inliner.inline_local_functions(model, functions_differ(model))
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            raise ModelError(
-                f"the functions of {source.name} cannot be inlined: {error}", EXPORT_AGAIN
-            ) from error
-        external = list(filter(tensors.is_external, _survey(model, source.name)))
+        model = inlined(model, source.name)
+        external = external_tensors(model, source.name)
     embed(external, source)
     return model
+
+
+def inlined(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
+    if not model.functions:
+        return model
+    try:
+        return onnx.inliner.inline_local_functions(model, functions_differ(model))
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(
+            f"the functions of {name} cannot be inlined: {error}", EXPORT_AGAIN
+        ) from error
+
+
+def external_tensors(model: onnx.ModelProto, name: str) -> list[onnx.TensorProto]:
+    return list(filter(tensors.is_external, _survey(model, name)))
 
 
 def embed(

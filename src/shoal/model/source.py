@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,23 @@ from shoal.model.foreign import HEAD_BYTES, refuse_foreign
 from shoal.model.hub import fetch_relative, locate
 from shoal.model.limits import FILE_BYTES
 
+# As a location of external data in a recipe's model: the file of its origin.
+OWN_FILE = "#own file"
 _PIECE = 1 << 20
+# Every model starts with the tag of its IR version.
+_ONNX_HEAD = b"\x08"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A model that is made from `origin` whenever it is read, so that it takes up no memory.
+
+    `digest` stands for that of its content.
+    """
+
+    origin: "ModelSource"
+    digest: str
+    make: Callable[[], bytes]
 
 
 class ModelSource:
@@ -20,42 +37,62 @@ class ModelSource:
 
     def __init__(self, model: Any) -> None:
         self.path: Path | None = None
+        self.recipe: Recipe | None = None
         self._content = b""
-        if isinstance(model, str | os.PathLike):
+        if isinstance(model, ModelSource):
+            vars(self).update(vars(model), _owner_of_file=model)
+        elif isinstance(model, Recipe):
+            self.recipe, self.name, self.digest = model, model.origin.name, model.digest
+        elif isinstance(model, str | os.PathLike):
             self.path = locate(model).absolute()
             self.name = f"model {os.fspath(model)!r}"
             self._file = _open(self.path)
             weakref.finalize(self, os.close, self._file)
             status = os.fstat(self._file)
             self._refuse_past_limit(status.st_size)
-            self._version = _version(status)
+            self._status, self.size = status, status.st_size
             self.digest = digest_of_pieces(_pieces(self._file))
         else:
             self.name, self._content = "the model", _serialised(model)
-            self._refuse_past_limit(len(self._content))
+            self.size = len(self._content)
+            self._refuse_past_limit(self.size)
             self.digest = digest(self._content)
 
     def read(self) -> bytes:
         if self.path is None:
-            return self._content
+            return self.recipe.make() if self.recipe else self._content
         content = os.pread(self._file, os.fstat(self._file).st_size, 0)
         if digest(content) != self.digest:
-            raise ModelError(
-                f"{self.name} was overwritten after it was loaded",
-                hint="load it again; to replace a model that is in use, rename a new file over it",
-            )
+            raise self._overwritten()
         return content
+
+    def read_range(self, start: int, size: int) -> bytes:
+        """Up to `size` bytes. Only the file's size and time of change can vouch for them."""
+        if self.path is None:
+            return self._content[start : start + size]
+        content, now = os.pread(self._file, size, start), os.fstat(self._file)
+        if (now.st_size, now.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
+            if digest_of_pieces(_pieces(self._file)) != self.digest:
+                raise self._overwritten()
+            self._status = now  # It was only touched.
+        return content
+
+    def _overwritten(self) -> ModelError:
+        return ModelError(
+            f"{self.name} was overwritten after it was loaded",
+            hint="load it again; to replace a model that is in use, rename a new file over it",
+        )
 
     def is_in_place(self) -> bool:
         """Whether the path still leads to the file, unchanged."""
         try:
-            return self.path is not None and _version(self.path.stat()) == self._version
+            return self.path is not None and _version(self.path.stat()) == _version(self._status)
         except OSError:
             return False
 
     def head(self) -> bytes:
         if self.path is None:
-            return self._content[:HEAD_BYTES]
+            return _ONNX_HEAD if self.recipe else self._content[:HEAD_BYTES]
         return os.pread(self._file, HEAD_BYTES, 0)
 
     def is_in_orts_format(self) -> bool:
@@ -64,6 +101,8 @@ class ModelSource:
 
     def neighbour(self, relative: str) -> Path:
         """A file of external data that the model names."""
+        if self.recipe:
+            return self.recipe.origin.neighbour(relative)
         if self.path is None:
             raise ModelError(
                 f"the model is missing external data: it keeps weights in {relative!r}, "
@@ -124,5 +163,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _pieces(file: int) -> Iterator[bytes]:
-    while piece := os.read(file, _PIECE):
+    at = 0
+    while piece := os.pread(file, _PIECE, at):
         yield piece
+        at += len(piece)

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from shoal.errors import ModelError
 from shoal.model import limits
 from shoal.model.foreign import FETCH_AGAIN, HEAD_BYTES, stand_in
-from shoal.model.source import ModelSource
+from shoal.model.source import OWN_FILE, ModelSource
 
 _COPY_AGAIN = "copy the model and its external data again"
 _PLAIN_BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8, "STRING": 8}
@@ -66,18 +66,22 @@ def defects(tensors: Iterable[TensorProto], source: ModelSource) -> Iterator[Mod
     for tensor in tensors:
         if problem := damage(tensor):
             yield ModelError(f"{source.name} is damaged: {_named(tensor)} {problem}", FETCH_AGAIN)
-        elif is_external(tensor):
+        elif is_external(tensor) and not (source.recipe and location(tensor) == OWN_FILE):
             by_file.setdefault(location(tensor), []).append(tensor)
     for relative, stored in by_file.items():
         try:
-            _require_in_file(max(stored, key=lambda t: _span(t).stop), source.neighbour(relative))
+            _require_in_file(max(stored, key=lambda t: span(t).stop), source.neighbour(relative))
         except ModelError as error:
             yield error
 
 
 def embed(tensor: TensorProto, path: Path) -> None:
     """Move an undamaged tensor's external data into the tensor."""
-    tensor.raw_data = _read(path, _span(tensor))
+    fill(tensor, read(path, span(tensor)))
+
+
+def fill(tensor: TensorProto, content: bytes) -> None:
+    tensor.raw_data = content
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
 
@@ -90,7 +94,7 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _span(tensor: TensorProto) -> range:
+def span(tensor: TensorProto) -> range:
     start = int(_entries(tensor).get("offset", 0))
     return range(start, start + byte_size(tensor.data_type, tensor.dims))
 
@@ -113,8 +117,8 @@ def _damaged_range(tensor: TensorProto) -> str | None:
 
 
 def _require_in_file(last: TensorProto, path: Path) -> None:
-    size, end = path.stat().st_size, _span(last).stop
-    if found := stand_in(_read(path, range(min(size, HEAD_BYTES)))):
+    size, end = path.stat().st_size, span(last).stop
+    if found := stand_in(read(path, range(min(size, HEAD_BYTES)))):
         raise ModelError(f"the external data {str(path)!r} is {found[0]}", hint=found[1])
     if size < end:
         raise ModelError(
@@ -124,16 +128,16 @@ def _require_in_file(last: TensorProto, path: Path) -> None:
         )
 
 
-def _read(path: Path, span: range) -> bytes:
+def read(path: Path, part: range) -> bytes:
     try:
         with path.open("rb") as file:
-            file.seek(span.start)
-            content = file.read(len(span))
+            file.seek(part.start)
+            content = file.read(len(part))
     except OSError as error:
         raise ModelError(
             f"cannot read the external data {str(path)!r}: {error.strerror}",
             hint="check the file's permissions",
         ) from error
-    if len(content) < len(span):
+    if len(content) < len(part):
         raise ModelError(f"the external data {str(path)!r} shrank while it was read", _COPY_AGAIN)
     return content

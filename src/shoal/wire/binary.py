@@ -12,12 +12,7 @@ def join_delimited(messages: Iterable[Message]) -> bytes:
     stream = bytearray()
     for message in messages:
         body = message.SerializeToString(deterministic=True)
-        size = len(body)
-        while size >= 0x80:
-            stream.append(size & 0x7F | 0x80)
-            size >>= 7
-        stream.append(size)
-        stream += body
+        stream += varint(len(body)) + body
     return bytes(stream)
 
 
@@ -25,7 +20,7 @@ def split_delimited(data: bytes) -> Iterator[bytes]:
     """The bodies of a length-delimited stream. Raises DecodeError where it is cut short."""
     at = 0
     while at < len(data):
-        size, at = _varint(data, at)
+        size, at = read_varint(data, at)
         yield _take(data, at, size)
         at += size
 
@@ -34,21 +29,29 @@ def split_fields(data: bytes) -> Iterator[tuple[int, int, bytes]]:
     """The number, wire type and bytes of each outermost field, with no schema."""
     at = 0
     while at < len(data):
-        tag, at = _varint(data, at)
+        tag, at = read_varint(data, at)
         number, wire_type = tag >> 3, tag & 7
         if number == 0 or wire_type not in (VARINT, FIXED64, LENGTH, FIXED32):
             raise DecodeError(f"no field begins before byte {at}")
         if wire_type == LENGTH:
-            size, at = _varint(data, at)
+            size, at = read_varint(data, at)
         elif wire_type == VARINT:
-            size = _varint(data, at)[1] - at
+            size = read_varint(data, at)[1] - at
         else:
             size = 8 if wire_type == FIXED64 else 4
         yield number, wire_type, _take(data, at, size)
         at += size
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])
+
+
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
     value = 0
     for i, byte in enumerate(data[at : at + 10]):
         value |= (byte & 0x7F) << 7 * i

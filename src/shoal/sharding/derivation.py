@@ -1,0 +1,140 @@
+"""Finds a split for a model that comes with none.
+
+Going backwards, each product with a matrix of weights is tried as the end of a *block*: its sum is
+cut into units, and the cut is followed back through the graph. If it arrives at the columns of
+other weights, the members can run all that lies between on their own, and add up one result.
+Attention and feed-forward layers are such blocks, however they are spelled. The number of units
+that spares each member the most weights turns out to be the number of heads.
+
+Tables and matrices that are in no block are split on their own, at one exchange each.
+"""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shoal.sharding import rules
+from shoal.sharding.cuts import Cut, Placement, even_shares
+from shoal.sharding.graph import Graph, is_operator
+
+# The smallest lone matrices stay whole up to this share of the weights, to save their exchanges.
+_LEFT_WHOLE = 0.01
+
+Placements = dict[int, Placement]
+
+
+@dataclass(frozen=True)
+class _Block:
+    """`spared` are the bytes of its matrices that its busiest member need not hold."""
+
+    placements: Placements
+    matrices: int
+    spared: int
+
+
+def derive(graph: Graph, members: int, given: Placements) -> Placements:
+    """The given placements, and others for whatever else can be split."""
+    placed = dict(given)
+    heavy = [i for i in reversed(range(len(graph.nodes))) if _matrix(graph, i) is not None]
+    for i in heavy:
+        if i not in placed and is_operator(graph.nodes[i], *rules.PRODUCTS):
+            blocks = (_grow(graph, i, seed, placed) for seed in _sums(graph, i, members))
+            if best := _best(block for block in blocks if block.matrices > 1):
+                placed |= best.placements
+    spare = _LEFT_WHOLE * graph.weight_bytes
+    for i in sorted(heavy, key=lambda i: _matrix_bytes(graph, i)):
+        if i in placed:
+            continue
+        spare -= _matrix_bytes(graph, i)
+        seeds = (*_columns(graph, i, members), *_sums(graph, i, members, finest=True))
+        if spare < 0 and (best := _best(_grow(graph, i, seed, placed) for seed in seeds)):
+            placed |= best.placements
+    return placed
+
+
+def split_bytes(graph: Graph, placements: Placements) -> int:
+    """How much of the weights lies in matrices that are split."""
+    names = {
+        graph.nodes[i].input[place]
+        for i, placement in placements.items()
+        if (place := _matrix(graph, i)) is not None and placement.takes[place]
+    }
+    return sum(graph.constants[name] for name in names)
+
+
+def _best(blocks: Iterator[_Block]) -> _Block | None:
+    """Of equals, the first."""
+    return max(blocks, key=lambda block: block.spared, default=None)
+
+
+def _matrix(graph: Graph, i: int) -> int | None:
+    """Which input is the node's matrix of weights, or its table."""
+    node = graph.nodes[i]
+    if not is_operator(node, "Gather", *rules.PRODUCTS):
+        return None
+    fixed = [place for place, name in enumerate(node.input[:2]) if name in graph.constants]
+    if len(fixed) != 1 or (node.op_type == "Gather" and fixed != [0]):
+        return None
+    return fixed[0] if len(graph.shape(node.input[fixed[0]]) or ()) > 1 else None
+
+
+def _matrix_bytes(graph: Graph, i: int) -> int:
+    place = _matrix(graph, i)
+    return 0 if place is None else graph.constants[graph.nodes[i].input[place]]
+
+
+def _sums(graph: Graph, i: int, members: int, *, finest: bool = False) -> Iterator[Placement]:
+    """With the most units first."""
+    node = graph.nodes[i]
+    axes = rules.summed_axes(graph, node)
+    depth = (graph.shape(node.input[0]) or ())[axes[0]] if axes else None
+    if isinstance(depth, int):
+        for width in range(1, 2 if finest else depth // 2 + 1):
+            if depth % width == 0 and (units := depth // width) > 1:
+                cut = Cut(0, units, (width,), even_shares(units, members))
+                yield from filter(None, [rules.summing(graph, node, cut)])
+
+
+def _columns(graph: Graph, i: int, members: int) -> Iterator[Placement]:
+    node, place = graph.nodes[i], _matrix(graph, i) or 0
+    shape = graph.shape(node.output[0]) or ()
+    axis = len(shape) - (1 if place or node.op_type == "Gather" else 2)
+    if axis >= 0 and isinstance(units := shape[axis], int) and units > 1:
+        placement = rules.giving(graph, node, [Cut(axis, units, (1,), even_shares(units, members))])
+        if placement and placement.takes[place]:
+            yield placement
+
+
+def _grow(graph: Graph, last: int, seed: Placement, placed: Placements) -> _Block:
+    """Add each earlier node whose outputs are needed only in the block, and cut in one way."""
+    block: Placements = {}
+    waiting: list[int] = []
+
+    def add(i: int, placement: Placement) -> None:
+        block[i] = placement
+        for name, cut in zip(graph.nodes[i].input, placement.takes, strict=True):
+            if cut and name in graph.producer:
+                heapq.heappush(waiting, -graph.producer[name])
+
+    def wanted(name: str) -> Cut | None:
+        readers = graph.readers.get(name, [])
+        if name in graph.outputs or not all(i in block for i in readers):
+            return None
+        uses = (zip(graph.nodes[i].input, block[i].takes, strict=True) for i in readers)
+        cuts = {cut for use in uses for read, cut in use if read == name}
+        return cuts.pop() if len(cuts) == 1 else None
+
+    add(last, seed)
+    while waiting:
+        i = -heapq.heappop(waiting)
+        if i not in block and i not in placed:
+            node = graph.nodes[i]
+            if placement := rules.giving(graph, node, [wanted(name) for name in node.output]):
+                add(i, placement)
+    cuts = {i: block[i].takes[place] for i in block if (place := _matrix(graph, i)) is not None}
+    split = [(_matrix_bytes(graph, i), cut) for i, cut in cuts.items() if cut]
+    # A group of one is planned as a pair, so that it too finds what could be split.
+    spared = sum(
+        size * (1 - min(cut.own_units(0), -(-cut.units // 2)) / cut.units) for size, cut in split
+    )
+    return _Block(block, len(split), round(spared))

@@ -1,0 +1,184 @@
+"""A model's graph, with the shape of every value and with its large weights left on disk."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from shoal.errors import UnsupportedError
+from shoal.model import opsets, proto, tensors
+from shoal.model.edges import strip_edges
+from shoal.model.inference import sizes, walk
+from shoal.model.inference.expressions import atom_of, terms_of
+from shoal.model.inference.facts import Fact
+from shoal.model.inference.sizes import Shape, Size
+from shoal.model.nodes import needed_nodes
+from shoal.model.skeleton import LARGE_BYTES
+from shoal.model.source import OWN_FILE, ModelSource
+from shoal.model.structure import Structure
+from shoal.sharding.cuts import Cut
+
+RUN_IT_WHOLE = "leave out --shards or `group`; --workers N runs N whole copies side by side"
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_NUMERIC = {f"tensor({name})" for name in ("float", "double", "float16", "bool", *_INTEGERS)}
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_FIRST_TO_BROADCAST = 7
+_READ_BYTES = 1 << 20
+
+
+class Graph:
+    """`model` is the core: its maps are the `edges`, and its Constant nodes are weights.
+
+    `symbols` gives an input and an axis for each size that is not fixed.
+    """
+
+    def __init__(self, source: ModelSource, skeleton: ModelSource) -> None:
+        self._source, self._neighbour = source, cache(source.neighbour)
+        self.name = source.name
+        parsed = proto.usable(skeleton)
+        self.external_files = [name for name in parsed.external_files if name != OWN_FILE]
+        self.model = model = proto.inlined(parsed.model, source.name)
+        opsets.normalise(model)
+        self.opset = opsets.imports(model).get("", 1)
+        if self.opset < _FIRST_TO_BROADCAST:
+            raise UnsupportedError(
+                f"{self.name} cannot be split: its operator set {self.opset} is too old",
+                hint="raise it with `shoal edit --opset`",
+            )
+        if model.graph.sparse_initializer:
+            raise self.refusal("it has sparse weights")
+        self.edges = strip_edges(model)
+        _constants_as_weights(model)
+        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._embed_small()
+        self.inputs = {
+            value.name: _with_named_sizes(value)
+            for value in model.graph.input
+            if value.name not in self.weights
+        }
+        self.outputs = [value.name for value in model.graph.output]
+        self._infer()
+        self.nodes = needed_nodes(model.graph.node, self.outputs)
+        self.reads = [proto.names_read(node) for node in self.nodes]
+        self.producer = {x: i for i, node in enumerate(self.nodes) for x in node.output if x}
+        self.readers: dict[str, list[int]] = {}
+        # The bytes of weights behind each value that the inputs do not change.
+        self.constants = {
+            name: tensors.byte_size(t.data_type, t.dims) for name, t in self.weights.items()
+        }
+        for i, (node, reads) in enumerate(zip(self.nodes, self.reads, strict=True)):
+            for name in () if is_operator(node, "Shape") else reads:
+                self.readers.setdefault(name, []).append(i)
+            if all(name in self.constants for name in reads) and not self.is_random(node):
+                behind = max((self.constants[name] for name in reads), default=0)
+                self.constants |= dict.fromkeys(node.output, behind)
+        used = self.weights.keys() & self.readers.keys()
+        self.weight_bytes = sum(self.constants[name] for name in used)
+
+    def refusal(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.name} cannot be split: {reason}", RUN_IT_WHOLE)
+
+    def fact(self, name: str) -> Fact:
+        return self._facts.get(name) or Fact()
+
+    def shape(self, name: str) -> Shape | None:
+        return self.fact(name).shape
+
+    def is_numeric(self, name: str) -> bool:
+        return self.fact(name).type in _NUMERIC
+
+    def integers(self, name: str) -> list[int] | None:
+        contents = self.fact(name).contents
+        known = contents is not None and all(isinstance(x, int) for x in contents.flat)
+        return list(contents.flat) if known and contents is not None else None
+
+    def is_polynomial(self, size: Size) -> bool:
+        """Whether sums and products of the inputs' sizes give it."""
+        atoms = (atom for monomial, _ in terms_of(size) for atom in monomial)
+        return sizes.is_whole(size) and all(atom.kind == "named" for atom in atoms)
+
+    def is_random(self, node: onnx.NodeProto) -> bool:
+        if is_operator(node, "Dropout") and any(node.input[2:]):
+            return self.integers(node.input[2]) != [False]
+        inner = (each for graph in proto.subgraphs(node) for each in graph.node)
+        return node.op_type.startswith(_RANDOM) or any(map(self.is_random, inner))
+
+    def weight(self, name: str, cut: Cut | None, rank: int) -> bytes:
+        """The elements of a member's part, which is all of a weight that is ever in memory."""
+        tensor = self.weights[name]
+        if not tensors.is_external(tensor):
+            assert cut
+            return cut.take(numpy_helper.to_array(tensor), rank).tobytes()
+        read, span = self._reader(tensor), tensors.span(tensor)
+        if cut is None:
+            return read(span)
+        step = tensors.byte_size(tensor.data_type, tensor.dims[cut.axis + 1 :])
+        own = [range(each.start * step, each.stop * step) for each in cut.spans(rank)]
+        period = cut.period * step
+        if period > _READ_BYTES:
+            starts = span[::period]
+            return b"".join(read(range(at + x.start, at + x.stop)) for at in starts for x in own)
+        block = _READ_BYTES // period * period
+        part = np.empty((len(span) // period, sum(map(len, own))), np.uint8)
+        for at in range(0, len(span), block):
+            rows = np.frombuffer(read(span[at : at + block]), np.uint8).reshape(-1, period)
+            target = part[at // period : (at + block) // period]
+            np.concatenate([rows[:, x.start : x.stop] for x in own], 1, out=target)
+        return part.tobytes()
+
+    def _reader(self, tensor: TensorProto) -> Callable[[range], bytes]:
+        if (location := tensors.location(tensor)) == OWN_FILE:
+            return lambda span: self._source.read_range(span.start, len(span))
+        return partial(tensors.read, self._neighbour(location))
+
+    def _embed_small(self) -> None:
+        """Also reads whatever lies in a subgraph or an attribute, where nothing is split."""
+        weights = list(self.weights.values())
+        large = {id(t) for t in weights if tensors.byte_size(t.data_type, t.dims) >= LARGE_BYTES}
+        for tensor in proto.external_tensors(self.model, self.name):
+            if id(tensor) not in large:
+                tensors.fill(tensor, self._reader(tensor)(tensors.span(tensor)))
+
+    def _infer(self) -> None:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        del model.graph.input[:]
+        model.graph.input.extend(self.inputs.values())
+        self._facts, self.faults = walk.infer(structure := Structure(model))
+        self.faults = [fault for fault in structure.faults + self.faults if not fault.is_warning]
+        self.symbols: dict[str, tuple[str, int]] = {}
+        for name, value in self.inputs.items():
+            for axis, size in enumerate(self.shape(name) or ()):
+                if value.type.HasField("tensor_type") and (atom := atom_of(size)):
+                    self.symbols.setdefault(atom.args[0], (name, axis))
+
+
+def is_operator(node: onnx.NodeProto, *names: str) -> bool:
+    return not node.domain and node.op_type in names
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def _constants_as_weights(model: onnx.ModelProto) -> None:
+    model.ir_version = max(4, model.ir_version)
+    nodes = model.graph.node
+    for i in reversed(range(len(nodes))):
+        if is_operator(nodes[i], "Constant") and len(nodes[i].output) == 1:
+            for value in (a.t for a in nodes[i].attribute if a.name == "value"):
+                value.name = nodes[i].output[0]
+                model.graph.initializer.append(value)
+                del nodes[i]
+                break
+
+
+def _with_named_sizes(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    named = helper.make_value_info(value.name, value.type)
+    for axis, dim in enumerate(named.type.tensor_type.shape.dim):
+        if dim.dim_param in ("", "?") and not (dim.HasField("dim_value") and dim.dim_value >= 0):
+            dim.dim_param = f"{value.name}[{axis}]"
+    return named

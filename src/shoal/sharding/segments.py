@@ -1,0 +1,189 @@
+"""Cuts a member's graph between its exchanges into ordinary models.
+
+Each exchange comes as early as it can, and each node as late as it can. Then few values outlive a
+segment, and a bias, a residual and a norm stay together where a kernel can fuse them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx
+from onnx import helper
+
+from shoal.cache import digest
+from shoal.model import tensors, types
+from shoal.model.inference import sizes
+from shoal.model.inference.expressions import key_of, terms_of
+from shoal.model.inference.sizes import Size
+from shoal.model.limits import FILE_BYTES
+from shoal.sharding.program import Exchange, Intake, Segment
+from shoal.sharding.rewriting import Node, Rewriting
+
+# What a segment's nodes may need beside its weights.
+_MOST_WEIGHT_BYTES = FILE_BYTES - (16 << 20)
+
+
+@dataclass
+class _Draft:
+    """A segment's graph, which lacks the data of the `weights`."""
+
+    graph: onnx.GraphProto
+    weights: list[str] = field(default_factory=list)
+    intakes: list[Intake] = field(default_factory=list)
+
+
+class Segments:
+    def __init__(self, rewriting: Rewriting) -> None:
+        self._rewriting, self._graph = rewriting, rewriting.graph
+        self._drafts: dict[int, _Draft] = {}
+        self._declared = {value.name: value for value in self._graph.model.graph.output}
+        exchanges, self._stages = _schedule(rewriting.steps, self._graph.outputs)
+        self._makers = {
+            name: step
+            for step in rewriting.steps
+            if isinstance(step, Node)
+            for name in step.proto.output
+        }
+        self.steps: list[Segment | Exchange] = []
+        wanted, last = set(self._graph.outputs), len(exchanges) - 1
+        for stage in reversed(range(len(exchanges))):
+            own = [x for x in exchanges[stage] if x.kind != "send" or x.root == rewriting.rank]
+            results = [x.source for x in own] + (self._graph.outputs if stage == last else [])
+            wanted.update(results)
+            outputs = sorted(name for name in wanted if self._stages.get(name) == stage)
+            outputs += [name for name in dict.fromkeys(results) if self._is_made_anywhere(name)]
+            self.steps += reversed(exchanges[stage])
+            if outputs:
+                self.steps.append(segment := self._segment(stage, outputs))
+                wanted.update(intake.value for intake in segment.inputs)
+        self.steps.reverse()
+
+    def model(self, number: int) -> bytes:
+        draft, rewriting, whole = self._drafts[number], self._rewriting, self._graph.model
+        model = onnx.ModelProto(
+            ir_version=whole.ir_version, opset_import=whole.opset_import, graph=draft.graph
+        )
+        for name in draft.weights:
+            weight, cut = rewriting.weights[name]
+            stored, tensor = self._graph.weights[weight], model.graph.initializer.add()
+            if cut or tensors.is_external(stored):
+                tensor.name, tensor.data_type = name, stored.data_type
+                tensor.dims.extend(rewriting.fact(name).shape or ())
+                tensor.raw_data = self._graph.weight(weight, cut, rewriting.rank)
+            else:
+                tensor.CopyFrom(stored)
+        return bytes(model.SerializeToString())
+
+    def _is_made_anywhere(self, name: str) -> bool:
+        maker = self._makers.get(name)
+        return maker.repeats if maker else name in self._rewriting.weights
+
+    def _segment(self, stage: int, outputs: Sequence[str]) -> Segment:
+        rewriting = self._rewriting
+        draft = self._drafts[stage] = _Draft(onnx.GraphProto(name=f"segment {stage}"))
+        seen: set[str] = set()
+        # A node is added once all that it reads has been.
+        stack: list[str | onnx.NodeProto] = [*reversed(outputs)]
+        while stack:
+            name = stack.pop()
+            if not isinstance(name, str):
+                draft.graph.node.append(name)
+                continue
+            if name in seen:
+                continue
+            seen.add(name)
+            maker = self._makers.get(name)
+            if maker and (maker.repeats or self._stages[name] == stage):
+                seen.update(maker.proto.output)
+                stack += [maker.proto, *reversed(maker.reads)]
+            elif name in rewriting.constants:
+                draft.graph.initializer.append(rewriting.constants[name])
+            elif name in rewriting.weights:
+                draft.weights.append(name)
+            else:
+                stack += self._take_in(name, draft)
+        for name in outputs:
+            element = types.element_of(rewriting.fact(name).type)
+            bare = helper.make_tensor_value_info(name, element, None)
+            draft.graph.output.append(bare if element else self._declared.get(name, bare))
+        shapes = [rewriting.fact(name) for name in draft.weights]
+        size = sum(tensors.byte_size(types.element_of(x.type), x.shape or ()) for x in shapes)
+        if size > _MOST_WEIGHT_BYTES:
+            raise self._graph.refusal(
+                f"among so few members, one layer's part has {size:,} bytes, past the limit of 2 GiB"
+            )
+        kind = [
+            [node.op_type for node in draft.graph.node],
+            [x.shape for x in shapes],
+            [str(value.type) for value in draft.graph.input],
+        ]
+        return Segment(stage, draft.intakes, list(outputs), size, digest(repr(kind).encode()))
+
+    def _take_in(self, name: str, draft: _Draft) -> list[str | onnx.NodeProto]:
+        """Declare an input. Returns what else has to be added for it."""
+        graph, fact = self._graph, self._rewriting.fact(name)
+        if name in graph.inputs:
+            draft.graph.input.append(graph.inputs[name])
+            draft.intakes.append(Intake(name, name))
+            return []
+        if not (element := types.element_of(fact.type)):
+            kind = fact.type or "of unknown type"
+            raise graph.refusal(f"{name!r} is {kind}, but only tensors can outlast an exchange")
+        shape = fact.shape
+        factors = [_factors(size) if graph.is_polynomial(size) else None for size in shape or ()]
+        if shape is None or not all(factors) or sum(len(x or ()) for x in factors) == len(shape):
+            dims = None if shape is None else [_dimension(size) for size in shape]
+            draft.graph.input.append(helper.make_tensor_value_info(name, element, dims))
+            draft.intakes.append(Intake(name, name))
+            return []
+        # The planner cannot see that a size called "batch*length" is a product, unless it is shown.
+        intake = Intake(f"{name}#unfolded", name, [x for each in factors for x in each or ()])
+        draft.graph.input.append(helper.make_tensor_value_info(intake.name, element, intake.sizes))
+        draft.intakes.append(intake)
+        known = len(self._rewriting.steps)
+        folded = self._rewriting.vector(shape)
+        for step in self._rewriting.steps[known:]:
+            assert isinstance(step, Node)
+            self._makers |= dict.fromkeys(step.proto.output, step)
+        return [helper.make_node("Reshape", [intake.name, folded], [name]), folded]
+
+
+def _schedule(
+    steps: Sequence[Node | Exchange], outputs: Sequence[str]
+) -> tuple[list[list[Exchange]], dict[str, int]]:
+    """The exchanges that follow each stage, and the stage of each value that is made just once."""
+    earliest: dict[str, int] = {}
+    for step in steps:
+        if isinstance(step, Exchange):
+            earliest[step.target] = earliest.get(step.source, 0) + 1
+        else:
+            stage = max((earliest.get(name, 0) for name in step.reads), default=0)
+            earliest |= dict.fromkeys(step.proto.output, stage)
+    last = max(earliest.get(name, 0) for name in outputs)
+    exchanges: list[list[Exchange]] = [[] for _ in range(last + 1)]
+    needed, stages = dict.fromkeys(outputs, last), {}
+    for step in reversed(steps):
+        if isinstance(step, Exchange):
+            if step.target not in needed:
+                continue
+            stage, reads = earliest[step.target] - 1, [step.source]
+            exchanges[stage].insert(0, step)
+        elif uses := [needed[name] for name in step.proto.output if name in needed]:
+            stage, reads = min(uses), step.reads
+            stages |= {} if step.repeats else dict.fromkeys(step.proto.output, stage)
+        else:
+            continue
+        for name in reads:
+            needed[name] = min(stage, needed.get(name, stage))
+    return exchanges, stages
+
+
+def _factors(size: Size) -> list[int | str] | None:
+    (monomial, factor), *others = terms_of(size)
+    names = [atom.args[0] for atom in monomial]
+    return None if others or factor < 0 else names + [int(factor)] * (factor != 1 or not names)
+
+
+def _dimension(size: Size) -> int | str:
+    """Equal sizes get equal names. Those that are unknown are numbered anew in every process."""
+    return size if isinstance(size, int) else sizes.published(size) or key_of(size)

@@ -1,0 +1,114 @@
+"""A model that can be split, as far as it can be known without its weights.
+
+Everything here comes from the cache if it can, and then imports neither onnx nor ONNX Runtime.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shoal.cache import Cache, digest_of_pieces, key_of
+from shoal.engine.feeds import Boundary, Feed
+from shoal.engine.maps import Edges
+from shoal.errors import InputError, ModelError
+from shoal.model.signature import Edge, Signature
+from shoal.model.skeleton import skeleton_of
+from shoal.model.source import ModelSource, Recipe
+from shoal.sharding.program import Program
+
+if TYPE_CHECKING:
+    from shoal.sharding.division import Division
+    from shoal.sharding.graph import Graph
+
+
+class StoredModel:
+    """Refuses a model that cannot be split. The attributes are those of an `Engine`."""
+
+    def __init__(self, model: Any, cache: Cache) -> None:
+        self.original, self.cache = ModelSource(model), cache
+        self.source = skeleton_of(self.original)
+        self._division: tuple[tuple[int, int], Division] | None = None
+        key = key_of(self.original.digest, _code_digest())
+        entry = cache.get_json("plans", key)
+        files = entry["files"] if entry else self._graph.external_files
+        self._stamps = self._stamp(files)
+        self.external = {name: self.original.neighbour_digest(name) for name in files}
+        self.digests = [self.original.digest, *self.external.values()]
+        if entry is None or entry["digests"] != self.digests:
+            from shoal.sharding.division import describe
+
+            entry = describe(self._graph) | {"files": files, "digests": self.digests}
+            cache.put_json("plans", key, entry)
+        self._core = core = Signature.from_json(entry["signature"])
+        self.edges = Edges([Edge(**edge) for edge in entry["edges"]], core)
+        self.boundary, self.signature = Boundary(core), self.edges.signature
+        self.weight_bytes: int = entry["weight_bytes"]
+
+    def program(self, rank: int, members: int) -> Program:
+        key = self._key(rank, members)
+        entry = self.cache.get_json("plans", key)
+        if entry is not None:
+            return Program.from_json(entry)
+        program = self._divided(rank, members).program
+        self.cache.put_json("plans", key, asdict(program))
+        return program
+
+    def segment(self, rank: int, members: int, number: int) -> Recipe:
+        make = partial(self._make_segment, rank, members, number)
+        return Recipe(self.original, self._key(rank, members, number), make)
+
+    def checked(self, feed: Feed) -> dict[str, Any]:
+        """The feed for the model's core."""
+        return self.boundary.feed(self.edges.to_core(feed))
+
+    def sizes(self, feed: Feed) -> dict[str, int]:
+        """By name. The split rests on a name's meaning one size, so the feed must bear that out."""
+        sizes: dict[str, tuple[int, str]] = {}
+        for arg in self._core.inputs:
+            shape = getattr(feed.get(arg.name), "shape", ())
+            for axis, (dim, size) in enumerate(zip(arg.shape, shape, strict=False)):
+                name = dim if isinstance(dim, str) and dim not in "?" else f"{arg.name}[{axis}]"
+                before, other = sizes.setdefault(name, (size, arg.name))
+                if size != before:
+                    raise InputError(
+                        f"axis {axis} of {arg.name!r} has size {size}, "
+                        f"but {name} is {before} in {other!r}",
+                        hint="give axes of one name one size, or rename one with `shoal edit`",
+                    )
+        return {name: size for name, (size, _) in sizes.items()}
+
+    @cached_property
+    def _graph(self) -> Graph:
+        from shoal.sharding.graph import Graph
+
+        return Graph(self.original, self.source)
+
+    def _divided(self, rank: int, members: int) -> Division:
+        from shoal.sharding.division import Division
+
+        if self._division is None or self._division[0] != (rank, members):
+            self._division = (rank, members), Division(self._graph, rank, members)
+        return self._division[1]
+
+    def _make_segment(self, rank: int, members: int, number: int) -> bytes:
+        content = self._divided(rank, members).segments.model(number)
+        if self._stamp(list(self._stamps)) != self._stamps:
+            raise ModelError(
+                f"the files of {self.original.name} changed after it was loaded", "load it again"
+            )
+        return content
+
+    def _stamp(self, files: list[str]) -> dict[str, tuple[int, ...]]:
+        statuses = {name: self.original.neighbour(name).stat() for name in files}
+        return {name: (s.st_ino, s.st_size, s.st_mtime_ns) for name, s in statuses.items()}
+
+    def _key(self, *parts: int) -> str:
+        return key_of(self.digests, _code_digest(), parts)
+
+
+@cache
+def _code_digest() -> str:
+    return digest_of_pieces(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
