@@ -1,18 +1,30 @@
 """ONNX Runtime's interface to shoal's engine."""
 
+from __future__ import annotations
+
 import copy
 import math
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shoal.engine import Engine, Feed
 from shoal.errors import InputError, UnsupportedError
-from shoal.model.signature import ModelMetadata, NodeArg
+from shoal.handover import Handover
+from shoal.model.signature import ModelMetadata, NodeArg, Signature
+from shoal.model.source import ModelSource
+from shoal.settings import check_tolerance
 
-_CPU = "CPUExecutionProvider"
+if TYPE_CHECKING:
+    from shoal.sharding.engine import ShardedEngine
+
+T = TypeVar("T")
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # ONNX Runtime's own session answers these, and so runs the whole model for them.
 _DELEGATED = (
     *("io_binding", "run_with_iobinding", "run_with_ort_values", "run_async", "end_profiling"),
@@ -33,7 +45,10 @@ class InferenceSession:
     """Runs a model given as a path, bytes, an `onnx.ModelProto` or hf://OWNER/REPO/PATH.
 
     The positional arguments are ONNX Runtime's. Where a keyword says otherwise, the keyword wins.
+    With a `group` the model is split over its members, all of whom make the same calls.
     """
+
+    _sharded: ShardedEngine | None = None
 
     def __init__(
         self,
@@ -50,41 +65,74 @@ class InferenceSession:
         **ort_arguments: Any,
     ) -> None:
         model = ort_arguments.pop("path_or_bytes", model)
-        for name in ort_arguments.keys() - _ORT_KEYWORDS:
-            raise InputError(
-                f"InferenceSession has no argument {name!r}",
-                hint="its keywords are threads, device, tolerance, cache_dir and group",
-            )
-        _check_supported(group)
-        if device is None:
-            _check_providers(providers)
-        if sess_options is not None and not hasattr(sess_options, "intra_op_num_threads"):
-            raise InputError(
-                f"sess_options is a {type(sess_options).__name__}",
-                hint="give a SessionOptions, and pass providers by name",
-            )
-        if threads is not None and (not isinstance(threads, Integral) or not 1 <= threads <= 1024):
-            raise InputError(f"threads is {threads!r}", hint="give a whole number from 1 to 1024")
-        if not isinstance(cache_dir, str | os.PathLike | None):
-            raise InputError(f"cache_dir is {cache_dir!r}", hint="give the path of a folder")
-        self._engine = Engine(
-            model,
-            threads=int(
-                threads or (sess_options and max(0, sess_options.intra_op_num_threads)) or 0
-            ),
-            cache_dir=cache_dir,
-            tolerance=tolerance,
-            device="cpu" if device is None else device,
-            ort_options=sess_options,
-            ort_arguments=ort_arguments,
+
+        def settings() -> tuple[int, list[str]]:
+            _check_arguments(sess_options, threads, cache_dir, ort_arguments)
+            check_tolerance(tolerance)
+            count = threads or (sess_options and max(0, sess_options.intra_op_num_threads)) or 0
+            return int(count), _devices(providers, provider_options) if device is None else [device]
+
+        if group is not None:
+            self._split(group, model, settings, cache_dir)
+            return
+        count, devices = settings()
+        keywords = {"threads": count, "cache_dir": cache_dir, "tolerance": tolerance}
+        self._handover = Handover(
+            ModelSource(model), sess_options, keywords | {"ort_arguments": ort_arguments}
         )
+        self._load(devices)
+
+    def _split(
+        self, group: Any, model: Any, settings: Callable[[], tuple[int, list[str]]], cache_dir: Any
+    ) -> None:
+        from shoal.group import Group
+        from shoal.sharding.engine import Settings, ShardedEngine
+
+        if not isinstance(group, Group):
+            raise InputError(
+                f"`group` is of type {type(group).__name__}",
+                hint="give what `shoal.group.create` or `shoal.group.join` returned",
+            )
+        self._devices = devices = list[str]()
+
+        def load(segment: Any, threads: int) -> Engine:
+            engine = partial(Engine, segment, threads=threads, cache_dir=cache_dir)
+            return _on_first_usable(devices, lambda device: engine(device=device))
+
+        def checked() -> Settings:
+            threads, devices[:] = settings()
+            return Settings(load, threads, cache_dir)
+
+        self._sharded = ShardedEngine(group, model, checked)
+
+    def _load(self, devices: list[str]) -> None:
+        def load(device: str) -> None:
+            handover = replace(self._handover, device=device)
+            self._engine, self._handover = handover.load(), handover
+
+        _on_first_usable(devices, load)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        """An unpickled session loads on first use, since an error in unpickling hangs a pool."""
+        return self._handover.take_over()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._sharded:
+            raise UnsupportedError(
+                "a session with a `group` cannot be pickled or copied: it is one member's part",
+                hint="join the group in the other process, and make its own session there",
+            )
+        return {"_handover": self._handover}
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None
     ) -> list[Any]:
         """The named outputs, or all of them. Any number of threads may call this at once."""
-        if run_options is not None and not hasattr(run_options, "terminate"):
-            raise InputError(f"run_options is a {type(run_options).__name__}", "give a RunOptions")
+        if self._sharded:
+            return self._sharded.run(lambda: _request(input_feed, output_names, run_options))
+        if run_options is not None:
+            _check_run_options(run_options)
         return self._engine.run(input_feed, output_names, run_options)
 
     def tune(self, feeds: Sequence[Feed], budget: float = 30) -> None:
@@ -92,66 +140,136 @@ class InferenceSession:
 
         The choices are kept in the cache, for every later session on this kind of machine.
         """
-        if not isinstance(budget, Real) or not 0 <= budget < math.inf:
-            raise InputError(f"the budget is {budget!r}", hint="give a number of seconds")
-        samples = (
-            list(feeds)
-            if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping)
-            else [feeds]
-        )
-        if not samples:
-            raise InputError("there are no feeds to tune for", hint="give at least one sample feed")
-        self._engine.tune(samples, float(budget))
+        if self._sharded:
+            self._sharded.tune(lambda: _samples(feeds, budget))
+        else:
+            self._engine.tune(*_samples(feeds, budget))
 
     def explain(self) -> str:
         """Which back end and kernel runs which nodes. The wording is for people, and may change."""
-        return self._engine.explain()
+        return (self._sharded or self._engine).explain()
 
     def get_inputs(self) -> list[NodeArg]:
-        return copy.deepcopy(self._engine.inputs)
+        return copy.deepcopy(self._signature.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return copy.deepcopy(self._engine.outputs)
+        return copy.deepcopy(self._signature.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return copy.deepcopy(self._engine.signature.overridable)
+        return copy.deepcopy(self._signature.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return copy.deepcopy(self._engine.signature.metadata)
+        return copy.deepcopy(self._signature.metadata)
 
     def get_providers(self) -> list[str]:
-        return [_CPU]
+        return list(self.get_provider_options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {_CPU: {}}
+        device = self._devices[0] if self._sharded else self._handover.device
+        if device == "cpu":
+            return {_CPU: {}}
+        return {_CUDA: {"device_id": device.partition(":")[2] or "0"}, _CPU: {}}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        _check_providers(providers)
+        devices = _devices(providers, provider_options)
+        if self._sharded:
+            if self._devices[0] not in devices:
+                raise _needs_whole_model("moving to another device")
+        elif devices[0] != self._handover.device:
+            self._load(devices)
+
+    @property
+    def _signature(self) -> Signature:
+        return self._sharded.model.signature if self._sharded else self._engine.signature
 
     def __getattr__(self, name: str) -> Any:
         if name not in _DELEGATED:
             raise AttributeError(f"'InferenceSession' object has no attribute {name!r}")
+        if self._sharded:
+            raise _needs_whole_model(f"`{name}`")
         return getattr(self._engine.unchanged.plain(), name)
 
 
-def _check_supported(group: Any) -> None:
-    if group is not None:
-        raise UnsupportedError(
-            "`group` is not supported yet: shoal cannot split a model over processes",
-            hint="leave out `group` to run the whole model here",
+def _needs_whole_model(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{what} is not possible in a session with a `group`",
+        hint="make a new session, without `group` if it needs the whole model",
+    )
+
+
+def _check_arguments(options: Any, threads: Any, cache_dir: Any, others: Mapping[str, Any]) -> None:
+    for name in others.keys() - _ORT_KEYWORDS:
+        raise InputError(
+            f"InferenceSession has no argument {name!r}",
+            hint="its keywords are threads, device, tolerance, cache_dir and group",
         )
+    if options is not None and not hasattr(options, "intra_op_num_threads"):
+        raise InputError(
+            f"sess_options is a {type(options).__name__}",
+            hint="give a SessionOptions, and pass providers by name",
+        )
+    if threads is not None and (not isinstance(threads, Integral) or not 1 <= threads <= 1024):
+        raise InputError(f"threads is {threads!r}", hint="give a whole number from 1 to 1024")
+    if not isinstance(cache_dir, str | os.PathLike | None):
+        raise InputError(f"cache_dir is {cache_dir!r}", hint="give the path of a folder")
 
 
-def _check_providers(providers: Any) -> None:
-    """As in ONNX Runtime, a list that includes the CPU may fall back to it, with a warning."""
+def _check_run_options(options: Any) -> None:
+    if not hasattr(options, "terminate"):
+        raise InputError(f"run_options is a {type(options).__name__}", "give a RunOptions")
+
+
+def _request(
+    feed: Feed, outputs: Sequence[str] | None, options: Any
+) -> tuple[Feed, Sequence[str] | None]:
+    if options is not None:
+        _check_run_options(options)
+        if options.terminate:
+            raise InputError("the run was stopped", hint="set `run_options.terminate` to False")
+    return feed, outputs
+
+
+def _samples(feeds: Any, budget: Any) -> tuple[list[Feed], float]:
+    if not isinstance(budget, Real) or not 0 <= float(budget) < math.inf:
+        raise InputError(f"the budget is {budget!r}", hint="give a number of seconds")
+    is_several = isinstance(feeds, Iterable) and not isinstance(feeds, Mapping)
+    samples = list(feeds) if is_several else [feeds]
+    if not samples:
+        raise InputError("there are no feeds to tune for", hint="give at least one sample feed")
+    return samples, float(budget)
+
+
+def _devices(providers: Any, provider_options: Any) -> list[str]:
+    """Those to try, in order. As in ONNX Runtime, the CPU takes all that comes after it."""
     entries = [providers] if isinstance(providers, str) else providers or [_CPU]
-    names = [entry if isinstance(entry, str) else entry[0] for entry in entries]
-    # ONNX Runtime's plain build lists Azure's provider, which runs no ordinary operator.
-    missing = ", ".join(name for name in names if name not in (_CPU, "AzureExecutionProvider"))
-    if missing and _CPU not in names:
+    given = iter(provider_options or ())
+    devices, missing = [], []
+    for entry in entries:
+        options = next(given, None)
+        name, options = (entry, options) if isinstance(entry, str) else entry
+        if name == _CUDA:
+            devices.append(f"cuda:{(options or {}).get('device_id', 0)}")
+        elif name == _CPU:
+            devices.append("cpu")
+        elif name != "AzureExecutionProvider":  # It is always listed, and runs no operator.
+            missing.append(name)
+    if missing and not devices:
         raise UnsupportedError(
-            f"cannot use {missing}: this version of shoal runs only on the CPU, and has no CUDA",
+            f"cannot use {', '.join(missing)}: shoal has only {_CPU} and {_CUDA}",
             hint=f"leave out `providers`, or add {_CPU!r} to them",
         )
     if missing:
-        warnings.warn(f"shoal has no {missing}, and will run on the CPU", stacklevel=3)
+        warnings.warn(f"shoal has no {', '.join(missing)}, and will do without", stacklevel=4)
+    return devices[: devices.index("cpu") + 1] if "cpu" in devices else devices or ["cpu"]
+
+
+def _on_first_usable(devices: list[str], load: Callable[[str], T]) -> T:
+    """Leaves `devices` starting with the one that is in use."""
+    while len(devices) > 1:
+        try:
+            return load(devices[0])
+        except UnsupportedError as refusal:
+            del devices[0]
+            message = f"{_CUDA} is not usable, so shoal falls back: {refusal.message}"
+            warnings.warn(message, stacklevel=4)
+    return load(devices[0])

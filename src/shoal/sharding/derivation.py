@@ -12,6 +12,7 @@ Tables and matrices that are in no block are split on their own, at one exchange
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from shoal.sharding import rules
 from shoal.sharding.cuts import Cut, Placement, even_shares
@@ -39,16 +40,18 @@ def derive(graph: Graph, members: int, given: Placements) -> Placements:
     for i in heavy:
         if i not in placed and is_operator(graph.nodes[i], *rules.PRODUCTS):
             blocks = (_grow(graph, i, seed, placed) for seed in _sums(graph, i, members))
-            if best := _best(block for block in blocks if block.matrices > 1):
-                placed |= best.placements
+            if closed := [block for block in blocks if block.matrices > 1]:
+                placed |= max(closed, key=lambda block: block.spared).placements
     spare = _LEFT_WHOLE * graph.weight_bytes
     for i in sorted(heavy, key=lambda i: _matrix_bytes(graph, i)):
         if i in placed:
             continue
         spare -= _matrix_bytes(graph, i)
-        seeds = (*_columns(graph, i, members), *_sums(graph, i, members, finest=True))
-        if spare < 0 and (best := _best(_grow(graph, i, seed, placed) for seed in seeds)):
-            placed |= best.placements
+        # Joining columns is exact and moves less than a sum, but there may be too few of them.
+        seeds = [*_columns(graph, i, members), *islice(_sums(graph, i, members), 1)]
+        if spare < 0 and seeds:
+            fine = (seed for seed in seeds if any(x and x.units >= members for x in seed.takes))
+            placed |= _grow(graph, i, next(fine, seeds[-1]), placed).placements
     return placed
 
 
@@ -60,11 +63,6 @@ def split_bytes(graph: Graph, placements: Placements) -> int:
         if (place := _matrix(graph, i)) is not None and placement.takes[place]
     }
     return sum(graph.constants[name] for name in names)
-
-
-def _best(blocks: Iterator[_Block]) -> _Block | None:
-    """Of equals, the first."""
-    return max(blocks, key=lambda block: block.spared, default=None)
 
 
 def _matrix(graph: Graph, i: int) -> int | None:
@@ -83,15 +81,15 @@ def _matrix_bytes(graph: Graph, i: int) -> int:
     return 0 if place is None else graph.constants[graph.nodes[i].input[place]]
 
 
-def _sums(graph: Graph, i: int, members: int, *, finest: bool = False) -> Iterator[Placement]:
+def _sums(graph: Graph, i: int, members: int) -> Iterator[Placement]:
     """With the most units first."""
     node = graph.nodes[i]
     axes = rules.summed_axes(graph, node)
     depth = (graph.shape(node.input[0]) or ())[axes[0]] if axes else None
     if isinstance(depth, int):
-        for width in range(1, 2 if finest else depth // 2 + 1):
-            if depth % width == 0 and (units := depth // width) > 1:
-                cut = Cut(0, units, (width,), even_shares(units, members))
+        for width in range(1, depth // 2 + 1):
+            if depth % width == 0:
+                cut = Cut(0, depth // width, (width,), even_shares(depth // width, members))
                 yield from filter(None, [rules.summing(graph, node, cut)])
 
 

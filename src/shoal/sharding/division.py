@@ -72,7 +72,11 @@ def place_nodes(graph: Graph, members: int) -> tuple[Placements, str, list[str]]
                 basis += f", as no annotations are for {counted(members, 'device')}"
             return placements, basis, ignored
         if not readings:
-            found = f"only {split / graph.weight_bytes:.0%} of its weights are in" if split else "it has no"
+            found = (
+                f"only {split / graph.weight_bytes:.0%} of its weights are in"
+                if split
+                else "it has no"
+            )
             reason = f"{found} attention heads, feed-forward layers or embedding tables"
             raise graph.refusal(", and ".join([reason, *ignored[:1]]))
     configuration, annotations = readings[0]

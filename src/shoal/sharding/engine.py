@@ -35,11 +35,14 @@ _OUT_OF_MEMORY = ("bad_alloc", "Arena alloc failed", "Failed to serialize", "Fai
 
 @dataclass(frozen=True)
 class Settings:
-    """Without `threads`, the members on one machine share its CPUs."""
+    """`load` makes an engine of a segment and a number of threads.
 
+    Without `threads`, the members on one machine share its CPUs.
+    """
+
+    load: Callable[[Any, int], Engine]
     threads: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
-    device: str = "cpu"
 
 
 class ShardedEngine:
@@ -171,12 +174,10 @@ class ShardedEngine:
     def _load(self, program: Program, threads: int) -> None:
         if self._part:
             return
-        group, settings = self._group, self._settings
-        make_engine = partial(
-            Engine, threads=threads, cache_dir=settings.cache_dir, device=settings.device
-        )
+        group, load = self._group, self._settings.load
         try:
-            self._part = Part(self.model, program, (group.rank, group.size), make_engine)
+            place = group.rank, group.size
+            self._part = Part(self.model, program, place, lambda recipe: load(recipe, threads))
         except Exception as error:
             if not _is_for_lack_of_memory(error):
                 raise
@@ -186,7 +187,9 @@ class ShardedEngine:
             return
         # Outside the handler, whose traceback holds on to all that had been loaded.
         release_freed()
-        detail = f"rank {group.rank} ran out while it loaded {program.bytes / 1e6:,.1f} MB of weights"
+        detail = (
+            f"rank {group.rank} ran out while it loaded {program.bytes / 1e6:,.1f} MB of weights"
+        )
         raise room.DoesNotFit(self.model.source.name, group.size, self._did_fit, detail)
 
     def _checked(self, feed: Feed) -> Feed:

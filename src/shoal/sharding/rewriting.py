@@ -57,6 +57,8 @@ class Rewriting:
         for i, node in enumerate(graph.nodes):
             if is_operator(node, "Shape"):
                 self._shape(node)
+            elif is_operator(node, "Div") and (dims := self._known_sizes(node.output[0])):
+                self._quotient(node.output[0], dims)
             elif graph.is_random(node):  # Every member must see the same draw.
                 self._place(node, owned_by(node, 0))
             else:
@@ -77,7 +79,9 @@ class Rewriting:
     def _place(self, node: onnx.NodeProto, placement: Placement | None) -> None:
         reads = names_read(node)
         repeats = self._repeated.issuperset(reads) and not self.graph.is_random(node)
-        repeats &= all(x in self.graph.constants or is_small(self.graph.shape(x)) for x in node.output)
+        repeats &= all(
+            x in self.graph.constants or is_small(self.graph.shape(x)) for x in node.output
+        )
         if placement is None or (repeats and placement.owner is not None):
             placement = Placement((None,) * len(node.input), (None,) * len(node.output))
         own = onnx.NodeProto()
@@ -134,7 +138,8 @@ class Rewriting:
         places, is_held = np.zeros(rows, np.int32), np.zeros((rows, *[1] * len(rest)), bool)
         places[held], is_held[held] = np.arange(len(held)), True
         place, found = (
-            self._add("Gather", self._constant(x), indices, repeats=False) for x in (places, is_held)
+            self._add("Gather", self._constant(x), indices, repeats=False)
+            for x in (places, is_held)
         )
         dtype = helper.tensor_dtype_to_np_dtype(types.element_of(self.fact(table).type))
         row = self._add("Gather", table, place, repeats=False)
@@ -156,6 +161,19 @@ class Rewriting:
             for axis in axes
         ]
         self._append(helper.make_node("Identity", [self.vector(dims)], node.output), True)
+
+    def _known_sizes(self, name: str) -> list[Size]:
+        fact = self.graph.fact(name)
+        if fact.contents is None or fact.contents.ndim > 1 or fact.type != "tensor(int64)":
+            return []
+        dims = list(fact.contents.flat)
+        return dims if all(x is not None and self.graph.is_polynomial(x) for x in dims) else []
+
+    def _quotient(self, name: str, dims: list[Size]) -> None:
+        """The planner cannot divide by a size, as exporters do to undo a product."""
+        places = np.arange(len(dims)).reshape(self.graph.shape(name) or ())
+        inputs = [self.vector(dims), self._constant(places)]
+        self._append(helper.make_node("Gather", inputs, [name]), True)
 
     def _form(self, name: str, wanted: Spread) -> str:
         """The name of a value in the form that is wanted, which is made if need be."""
@@ -184,10 +202,16 @@ class Rewriting:
         elif others or size != cut.period:
             self.steps.append(Exchange("take", whole, part, cut))
         else:
-            bounds: dict[str, Any] = {"starts": [span.start], "ends": [span.stop], "axes": [cut.axis]}
+            bounds: dict[str, Any] = {
+                "starts": [span.start],
+                "ends": [span.stop],
+                "axes": [cut.axis],
+            }
             node = helper.make_node("Slice", [whole], [part], **bounds)
             if self.graph.opset >= 10:
-                node = helper.make_node("Slice", [whole, *map(self.vector, bounds.values())], [part])
+                node = helper.make_node(
+                    "Slice", [whole, *map(self.vector, bounds.values())], [part]
+                )
             self._append(node, True)
 
     def _name_form(self, name: str, spread: Spread) -> str:

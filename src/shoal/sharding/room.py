@@ -82,7 +82,9 @@ def _left_in_control_groups(membership: Path, mount: Path) -> Iterator[int]:
             relative = Path(group.lstrip("/"))
             for folder in (mount / controllers / x for x in (relative, *relative.parents)):
                 limit = _text(folder / ("memory.limit_in_bytes" if controllers else "memory.max"))
-                used = _numbers(folder / "memory.stat").get("total_rss" if controllers else "anon", 0)
+                used = _numbers(folder / "memory.stat").get(
+                    "total_rss" if controllers else "anon", 0
+                )
                 if limit.strip().isdigit():
                     yield int(limit) - used
 

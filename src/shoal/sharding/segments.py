@@ -110,7 +110,7 @@ class Segments:
         size = sum(tensors.byte_size(types.element_of(x.type), x.shape or ()) for x in shapes)
         if size > _MOST_WEIGHT_BYTES:
             raise self._graph.refusal(
-                f"among so few members, one layer's part has {size:,} bytes, past the limit of 2 GiB"
+                f"one member's part of a layer has {size:,} bytes, past the limit of 2 GiB"
             )
         kind = [
             [node.op_type for node in draft.graph.node],

@@ -111,4 +111,6 @@ class StoredModel:
 
 @cache
 def _code_digest() -> str:
-    return digest_of_pieces(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+    return digest_of_pieces(
+        file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))
+    )

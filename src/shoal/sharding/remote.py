@@ -1,0 +1,122 @@
+"""A model split over shards of a job's own, behind the interface of an `Engine`."""
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from shoal.backends.cpu.language import host
+from shoal.backends.cpu.pool import shared_pool
+from shoal.backends.cpu.program import Machine
+from shoal.cache import Cache
+from shoal.engine import Feed
+from shoal.engine.proofs import Proven, proofs_of
+from shoal.sharding.crew import Crew
+from shoal.sharding.links import Link
+from shoal.sharding.orders import Arrays, Head
+from shoal.sharding.stored import StoredModel
+
+
+class _Plan(NamedTuple):
+    """All that a job asks of a plan is whether it has regions. Here, the shards are."""
+
+    regions: range
+
+
+class RemoteEngine:
+    """The shards start with the first feed: as processes, or on the Ray cluster at `ray`.
+
+    `threads` are each shard's. A `tolerance` goes unused, as a shard sees no output to check.
+    """
+
+    rows_independent = False
+    error_seen = None
+    # How many feeds run at once.
+    threads = 1
+
+    def __init__(
+        self,
+        model: Any,
+        shards: int,
+        *,
+        ray: str | None,
+        threads: int | None,
+        cache_dir: str | os.PathLike[str] | None,
+        tolerance: float | None,
+        device: str,
+    ) -> None:
+        self._model = stored = StoredModel(model, Cache(cache_dir))
+        self.source, self.digests, self.edges = stored.source, stored.digests, stored.edges
+        self.signature = stored.signature
+        self.inputs, self.outputs = stored.signature.inputs, stored.signature.outputs
+        self.plan, self.tolerance = _Plan(range(shards)), 0.0
+        self.notes = ["a model that is split stays exact, whatever the tolerance"] * bool(tolerance)
+        # On a cluster, each node has a cache of its own unless one is named.
+        folder = str(stored.cache.folder) if cache_dir or ray in (None, "local") else None
+        # An actor sees only the GPU that Ray gave it.
+        settings = {"threads": threads, "device": device.partition(":")[0] if ray else device}
+        resources = ExitStack()
+        launch = _launcher(resources, ray, shards, threads, device)
+        self._crew = Crew(stored, shards, launch, folder, settings, self.notes.append)
+        self.close = weakref.finalize(self, _close, self._crew, resources)
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine(host(), self._model.cache, shared_pool(1, self._model.cache))
+
+    @cached_property
+    def proofs(self) -> dict[str, Proven]:
+        return proofs_of(self.source, self._model.cache, self._model.boundary.names)
+
+    def run_batches(
+        self, feeds: Iterable[Feed], outputs: Sequence[str] | None = None
+    ) -> Iterator[list[Any]]:
+        """While the shards run one feed, the caller makes the next and takes the one before."""
+        names = list(self._model.boundary.outputs(outputs))
+        running = None
+        for feed in feeds:
+            results = running()[1] if running else None
+            running = self._order("run", [feed], outputs=names)
+            if results is not None:
+                yield self.edges.from_core(names, results, dicts=False)
+        if running:
+            yield self.edges.from_core(names, running()[1], dicts=False)
+
+    def size_class(self, feed: Feed) -> int:
+        return round(math.log2(max([1, *(x.size for x in self._model.checked(feed).values())])))
+
+    def is_tuned(self, feed: Feed) -> bool:
+        return bool(self._order("is_tuned", [feed])()[0]["is_tuned"])
+
+    def tune(self, feeds: Sequence[Feed], budget: float) -> list[Any]:
+        self._order("tune", feeds, budget=budget)()
+        return []
+
+    def _order(
+        self, order: str, feeds: Sequence[Feed], **head: Any
+    ) -> Callable[[], tuple[Head, Arrays]]:
+        checked = list(map(self._model.checked, feeds))
+        head |= {"order": order, "inputs": list(map(list, checked))}
+        return self._crew.order(head, [x for feed in checked for x in feed.values()])
+
+
+def _launcher(
+    resources: ExitStack, address: str | None, shards: int, threads: int | None, device: str
+) -> Callable[[], Link]:
+    if address is None:
+        from shoal.sharding.local import ShardProcess
+
+        return ShardProcess
+    from shoal.ray_runtime import connected
+    from shoal.sharding.on_ray import actor
+
+    ray = resources.enter_context(connected(address))
+    return lambda: actor(ray, shards, threads, device)
+
+
+def _close(crew: Crew, resources: ExitStack) -> None:
+    with resources:
+        crew.close()
