@@ -50,7 +50,8 @@ class Handover:
 
     def take_over(self) -> Engine:
         key = self.token, self.device
-        engine = _taken_over[key] = _taken_over.pop(key, None) or self.load()
+        kept = _taken_over.pop(key, None)
+        engine = _taken_over[key] = kept or self.load()
         for old in list(_taken_over)[:-_MOST_KEPT]:
             _taken_over.pop(old, None)
         return engine

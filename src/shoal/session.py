@@ -208,7 +208,7 @@ def _check_arguments(options: Any, threads: Any, cache_dir: Any, others: Mapping
             f"sess_options is a {type(options).__name__}",
             hint="give a SessionOptions, and pass providers by name",
         )
-    if threads is not None and (not isinstance(threads, Integral) or not 1 <= threads <= 1024):
+    if threads is not None and (not isinstance(threads, Integral) or not 1 <= int(threads) <= 1024):
         raise InputError(f"threads is {threads!r}", hint="give a whole number from 1 to 1024")
     if not isinstance(cache_dir, str | os.PathLike | None):
         raise InputError(f"cache_dir is {cache_dir!r}", hint="give the path of a folder")

@@ -36,6 +36,7 @@ class ModelSource:
     """A file stays open instead of in memory, so it can be read again after it is deleted."""
 
     def __init__(self, model: Any) -> None:
+        self.name: str
         self.path: Path | None = None
         self.recipe: Recipe | None = None
         self._content = b""

@@ -106,7 +106,9 @@ class Crew:
         for name in files if lacking else ():
             for piece in self._pieces(None if name == own else name):
                 values = [np.frombuffer(piece, np.uint8)]
-                self._each([*lacking.values()], values, order="receive", name=name, is_last=not piece)
+                self._each(
+                    [*lacking.values()], values, order="receive", name=name, is_last=not piece
+                )
 
     def _pieces(self, external: str | None) -> Iterator[bytes]:
         """The last one is empty."""

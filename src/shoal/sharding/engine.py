@@ -103,7 +103,8 @@ class ShardedEngine:
             for feed in distinct.values():
                 if self._group.all_reduce(np.array(time.monotonic() < deadline), "min"):
                     traces.append(self._trace(feed))
-            together(self._group, lambda: traces and self._loaded.tune(traces, deadline))
+            if traces:
+                together(self._group, partial(self._loaded.tune, traces, deadline))
 
         self._survive(attempt)
 

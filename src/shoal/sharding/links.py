@@ -21,7 +21,8 @@ class Link(ABC):
         self._thread.start()
 
     def ask(self, order: bytes) -> Future[bytes]:
-        self._orders.put((order, reply := Future()))
+        reply = Future[bytes]()
+        self._orders.put((order, reply))
         return reply
 
     def end(self, cause: str = "was ended") -> str:

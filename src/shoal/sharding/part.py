@@ -106,7 +106,7 @@ def _reads(step: Segment | Exchange) -> list[str]:
 def _feed_of(segment: Segment, values: Feed, sizes: dict[str, int]) -> Feed:
     feed = {}
     for intake in segment.inputs:
-        value = values.get(intake.value)
+        value: Any = values.get(intake.value)
         if intake.sizes:
             value = np.reshape(value, [x if isinstance(x, int) else sizes[x] for x in intake.sizes])
         feed[intake.name] = value

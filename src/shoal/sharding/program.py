@@ -1,6 +1,6 @@
 """What one member does for each feed, as plain data that the cache can hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shoal.sharding.cuts import Cut
@@ -71,7 +71,7 @@ class Program:
 
 def _step(fields: dict[str, Any]) -> Segment | Exchange:
     if "number" in fields:
-        return Segment(**fields | {"inputs": [Intake(**each) for each in fields["inputs"]]})
+        return replace(Segment(**fields), inputs=[Intake(**each) for each in fields["inputs"]])
     if cut := fields["cut"]:
         shares = tuple((start, stop) for start, stop in cut["shares"])
         cut = Cut(cut["axis"], cut["units"], tuple(cut["sections"]), shares)

@@ -161,7 +161,7 @@ def _schedule(
             earliest |= dict.fromkeys(step.proto.output, stage)
     last = max(earliest.get(name, 0) for name in outputs)
     exchanges: list[list[Exchange]] = [[] for _ in range(last + 1)]
-    needed, stages = dict.fromkeys(outputs, last), {}
+    needed, stages = dict.fromkeys(outputs, last), dict[str, int]()
     for step in reversed(steps):
         if isinstance(step, Exchange):
             if step.target not in needed:
