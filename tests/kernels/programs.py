@@ -4,6 +4,7 @@ import numpy as np
 
 from shoal.backends.cpu.pool import shared_pool
 from shoal.backends.cpu.program import Choices, Machine, Program
+from shoal.backends.cpu.weights import Weights
 from shoal.cache import Cache, digest
 from shoal.engine.feeds import bind
 from shoal.plan.planner import make_plan
@@ -18,7 +19,7 @@ def load(model, cpu):
 
     (region,) = make_plan(model, store).regions
     machine = Machine(cpu, Cache(), shared_pool(3, Cache()))
-    return Program(region, Choices.default(region, cpu), machine, constants.__getitem__)
+    return Program(region, Choices.default(region, cpu), machine, Weights(constants.__getitem__))
 
 
 def run(program, feed, alone=False):

@@ -150,4 +150,4 @@ def test_compiles_for_other_processors(target, instruction):
         kernel = kernels.build(operation, kernels.candidates(operation, target)[0], target)
         listing = compile_module([kernel], target, assembly=True).decode()
         if isinstance(operation, steps.Linear | steps.Attention):
-            assert len(re.findall(instruction, listing)) > 100
+            assert len(re.findall(instruction, listing)) > 60

@@ -68,7 +68,7 @@ def unoptimised(model):
 def on_plan(engine, feed):
     """Unlike `Engine.run`, this never falls back to ONNX Runtime."""
     assert engine.plan.regions, engine.plan.notes
-    values = engine._execution(None).run(engine.boundary.feed(feed))
+    values = engine.runner.execution(None).run(engine.boundary.feed(feed))
     return [values[output.name] for output in engine.outputs]
 
 

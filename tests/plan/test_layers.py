@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
-from plan.support import Case, assert_same, kinds, on_plan, plan_of
+from plan.support import Case, assert_same, kinds, on_plan
 
 from shoal.engine import Engine
 
@@ -46,15 +46,6 @@ def test_a_convolution_over_patches_drops_the_ragged_edge():
     c = Case()
     y = c.Conv(c.given(2, 3, "n", "m"), c.normal(5, 3, 2, 4), c.normal(5), strides=[2, 4])
     c.check(y, at=[{"n": 2, "m": 4}, {"n": 7, "m": 19}])
-
-
-@pytest.mark.parametrize(
-    "change", [{"strides": [1, 2]}, {"pads": [0, 1, 0, 0]}, {"dilations": [2, 1]}]
-)
-def test_other_convolutions_have_no_kernel(change):
-    c = Case()
-    y = c.Conv(c.given(1, 3, 8, 8), c.normal(5, 3, 2, 2), **{"strides": [2, 2]} | change)
-    assert not plan_of(c.giving(y)).regions
 
 
 def test_norms():

@@ -17,11 +17,13 @@ WITHOUT_EXAMPLE = {
     "Cast",
     "CastLike",
     "ConstantOfShape",
-    "Conv",
     "LayerNormalization",
     "Not",
     "Range",
 }
+CONSTANT_OPERANDS = {"Conv", "ConvTranspose", "Resize"}
+# Its outputs are written down to four digits.
+ROUNDED = "test_averagepool_2d_ceil_last_window_starts_on_pad"
 
 
 def examples():
@@ -35,14 +37,15 @@ def examples():
         if len(nodes) == 1 and nodes[0].op_type in OPERATORS and tensors:
             model, feed = with_fixed_shapes(case.model, inputs)
             try:
-                unoptimised(model).run(None, feed)
+                theirs = unoptimised(model).run(None, feed)
             except Exception:  # ONNX Runtime's exceptions share no narrower base.
                 continue
+            outputs = theirs if case.name == ROUNDED else outputs
             yield case.name, model, feed, [np.asarray(y) for y in outputs]
 
 
 def with_fixed_shapes(source, inputs):
-    """The examples feed axes and shapes, which kernels need as constants."""
+    """The examples feed axes, shapes and filters, which kernels need as constants."""
     model, feed = onnx.ModelProto(), {}
     model.CopyFrom(source)
     model.ir_version = min(model.ir_version, 11)
@@ -51,7 +54,7 @@ def with_fixed_shapes(source, inputs):
     for i, (info, array) in enumerate(
         zip(source.graph.input, map(np.asarray, inputs), strict=True)
     ):
-        if i and array.dtype.kind == "i":
+        if i and (array.dtype.kind == "i" or model.graph.node[0].op_type in CONSTANT_OPERANDS):
             model.graph.initializer.append(numpy_helper.from_array(array, info.name))
         else:
             model.graph.input.append(info)

@@ -8,7 +8,7 @@ from plan.random_graphs import SIZES, RandomGraph
 from plan.support import assert_same, on_plan, unoptimised
 
 from shoal.engine import Engine
-from shoal.engine.feeds import OutsidePlan
+from shoal.plan.steps import OutsidePlan
 
 
 @pytest.mark.parametrize("kind", [{}, {"mixed": True}, {"rowwise": True}], ids=str)

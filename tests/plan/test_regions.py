@@ -9,9 +9,8 @@ from onnx import TensorProto, helper
 from plan.support import Case, assert_same, on_plan, plan_of, unoptimised
 
 from shoal.engine import Engine
-from shoal.engine.feeds import OutsidePlan
 from shoal.plan import codec
-from shoal.plan.steps import OrtRegion
+from shoal.plan.steps import OrtRegion, OutsidePlan
 
 
 def layer(c, x):

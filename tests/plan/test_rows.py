@@ -86,7 +86,7 @@ def test_separate_rows_are_proven_so(name):
 def test_a_batch_that_is_cut_gives_the_same_rows():
     model, feed = encoder(), tokens(40, 37)
     engine = Engine(model, threads=1)
-    assert len(engine._execution(None).programs[0].cuts({"batch": 40, "length": 37}, 1)) > 2
+    assert len(engine.runner.execution(None).programs[0].cuts({"batch": 40, "length": 37}, 1)) > 2
     (states,) = on_plan(engine, feed)
     assert_same([states], unoptimised(model).run(None, feed))
     (last,) = on_plan(engine, {name: array[-1:] for name, array in feed.items()})

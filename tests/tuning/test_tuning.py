@@ -71,8 +71,8 @@ def test_a_plan_that_disagrees_with_ort_is_left_to_it(tmp_path, monkeypatch):
 
 
 def test_choices_serve_later_sessions_at_sizes_near_their_sample(tmp_path, monkeypatch):
-    def last_of_ours_wins(contenders, *arguments):
-        return contest(contenders, *arguments)[0], len(contenders) - 1
+    def last_of_ours_wins(contenders, *arguments, **options):
+        return contest(contenders, *arguments, **options)[0], len(contenders) - 1
 
     monkeypatch.setattr("shoal.engine.tuning.contest", last_of_ours_wins)
     monkeypatch.setattr("shoal.tuning.search.Standing.winner", lambda self: max(self.results))
@@ -118,8 +118,8 @@ def test_tuning_that_had_no_time_to_compare_keeps_what_was_there(tmp_path, monke
     engine.tune([feed], 60)
     before = dict(engine.variants.tuned)
 
-    def time_for_one(contenders, *arguments):
-        results, winner = contest(contenders[:1], *arguments)
+    def time_for_one(contenders, *arguments, **options):
+        results, winner = contest(contenders[:1], *arguments, **options)
         return results + [Result("untimed", {}, None)] * (len(contenders) - 1), winner
 
     monkeypatch.setattr("shoal.engine.tuning.contest", time_for_one)

@@ -6,38 +6,48 @@ import copy
 import os
 import time
 import warnings
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shoal.backends.cpu.language import host
 from shoal.backends.cpu.pool import shared_pool
-from shoal.backends.cpu.program import Machine
+from shoal.backends.cpu.program import Choices, Machine
 from shoal.backends.mixed import General
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.backends.ort_options import own_options, replace_weights
 from shoal.cache import Cache
 from shoal.engine import loading
 from shoal.engine.execution import Execution
-from shoal.engine.feeds import Boundary, Feed, OutsidePlan
+from shoal.engine.feeds import Boundary, Feed
 from shoal.engine.maps import Edges, joined
+from shoal.engine.precision import Precision
 from shoal.engine.proofs import Proven, proofs_of
 from shoal.engine.replays import Replays, key_of_call
-from shoal.engine.variants import Variants
+from shoal.engine.runner import Runner
+from shoal.engine.tolerance import Tolerance
+from shoal.engine.variants import Distrust, Variants
+from shoal.engine.watch import Run, Watch
 from shoal.engine.whole import whole_model
 from shoal.errors import InputError, ModelError
 from shoal.memory import release_freed
 from shoal.model.source import ModelSource
-from shoal.plan.steps import CompiledRegion, Plan
+from shoal.plan.steps import OutsidePlan, Plan
 from shoal.settings import check_device, check_tolerance
 from shoal.threads import available_threads
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
     from shoal.tuning.log_records import Record
+
+T = TypeVar("T")
+
+# What choosing the arithmetic may take: of a tuning's budget, and at the start of a job.
+_CALIBRATION_SHARE = 0.75
+_CALIBRATION_SECONDS = 30.0
+_CALIBRATION_FEEDS = 8
 
 
 class Engine:
@@ -64,6 +74,8 @@ class Engine:
         # What `run_batches` did about the tolerance, for a job to take and tell, and what it saw.
         self.notes: list[str] = []
         self.error_seen: float | None = None
+        self.is_quantised = False
+        self._is_watched = False
         self.threads = threads or available_threads()
         source, cache = ModelSource(model), Cache(cache_dir)
         self.machine = Machine(host(), cache, shared_pool(self.threads, cache))
@@ -93,7 +105,7 @@ class Engine:
             )
         elif theirs.options and not loaded.plan.regions and isinstance(loaded.general, OrtSession):
             loaded = replace(loaded, general=loaded.general.under(theirs))
-        self.source, self.ort, self.plan = loaded.source, loaded.general, loaded.plan
+        self.source, self.ort = loaded.source, loaded.general
         self.edges, self.boundary = (
             Edges(loaded.edges, loaded.signature),
             Boundary(loaded.signature),
@@ -102,31 +114,36 @@ class Engine:
         self.signature = self.edges.signature
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
         self._weights = frozenset(arg.name for arg in self.signature.overridable)
-        self.variants = Variants(self.plan, self.machine, loaded.digests)
-        # By tuned class; None stands for the defaults.
-        self._executions: dict[int | None, Execution] = {}
-        if self.variants.distrust:
-            self._leave_to_ort(self.variants.distrust)
-        if self.plan.regions:
-            size = max(self.variants.tuned, default=None)
-            variant = self.variants.default if size is None else self.variants.tuned[size]
-            try:
-                self._executions[size] = Execution.load(loaded, variant.choices, self.machine)
-            except ModelError as error:
-                self._leave_to_ort(error.message)
+        self._distrust = Distrust(self.machine, loaded.digests)
+        plan, load = loaded.plan, partial(Execution.load, loaded, self.machine)
+        try:
+            self._use(_left_to_ort(self._distrust.reason) if self._distrust.reason else plan, load)
+        except ModelError as error:
+            self._use(_left_to_ort(error.message), load)
         if not self.plan.regions:
             self.ort.load()
 
-    def _leave_to_ort(self, reason: str) -> None:
-        self.plan, self._replays = Plan((), (), (reason,)), Replays()
+    def _use(self, plan: Plan, load: Callable[[Plan, Sequence[Choices]], Execution]) -> None:
+        names = self.boundary.names
+        self._arithmetic = Tolerance(self.tolerance, plan, self.machine, self.digests, names, load)
+        self._replays = Replays()
+
+    @property
+    def runner(self) -> Runner:
+        return self._arithmetic.runner
+
+    @property
+    def plan(self) -> Plan:
+        return self.runner.plan
+
+    @property
+    def variants(self) -> Variants:
+        return self.runner.variants
 
     @property
     def rows_independent(self) -> bool:
         """Whether the plan itself proves that axis 0 is a batch whose rows never mix."""
-        regions = self.plan.regions
-        if len(regions) != 1 or not isinstance(regions[0], CompiledRegion):
-            return False
-        return regions[0].batch is not None
+        return self.plan.rows_independent
 
     @cached_property
     def proofs(self) -> dict[str, Proven]:
@@ -187,29 +204,70 @@ class Engine:
     ) -> Iterator[list[Any]]:
         """Run feeds side by side, reading a few ahead, and yield their outputs in order.
 
-        Each thread takes whole feeds, so none ever waits for another. The first feed decides
-        which choices serve them all, so that the weights are held in one layout only. Maps come
-        and may go as `MapColumns`, and the caller answers for whether rows may share a feed.
+        The first feed decides which choices serve them all, so that the weights are held in one
+        layout only. Maps come and may go as `MapColumns`, and the caller answers for whether rows
+        may share a feed. With a tolerance, the first feeds choose the arithmetic unless that has
+        been done, and all are watched.
         """
-        from concurrent.futures import ThreadPoolExecutor
+        names, checked = self.boundary.outputs(outputs), map(self._checked, feeds)
+        if self._arithmetic.applies:
+            results = self._watched(self._calibrated(checked), names)
+        else:
+            results = self._side_by_side(checked, names, lambda feed, run: partial(run, feed))
+        for each in results:
+            yield self.edges.from_core(names, each, dicts=False)
 
-        names, execution = self.boundary.outputs(outputs), None
-        finished = partial(self.edges.from_core, names, dicts=False)
-        running: deque[Future[list[Any]]] = deque()
-        workers = ThreadPoolExecutor(self.threads, "shoal")
-        try:
-            for number, feed in enumerate(map(self._checked, feeds)):
-                execution = execution if number else self._execution_for(feed)
-                if execution is None or execution.sessions:  # ONNX Runtime has its own threads.
-                    yield finished(self._run(execution, feed, names))
-                    continue
-                running.append(workers.submit(self._run, execution, feed, names, alone=True))
-                if len(running) > 3 * self.threads:
-                    yield finished(running.popleft().result())
-            while running:
-                yield finished(running.popleft().result())
-        finally:
-            workers.shutdown(cancel_futures=True)
+    def _side_by_side(
+        self,
+        feeds: Iterable[Feed],
+        names: Sequence[str],
+        task: Callable[[Feed, Run], Callable[[], T]],
+    ) -> Iterator[T]:
+        from shoal.engine.batches import side_by_side
+
+        def tasks() -> Iterator[tuple[Callable[[], T], bool]]:
+            runner = execution = None
+            for feed in feeds:
+                if runner is not self.runner:
+                    runner, execution = self.runner, self._execution_for(feed)
+                # ONNX Runtime has its own threads.
+                alone = execution is not None and not execution.sessions
+                yield task(feed, partial(self._run, execution, names=names, alone=alone)), alone
+
+        return side_by_side(tasks(), self.threads)
+
+    def _calibrated(self, feeds: Iterator[Feed]) -> Iterator[Feed]:
+        arithmetic, self._is_watched = self._arithmetic, True
+        first = list(islice(feeds, _CALIBRATION_FEEDS * (arithmetic.precision is None)))
+        with suppress(InputError):  # The bad feed will raise again in its turn.
+            if first:
+                arithmetic.choose(first, time.monotonic() + _CALIBRATION_SECONDS)
+                self._replays = Replays()
+                self.notes.append(f"within the tolerance: {arithmetic.summary()}")
+                release_freed()
+        return chain(first, feeds)
+
+    def _watched(self, feeds: Iterable[Feed], names: Sequence[str]) -> Iterator[list[Any]]:
+        exact = self._exact = self._arithmetic.exact()
+        self.error_seen = self.error_seen or 0.0
+        if not self._arithmetic.is_narrowed:
+            yield from self._side_by_side(feeds, names, lambda feed, run: partial(run, feed))
+            return
+
+        def tighten(feed: Feed, error: float) -> None:
+            self._arithmetic.tighten(feed)
+            self._replays = Replays()
+            self.notes.append(
+                f"the data has drifted: a row's error was {error:.1e}, past the tolerance. "
+                "The rows since the last check are redone exactly, "
+                f"and the rest get {self._arithmetic.summary()}"
+            )
+
+        apart = [tensor.name for tensor in self.plan.inputs if self.rows_independent]
+        watch = Watch(self.tolerance, partial(self._run, exact.loaded, names=names), tighten, apart)
+        for results in watch.over(partial(self._side_by_side, feeds, names)):
+            self.error_seen = max(self.error_seen, watch.error_seen)
+            yield results
 
     def is_tuned(self, feed: Feed) -> bool:
         """Whether tuning has nothing to add for feeds of about this size."""
@@ -218,39 +276,41 @@ class Engine:
         return self.variants.nearest(self.variants.class_of(self._checked(feed))) is not None
 
     def tune(self, feeds: Sequence[Feed], budget: float) -> list[Record]:
-        """Choose kernels for these samples within `budget` seconds, and remember them."""
-        deadline = time.monotonic() + budget
-        from shoal.engine.tuning import Disagreement, Sample, Tuner
+        """Choose arithmetic and kernels for these samples within `budget` seconds, for good."""
+        start = time.monotonic()
+        from shoal.engine.tuning import Disagreement, Tuner
 
         usable = [feed for feed in map(self._checked, feeds) if self._weights.isdisjoint(feed)]
         if not self.plan.regions:
             return []
-        by_size, tuned = (
-            {self.variants.class_of(x): x for x in reversed(usable)},
-            self.variants.tuned,
-        )
-        samples = [
-            Sample(size, by_size[size], self._execution(size) if size in tuned else None)
-            for size in sorted(by_size, reverse=True)
-        ]
-        tuner = Tuner(self._execution(None), self.ort, self.boundary.names, self.machine)
+        arithmetic, records = self._arithmetic, []
+        # A job's choices may have been tightened for rows that these samples lack.
+        if arithmetic.applies and not self._is_watched:
+            records = arithmetic.choose(usable, start + _CALIBRATION_SHARE * budget)
+        tolerance = self.tolerance if arithmetic.is_narrowed else 0
+        tuner = Tuner(self.runner, self.ort, self.boundary.names, self.machine, tolerance)
         try:
-            for size, variant, execution in tuner.tune(samples, deadline):
-                self._executions[size] = execution
-                self.variants.remember(size, variant)
-                self._replays = Replays()
+            tuner.tune(usable, start + budget)
         except Disagreement as reason:
-            self.variants.remember_distrust(str(reason))
-            self._leave_to_ort(str(reason))
+            if arithmetic.is_narrowed:
+                arithmetic.adopt(Precision())
+            else:
+                self._distrust.remember(str(reason))
+                self._use(_left_to_ort(str(reason)), self.runner.loaded.under)
+        finally:
+            self._replays = Replays()
         self._unload_idle_ort()
-        return tuner.records
+        return [*records, *tuner.records]
+
+    def close(self) -> None:
+        """There is nothing to stop. Engines whose members are processes have more to do."""
 
     def explain(self) -> str:
         from shoal.engine.explain import explain
 
-        sessions = next(iter(self._executions.values())).sessions if self.plan.regions else {}
+        sessions = self.runner.loaded.sessions if self.plan.regions else {}
         text = explain(self.plan, self.variants, self.machine, sessions or {0: self.ort})
-        return "\n".join([text, *self.edges.notes])
+        return "\n".join([text, *self._arithmetic.explain(), *self.edges.notes])
 
     def _unload_idle_ort(self) -> None:
         if self.plan.regions and not any(
@@ -284,18 +344,11 @@ class Engine:
 
     def _execution_for(self, feed: Feed) -> Execution | None:
         """None where the whole model runs on ONNX Runtime."""
-        if not self.plan.regions or not self._weights.isdisjoint(feed):
-            return None
-        size = self.variants.nearest(self.variants.class_of(feed)) if self.variants.tuned else None
-        return (
-            None if size is not None and self.variants.tuned[size].on_ort else self._execution(size)
-        )
+        return self.runner.execution_for(feed) if self._weights.isdisjoint(feed) else None
 
-    def _execution(self, size: int | None) -> Execution:
-        if size not in self._executions:
-            variant = self.variants.default if size is None else self.variants.tuned[size]
-            self._executions[size] = next(iter(self._executions.values())).under(variant.choices)
-        return self._executions[size]
+
+def _left_to_ort(reason: str) -> Plan:
+    return Plan((), (), (reason,))
 
 
 def _needs_their_options(options: Any, loaded: loading.Loaded) -> str | None:

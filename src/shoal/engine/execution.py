@@ -10,11 +10,12 @@ import numpy as np
 
 from shoal.backends.cpu.program import Choices, Machine, Program
 from shoal.backends.cpu.replay import Replay
+from shoal.backends.cpu.weights import Weights
 from shoal.backends.mixed import General
-from shoal.engine.feeds import Feed, OutsidePlan, bind
+from shoal.engine.feeds import Feed, bind
 from shoal.engine.loading import Loaded
 from shoal.errors import ShoalError
-from shoal.plan.steps import CompiledRegion, OrtRegion, Plan
+from shoal.plan.steps import CompiledRegion, OrtRegion, OutsidePlan, Plan
 from shoal.recent import Recent
 
 
@@ -28,27 +29,34 @@ class Execution:
         self._sizes = Recent[dict[str, int]]()
 
     @classmethod
-    def load(cls, loaded: Loaded, choices: Sequence[Choices], machine: Machine) -> Execution:
+    def load(
+        cls, loaded: Loaded, machine: Machine, plan: Plan, choices: Sequence[Choices]
+    ) -> Execution:
         programs, sessions, remaining = {}, {}, iter(choices)
-        for i, region in enumerate(loaded.plan.regions):
+        weights = Weights(loaded.constants.read)
+        for i, region in enumerate(plan.regions):
             if isinstance(region, CompiledRegion):
-                programs[i] = Program(region, next(remaining), machine, loaded.constants.read)
+                programs[i] = Program(region, next(remaining), machine, weights)
             else:
                 sessions[i] = loaded.session_of(region, machine.pool.threads)
                 sessions[i].load()
-        return cls(loaded.plan, programs, sessions)
+        weights.read = loaded.reread
+        return cls(plan, programs, sessions)
 
     @property
     def choices(self) -> tuple[Choices, ...]:
         return tuple(program.choices for program in self.programs.values())
 
-    def under(self, choices: Sequence[Choices]) -> Execution:
-        """The same plan under other choices, sharing all the memory that it can."""
+    def under(self, plan: Plan, choices: Sequence[Choices]) -> Execution:
+        """Under other choices, and perhaps in other arithmetic, sharing all the memory it can."""
+        regions = (region for region in plan.regions if isinstance(region, CompiledRegion))
         programs = {
-            i: program.under(chosen)
-            for (i, program), chosen in zip(self.programs.items(), choices, strict=True)
+            i: program.under(chosen, region)
+            for (i, program), chosen, region in zip(
+                self.programs.items(), choices, regions, strict=True
+            )
         }
-        return Execution(self.plan, programs, self.sessions)
+        return Execution(plan, programs, self.sessions)
 
     def run(self, feed: Feed, *, alone: bool = False) -> dict[str, Any]:
         """Every value that a region puts out. Raises `OutsidePlan` if an assumption fails."""

@@ -11,13 +11,9 @@ from numpy.typing import NDArray
 from shoal.errors import InputError
 from shoal.model.signature import NodeArg, Signature, numpy_dtype
 from shoal.plan.dims import evaluate, name_of
-from shoal.plan.steps import Tensor
+from shoal.plan.steps import OutsidePlan, Tensor
 
 Feed = Mapping[str, Any]
-
-
-class OutsidePlan(Exception):
-    """A feed breaks one of the plan's assumptions. The model itself may still define a result."""
 
 
 class Boundary:

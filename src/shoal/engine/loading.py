@@ -1,6 +1,7 @@
 """Gets a model's plan from the cache, or else makes it. A hit imports neither onnx nor ORT."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.cache import Cache, digest, key_of
 from shoal.engine.whole import core_of, whole_model
+from shoal.errors import ModelError
 from shoal.memory import allocate, release_freed
 from shoal.model.signature import Edge, Signature
 from shoal.model.source import ModelSource
@@ -48,6 +50,26 @@ class Constants:
         return found
 
 
+class Rereader:
+    """Reads constants again long after loading. If the cache has lost them, they are made anew."""
+
+    def __init__(self, source: ModelSource, cache: Cache, settings: OrtSettings) -> None:
+        self._source, self._settings, self._constants = source, settings, Constants(cache)
+
+    def __call__(self, name: str) -> NDArray[np.uint8]:
+        with suppress(_LostConstant):
+            return self._constants.read(name)
+        from shoal.engine.preparing import prepare
+
+        prepare(self._source, self._constants.store, self._settings)
+        try:
+            return self._constants.read(name)
+        except _LostConstant:
+            raise ModelError(
+                f"the files of {self._source.name} changed after it was loaded", "load it again"
+            ) from None
+
+
 @dataclass(frozen=True)
 class Loaded:
     """The model's core: all of it but the `edges`. `general` runs it whole, without kernels.
@@ -65,6 +87,7 @@ class Loaded:
     general: General
     constants: Constants
     probe: str | None
+    reread: Rereader
 
     def session_of(self, region: OrtRegion, threads: int) -> General:
         """Not yet loaded. A region needs no more than ONNX Runtime unless the whole model does."""
@@ -99,8 +122,9 @@ def as_it_stands(
 ) -> Loaded:
     """The model left wholly to a session of ONNX Runtime, edges and all."""
     plan = Plan((), (), (reason,))
+    constants, reread = Constants(cache), Rereader(source, cache, OrtSettings(1))
     return Loaded(
-        source, source, [source.digest], [], ort.signature(), plan, ort, Constants(cache), None
+        source, source, [source.digest], [], ort.signature(), plan, ort, constants, None, reread
     )
 
 
@@ -122,4 +146,5 @@ def _from_entry(
         whole_model(source, external, settings, entry["mixed"]),
         constants,
         entry["probe"],
+        Rereader(original, constants.cache, settings),
     )

@@ -11,7 +11,7 @@ from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSettings
 from shoal.cache import Cache
 from shoal.engine import loading
-from shoal.engine.variants import Variants
+from shoal.engine.variants import Distrust, Variants
 from shoal.model import proto
 from shoal.model.nodes import label_of
 from shoal.model.source import ModelSource
@@ -70,7 +70,8 @@ def _outline(threads: int, loaded: loading.Loaded) -> Outline:
 
     if not plan.regions:
         return Outline(tuple(divided(loaded.general, _whole(loaded))), tuple(notes), None)
-    variants = Variants(plan, Machine(host(), cache, shared_pool(threads, cache)), loaded.digests)
+    machine = Machine(host(), cache, shared_pool(threads, cache))
+    variants, distrust = Variants(plan, machine), Distrust(machine, loaded.digests).reason
     tuned = variants.tuned[max(variants.tuned)] if variants.tuned else None
     step_seconds, regions = iter(tuned.step_seconds if tuned else ()), []
     for number, region in enumerate(plan.regions):
@@ -83,7 +84,7 @@ def _outline(threads: int, loaded: loading.Loaded) -> Outline:
     moved = [
         f"tuning moved feeds like {v.sample} to {ORT}" for v in variants.tuned.values() if v.on_ort
     ]
-    moved += [variants.distrust] if variants.distrust else []
+    moved += [distrust] if distrust else []
     return Outline(tuple(regions), (*notes, *moved), tuned.sample if tuned else None)
 
 

@@ -1,23 +1,24 @@
 """Tunes a plan for sample feeds: first each kernel, then the whole model against ONNX Runtime."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from shoal.backends.cpu.chunks import CHUNKS
-from shoal.backends.cpu.language import compiler_version
 from shoal.backends.cpu.program import Choices, Machine, Program
 from shoal.backends.cpu.rehearsal import BACKEND, Rehearsal
 from shoal.backends.mixed import General
 from shoal.engine.execution import Execution
-from shoal.engine.feeds import Feed, OutsidePlan
+from shoal.engine.feeds import Feed
+from shoal.engine.runner import Runner
 from shoal.engine.variants import Variant
 from shoal.plan.explain import title
-from shoal.plan.steps import Forest, parts_of
+from shoal.plan.steps import Forest, OutsidePlan, parts_of
+from shoal.tuning.checks import EXACT
 from shoal.tuning.contest import Contender, contest
-from shoal.tuning.log_records import Record, Result
+from shoal.tuning.log_records import Record
 from shoal.tuning.search import search
 
 # The most that is kept back from the search for whole runs, as a share and as a number of them.
@@ -36,33 +37,39 @@ class Disagreement(Exception):
 class Sample:
     """`current` is what an earlier tuning chose for feeds of this size."""
 
-    size: int
     feed: Feed
     current: Execution | None
 
 
 class Tuner:
-    """Works on `default`, whose `outputs` must equal those of `ort`."""
+    """Works on a runner, whose `outputs` must equal those of `ort`, within any `tolerance`."""
 
     def __init__(
-        self, default: Execution, ort: General, outputs: Sequence[str], machine: Machine
+        self,
+        runner: Runner,
+        ort: General,
+        outputs: Sequence[str],
+        machine: Machine,
+        tolerance: float,
     ) -> None:
-        self._default, self._ort, self._outputs, self._machine = default, ort, outputs, machine
+        self._runner, self._ort, self._outputs, self._machine = runner, ort, outputs, machine
+        self._default, self._tolerance = runner.execution(None), max(tolerance, EXACT)
         self.records: list[Record] = []
 
-    def tune(
-        self, samples: Sequence[Sample], deadline: float
-    ) -> Iterator[tuple[int, Variant, Execution]]:
-        """Each sample gets an equal share of the time left, and a result if that was enough."""
-        for done, sample in enumerate(samples):
-            now = time.monotonic()
+    def tune(self, feeds: Sequence[Feed], deadline: float) -> None:
+        """Each size gets an equal share of the time left, and a result if that was enough."""
+        runner, variants = self._runner, self._runner.variants
+        by_size = {variants.class_of(feed): feed for feed in reversed(feeds)}
+        for done, size in enumerate(sorted(by_size, reverse=True)):
+            current = runner.execution(size) if size in variants.tuned else None
+            sample, now = Sample(by_size[size], current), time.monotonic()
             try:
-                tuned = self._tune(sample, now + (deadline - now) / (len(samples) - done))
+                tuned = self._tune(sample, now + (deadline - now) / (len(by_size) - done))
             except OutsidePlan:
                 self._ort.run(self._outputs, sample.feed)  # Raises if the model refuses it too.
                 continue
             if tuned:
-                yield sample.size, *tuned
+                runner.remember(size, *tuned)
 
     def _tune(self, sample: Sample, deadline: float) -> tuple[Variant, Execution] | None:
         start, feed = time.monotonic(), sample.feed
@@ -87,17 +94,22 @@ class Tuner:
             values, sizes, run_seconds, deadline - min(_CONTEST_SHARE * left, needed)
         )
 
-        default, *others = self._finalists(self._default.under(choices), sample.current, sizes)
+        default, *others = self._finalists(
+            self._default.under(self._default.plan, choices), sample.current, sizes
+        )
         contenders = [self._contender(execution, feed) for execution in (default, *others)]
+        # A default kernel that failed its check must not come back in with the others.
+        if others and any(record.results[0].failure for each in records for record in each):
+            contenders[0] = replace(contenders[0], may_win=False)
         on_ort = partial(self._ort.run, self._outputs, feed)
         contenders.insert(1, Contender("onnxruntime", {}, on_ort, _ORT_MARGIN))
-        results, winner = contest(contenders, expected, deadline)
+        results, winner = contest(contenders, expected, deadline, tolerance=self._tolerance)
         chosen = [default, default, *others][winner or 0]
         if _configs(chosen) != [each.configs for each in choices]:
             records = [[replace(record, winner=0) for record in each] for each in records]
         name = ", ".join(f"{t.name} {feed[t.name].shape}" for t in self._default.plan.inputs)
         self.records += [record for each in records for record in each]
-        self.records.append(self._record(f"whole model: {name}", sizes, 1, results, winner))
+        self.records.append(self._machine.record(f"whole model: {name}", sizes, 1, results, winner))
         if results[0].failure:
             raise Disagreement(f"tuning found that the plan's answer differs: {results[0].message}")
         # Too short a tuning must not pass for one, nor displace what a longer one found.
@@ -127,7 +139,7 @@ class Tuner:
         rehearsal, region = Rehearsal(program, values, sizes), program.region
         standings = search(rehearsal, deadline)
         records = [
-            self._record(
+            self._machine.record(
                 title(region.operations[number]),
                 rehearsal.sizes,
                 sum(step.operation == number for step in region.steps),
@@ -143,7 +155,8 @@ class Tuner:
     ) -> list[Execution]:
         """The defaults, the last winner, the search's, and that with each way to cut the batch."""
         others = (
-            searched.under([replace(c, chunk=chunk) for c in searched.choices]) for chunk in CHUNKS
+            searched.under(searched.plan, [replace(c, chunk=chunk) for c in searched.choices])
+            for chunk in CHUNKS
         )
         threads, distinct = self._machine.pool.threads, dict[str, Execution]()
         for execution in (self._default, current or self._default, searched, *others):
@@ -164,17 +177,6 @@ class Tuner:
     def _run(self, execution: Execution, feed: Feed) -> list[Any]:
         values = execution.run(feed)
         return [values[name] for name in self._outputs]
-
-    def _record(
-        self,
-        name: str,
-        sizes: dict[str, int],
-        count: int,
-        results: Sequence[Result],
-        winner: int | None,
-    ) -> Record:
-        device = f"{self._machine.cpu}, threads={self._machine.pool.threads}"
-        return Record(name, dict(sizes), device, compiler_version(), count, tuple(results), winner)
 
 
 def _configs(execution: Execution) -> list[object]:

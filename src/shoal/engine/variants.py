@@ -35,11 +35,20 @@ class Variant:
     step_seconds: list[list[float]] = field(default_factory=list)
 
 
+class Distrust:
+    """`reason` says why this very model must not run on its plan, if tuning found why."""
+
+    def __init__(self, machine: Machine, digests: Sequence[str]) -> None:
+        self._cache, self._key = machine.cache, cache_key(machine.cpu, digests, "distrust")
+        self.reason: str | None = self._cache.get_json("tuning", self._key)
+
+    def remember(self, reason: str) -> None:
+        self.reason = reason
+        self._cache.put_json("tuning", self._key, reason)
+
+
 class Variants:
-    def __init__(self, plan: Plan, machine: Machine, digests: Sequence[str]) -> None:
-        """`distrust` says why this very model must not run on its plan, if tuning found why."""
-        self._distrust_key = cache_key(machine.cpu, digests, "distrust")
-        self.distrust: str | None = machine.cache.get_json("tuning", self._distrust_key)
+    def __init__(self, plan: Plan, machine: Machine) -> None:
         self._plan, self._machine = plan, machine
         self._regions = [region for region in plan.regions if isinstance(region, CompiledRegion)]
         self.default = Variant(tuple(Choices.default(r, machine.cpu) for r in self._regions))
@@ -60,10 +69,6 @@ class Variants:
         """The tuned class that serves this one, if any does."""
         near = [tuned for tuned in list(self.tuned) if abs(tuned - size) <= _REACH]
         return min(near, key=lambda x: (abs(x - size), -x), default=None)
-
-    def remember_distrust(self, reason: str) -> None:
-        self.distrust = reason
-        self._machine.cache.put_json("tuning", self._distrust_key, reason)
 
     def remember(self, size: int, variant: Variant) -> None:
         self.tuned[size] = variant

@@ -26,5 +26,6 @@ def decode(data: Any) -> Any:
         return tuple(map(decode, data))
     if isinstance(data, dict):
         ((name, fields),) = data.items()
-        return _CLASSES[name](*map(decode, fields))
+        names = (field.name for field in dataclasses.fields(_CLASSES[name]))
+        return _CLASSES[name](**dict(zip(names, map(decode, fields), strict=True)))
     return data

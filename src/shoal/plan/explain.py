@@ -16,6 +16,12 @@ def title(operation: steps.Operation) -> str:
     shape = _times(operation.shape)
     if isinstance(operation, steps.Linear):
         shape = _times((product(operation.shape[:-1]), operation.depth, operation.shape[-1]))
+    elif isinstance(operation, steps.Conv):
+        shape += f", {_window(operation.spans)} of {operation.channels} channels"
+        shape += f" in each of {operation.groups} groups" * (operation.groups > 1)
+    elif isinstance(operation, steps.Sliding):
+        name = "depthwise conv" if operation.weights else f"{operation.kind} pool"
+        shape += f", {_window(operation.spans)}"
     elif isinstance(operation, steps.Attention):
         shape += f", depth {operation.depth}"
     elif isinstance(operation, steps.Forest):
@@ -24,6 +30,8 @@ def title(operation: steps.Operation) -> str:
         name = "layer norm" if operation.center else "RMS norm"
     elif isinstance(operation, steps.Reduce):
         name += f" ({operation.kind})"
+    if isinstance(operation, steps.Product) and operation.arithmetic != "float32":
+        name = f"{operation.arithmetic} {name}"
     fused = dict.fromkeys(
         "gather" if term.gathers else term.op
         for term in steps.parts_of(operation, steps.Term)
@@ -56,6 +64,14 @@ def listing(head: str, nodes: Sequence[str]) -> list[str]:
         break_on_hyphens=False,
     )
     return [line.replace("\0", " ") for line in lines]
+
+
+def _window(spans: Sequence[steps.Span]) -> str:
+    text = f"windows {_times(tuple(span.taps for span in spans))}"
+    for name in ("stride", "dilation"):
+        sizes = tuple(getattr(span, name) for span in spans)
+        text += f" {name} {_times(sizes)}" * (max(sizes) > 1)
+    return text
 
 
 def _times(shape: Shape) -> str:

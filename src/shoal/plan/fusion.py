@@ -31,7 +31,7 @@ class Lazy:
 
     shape: Shape
     formula: Formula
-    pending: steps.Linear | steps.MatMul | steps.Norm | steps.Softmax | None = None
+    pending: steps.Product | steps.Sliding | steps.MatMul | steps.Norm | steps.Softmax | None = None
     # For a pending softmax: the product that its formula reads.
     scores: steps.MatMul | None = None
     origins: frozenset[int] = frozenset()
@@ -203,25 +203,58 @@ class Fusion:
         return Lazy(node.shape, RESULT, softmax, scores, x.origins)
 
     def _matmul(self, node: Node) -> Lazy:
-        left, right = node.inputs
+        left = node.inputs[0]
         if has_weights(node):
-            a = self._stored(left)
-            *rows, last = zip(left.shape, self._access(a).strides, strict=True)
-            if len(formulas.merged(rows)) > 1 or 1 not in last:
-                a = self._store(a)
-            assert right.array is not None
-            name = self._store_constant(right.array)
-            self.buffers.append(Buffer("constant", name, right.dtype, right.shape))
-            weights = Access(len(self.buffers) - 1, 0, (0,) * node.rank)
-            depth, _ = static(right.shape)
-            linear = steps.Linear(node.shape, _UNPLACED, depth, self._access(a), weights, RESULT)
-            return Lazy(node.shape, RESULT, linear)
+            return self._linear(node)
         p = self._values[left]
         if p.scores and p.scores.shape == left.shape:
             return self._attention(node, p)
         a_access, b_access = (self._access(self._stored(x)) for x in node.inputs)
         matmul = steps.MatMul(node.shape, _UNPLACED, left.shape[-1], a_access, b_access, RESULT)
         return Lazy(node.shape, RESULT, matmul)
+
+    def _linear(self, node: Node) -> Lazy:
+        left, right = node.inputs
+        a = self._stored(left)
+        *rows, last = zip(left.shape, self._access(a).strides, strict=True)
+        if len(formulas.merged(rows)) > 1 or 1 not in last:
+            a = self._store(a)
+        (depth, _), weights = static(right.shape), self._weights(right, node.rank)
+        linear = steps.Linear(node.shape, _UNPLACED, depth, self._access(a), weights, RESULT)
+        return Lazy(node.shape, RESULT, linear)
+
+    def _conv(self, node: Node) -> Lazy:
+        x, filters = node.inputs
+        spans, groups = node.attributes["spans"], node.attributes["groups"]
+        is_pointwise = all((s.taps, s.stride, s.pad) == (1, 1, 0) for s in spans)
+        if is_pointwise and groups == 1 and x.shape[:-1] == node.shape[:-1]:
+            return self._linear(node)
+        (depth, _), (channels,) = static(filters.shape), static(x.shape[-1:])
+        a = self._access(self._stored(x))
+        if not steps.reads_planes(a, spans[1], channels // groups):
+            a = self._channels_together(x)
+        weights = self._weights(filters, node.rank)
+        conv = steps.Conv(node.shape, _UNPLACED, depth, a, weights, RESULT, spans, groups=groups)
+        return Lazy(node.shape, RESULT, conv)
+
+    def _sliding(self, node: Node) -> Lazy:
+        (x, *filters), kind, spans = node.inputs, node.attributes["kind"], node.attributes["spans"]
+        a = self._channels_together(x)
+        weights = self._weights(filters[0], node.rank) if filters else None
+        sliding = steps.Sliding(node.shape, _UNPLACED, kind, spans, a, weights, RESULT)
+        return Lazy(node.shape, RESULT, sliding)
+
+    def _channels_together(self, x: Node) -> Access:
+        """The node in memory with its last axis contiguous. Later users find it so too."""
+        if 1 not in (self._access(self._stored(x)).strides[-1], x.shape[-1]):
+            self._values[x] = self._store(self._values[x])
+        return self._access(self._values[x])
+
+    def _weights(self, node: Node, rank: int) -> Access:
+        assert node.array is not None
+        name = self._store_constant(node.array)
+        self.buffers.append(Buffer("constant", name, node.dtype, node.shape))
+        return Access(len(self.buffers) - 1, 0, (0,) * rank)
 
     def _attention(self, node: Node, p: Lazy) -> Lazy:
         assert p.scores and isinstance(p.pending, steps.Softmax)

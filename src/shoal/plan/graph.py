@@ -10,6 +10,7 @@ is built. That leaves patterns few spellings to know.
     reduce, cumsum, norm, softmax        along one axis; all but reduce along the last
     forest                               the votes of decision trees
     matmul                               equal batch axes, or a constant matrix on the right
+    conv, sliding                        over windows of batch × height × width × channels
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from shoal.plan.dims import Dim, Guard, Polynomial, Shape, at_most, is_modest, p
 
 VIEWS = frozenset({"reshape", "transpose", "expand", "slice"})
 DTYPES = frozenset({"float32", "int64", "int32", "bool"})
+_MOST_POSITIONS = 1 << 16
 
 
 class NoKernel(Exception):
@@ -123,6 +125,15 @@ class Graph:
 
     def full(self, shape: Shape, value: Any, dtype: str) -> Node:
         return self.expand(self.const(value, dtype), shape)
+
+    def size(self, dim: Dim) -> Node:
+        return self.const(np.array(dim, object))
+
+    def positions(self, count: Dim) -> Node:
+        """0, 1, 2 and so on: a constant where it can be, so that what follows from it folds."""
+        if isinstance(count, int) and count <= _MOST_POSITIONS:
+            return self.const(np.arange(count))
+        return self.iota((count,), 0)
 
     def iota(self, shape: Shape, axis: int) -> Node:
         """Each element's own position along `axis`."""

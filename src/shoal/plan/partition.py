@@ -6,7 +6,7 @@ from shoal.model import trees
 from shoal.plan.graph import require
 from shoal.plan.survey import OnnxGraph, Survey
 
-_HEAVY = ("MatMul", "Gemm", "Conv", *trees.OPERATORS)
+_HEAVY = ("MatMul", "Gemm", "Conv", "ConvTranspose", *trees.OPERATORS)
 _MOST_ROUNDS = 4
 
 

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from shoal.plan.dims import Dim, at_most, product
 from shoal.plan.fusion import Fusion
 from shoal.plan.graph import Graph, Node
+from shoal.plan.layouts import keep_channels_last
 from shoal.plan.narrowing import narrow
 from shoal.plan.patterns import recognise
 from shoal.plan.rows import batch_symbol
+from shoal.plan.scales import fold_scales
 from shoal.plan.siblings import join_projections
 from shoal.plan.steps import (
     Access,
@@ -34,7 +36,7 @@ def schedule(
 ) -> CompiledRegion:
     """`store` keeps a constant and names it; `describe` names the ONNX nodes of each step."""
     nodes = list(outputs.values())
-    for improve in (recognise, narrow, join_projections):
+    for improve in (keep_channels_last, fold_scales, recognise, narrow, join_projections):
         nodes = improve(g, nodes)
     fusion = Fusion(dict(zip(outputs, nodes, strict=True)), store)
     used = {a.buffer for call, _ in fusion.calls for a in parts_of(call, Access)} - {None}

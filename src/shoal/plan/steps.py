@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -12,6 +12,10 @@ import numpy as np
 from shoal.plan.dims import Dim, Guard, Polynomial, Shape, product, symbols_of
 
 T = TypeVar("T")
+
+
+class OutsidePlan(Exception):
+    """A feed breaks one of the plan's assumptions. The model itself may still define a result."""
 
 
 @dataclass(frozen=True)
@@ -109,12 +113,84 @@ class Softmax(Operation):
 
 
 @dataclass(frozen=True)
-class Linear(Operation):
-    """out = epilogue(a @ weights). The rows of `a` are evenly spaced and contiguous."""
+class Product(Operation):
+    """out = epilogue(rows of `depth` numbers from a @ weights), computed in `arithmetic`.
+
+    Each of the `groups` has an equal share of the channels of `a`, and of the weights' columns.
+    """
 
     depth: int
     a: Access
     weights: Access
+    epilogue: Formula
+    groups: int = field(default=1, kw_only=True)
+    arithmetic: str = field(default="float32", kw_only=True)
+
+    @property
+    def columns(self) -> int:
+        """Of one group."""
+        features = self.shape[-1]
+        assert isinstance(features, int)
+        return features // self.groups
+
+
+@dataclass(frozen=True)
+class Linear(Product):
+    """The rows are those of `a`, which are evenly spaced and contiguous."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Windows along an axis of `size`. Tap t of window i reads i·stride + t·dilation − pad."""
+
+    size: Dim
+    taps: int
+    stride: int
+    dilation: int
+    pad: Dim
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Conv(Product):
+    """The rows are windows, padded with zeros, of batch × height × width × channels.
+
+    The weights' depth runs over height, then width, then channels.
+    """
+
+    core: ClassVar[int] = 3
+    spans: tuple[Span, Span]
+
+    @property
+    def channels(self) -> int:
+        """Of one group."""
+        return self.depth // (self.spans[0].taps * self.spans[1].taps)
+
+    @property
+    def is_planar(self) -> bool:
+        """Whether a window is read along the width, as in a model's input, not the channels."""
+        return reads_planes(self.a, self.spans[1], self.channels)
+
+
+def reads_planes(a: Access, across: Span, channels: int) -> bool:
+    return a.strides[2] == 1 and across.dilation == 1 and channels < 8
+
+
+@dataclass(frozen=True)
+class Sliding(Operation):
+    """out = epilogue(the "max" or "sum" of each channel's window), leaving padding out.
+
+    With `weights`, which are taps × channels, the sum is a depthwise convolution.
+    """
+
+    core: ClassVar[int] = 3
+    kind: str
+    spans: tuple[Span, Span]
+    a: Access
+    weights: Access | None
     epilogue: Formula
 
 
@@ -240,6 +316,11 @@ class Plan:
     regions: tuple[CompiledRegion | OrtRegion, ...]
     notes: tuple[str, ...]  # why nodes were left to ONNX Runtime
 
+    @property
+    def rows_independent(self) -> bool:
+        first = self.regions[0] if len(self.regions) == 1 else None
+        return isinstance(first, CompiledRegion) and first.batch is not None
+
 
 def parts_of(value: object, kind: type[T]) -> Iterator[T]:
     """Everything of a given class inside a piece of a plan."""
@@ -260,7 +341,7 @@ def with_accesses(value: T, change: Callable[[Access], Access]) -> T:
     elif isinstance(value, tuple):
         changed = tuple(with_accesses(item, change) for item in value)
     elif isinstance(value, Term | Operation):
-        changed = type(value)(*(with_accesses(item, change) for item in vars(value).values()))
+        changed = type(value)(**{name: with_accesses(x, change) for name, x in vars(value).items()})
     result: T = changed
     return result
 

@@ -7,12 +7,14 @@ from numpy.typing import NDArray
 
 from shoal.memory import allocate
 
+# How far two float32 computations of one model may differ.
+EXACT = 1e-4
 _REDZONE_BYTES = 16 << 10
 # As a float this is NaN, so reading past a buffer spoils the answer too.
 _POISON = 0xFF
 
 
-def difference(actual: Any, expected: Any, tolerance: float = 1e-4) -> str:
+def difference(actual: Any, expected: Any, tolerance: float = EXACT) -> str:
     """How two results differ, or "" if floats agree within ‖a−b‖/‖b‖ and as few others differ."""
     if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
         actual, expected = (np.array([x[key] for key in expected]) for x in (actual, expected))

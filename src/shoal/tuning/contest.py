@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.tuning.checks import difference
+from shoal.tuning.checks import EXACT, difference
 from shoal.tuning.log_records import Result
 
 _MOST_ROUNDS = 9
@@ -23,6 +23,7 @@ class Contender:
     config: dict[str, Any]
     run: Callable[[], Any]
     margin: float = 0.99
+    may_win: bool = True
 
 
 def contest(
@@ -30,6 +31,7 @@ def contest(
     expected: Any,
     deadline: float,
     clock: Callable[[], float] = time.monotonic,
+    tolerance: float = EXACT,
 ) -> tuple[list[Result], int | None]:
     """Each contender's result, and the winner: None if there was no time to check any."""
     times: list[list[float]] = [[] for _ in contenders]
@@ -42,7 +44,7 @@ def contest(
             start = clock()
             outputs = contenders[i].run()
             seconds = clock() - start
-            if not times[i] and (message := difference(outputs, expected)):
+            if not times[i] and (message := difference(outputs, expected, tolerance)):
                 wrong[i] = message
                 continue
             # A short run is repeated, because the first finds the caches full of another's data.
@@ -59,7 +61,7 @@ def contest(
         if len(running) < 2:
             break
     winner = None
-    for i in (i for i, each in enumerate(times) if each):
+    for i in (i for i, each in enumerate(times) if each and contenders[i].may_win):
         if winner is None or min(times[i]) < contenders[i].margin * min(times[winner]):
             winner = i
     results = [

@@ -50,8 +50,9 @@ class Standing:
 
     def winner(self) -> int:
         confirmed = [c for c in self.finalists() if max(self.ratios[c]) < MARGIN]
+        sound = next((c for c, result in self.results.items() if not result.failure), 0)
         return min(
-            confirmed, key=lambda c: (len(self.ratios[c]) < 2, self.ratios[c][-1]), default=0
+            confirmed, key=lambda c: (len(self.ratios[c]) < 2, self.ratios[c][-1]), default=sound
         )
 
     def note_time(self, candidate: int, seconds: float) -> None:
@@ -64,6 +65,12 @@ def search(
 ) -> list[Standing]:
     counts = workload.candidate_counts
     standings = [Standing({0: workload.check(problem, 0)}) for problem in range(len(counts))]
+    for problem, standing in enumerate(standings):
+        # A default that fails needs a stand-in, whatever the time.
+        for candidate in range(1, counts[problem]):
+            if standing.results[candidate - 1].failure is None:
+                break
+            standing.results[candidate] = workload.check(problem, candidate)
     default = workload.load([0] * len(counts))
     start = clock()
     first = default()

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 from shoal.plan.dims import evaluate, product
-from shoal.plan.steps import CompiledRegion, Linear
+from shoal.plan.steps import CompiledRegion, Product
 
-# Rows of a matrix product in one chunk, the default first. 0 never cuts.
+# How often a chunk uses each weight, the default first. 0 never cuts.
 CHUNKS = (384, 0, 192, 768)
 _LEAST_CHUNK = 96
 _MOST_IMBALANCE = 1.04
@@ -23,8 +23,7 @@ def cuts(
     if region.batch is None or not chunk or sizes[region.batch] < max(2, threads):
         return None
     rows = sizes[region.batch]
-    products = (op for op in region.operations if isinstance(op, Linear))
-    work = max((evaluate(product(op.shape[:-1]), sizes) for op in products), default=0)
+    work = _rows_per_weight(region, sizes)
     uneven = -(-rows // threads) * threads > rows * _MOST_IMBALANCE
     count = min(rows, max(1, round(work / (chunk * threads))) * threads)
     if uneven or count == 1 or work < _LEAST_CHUNK * threads:
@@ -37,3 +36,13 @@ def cuts(
         last = lengths[-threads:]
         lengths[-threads:] = [length - length // 2 for length in last] + [x // 2 for x in last]
     return list(accumulate(lengths, initial=0))
+
+
+def _rows_per_weight(region: CompiledRegion, sizes: Mapping[str, int]) -> int:
+    """The rows of the region's products, in the mean over all their weights."""
+    products = weights = 0
+    for op in (region.operations[step.operation] for step in region.steps):
+        if isinstance(op, Product):
+            products += evaluate(product(op.shape), sizes) * op.depth
+            weights += op.columns * op.groups * op.depth
+    return products // max(1, weights)

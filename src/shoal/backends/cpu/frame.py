@@ -12,4 +12,6 @@ negative task, it returns how many tasks it has. Tasks of one step may run in an
 THREADS = 0
 # The first index out of range: how many were seen, the step's `operands`, the index, the size.
 FAULTS, FAULT_STEP, FAULT_INDEX, FAULT_SIZE = 1, 2, 3, 4
-HEADER = 5
+# Set by a kernel whose shortcut does not hold for these values, such as an infinity.
+GAVE_UP = 5
+HEADER = 6

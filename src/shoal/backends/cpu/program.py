@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -12,17 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu import chunks, frame, kernels, runtime
-from shoal.backends.cpu.language import Cpu
+from shoal.backends.cpu.language import Cpu, compiler_version
 from shoal.backends.cpu.objects import CompiledKernel, load_kernel
 from shoal.backends.cpu.pool import Pool
 from shoal.backends.cpu.replay import MOST_COPIED, MOST_KEPT, Replay
-from shoal.backends.cpu.weights import Constants, Reader
+from shoal.backends.cpu.weights import Weights
 from shoal.cache import Cache
 from shoal.errors import InputError
 from shoal.memory import address_of, allocate
 from shoal.plan.dims import evaluate
-from shoal.plan.steps import CompiledRegion, symbols_in
+from shoal.plan.steps import CompiledRegion, Operation, OutsidePlan, symbols_in
 from shoal.recent import Recent
+from shoal.tuning.log_records import Record, Result
 
 Array = NDArray[Any]
 
@@ -49,6 +50,25 @@ class Machine:
     cpu: Cpu
     cache: Cache
     pool: Pool
+    _kernels: dict[object, CompiledKernel] = field(default_factory=dict, compare=False, repr=False)
+
+    def kernel(self, operation: Operation, config: kernels.Config) -> CompiledKernel:
+        found = self._kernels.get((operation, config))
+        if found is None:
+            found = load_kernel(operation, config, self.cpu, self.cache)
+            self._kernels[operation, config] = found
+        return found
+
+    def record(
+        self,
+        name: str,
+        sizes: Mapping[str, int],
+        count: int,
+        results: Sequence[Result],
+        winner: int | None,
+    ) -> Record:
+        device = f"{self.cpu}, threads={self.pool.threads}"
+        return Record(name, dict(sizes), device, compiler_version(), count, tuple(results), winner)
 
 
 @dataclass(frozen=True)
@@ -61,19 +81,21 @@ class _Launch:
 
 
 class Program:
-    """`source` gives the constants: a reader of their bytes by name, or another program."""
+    """A program made `like` another shares its working memory."""
 
     def __init__(
-        self, region: CompiledRegion, choices: Choices, machine: Machine, source: Reader | Program
+        self,
+        region: CompiledRegion,
+        choices: Choices,
+        machine: Machine,
+        weights: Weights,
+        like: Program | None = None,
     ) -> None:
-        self.region, self.choices, self.machine = region, choices, machine
-        self.kernels = [self._kernel(i, source) for i in range(len(region.operations))]
-        like = source.constants if isinstance(source, Program) else source
-        self.constants: Constants = Constants(region, choices.configs, machine.cpu.lanes, like)
+        self.region, self.choices, self.machine, self.weights = region, choices, machine, weights
+        self.kernels = list(map(machine.kernel, region.operations, choices.configs))
+        self.constants = weights.of(region, choices.configs, machine.cpu)
         # Idle working memory. There is one block for each caller that has run at the same time.
-        self._workspaces: list[tuple[NDArray[np.uint8], int]] = (
-            source._workspaces if isinstance(source, Program) else []
-        )
+        self._workspaces: list[tuple[NDArray[np.uint8], int]] = like._workspaces if like else []
         self._launches = Recent[_Launch]()
 
         first_buffer = frame.HEADER + len(region.slots)
@@ -91,7 +113,7 @@ class Program:
             if b.kind in ("input", "output")
         ]
         self._blank = np.zeros(first_symbol + len(self._symbols), np.int64)
-        for i, array in self.constants.arrays.items():
+        for i, array in self.constants.items():
             self._blank[self.words[i]] = address_of(array)
         needs = [[self._symbols[name] for name in symbols_in(op)] for op in region.operations]
         self._operands = [
@@ -104,10 +126,12 @@ class Program:
             np.int64,
         )
 
-    def under(self, choices: Choices) -> Program:
-        return (
-            self if choices == self.choices else Program(self.region, choices, self.machine, self)
-        )
+    def under(self, choices: Choices, region: CompiledRegion | None = None) -> Program:
+        """Under other choices, and perhaps for the region in another arithmetic."""
+        region = region or self.region
+        if choices == self.choices and region is self.region:
+            return self
+        return Program(region, choices, self.machine, self.weights, like=self)
 
     def run(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], *, alone: bool = False
@@ -124,6 +148,8 @@ class Program:
             self._workspaces.append(workspace)
         if any(frames[:, frame.FAULTS].tolist()):
             raise self._index_error(frames[frames[:, frame.FAULTS].argmax()])
+        if any(frames[:, frame.GAVE_UP].tolist()):
+            raise OutsidePlan("it leads to NaN, or to values too large or too small for a kernel")
         return outputs
 
     def replay(self, sizes: Mapping[str, int], outputs: Sequence[str]) -> Replay | None:
@@ -226,12 +252,6 @@ class Program:
         # Untouched pages cost nothing, and room to spare saves growing for every longer row.
         memory = allocate(size + size // 4)
         return memory, address_of(memory)
-
-    def _kernel(self, i: int, source: object) -> CompiledKernel:
-        config = self.choices.configs[i]
-        if isinstance(source, Program) and source.choices.configs[i] == config:
-            return source.kernels[i]
-        return load_kernel(self.region.operations[i], config, self.machine.cpu, self.machine.cache)
 
     def _index_error(self, words: NDArray[np.int64]) -> InputError:
         step = self.region.steps[list(self._table[:, 1]).index(words[frame.FAULT_STEP])]

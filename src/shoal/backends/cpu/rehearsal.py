@@ -17,18 +17,24 @@ from shoal.tuning.log_records import Result
 from shoal.tuning.search import Pass
 
 BACKEND = "shoal-cpu"
-# Candidates differ only in the order of their sums.
+# Candidates differ only in the order of their sums, or by Winograd's transforms.
 _TOLERANCE = 2e-5
 
 
 class Rehearsal:
     """The `Workload` whose problems are the region's operations.
 
-    Where the threads would take chunks of the batch, each rehearses one chunk.
+    Where the threads would take chunks of the batch, each rehearses one chunk. Results are
+    checked against those of the plainest kernels if `strict`, and otherwise the program's own.
     """
 
     def __init__(
-        self, program: Program, inputs: Mapping[str, Array], sizes: Mapping[str, int]
+        self,
+        program: Program,
+        inputs: Mapping[str, Array],
+        sizes: Mapping[str, int],
+        *,
+        strict: bool = True,
     ) -> None:
         self._program, self._region = program, program.region
         threads = program.machine.pool.threads
@@ -47,8 +53,9 @@ class Rehearsal:
         ]
         self.candidate_counts = [len(configs) for configs in self._configs]
         # The latest program, from which the next takes whatever it has in common.
-        self._latest = program
-        self._samples = self._sample_steps()
+        trusted = (kernels.trusted(op, program.machine.cpu) for op in self._region.operations)
+        self._latest = program.under(Choices(tuple(trusted))) if strict else program
+        self._samples = self._sample_steps(self._latest)
 
     def choices(self, picks: Sequence[int]) -> Choices:
         return Choices(tuple(options[i] for options, i in zip(self._configs, picks, strict=True)))
@@ -66,17 +73,18 @@ class Rehearsal:
 
     def load(self, picks: Sequence[int]) -> Pass:
         program = (self._latest if any(picks) else self._program).under(self.choices(picks))
-        return partial(self._timed_pass, program)
+        return partial(self.timed_pass, program)
 
-    def _timed_pass(self, program: Program) -> list[list[float]]:
+    def timed_pass(self, program: Program) -> list[list[float]]:
+        """The seconds of each step of each operation."""
         seconds: list[list[float]] = [[] for _ in self._region.operations]
         frames, scratch = self._frames(program, self._memories), self._scratch(program)
         for number, step in enumerate(self._region.steps):
             seconds[step.operation].append(_run_step(program, number, frames, scratch))
         return seconds
 
-    def verify(self, program: Program, problem: int) -> Result:
-        """Run one of the program's kernels between redzones, and compare with the default's."""
+    def verify(self, program: Program, problem: int, tolerance: float = _TOLERANCE) -> Result:
+        """Run one of the program's kernels between redzones, and compare with the trusted one."""
         each = evaluate(program.kernels[problem].scratch_bytes, self.sizes)
         config = kernels.describe(program.choices.configs[problem])
         result = Result(BACKEND, config, None, each * program.machine.pool.threads)
@@ -95,20 +103,20 @@ class Rehearsal:
         if not all(np.array_equal(guarded[i].content, content) for i, content in before.items()):
             return replace(result, failure="redzone_modified", message="wrote to an input")
         dtype = self._region.buffers[out].dtype
-        message = difference(guarded[out].content.view(dtype), expected.view(dtype), _TOLERANCE)
+        message = difference(guarded[out].content.view(dtype), expected.view(dtype), tolerance)
         return replace(result, failure="wrong_result" if message else None, message=message)
 
     def _sample_steps(
-        self,
+        self, program: Program
     ) -> dict[int, tuple[int, dict[int, NDArray[np.uint8]], NDArray[np.uint8]]]:
         """For each operation with a choice: its first step, that step's inputs and its result."""
-        program, memory = self._program, self._memories[0]
+        memory = self._memories[0]
         frames, scratch = self._frames(program, self._memories), self._scratch(program)
         samples = {}
         for number, step in enumerate(self._region.steps):
             _run_step(program, number, frames, scratch)
             if step.operation not in samples and self.candidate_counts[step.operation] > 1:
-                variable = (i for i in step.operands if i not in program.constants.arrays)
+                variable = (i for i in step.operands if i not in program.constants)
                 copies = {i: memory[program.words[i]][: self._bytes(i)].copy() for i in variable}
                 expected = copies.pop(self._out(number))
                 samples[step.operation] = (number, copies, expected)

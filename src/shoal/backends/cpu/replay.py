@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.frame import FAULTS
+from shoal.backends.cpu.frame import FAULTS, GAVE_UP
 
 MOST_COPIED = 64 << 10
 MOST_KEPT = 2 << 20
@@ -26,8 +26,10 @@ class Replay:
         self._start, self._frame, self._keep = start, frame, keep
 
     def run(self, feed: Mapping[str, NDArray[Any]]) -> list[Any] | None:
-        """The feed has the prepared shapes and types, in any layout. None after a bad index."""
+        """The feed has the prepared shapes and types, in any layout. None if a kernel failed."""
         for name, array in self._inputs:
             array[...] = feed[name]
         self._start()
-        return None if self._frame[FAULTS] else [array.copy() for array in self._outputs]
+        if self._frame[FAULTS] or self._frame[GAVE_UP]:
+            return None
+        return [array.copy() for array in self._outputs]

@@ -1,73 +1,120 @@
-"""A region's constants in memory, with weights in the order in which their kernels read them."""
+"""A model's constants in memory, with weights in the order in which their kernels read them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels import Config
-from shoal.backends.cpu.kernels.linear import Blocking
+from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS
+from shoal.backends.cpu.kernels.blocking import Blocking
+from shoal.backends.cpu.kernels.winograd import Winograd, transformed_filter
+from shoal.backends.cpu.language import Cpu
 from shoal.memory import allocate
-from shoal.plan.graph import static
-from shoal.plan.steps import CompiledRegion, Linear
+from shoal.plan import steps
 
 Reader = Callable[[str], NDArray[np.uint8]]
 
+# Weights are converted this many at a time, so that they stay in the cache meanwhile.
+_PIECE = 1 << 15
 
-class Constants:
-    """`arrays` by buffer. `source` reads bytes by name, or is another layout of the same ones.
 
-    A product's weights are panels × depth × width, the last panel padded with zeros.
+@dataclass(frozen=True)
+class _Layout:
+    """Groups × panels × Winograd's points × words × width, each group's last panel padded."""
+
+    depth: int
+    columns: int
+    groups: int
+    width: int
+    arithmetic: str
+    winograd: int
+    planes: int  # channels, where they lead the depth instead of ending it
+
+    @classmethod
+    def of(cls, op: steps.Product, blocking: Blocking, cpu: Cpu) -> _Layout:
+        return cls(
+            op.depth,
+            op.columns,
+            op.groups,
+            blocking.vectors * cpu.lanes,
+            op.arithmetic,
+            blocking.winograd if isinstance(blocking, Winograd) else 0,
+            op.channels if isinstance(op, steps.Conv) and op.is_planar else 0,
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        arithmetic, panels = ARITHMETICS[self.arithmetic], -(-self.columns // self.width)
+        points, depth = ((self.winograd + 2) ** 2, self.depth // 9) if self.winograd else (1, 0)
+        words = arithmetic.words(depth or self.depth) + arithmetic.notes
+        return self.groups, panels, points, words, self.width
+
+    def pack(self, content: NDArray[np.uint8], packed: NDArray[np.float32], cpu: Cpu) -> None:
+        matrix: NDArray[np.float32] = content.view(np.float32).reshape(self.depth, -1)
+        if self.planes:
+            matrix = matrix.reshape(-1, self.planes, matrix.shape[1]).swapaxes(0, 1)
+        matrix = matrix.reshape(self.depth, self.groups, self.columns)
+        count = max(1, _PIECE // (self.depth * self.width))
+        for group, first in np.ndindex(self.groups, -(-packed.shape[1] // count)):
+            panels = packed[group, first * count : (first + 1) * count]
+            piece = matrix[:, group, first * count * self.width :][:, : len(panels) * self.width]
+            if missing := len(panels) * self.width - piece.shape[1]:
+                piece = np.pad(piece, ((0, 0), (0, missing)))
+            points = transformed_filter(piece, self.winograd) if self.winograd else piece[None]
+            words = ARITHMETICS[self.arithmetic].columns(points, cpu)
+            panels[:] = np.moveaxis(words.reshape(*words.shape[:2], -1, self.width), 2, 0)
+
+
+class Weights:
+    """Gives a model's programs their constants, and shares those that any of them still holds.
+
+    `read` gives a constant's bytes by name, whenever another layout of it is needed.
     """
 
-    def __init__(
-        self,
-        region: CompiledRegion,
-        configs: Sequence[Config],
-        lanes: int,
-        source: Reader | Constants,
-    ) -> None:
-        self._buffers = region.buffers
-        self.arrays: dict[int, NDArray[Any]] = {}
-        for number, (op, config) in enumerate(zip(region.operations, configs, strict=True)):
-            if (
-                isinstance(op, Linear)
-                and isinstance(config, Blocking)
-                and op.weights.buffer is not None
-            ):
-                steps = (step for step in region.steps if step.operation == number)
-                indices = [step.operands[op.weights.buffer] for step in steps]
-                self._pack(indices, config.vectors * lanes, source)
-        for i, buffer in enumerate(region.buffers):
-            if buffer.kind == "constant" and i not in self.arrays:
-                shared = isinstance(source, Constants) and source.arrays
-                self.arrays[i] = shared[i] if shared else self._read(i, source)
+    def __init__(self, read: Reader) -> None:
+        self.read = read
+        self._held = WeakValueDictionary[tuple[str, _Layout | None], NDArray[Any]]()
 
-    def _pack(self, indices: Sequence[int], width: int, source: Reader | Constants) -> None:
-        """Pack matrices of one shape into one block, so that they can share huge pages."""
-        if isinstance(source, Constants) and source.arrays[indices[0]].shape[-1] == width:
-            self.arrays |= {i: source.arrays[i] for i in indices}
-            return
-        distinct = {self._buffers[i].name: i for i in indices}  # Layers may share their weights.
-        depth, columns = static(self._buffers[indices[0]].shape)
-        whole, rest = divmod(columns, width)
-        layout = (len(distinct), whole + bool(rest), depth, width)
-        block = allocate(4 * math.prod(layout)).view(np.float32).reshape(layout)
-        for i, panels in zip(distinct.values(), block, strict=True):
-            matrix = self._read(i, source)
-            panels[:whole] = matrix[:, : whole * width].reshape(depth, whole, width).swapaxes(0, 1)
-            if rest:
-                panels[whole] = np.pad(matrix[:, whole * width :], ((0, 0), (0, width - rest)))
-        by_name = dict(zip(distinct, block, strict=True))
-        self.arrays |= {i: by_name[self._buffers[i].name] for i in indices}
+    def of(
+        self, region: steps.CompiledRegion, configs: Sequence[Config], cpu: Cpu
+    ) -> dict[int, NDArray[Any]]:
+        """Arrays by buffer."""
+        wanted: dict[_Layout | None, dict[int, str]] = {}
+        for step in region.steps:
+            op, config = region.operations[step.operation], configs[step.operation]
+            for position, i in enumerate(step.operands):
+                layout = None
+                if isinstance(op, steps.Product) and position == op.weights.buffer:
+                    assert isinstance(config, Blocking)
+                    layout = _Layout.of(op, config, cpu)
+                if region.buffers[i].kind == "constant":
+                    wanted.setdefault(layout, {})[i] = region.buffers[i].name
+        arrays: dict[int, NDArray[Any]] = {}
+        for layout, names in wanted.items():
+            by_name = self._laid_out(list(dict.fromkeys(names.values())), layout, cpu)
+            arrays |= {i: by_name[name] for i, name in names.items()}
+        return arrays
 
-    def _read(self, i: int, source: Reader | Constants) -> NDArray[Any]:
-        buffer = self._buffers[i]
-        shape = static(buffer.shape)
-        if isinstance(source, Constants):
-            return source.arrays[i].swapaxes(0, 1).reshape(shape[0], -1)[:, : shape[1]]
-        return source(buffer.name).view(buffer.dtype).reshape(shape)
+    def _laid_out(
+        self, names: Sequence[str], layout: _Layout | None, cpu: Cpu
+    ) -> dict[str, NDArray[Any]]:
+        found = {name: x for name in names if (x := self._held.get((name, layout))) is not None}
+        missing = [name for name in names if name not in found]
+        if layout is None:
+            found |= {name: self.read(name) for name in missing}
+        elif missing:
+            # Matrices of one layout lie in one block, so that they can share huge pages.
+            shape = (len(missing), *layout.shape)
+            block = allocate(4 * math.prod(shape)).view(np.float32).reshape(shape)
+            for name, packed in zip(missing, block, strict=True):
+                layout.pack(self.read(name), packed, cpu)
+                found[name] = packed
+        self._held.update({(name, layout): found[name] for name in missing})
+        return found

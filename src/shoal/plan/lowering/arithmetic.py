@@ -72,6 +72,20 @@ def leaky_relu(g: Graph, call: Call) -> Node:
     return g.map("where", g.map("lt", x, 0), g.map("mul", x, call.attribute("alpha", 0.01)), x)
 
 
+@lowers("PRelu")
+def parametric_relu(g: Graph, call: Call) -> Node:
+    x = call[0]
+    return g.map("where", g.map("lt", x, 0), g.map("mul", x, g.expand(call[1], x.shape)), x)
+
+
+@lowers("HardSigmoid", "HardSwish")
+def hard_sigmoid(g: Graph, call: Call) -> Node:
+    x, is_gate = call[0], call.op_type == "HardSwish"
+    slope, offset = call.attribute("alpha", 1 / 6 if is_gate else 0.2), call.attribute("beta", 0.5)
+    line = g.map("min", 1, g.map("max", 0, g.map("add", g.map("mul", x, slope), offset)))
+    return g.map("mul", x, line) if is_gate else line
+
+
 @lowers("Gelu")
 def gelu(g: Graph, call: Call) -> Node:
     return g.map("gelu_tanh" if call.attribute("approximate") == "tanh" else "gelu", call[0])

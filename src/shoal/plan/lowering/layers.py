@@ -2,7 +2,7 @@
 
 import math
 
-from shoal.plan.dims import floor_divide, product
+from shoal.plan.dims import product
 from shoal.plan.graph import Graph, Node, require, static
 from shoal.plan.lowering.registry import Call, lowers
 
@@ -31,32 +31,33 @@ def gemm(g: Graph, call: Call) -> Node:
     return g.map("add", y, g.expand(c if beta == 1 else g.map("mul", c, beta), y.shape))
 
 
-@lowers("Conv")
-def patch_embedding(g: Graph, call: Call) -> Node:
-    """A convolution whose windows tile the image is a matrix product over the patches."""
-    x, weights, bias = call[0], call[1], call.optional(2)
-    require(weights.array is not None and x.rank == weights.rank == 4, "no kernel")
-    features, channels, *window = static(weights.shape)
-    call.attribute("kernel_shape")
-    require(
-        call.attribute("strides") == window != [1, 1]
-        and call.attribute("group", 1) == 1
-        and call.attribute("dilations", [1, 1]) == [1, 1]
-        and call.attribute("auto_pad", "NOTSET") in ("NOTSET", "VALID")
-        and not any(call.attribute("pads", [])),
-        "no kernel",
+@lowers("BatchNormalization")
+def batch_normalization(g: Graph, call: Call) -> Node:
+    x = call[0]
+    call.attribute("momentum")
+    require(not call.attribute("training_mode") and call.attribute("spatial", 1), "training mode")
+    require(x.dtype == "float32" and x.rank >= 2, "element type or rank")
+    gain, bias, mean, variance = (_by_channel(g, call[i], x) for i in range(1, 5))
+    deviation = g.map("sqrt", g.map("add", variance, call.attribute("epsilon", 1e-5)))
+    scale = g.map("div", gain, deviation)
+    return g.map("add", g.map("mul", x, scale), g.map("sub", bias, g.map("mul", mean, scale)))
+
+
+@lowers("InstanceNormalization")
+def instance_normalization(g: Graph, call: Call) -> Node:
+    x = call[0]
+    require(x.dtype == "float32" and x.rank > 2, "element type or rank")
+    epsilon = call.attribute("epsilon", 1e-5)
+    y = g.reshape(
+        g.along("norm", _flatten_from(g, x, 2), -1, center=True, epsilon=epsilon), x.shape
     )
-    g.assume_equal(x.shape[1], channels)
-    x = g.slice(x, 1, 0, channels)
-    down, across = (floor_divide(dim, size) for dim, size in zip(x.shape[2:], window, strict=True))
-    for axis, count, size in zip((2, 3), (down, across), window, strict=True):
-        g.assume_at_most(size, x.shape[axis])
-        x = g.slice(x, axis, 0, count * size)
-    x = g.reshape(x, (x.shape[0], channels, down, window[0], across, window[1]))
-    depth = channels * window[0] * window[1]
-    patches = g.reshape(g.transpose(x, (0, 2, 4, 1, 3, 5)), (x.shape[0], down, across, depth))
-    y = g.matmul(patches, g.transpose(g.reshape(weights, (features, depth)), (1, 0)))
-    return g.move_axis(g.map("add", y, g.expand(bias, y.shape)) if bias else y, -1, 1)
+    return g.map("add", g.map("mul", y, _by_channel(g, call[1], x)), _by_channel(g, call[2], x))
+
+
+def _by_channel(g: Graph, values: Node, x: Node) -> Node:
+    require(values.rank == 1, "not one number for each channel")
+    g.assume_equal(values.shape[0], x.shape[1])
+    return g.reshape(values, (*values.shape, *[1] * (x.rank - 2)))
 
 
 @lowers("LayerNormalization", "RMSNormalization")

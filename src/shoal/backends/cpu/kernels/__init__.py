@@ -1,14 +1,16 @@
 """A kernel for each operation of a plan, and the ways in which each can be built."""
 
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from typing import Any
 
-from shoal.backends.cpu.kernels import attention, forest, linear, matmul, rowwise
+from shoal.backends.cpu.kernels import attention, forest, linear, matmul, rowwise, sliding, winograd
+from shoal.backends.cpu.kernels.blocking import Blocking
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Cpu
 from shoal.plan import steps
 
-Config = linear.Blocking | matmul.Tile | forest.Traversal | None
+Config = Blocking | matmul.Tile | sliding.Strip | forest.Traversal | None
 
 _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.Map: rowwise.elementwise,
@@ -18,6 +20,8 @@ _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.Norm: rowwise.norm,
     steps.Softmax: rowwise.softmax,
     steps.Linear: linear.linear,
+    steps.Conv: linear.linear,
+    steps.Sliding: sliding.sliding,
     steps.Forest: forest.forest,
     steps.MatMul: matmul.matmul,
     steps.Attention: attention.attention,
@@ -26,8 +30,12 @@ _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
 
 def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
     """The default first, then the others from most to least promising."""
+    if isinstance(operation, steps.Conv):
+        return _convolutions(operation, cpu)
     if isinstance(operation, steps.Linear):
         return [*linear.blockings(operation, cpu)]
+    if isinstance(operation, steps.Sliding):
+        return [*sliding.strips(operation, cpu)]
     if isinstance(operation, steps.MatMul | steps.Attention):
         return [*matmul.tiles(cpu)]
     if isinstance(operation, steps.Forest):
@@ -35,15 +43,33 @@ def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
     return [None]
 
 
+def _convolutions(op: steps.Conv, cpu: Cpu) -> list[Config]:
+    """Each algorithm's best guess, then each one's second, and so on."""
+    sizes = winograd.sizes(op)
+    if op.arithmetic != "float32":
+        # The error that was measured must hold for every candidate, so all share one algorithm.
+        # Winograd's magnifies rounding, which only 16-bit integers can afford.
+        sizes = sizes[:1] if op.arithmetic == "int16" else [0]
+    each = (winograd.blockings(op, m, cpu) if m else linear.blockings(op, cpu) for m in sizes)
+    return [config for configs in zip_longest(*each) for config in configs if config]
+
+
+def trusted(operation: steps.Operation, cpu: Cpu) -> Config:
+    """The candidate that the others must agree with: the first that sums as the model says."""
+    options = candidates(operation, cpu)
+    return next((c for c in options if not isinstance(c, winograd.Winograd)), options[0])
+
+
 def distinct_candidates(
     operation: steps.Operation, cpu: Cpu, sizes: Mapping[str, int], threads: int
 ) -> list[Config]:
     """The candidates, without those that would do the same as an earlier one at these sizes."""
-    if not isinstance(operation, steps.Linear):
-        return candidates(operation, cpu)
     distinct: dict[object, Config] = {}
-    for blocking in linear.blockings(operation, cpu):
-        distinct.setdefault(linear.effect(operation, blocking, sizes, threads), blocking)
+    for config in candidates(operation, cpu):
+        effect: object = config
+        if isinstance(operation, steps.Product) and isinstance(config, Blocking):
+            effect = linear.effect(operation, config, sizes, threads)
+        distinct.setdefault(effect, config)
     return list(distinct.values())
 
 
@@ -53,5 +79,8 @@ def describe(config: Config) -> dict[str, int]:
 
 def build(operation: steps.Operation, config: Config, cpu: Cpu) -> Kernel:
     k = Kernel(operation, cpu)
-    _KERNELS[type(operation)](k, operation, config)
+    emit: Callable[[Kernel, Any, Any], None] = _KERNELS[type(operation)]
+    if isinstance(config, winograd.Winograd):
+        emit = winograd.winograd
+    emit(k, operation, config)
     return k

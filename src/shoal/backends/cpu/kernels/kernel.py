@@ -47,6 +47,11 @@ class Kernel(Function):
             self.leave(count)
         return self._task
 
+    def give_up_unless(self, sound: Value) -> None:
+        """Unless every lane is true, have the caller run this feed some other way."""
+        with self.when((~sound).count() > 0 if sound.lanes > 1 else ~sound):
+            self._frame[frame.GAVE_UP] = 1
+
     @contextmanager
     def parallel(self, shape: Shape, cost: Operand) -> Iterator[list[Value]]:
         """Loop over the indices of `shape` on all threads, each index worth `cost` elements."""

@@ -1,58 +1,66 @@
-"""A matrix product over weights that were packed beforehand, with its epilogue."""
+"""A product over weights that were packed beforehand, with its epilogue.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+A convolution is the same product, over rows that are gathered from windows of the image.
+"""
 
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, FLOAT32
+from shoal.backends.cpu.kernels.blocking import (
+    PANEL_BYTES,
+    TASK_PRODUCTS,
+    Blocking,
+    Share,
+    Sweep,
+    blocking_for,
+    most_rows,
+    share_of,
+)
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
-from shoal.backends.cpu.kernels.matmul import Matrix, Tile, multiply, tile_lanes, tiles
-from shoal.backends.cpu.language import Cpu, Value
+from shoal.backends.cpu.kernels.matmul import Tile, tiles_for
+from shoal.backends.cpu.kernels.windows import gather_window
+from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.plan import steps
 from shoal.plan.dims import evaluate, product
+from shoal.plan.formulas import merged
 
-# The part of a panel in use, and the next, fit any current second-level cache.
-_PANEL_BYTES = 192 << 10
-# Each task starts with weights that nobody has prefetched, so it should not be much shorter.
-_TASK_PRODUCTS = 4 << 20
-# Less than this is done before another thread has seen it.
-_LEAST_SHARED_PRODUCTS = 1 << 15
-
-
-@dataclass(frozen=True)
-class Blocking(Tile):
-    """How a product is cut up for the caches and the threads."""
-
-    block_rows: int = 204  # rows of the left matrix that meet each panel
-    block_depth: int = 0  # rows of a panel that meet those at a time; a divisor of the depth
-    shares: int = 4  # tasks for each thread, where there is work enough
-    prefetches: int = 1  # lines of the next panel asked for in each pass of the tile's loop
-    level: int = 2
+# Weights of this size stay in the second-level cache, while a few rows at a time stream past.
+_RESIDENT_BYTES = 256 << 10
+_STREAMED_ROWS = 24
+# Up to this many words deep, storing a tile and reading it back is a fair part of the work.
+_SHALLOW = 256
+_LONGEST_DIRECT_EPILOGUE = 16
 
 
-def blockings(op: steps.Linear, cpu: Cpu) -> Iterator[Blocking]:
+def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
     """The default, then changes to it. Those that keep the weights' layout come in runs."""
+    arithmetic = ARITHMETICS[op.arithmetic]
+    words = arithmetic.words(op.depth)
+    is_resident = 4 * words * op.columns <= _RESIDENT_BYTES
+    is_direct = words <= _SHALLOW and len(op.epilogue) <= _LONGEST_DIRECT_EPILOGUE
 
-    def plain(tile: Tile, panel_bytes: int = _PANEL_BYTES) -> Blocking:
-        most = panel_bytes // (4 * tile.vectors * cpu.lanes)
-        # With three tiles of rows, this many lines a pass fetch all that comes next.
-        lines = -(-tile.unroll * tile.vectors * cpu.lanes // (3 * LINE))
-        fitting = (d for d in range(most, most // 3, -1) if op.depth % d == 0)
-        depth = next(fitting, op.depth) if op.depth > most else op.depth
-        return Blocking(tile.rows, tile.vectors, tile.unroll, block_depth=depth, prefetches=lines)
+    def plain(tile: Tile, panel_bytes: int = PANEL_BYTES) -> Blocking:
+        blocking = replace(blocking_for(tile, words, cpu, panel_bytes), direct=int(is_direct))
+        if is_resident:
+            return replace(blocking, block_rows=_STREAMED_ROWS, prefetches=0)
+        # Every task copies its rows, so fewer tasks copy less.
+        return replace(blocking, shares=1) if _is_staged(op) else blocking
 
-    first, second, *others = tiles(cpu)
+    first, second, *others = tiles_for(cpu, arithmetic, op.columns)
     default, rival = plain(first), plain(second)
     yield from dict.fromkeys(
         [
             default,
             replace(default, block_rows=96),
-            replace(default, shares=1),
+            replace(default, shares=2 if default.shares == 1 else 1),
             rival,
             replace(rival, block_rows=96),
             replace(rival, shares=1, level=1),
             replace(default, level=1),
             replace(default, unroll=2 * default.unroll, prefetches=2 * default.prefetches),
-            replace(default, block_rows=528),
-            plain(first, _PANEL_BYTES // 8),
+            replace(default, block_rows=first.rows if is_resident else 528),
+            plain(first, PANEL_BYTES // 8),
             replace(default, prefetches=0),
             replace(default, shares=12),
             *map(plain, others),
@@ -61,76 +69,84 @@ def blockings(op: steps.Linear, cpu: Cpu) -> Iterator[Blocking]:
 
 
 def effect(
-    op: steps.Linear, blocking: Blocking, sizes: Mapping[str, int], threads: int
+    op: steps.Product, blocking: Blocking, sizes: Mapping[str, int], threads: int
 ) -> Blocking:
     """The blocking with every setting that these sizes leave idle at its limit."""
     work = evaluate(product(op.shape), sizes) * op.depth
-    shares = max(1, work // (threads * _TASK_PRODUCTS)) if threads > 1 else 1
+    shares = max(1, work // (threads * TASK_PRODUCTS)) if threads > 1 else 1
     rows = evaluate(product(op.shape[:-1]), sizes)
     return replace(
-        blocking, block_rows=min(blocking.block_rows, rows), shares=min(blocking.shares, shares)
+        blocking,
+        block_rows=min(blocking.block_rows, rows),
+        shares=min(blocking.shares, shares),
+        level=blocking.level if blocking.prefetches else 0,
     )
 
 
-def linear(k: Kernel, op: steps.Linear, blocking: Blocking) -> None:
+def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     """A task is a block of rows times a range of panels.
 
+    unless the rows can be read where they lie: gather them, in the product's number format
     for each panel:
-        for each block of the depth:
-            for each tile of rows:
-                multiply, while asking for a share of the weights that come next
-                after the last block: out = epilogue(tile)
+        out = epilogue(rows @ panel)
     """
-    *leading, columns = op.shape
-    rows, width = k.size(product(leading)), blocking.vectors * k.lanes
-    panels, depth = -(-k.size(columns) // width), blocking.block_depth
-    pitch = op.a.strides[-2]
-    sums = k.scratch((blocking.block_rows + blocking.rows) * width)
+    arithmetic, columns = ARITHMETICS[op.arithmetic], op.columns
+    sweep = Sweep(k, blocking, arithmetic, op.depth, columns)
+    share = share_of(k, blocking, k.size(product(op.shape[:-1])), columns, op.depth, op.groups)
+    if _is_staged(op):
+        a, pitch = _staged(k, op, share, most_rows(blocking)), arithmetic.pitch(op.depth)
+    else:
+        a = k.pointer(op.a) + share.first * k.size(op.a.strides[-2])
+    index_of, width = _row_index(k, op), sweep.width
+    panels, offset = -(-columns // width), share.group * columns
+    # The rows of the output and of a residual lie too far apart for the processor to foresee.
+    loads = [term.access for term in op.epilogue if term.op == "load" and not term.gathers]
+    streams = [x for x in (op.out, *loads) if x and x.strides[-1] == 1 and x.strides[-2] != 0]
 
-    # Blocks of nearly equal size, so that none is left with a sliver.
-    even = k.ceil_divide(rows, k.ceil_divide(rows, blocking.block_rows))
-    block = k.ceil_divide(even, blocking.rows) * blocking.rows
-    blocks = k.ceil_divide(rows, block)
-    work = k.value(rows) * (k.size(columns) * op.depth)
-    shares = k.max(k.min(work // (k.threads * _TASK_PRODUCTS), blocking.shares), 1)
-    wanted = k.min(k.ceil_divide(shares, blocks) * k.threads, panels)
-    ranges = k.where((k.threads > 1) & (work > _LEAST_SHARED_PRODUCTS), wanted, 1)
-    task = k.task(blocks * ranges)
-    first, part = task // ranges * block, task % ranges
-    height = k.min(rows - first, block)
+    def finish(i: Value, j: Lanes, result: Value) -> None:
+        row, j = index_of(share.first + i), Lanes(j.start + offset, j.mask)
+        k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))
 
-    # The tiles of a block share the fetching of the next weights evenly between them.
-    passes = max(1, depth // blocking.unroll)
-    stride = k.ceil_divide(depth * width, k.ceil_divide(height, blocking.rows) * passes)
-    with k.loop((part + 1) * panels // ranges, start=part * panels // ranges) as panel:
-        with k.loop(op.depth, step=depth) as p:
-            weights = k.pointer(op.weights) + (panel * op.depth + p) * width
-            with k.loop(height, step=blocking.rows) as top:
-                upcoming = weights + (depth * width + top // blocking.rows * passes * stride)
+    with k.loop(share.stop, start=share.start) as panel:
 
-                def prefetch(number: Value) -> None:
-                    for line in range(blocking.prefetches):
-                        (upcoming + (number * stride + line * LINE)).prefetch(level=blocking.level)
+        def expect(top: Value) -> None:
+            for access in streams:
+                start = k.pointer(access, [*index_of(share.first + top), panel * width + offset])
+                for i in range(blocking.rows):
+                    for line in range(0, width, LINE):
+                        (start + (k.size(access.strides[-2]) * i + line)).prefetch()
 
-                a = Matrix(k.pointer(op.a) + ((first + top) * k.size(pitch) + p), pitch, 1)
-                c = sums + top * width if depth < op.depth else sums
-                resume = p > 0 if depth < op.depth else None
-                multiply(
-                    k,
-                    blocking,
-                    height - top,
-                    depth,
-                    a,
-                    weights,
-                    Matrix(c, width, 1),
-                    resume=resume,
-                    each_pass=prefetch,
-                )
-                with (
-                    k.when(p.equals(op.depth - depth)),
-                    k.loop(k.min(height - top, blocking.rows)) as i,
-                ):
-                    row = k.unravel(first + top + i, tuple(leading))
-                    for place, j in tile_lanes(k, panel * width, width, columns):
-                        result = (c + (i * width + place)).load()
-                        k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))
+        weights = k.pointer(op.weights) + (share.group * panels + panel) * sweep.panel_words
+        down = pitch if _is_staged(op) else op.a.strides[-2]
+        sweep(a, down, share.height, weights, panel * width, finish, expect)
+
+
+def _is_staged(op: steps.Product) -> bool:
+    return isinstance(op, steps.Conv) or op.arithmetic != FLOAT32.name
+
+
+def _staged(k: Kernel, op: steps.Product, share: Share, rows: int) -> Pointer:
+    """The task's rows, copied into scratch."""
+    arithmetic = ARITHMETICS[op.arithmetic]
+    block, window = k.scratch(rows * arithmetic.pitch(op.depth)), k.scratch(op.depth + LINE)
+    with k.loop(share.height) as i:
+        row = block + i * arithmetic.pitch(op.depth)
+        if isinstance(op, steps.Conv):
+            source = row if arithmetic is FLOAT32 else window
+            gather_window(k, op, k.unravel(share.first + i, op.shape[:-1]), share.group, source)
+        else:
+            source = k.pointer(op.a) + (share.first + i) * k.size(op.a.strides[-2])
+        if source is not row:
+            arithmetic.narrow(k, source, op.depth, row)
+    return block
+
+
+def _row_index(k: Kernel, op: steps.Product) -> Callable[[Value], list[Operand]]:
+    """From a row's number to its index. Evenly spaced rows need no division."""
+    leading = op.shape[:-1]
+    accesses = steps.parts_of((op.out, op.epilogue), steps.Access)
+    if leading[-1] != 1 and all(
+        len(merged(list(zip(leading, x.strides, strict=False)))) == 1 for x in accesses
+    ):
+        return lambda row: [*[0] * (len(leading) - 1), row]
+    return lambda row: [*k.unravel(row, leading)]

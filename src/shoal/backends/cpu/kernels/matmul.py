@@ -1,12 +1,15 @@
 """The register tile that all matrix products share, and the product of two computed matrices."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from shoal.backends.cpu.kernels.arithmetic import FLOAT32, Arithmetic
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.plan import steps
 from shoal.plan.dims import Dim, floor_divide
+
+Cell = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,21 @@ def tiles(cpu: Cpu) -> list[Tile]:
     if cpu.vector_registers < 32:
         return [Tile(6, 2), Tile(4, 3), Tile(5, 2), Tile(4, 2)]
     return [Tile(6, 4, 2), Tile(8, 3, 2), Tile(12, 2, 2), Tile(8, 2), Tile(4, 4)]
+
+
+def tiles_for(cpu: Cpu, arithmetic: Arithmetic, columns: int) -> list[Tile]:
+    """For a known number of columns, those first that waste the least of their last panel."""
+    free = cpu.vector_registers - 1 - arithmetic.spare_registers(cpu)
+    options = [replace(t, rows=min(t.rows, free // t.vectors - 1)) for t in tiles(cpu)]
+    options += [Tile(8, 1)] * (columns % (2 * cpu.lanes) != 0)
+
+    def cost(tile: Tile) -> float:
+        width = tile.vectors * cpu.lanes
+        # A lone vector needs a load for each product, and later tiles are a little slower.
+        speed = (0.7 if tile.vectors == 1 else 1) - 0.02 * options.index(tile)
+        return -(-columns // width) * width / speed
+
+    return sorted(dict.fromkeys(options), key=cost)
 
 
 @dataclass(frozen=True)
@@ -47,49 +65,72 @@ def multiply(
     panel: Pointer,
     c: Matrix,
     *,
+    arithmetic: Arithmetic = FLOAT32,
     resume: Value | None = None,
     each_pass: Callable[[Value], None] | None = None,
 ) -> None:
     """c = a @ panel for up to `tile.rows` rows, added to what c holds if `resume`.
 
-    A panel is `depth` rows of `tile.vectors` vectors each, with no gaps.
-
-        for p in range(depth):
-            for i in range(rows):          # unrolled, with a copy for each number of rows
-                for j in range(vectors):   # unrolled
-                    sums[i][j] += a[i, p] * panel[p, j]
+    There is a copy of the code for each number of rows.
     """
-    width = tile.vectors * k.lanes
     for count in k.cases(k.min(rows, tile.rows), range(tile.rows, 0, -1)):
         cells = [(i, j) for i in range(count) for j in range(tile.vectors)]
         places = {(i, j): c.start + (k.size(c.down) * i + j * k.lanes) for i, j in cells}
-        sums = {cell: k.accumulator() for cell in cells}
-        if resume is not None:
-            with k.when(resume):
-                for cell in cells:
-                    sums[cell].value = places[cell].load()
-        for p in _unrolled(k, depth, tile.unroll, each_pass):
-            b = [(panel + (p * width + j * k.lanes)).load() for j in range(tile.vectors)]
-            for i in range(count):
-                element = a.start[p * k.size(a.across) + k.size(a.down) * i]
-                for j in range(tile.vectors):
-                    sums[i, j].value = k.fma(element, b[j], sums[i, j].value)
+        part, earlier = replace(tile, rows=count), None if resume is None else (resume, places)
+        sums = accumulate(k, part, depth, a, panel, arithmetic, earlier, each_pass)
         for cell in cells:
-            places[cell].store(sums[cell].value)
+            places[cell].store(sums[cell])
 
 
-def _unrolled(
-    k: Kernel, count: Operand, unroll: int, each_pass: Callable[[Value], None] | None
-) -> Iterator[Value]:
-    whole = count // unroll * unroll
-    with k.loop(count // unroll) as number:
+def accumulate(
+    k: Kernel,
+    tile: Tile,
+    depth: Operand,
+    a: Matrix,
+    panel: Pointer,
+    arithmetic: Arithmetic,
+    earlier: tuple[Value, Mapping[Cell, Pointer]] | None,
+    each_pass: Callable[[Value], None] | None,
+) -> dict[Cell, Value]:
+    """a @ panel, in registers. `earlier` says whether there are sums to start from, and where.
+
+    A panel is `depth` rows of `tile.vectors` vectors each, with no gaps.
+
+        for p in range(depth):
+            for i in range(rows):          # unrolled
+                for j in range(vectors):   # unrolled
+                    sums[i, j] += a[i, p] * panel[p, j]
+    """
+    width = tile.vectors * k.lanes
+    cells = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
+    sums = {cell: k.accumulator(0, arithmetic.sums) for cell in cells}
+    if earlier:
+        with k.when(earlier[0]):
+            for cell in cells:
+                sums[cell].value = earlier[1][cell].load()
+    down, across = k.size(a.down), k.size(a.across)
+
+    def add_steps(first: Value, count: int) -> None:
+        # Fixed offsets from one address for each pass keep the code short, and quick to compile.
+        left, right = a.start + first * across, panel + first * width
+        totals = {cell: sums[cell].value for cell in cells}
+        for p in range(count):
+            b = [(right + (p * width + j * k.lanes)).load() for j in range(tile.vectors)]
+            for i in range(tile.rows):
+                element = left[p * across + i * down].vector()
+                for j in range(tile.vectors):
+                    totals[i, j] = arithmetic.dot(element, b[j], totals[i, j])
+        for cell in cells:
+            sums[cell].value = totals[cell]
+
+    with k.loop(depth // tile.unroll) as number:
         if each_pass:
             each_pass(number)
-        for step in range(unroll):
-            yield number * unroll + step
-    if unroll > 1 and (isinstance(count, Value) or count != whole):
-        with k.loop(count, start=whole) as p:
-            yield p
+        add_steps(number * tile.unroll, tile.unroll)
+    if tile.unroll > 1 and (isinstance(depth, Value) or depth % tile.unroll):
+        with k.loop(depth, start=depth // tile.unroll * tile.unroll) as p:
+            add_steps(p, 1)
+    return {cell: total.value for cell, total in sums.items()}
 
 
 def pack(
@@ -119,7 +160,8 @@ def tile_lanes(k: Kernel, first: Value, width: int, columns: Dim) -> Iterator[tu
         for j in range(0, width, k.lanes):
             yield k.value(j), Lanes(first + j)
     else:
-        for lanes in k.vectors(k.min(k.size(columns) - first, width)):
+        whole = isinstance(columns, int) and columns % k.lanes == 0
+        for lanes in k.vectors(k.min(k.size(columns) - first, width), whole=whole):
             yield lanes.start, Lanes(first + lanes.start, lanes.mask)
 
 

@@ -4,6 +4,7 @@ Python's `for` and `if` run while a kernel is built; `k.loop` and `k.when` run i
 code. A value is a scalar or a vector of `cpu.lanes` elements, and scalars broadcast as needed.
 """
 
+from shoal.backends.cpu.language import dots
 from shoal.backends.cpu.language.builder import Function, Lanes, Variable
 from shoal.backends.cpu.language.compiler import (
     Cpu,
@@ -24,6 +25,7 @@ __all__ = [
     "Variable",
     "compile_module",
     "compiler_version",
+    "dots",
     "host",
     "link",
 ]

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from shoal.backends.cpu.language.compiler import Cpu
 from shoal.backends.cpu.language.values import Operand, Value, literal, type_name, type_suffix
 
-_MOST_UNROLLED = 4
-
 
 @dataclass(frozen=True)
 class Lanes:
@@ -235,23 +233,27 @@ class Function:
             yield i
             counter.value = self.emit(f"add nsw {i}, {self.value(step).name}", "int64")
 
-    def repeat(self, count: int) -> Iterator[Operand]:
-        """A loop that is unrolled if it is short."""
-        if count <= _MOST_UNROLLED:
-            yield from range(count)
-        else:
-            with self.loop(count) as i:
-                yield i
+    def each(self, stop: Operand, *, start: Operand = 0) -> Iterator[Value]:
+        """`loop` as an iterator, for where it stands in for a `range`."""
+        with self.loop(stop, start=start) as i:
+            yield i
 
-    def vectors(self, count: Operand) -> Iterator[Lanes]:
-        """Loop over `count` elements by vectors. The body is built twice, masked for the tail."""
-        whole = count // self.lanes * self.lanes
-        if isinstance(whole, Value) or whole:
-            with self.loop(whole, step=self.lanes) as start:
+    def repeat(self, count: int, most_unrolled: int = 4) -> Iterable[Operand]:
+        """A loop that is unrolled if it is short."""
+        return range(count) if count <= most_unrolled else self.each(count)
+
+    def vectors(self, count: Operand, *, whole: bool = False) -> Iterator[Lanes]:
+        """Loop over `count` elements by vectors.
+
+        The body is built twice, masked for the tail, unless the count is known to be `whole`.
+        """
+        stop = count // self.lanes * self.lanes
+        if isinstance(stop, Value) or stop:
+            with self.loop(stop, step=self.lanes) as start:
                 yield Lanes(start)
-        if isinstance(count, Value) or count != whole:
-            with self.when(self.value(whole) < count):
-                yield Lanes(self.value(whole), self.first_lanes(count - whole))
+        if not whole and (isinstance(count, Value) or count != stop):
+            with self.when(self.value(stop) < count):
+                yield Lanes(self.value(stop), self.first_lanes(count - stop))
 
     def cases(self, selector: Value, options: Iterable[int]) -> Iterator[int]:
         """Build the body once for each option, and run the one that `selector` equals."""

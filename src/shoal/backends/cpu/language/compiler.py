@@ -30,6 +30,9 @@ class Cpu:
     lanes: int
     vector_registers: int
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
     @property
     def byte_shuffle(self) -> tuple[str, int]:
         """The instruction that looks bytes up in a table of sixteen, and how many at a time."""
@@ -113,6 +116,7 @@ def _target_machine(cpu: Cpu) -> Any:
         llvm.initialize_all_asmprinters()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(cpu.triple)
     return target.create_target_machine(
         cpu.name, cpu.features, opt=3, reloc="pic", codemodel="small"

@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from shoal.backends.cpu.language.builder import Function
 
 _TYPES = {"float32": "float", "int64": "i64", "int32": "i32", "bool": "i1"}
-_TYPES |= {"int8": "i8", "uint8": "i8"}
+_TYPES |= {"int16": "i16", "bfloat16": "bfloat", "int8": "i8", "uint8": "i8"}
 _SUFFIXES = _TYPES | {"float32": "f32"}
 _BYTES = {"float32": 4, "int64": 8, "int32": 4, "int8": 1, "uint8": 1, "bool": 1}
+_BYTES |= {"int16": 2, "bfloat16": 2}
 
 
 def type_name(dtype: str, lanes: int = 1) -> str:
@@ -85,6 +86,9 @@ class Value:
 
     def __lshift__(self, other: Operand) -> Value:
         return self._binary(other, "", "shl")
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._binary(other, "", "ashr")
 
     def __lt__(self, other: Operand) -> Value:
         return self._binary(other, "fcmp olt", "icmp slt", "bool")

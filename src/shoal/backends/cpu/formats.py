@@ -1,0 +1,87 @@
+"""Checks and times a region's products in each narrow arithmetic."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from shoal.backends.cpu import kernels
+from shoal.backends.cpu.kernels.arithmetic import MOST_NARROW_DEPTH, Arithmetic
+from shoal.backends.cpu.program import Array, Choices, Program
+from shoal.backends.cpu.rehearsal import BACKEND, Rehearsal
+from shoal.plan.arithmetics import computed_in
+from shoal.plan.steps import Product
+from shoal.tuning.log_records import Result
+
+# A kernel with less of the time than this is not worth compiling again.
+_LEAST_SHARE = 0.003
+# Outliers and Winograd's transforms magnify a product's error, but a wrong kernel's is near 1.
+_LEEWAY, _MOST_ERROR = 100, 0.5
+_PASSES = 3
+
+
+class FormatTrials:
+    """`program` is exact, and has its default choices."""
+
+    def __init__(
+        self, program: Program, inputs: Mapping[str, Array], sizes: Mapping[str, int]
+    ) -> None:
+        self._program, self._rehearsal = program, Rehearsal(program, inputs, sizes, strict=False)
+        self.sizes = self._rehearsal.sizes
+        operations = program.region.operations
+        self._results: list[dict[str, Result]] = [{} for _ in operations]
+        self._seconds = [sum(steps) for steps in self._rehearsal.timed_pass(program)]
+        # Their packed weights stay for the trials of the whole model that follow.
+        self._programs: list[Program] = []
+
+    def time(self, arithmetic: Arithmetic, deadline: float) -> None:
+        """Try the heaviest products first, for as long as there is time."""
+        exact, machine = self._program, self._program.machine
+        operations, total = list(exact.region.operations), sum(self._seconds)
+        # Packing, checking and timing come after the compiling, as do the trials of the whole.
+        deadline -= max(0.0, deadline - time.monotonic()) * 0.35
+        narrowed = []
+        for i in sorted(range(len(operations)), key=lambda i: -self._seconds[i]):
+            op = operations[i]
+            if (
+                not (isinstance(op, Product) and op.arithmetic == "float32")
+                or op.depth > MOST_NARROW_DEPTH
+            ):
+                continue
+            if self._seconds[i] < _LEAST_SHARE * total or time.monotonic() > deadline:
+                break
+            operations[i] = computed_in(arithmetic.name, op)
+            machine.kernel(operations[i], kernels.candidates(operations[i], machine.cpu)[0])
+            narrowed.append(i)
+        if not narrowed:
+            return
+        region = replace(exact.region, operations=tuple(operations))
+        program = exact.under(Choices.default(region, machine.cpu), region)
+        tolerance = min(_MOST_ERROR, _LEEWAY * arithmetic.roundoff)
+        checked = {i: self._rehearsal.verify(program, i, tolerance) for i in narrowed}
+        for i in (i for i, result in checked.items() if result.failure):
+            operations[i] = exact.region.operations[i]
+        region = replace(region, operations=tuple(operations))
+        self._programs.append(
+            program := program.under(Choices.default(region, machine.cpu), region)
+        )
+        passes = [[self._rehearsal.timed_pass(p) for p in (exact, program)] for _ in range(_PASSES)]
+        for i, result in checked.items():
+            before, after = np.min([[each[i] for each in pair] for pair in passes], 0).mean(1)
+            plain = Result(BACKEND, kernels.describe(exact.choices.configs[i]), float(before))
+            first = self._results[i].setdefault("float32", plain).seconds or 0.0
+            # Each format is timed beside float32, so a machine that drifts favours none.
+            seconds = None if result.failure else float(first * after / before)
+            self._results[i][arithmetic.name] = replace(result, seconds=seconds)
+
+    def results_of(self, step: int) -> dict[str, Result]:
+        """By arithmetic."""
+        found = self._results[self._program.region.steps[step].operation]
+        return {
+            name: replace(result, config={"arithmetic": name, **result.config})
+            for name, result in (found or {"float32": Result(BACKEND, {}, None)}).items()
+        }
+
+    def seconds_of(self, step: int) -> dict[str, float]:
+        return {name: r.seconds for name, r in self.results_of(step).items() if r.seconds}

@@ -1,0 +1,84 @@
+"""Depthwise convolution and pooling: windows in which each channel keeps to itself."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shoal.backends.cpu.kernels.kernel import Kernel
+from shoal.backends.cpu.kernels.scalar import maximum
+from shoal.backends.cpu.kernels.windows import origin, taps_inside
+from shoal.backends.cpu.language import Cpu, Value
+from shoal.plan import steps
+from shoal.plan.dims import floor_divide
+
+# Pixels of one row in a task, so that a long signal still uses every thread.
+_PIECE = 256
+_MOST_UNROLLED_TAPS = 7
+
+
+@dataclass(frozen=True)
+class Strip:
+    """How many neighbouring outputs are computed together, sharing their loads."""
+
+    pixels: int
+
+
+def strips(op: steps.Sliding, cpu: Cpu) -> Iterator[Strip]:
+    """The default leaves the fewest pixels of a row to be done one by one."""
+    across, width = op.spans[1], op.shape[2]
+    options = [6, 5, 4, 8, 2]
+    if isinstance(width, int) and isinstance(across.pad, int):
+        inner = max(0, width - 2 * -(-across.pad // across.stride))
+        options[:3] = sorted(options[:3], key=lambda n: inner // n * (n + 2) + inner % n * 3)
+    yield from map(Strip, options)
+
+
+def sliding(k: Kernel, op: steps.Sliding, strip: Strip) -> None:
+    """A task is some rows of the output, and vectors run along the channels.
+
+    for each strip of pixels whose windows miss the padding at the sides, or else each pixel:
+        for each vector of channels:
+            out = epilogue(the taps, combined)
+    """
+    images, height, width, channels = op.shape
+    across = op.spans[1]
+    reach = (strip.pixels - 1) * across.stride + (across.taps - 1) * across.dilation
+    cost = k.min(k.size(width), _PIECE) * k.size(channels)
+    grid = (images, height, floor_divide(width + _PIECE - 1, _PIECE))
+    with k.parallel(grid, cost) as (image, y, piece):
+        x, stop = k.variable(piece * _PIECE), k.min((piece + 1) * _PIECE, k.size(width))
+        with k.while_(lambda: x.value < stop):
+            left = origin(k, across, x.value)
+            fits = (left >= 0) & (left + reach < k.size(across.size))
+            fits &= x.value + strip.pixels <= stop
+            for pixels in k.cases(k.where(fits, strip.pixels, 1), (strip.pixels, 1)):
+                _pixels(k, op, image, y, x.value, pixels)
+                x.value += pixels
+
+
+def _pixels(k: Kernel, op: steps.Sliding, image: Value, y: Value, x: Value, pixels: int) -> None:
+    down, across = op.spans
+    top, left = origin(k, down, y), origin(k, across, x)
+    (first_row, last_row), (first, last) = taps_inside(k, down, top), taps_inside(k, across, left)
+    channels, step = k.size(op.shape[-1]), k.size(op.a.strides[2])
+    for j in k.vectors(channels):
+        totals = [k.accumulator(-math.inf if op.kind == "max" else 0.0) for _ in range(pixels)]
+        with k.loop(last_row, start=first_row) as row:
+            line = k.pointer(op.a, [image, top + row * down.dilation, left, j.start])
+            unrolled = pixels > 1 and across.taps <= _MOST_UNROLLED_TAPS
+            # LLVM loads once what the unrolled taps of neighbouring pixels share.
+            for tap in range(across.taps) if unrolled else k.each(last, start=first):
+                if op.weights:
+                    place = (row * across.taps + tap) * channels + j.start
+                    weight = (k.pointer(op.weights) + place).load(j.mask)
+                for i, total in enumerate(totals):
+                    value = (line + (tap * across.dilation + i * across.stride) * step).load(j.mask)
+                    if op.weights:
+                        total.value = k.fma(value, weight, total.value)
+                    elif op.kind == "max":
+                        total.value = maximum(total.value, value)
+                    else:
+                        total.value += value
+        for i, total in enumerate(totals):
+            pixel = [image, y, x + i]
+            k.write(op.out, pixel, j, k.compute(op.epilogue, pixel, j, total.value))

@@ -1,0 +1,62 @@
+"""Where a window lies in an image, and copying one into a row."""
+
+from collections.abc import Sequence
+
+from shoal.backends.cpu.kernels.kernel import Kernel
+from shoal.backends.cpu.language import Operand, Pointer, Value
+from shoal.plan import steps
+
+
+def origin(k: Kernel, span: steps.Span, output: Operand) -> Value:
+    """The position of a window's first tap, which is negative in the padding."""
+    return k.value(output) * span.stride - k.value(k.size(span.pad))
+
+
+def is_inside(k: Kernel, span: steps.Span, position: Value) -> Value:
+    return (position >= 0) & (position < k.value(k.size(span.size)))
+
+
+def taps_inside(k: Kernel, span: steps.Span, first: Value) -> tuple[Value, Value]:
+    """The range of taps that miss the padding, for a window that starts at `first`."""
+    start = k.ceil_divide(k.max(-first, 0), span.dilation)
+    stop = k.ceil_divide(k.max(k.value(k.size(span.size)) - first, 0), span.dilation)
+    return start, k.min(stop, span.taps)
+
+
+def gather_window(
+    k: Kernel, op: steps.Conv, pixel: Sequence[Value], group: Value, row: Pointer
+) -> None:
+    """One group's window for an output pixel, with 0 for padding. A vector may overrun the row.
+
+    The order is down, across, channel; from planes it is channel, down, across.
+    """
+    image, *place = pixel
+    (down, across), channels = op.spans, op.channels
+    top, left = (origin(k, span, i) for span, i in zip(op.spans, place, strict=True))
+    corner = k.pointer(op.a, [image, top, left, group * channels])
+    _, line, step, plane = (k.size(stride) for stride in op.a.strides)
+    if op.is_planar:
+        places = k.lane_numbers("int32")
+        masks = [
+            (places >= k.max(-left - i, 0).cast("int32"))
+            & k.first_lanes(k.max(k.min(-left + k.size(across.size), across.taps) - i, 0))
+            for i in range(0, across.taps, k.lanes)
+        ]
+        with k.loop(channels) as c:
+            for y in k.repeat(down.taps, 7):
+                source = corner + (c * plane + k.value(y) * down.dilation * line)
+                target = row + (c * down.taps + y) * across.taps
+                inside = is_inside(k, down, top + y * down.dilation)
+                for i, mask in enumerate(masks):
+                    (target + i * k.lanes).store((source + i * k.lanes).load(mask & inside))
+        return
+    with k.loop(down.taps) as y, k.loop(across.taps) as x:
+        source = corner + (y * down.dilation * line + x * across.dilation * step)
+        target = row + (y * across.taps + x) * channels
+        inside = is_inside(k, down, top + y * down.dilation)
+        inside &= is_inside(k, across, left + x * across.dilation)
+        with k.when(inside):
+            for j in k.vectors(channels):
+                (target + j.start).store((source + j.start).load(j.mask))
+        with k.when(~inside), k.loop(channels, step=k.lanes) as start:
+            (target + start).store(k.constant(0, "float32"))

@@ -1,0 +1,212 @@
+"""A 3 × 3 convolution in fewer multiplications, by Winograd's F(m × m, 3 × 3).
+
+A patch of (m + 2)² pixels and the filter are each evaluated as polynomials at m + 2 points along
+each axis. One matrix product for each pair of points then gives m × m outputs, where the direct
+way takes 9 m² products. The points are 0, infinity and pairs ±p, whose even and odd parts are
+shared.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.polynomial import polynomial
+from numpy.typing import NDArray
+
+from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, FLOAT32
+from shoal.backends.cpu.kernels.blocking import Blocking, Sweep, blocking_for, most_rows, share_of
+from shoal.backends.cpu.kernels.kernel import LINE, Kernel
+from shoal.backends.cpu.kernels.matmul import tiles_for
+from shoal.backends.cpu.kernels.windows import is_inside
+from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value
+from shoal.plan import steps
+from shoal.plan.dims import Shape, floor_divide, product
+
+# By m. With ⅝ and 1½, rounding errors grow less than with the textbook's 1 and 2.
+_PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
+# Below this, the transforms cost more than they save.
+_LEAST_CHANNELS = 16
+# With fewer patches than this, the time goes into reading the larger weights.
+_LEAST_PATCHES = 12
+_BLOCK_BYTES = 384 << 10
+
+
+@dataclass(frozen=True)
+class Winograd(Blocking):
+    """The blocking of the products, whose rows are patches. `winograd` is m."""
+
+    winograd: int = 4
+
+
+def sizes(op: steps.Conv) -> list[int]:
+    """The values of m that apply, the most promising first. 0 is the direct way."""
+    is_plain = all((s.taps, s.stride, s.dilation) == (3, 1, 1) for s in op.spans)
+    if not is_plain or op.groups > 1 or min(op.channels, op.columns) < _LEAST_CHANNELS:
+        return [0]
+    pixels = [size if isinstance(size, int) else 64 for size in op.shape[1:3]]
+    paying = [m for m in (4, 2) if math.prod(-(-size // m) for size in pixels) >= _LEAST_PATCHES]
+    return list(dict.fromkeys([*paying, 0, 4, 2]))
+
+
+def blockings(op: steps.Conv, m: int, cpu: Cpu) -> Iterator[Winograd]:
+    arithmetic = ARITHMETICS[op.arithmetic]
+    words = arithmetic.words(op.channels)
+    rows = min(96, max(48, _BLOCK_BYTES // (4 * words * (m + 2) ** 2)))
+    default, rival = (
+        Winograd(
+            **vars(blocking_for(tile, words, cpu)) | {"block_rows": rows, "shares": 1, "direct": 1},
+            winograd=m,
+        )
+        for tile in tiles_for(cpu, arithmetic, op.columns)[:2]
+    )
+    yield from (default, replace(default, block_rows=rows // 2), rival)
+
+
+def transformed_filter(weights: NDArray[np.float32], m: int) -> NDArray[np.float32]:
+    """From (3 · 3 · channels) × columns to (m + 2)² × channels × columns."""
+    points = [0.0, *(x for p in _PAIRS[m] for x in (p, -p))]
+    rows = [np.power(p, range(3)) / math.prod(p - q for q in points if q != p) for p in points]
+    along = np.array([*rows, [0, 0, 1]], np.float32)
+    # Not `@`, whose threads would go on spinning.
+    taps = np.einsum("ay,yz->az", along, weights.reshape(3, -1)).reshape(m + 2, 3, -1)
+    both: NDArray[np.float32] = np.einsum("bx,axz->abz", along, taps)
+    return both.reshape((m + 2) ** 2, -1, weights.shape[-1])
+
+
+def winograd(k: Kernel, op: steps.Conv, config: Winograd) -> None:
+    """A task is a block of patches times a range of panels.
+
+    transform each patch, into a row of the left matrix of each point
+    for each panel:
+        for each point:
+            products[point] = left[point] @ weights[panel][point]
+        for each patch:
+            out = epilogue(the inverse transform of its products)
+    """
+    m, arithmetic, columns = config.winograd, ARITHMETICS[op.arithmetic], op.columns
+    points, pitch, rows = (m + 2) ** 2, arithmetic.pitch(op.channels), most_rows(config)
+    grid = (op.shape[0], *(floor_divide(size + m - 1, m) for size in op.shape[1:3]))
+    sweep = Sweep(k, config, arithmetic, op.channels, columns)
+    # An odd number of lines between the points keeps them in different sets of the cache.
+    matrix, width = (rows * pitch // LINE | 1) * LINE, sweep.width
+    patch_words = points * width + LINE
+    left, products = k.scratch(points * matrix), k.scratch(rows * patch_words)
+    share = share_of(k, config, k.size(product(grid)), columns, op.channels * points)
+    _forward(k, op, m, grid, share.first, share.height, left, matrix)
+    with k.loop(share.stop, start=share.start) as panel:
+        with k.loop(points) as point:
+
+            def keep(i: Value, j: Lanes, result: Value) -> None:
+                place = i * patch_words + point * width + j.start - panel * width
+                (products + place).store(result)
+
+            weights = k.pointer(op.weights) + (panel * points + point) * sweep.panel_words
+            sweep(left + point * matrix, pitch, share.height, weights, panel * width, keep)
+        with k.loop(share.height) as i:
+            patch = k.unravel(share.first + i, grid)
+            _inverse(k, op, m, patch, products + i * patch_words, panel * width, width)
+
+
+def _forward(
+    k: Kernel,
+    op: steps.Conv,
+    m: int,
+    grid: Shape,
+    first: Value,
+    count: Value,
+    left: Pointer,
+    matrix: int,
+) -> None:
+    """Transform `count` patches, down their columns and then along their rows."""
+    arithmetic, channels, side = ARITHMETICS[op.arithmetic], op.channels, m + 2
+    (down, across), floats = op.spans, FLOAT32.pitch(channels)
+    half, line, zeros = (k.scratch(floats * n) for n in (side * side, side, 1))
+    with k.loop(channels, step=k.lanes) as c:
+        (zeros + c).store(k.constant(0, "float32"))
+    with k.loop(count) as i:
+        image, y, x = k.unravel(first + i, grid)
+        y, x = y * m - k.size(down.pad), x * m - k.size(across.pad)
+        with k.loop(side) as column:
+            sources = [
+                k.where(
+                    is_inside(k, down, y + row) & is_inside(k, across, x + column),
+                    k.pointer(op.a, [image, y + row, x + column]).address(),
+                    zeros.address(),
+                ).as_pointer("float32")
+                for row in range(side)
+            ]
+            for j in k.vectors(channels):
+                pixels = [(source + j.start).load(j.mask) for source in sources]
+                for row, value in enumerate(_evaluate(pixels, m)):
+                    (half + ((column + row * side) * floats + j.start)).store(value)
+        with k.loop(side) as a:
+            target = left + (a * side * matrix + i * arithmetic.pitch(channels))
+            floats_at, apart = (target, matrix) if arithmetic is FLOAT32 else (line, floats)
+            with k.loop(channels, step=k.lanes) as c:
+                values = [(half + ((a * side + b) * floats + c)).load() for b in range(side)]
+                for b, value in enumerate(_evaluate(values, m)):
+                    (floats_at + (c + b * apart)).store(value)
+            if arithmetic is not FLOAT32:
+                with k.loop(side) as point:
+                    arithmetic.narrow(k, line + point * floats, channels, target + point * matrix)
+
+
+def _inverse(
+    k: Kernel,
+    op: steps.Conv,
+    m: int,
+    patch: Sequence[Value],
+    products: Pointer,
+    column: Value,
+    width: int,
+) -> None:
+    """Interpolate one patch's products in place, down and then across, and finish its pixels."""
+    (image, y, x), side = patch, m + 2
+    count = width if op.columns % width == 0 else k.min(-column + op.columns, width)
+    with k.loop(side) as b, k.loop(count, step=k.lanes) as c:
+        places = [products + ((b + a * side) * width + c) for a in range(side)]
+        for place, value in zip(places, _interpolate([p.load() for p in places], m), strict=False):
+            place.store(value)
+    # A NaN, an infinity or a vast value would spoil the whole patch, not only its own windows.
+    squares = k.accumulator()
+    with k.loop(k.min(-y * m + k.size(op.shape[1]), m)) as a:
+        for lanes in k.vectors(count, whole=op.columns % k.lanes == 0):
+            j = Lanes(column + lanes.start, lanes.mask)
+            row = products + (a * side * width + lanes.start)
+            values = _interpolate([(row + i * width).load() for i in range(side)], m)
+            ends = j.keep(values[0] + values[-1], 0.0)
+            squares.value = k.fma(ends, ends, squares.value)
+            for i, value in enumerate(values):
+                pixel = [image, y * m + a, x * m + i]
+                with k.when(pixel[2] < k.size(op.shape[2])):
+                    k.write(op.out, pixel, j, k.compute(op.epilogue, pixel, j, value))
+    k.give_up_unless(squares.value < math.inf)
+
+
+def _evaluate(d: Sequence[Value], m: int) -> list[Value]:
+    """The transform of m + 2 pixels, for the points 0, each ±p, and infinity."""
+    k, squares = d[0].k, [p * p for p in _PAIRS[m]]
+    results = [_weighted(polynomial.polyfromroots(squares), d[::2])]
+    for p in _PAIRS[m]:
+        others = polynomial.polyfromroots([square for square in squares if square != p * p])
+        even, odd = _weighted(others, d[2::2]), _weighted(others, d[1::2])
+        results += [k.fma(odd, p, even), k.fma(odd, -p, even)]
+    return [*results, _weighted(polynomial.polyfromroots(squares), d[1::2])]
+
+
+def _interpolate(products: Sequence[Value], m: int) -> list[Value]:
+    """The m outputs, from the products at the points."""
+    zero, *signed, infinity = products
+    pairs = list(zip(signed[::2], signed[1::2], strict=True))
+    parts = [plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]
+    outputs = [_weighted([p**i for p in _PAIRS[m]], parts[i % 2]) for i in range(m)]
+    return [outputs[0] + zero, *outputs[1:-1], outputs[-1] + infinity]
+
+
+def _weighted(factors: Sequence[float] | NDArray[np.floating], values: Sequence[Value]) -> Value:
+    *rest, (factor, total) = zip(map(float, factors), values, strict=False)
+    total *= factor
+    for factor, value in rest:
+        total = total.k.fma(value, factor, total)
+    return total

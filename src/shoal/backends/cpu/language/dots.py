@@ -1,0 +1,67 @@
+"""Sums of products of the narrow numbers that share a 32-bit word.
+
+Each function takes vectors of words, and adds each lane's products to that lane of `sums`. Where
+the CPU has no instruction for that at the vectors' width, plain arithmetic gives the same result.
+"""
+
+from shoal.backends.cpu.language.compiler import Cpu
+from shoal.backends.cpu.language.values import Value
+
+# By lanes: the feature, and the multiply-adds of 16-bit and of 8-bit pairs.
+_PAIRS = {
+    4: ("ssse3", "sse2.pmadd.wd", "ssse3.pmadd.ub.sw.128"),
+    8: ("avx2", "avx2.pmadd.wd", "avx2.pmadd.ub.sw"),
+    16: ("avx512bw", "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
+}
+
+
+def has_vnni(cpu: Cpu) -> bool:
+    return cpu.has("avx512vnni") or (cpu.has("avxvnni") and cpu.lanes <= 8)
+
+
+def largest_byte(cpu: Cpu) -> int:
+    """The largest magnitude that `dot_int8` takes on its signed side without saturating."""
+    return 128 if has_vnni(cpu) or not cpu.has(_PAIRS[cpu.lanes][0]) else 64
+
+
+def dot_int16(a: Value, b: Value, sums: Value) -> Value:
+    k, (feature, pairs, _) = sums.k, _PAIRS[sums.lanes]
+    operands = [a.reinterpret("int16"), b.reinterpret("int16")]
+    if has_vnni(k.cpu):
+        return _x86(f"avx512.vpdpwssd.{32 * sums.lanes}", [sums, *operands], sums)
+    if k.cpu.has(feature):
+        return _in_turn(sums + _x86(pairs, operands, sums))
+    return sums + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+
+def dot_int8(unsigned: Value, signed: Value, sums: Value) -> Value:
+    k, (feature, pairs, bytes_) = sums.k, _PAIRS[sums.lanes]
+    operands = [unsigned.reinterpret("uint8"), signed.reinterpret("int8")]
+    if has_vnni(k.cpu):
+        return _x86(f"avx512.vpdpbusd.{32 * sums.lanes}", [sums, *operands], sums)
+    if k.cpu.has(feature):
+        halves = k.call(f"llvm.x86.{bytes_}", operands, "int16", 2 * sums.lanes)
+        ones = k.constant(1, "int16").vector(halves.lanes)
+        return _in_turn(sums + _x86(pairs, [halves, ones], sums))
+    for shift in range(0, 32, 8):
+        sums += (unsigned >> shift & 255) * (signed << 24 - shift >> 24)
+    return sums
+
+
+def dot_bfloat16(a: Value, b: Value, sums: Value) -> Value:
+    k = sums.k
+    if k.cpu.has("avx512bf16"):
+        operands = [sums, a.reinterpret("bfloat16"), b.reinterpret("bfloat16")]
+        return _x86(f"avx512bf16.dpbf16ps.{32 * sums.lanes}", operands, sums)
+    for x, y in ((a & -65536, b & -65536), (a << 16, b << 16)):
+        sums = k.fma(x.reinterpret("float32"), y.reinterpret("float32"), sums)
+    return sums
+
+
+def _x86(name: str, operands: list[Value], like: Value) -> Value:
+    return like.k.call(f"llvm.x86.{name}", operands, like.dtype, like.lanes)
+
+
+def _in_turn(x: Value) -> Value:
+    """Keeps LLVM from regrouping integer sums into trees, which need more registers than exist."""
+    return x.k.emit(f'call {x.type} asm sideeffect "", "=v,0"({x}) memory(none)', x.dtype, x.lanes)

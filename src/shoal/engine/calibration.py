@@ -1,0 +1,212 @@
+"""Chooses each layer's arithmetic: the least time whose error stays within the tolerance.
+
+The formats are tried from the most accurate down. Each one's kernels are checked and timed, and
+the layers that gain are then narrowed as far as the error on half of the sample rows allows. The
+other half has to confirm the result.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from shoal.backends.cpu.formats import FormatTrials
+from shoal.backends.cpu.kernels.arithmetic import Arithmetic, narrow_formats
+from shoal.backends.cpu.program import Choices, Machine
+from shoal.engine.execution import Execution
+from shoal.engine.feeds import Feed
+from shoal.engine.precision import Change, Precision, worst_error
+from shoal.plan.arithmetics import float_products
+from shoal.plan.explain import title
+from shoal.plan.steps import CompiledRegion, OutsidePlan
+from shoal.tuning.budgeting import affordable
+from shoal.tuning.log_records import Record
+
+# The shares of the tolerance that the worst row may use: where choices are made, where they are
+# confirmed, and where nothing is left to confirm them on.
+_CHOOSING, _CONFIRMING, _UNCONFIRMED = 0.7, 0.85, 0.5
+# A format has to save this much of a layer's time to be worth any error.
+_LEAST_GAIN = 0.05
+# A format is skipped if even the hardiest layers, at this share of the usual error, would not fit.
+_HARDIEST = 0.5
+_PROBE_SHARE = 8
+
+
+class _Rows:
+    """Some feeds, and their exact outputs."""
+
+    def __init__(self, feeds: Sequence[Feed], run: Callable[[Feed], list[Any]]) -> None:
+        self.feeds, self._run = feeds, run
+
+    @cached_property
+    def exact(self) -> list[list[Any]]:
+        return [self._run(feed) for feed in self.feeds]
+
+
+class Calibration:
+    """`exact` runs the plan in the model's own types."""
+
+    def __init__(
+        self, exact: Execution, outputs: Sequence[str], tolerance: float, machine: Machine
+    ) -> None:
+        self._exact, self._outputs, self._tolerance = exact, outputs, tolerance
+        self._machine, self._splits = machine, exact.plan.rows_independent
+        # Kept so that their packed weights are, from one trial to the next.
+        self._held: list[object] = []
+        self._latest = exact
+        self.records: list[Record] = []
+
+    def choose(self, feeds: Sequence[Feed], deadline: float) -> Precision | None:
+        """None if no sample runs on the plan, or there was no time to try anything."""
+        feeds = [feed for feed in feeds if time.monotonic() < deadline and self._is_usable(feed)]
+        if not feeds:
+            return None
+        choosing, confirming = self._divided(feeds)
+        limit = self._tolerance * (_CHOOSING if confirming.feeds else _UNCONFIRMED)
+        if not any(np.asarray(x).dtype.kind == "f" for x in choosing.exact[0]):
+            return Precision()  # Labels alone tell nothing of how near they came to changing.
+        trials = self._format_trials(max(feeds, key=_size))
+        changes: list[Change] = []
+        tried, growth = False, 0.0
+        for arithmetic in narrow_formats(self._machine.cpu):
+            if time.monotonic() > deadline or growth * arithmetic.roundoff * _HARDIEST > limit:
+                break
+            found = list(self._gains(trials, arithmetic, changes, deadline))
+            added = self._affordable(changes, found, choosing, limit, deadline)
+            changes, tried = changes + added, True
+            if added and not growth:
+                # What one layer adds to the outputs' error, for each unit of its own.
+                growth = self._error(changes, choosing) / arithmetic.roundoff / len(added) ** 0.5
+        precision = self._confirmed(changes, choosing, confirming, deadline)
+        self._record(trials, precision)
+        return precision if tried else None
+
+    def tighten(self, precision: Precision, feed: Feed, deadline: float) -> Precision:
+        """Those of the changes that this feed can afford too."""
+        rows = _Rows([feed], self._run_exactly)
+        changes = self._refitted(precision.changes, rows, deadline)
+        return Precision(tuple(changes), self._error(changes, rows))
+
+    def _confirmed(
+        self, changes: list[Change], choosing: _Rows, confirming: _Rows, deadline: float
+    ) -> Precision:
+        if not confirming.feeds:
+            return Precision(tuple(changes), self._error(changes, choosing))
+        confirmed = self._error(changes, confirming)
+        if confirmed <= self._tolerance * _CONFIRMING:
+            return Precision(tuple(changes), self._error(changes, choosing), confirmed)
+        # The rows differ more than the margin allowed for, and none is left unseen.
+        every = _Rows([*choosing.feeds, *confirming.feeds], self._run_exactly)
+        every.exact = choosing.exact + confirming.exact
+        changes = self._refitted(changes, every, deadline)
+        return Precision(tuple(changes), self._error(changes, every))
+
+    def _refitted(self, changes: Sequence[Change], rows: _Rows, deadline: float) -> list[Change]:
+        kept: list[Change] = []
+        for _, alike in groupby(changes, key=lambda change: change.arithmetic):
+            limit = self._tolerance * _UNCONFIRMED
+            kept += self._affordable(kept, list(alike), rows, limit, deadline)
+        return kept
+
+    def _affordable(
+        self, kept: list[Change], more: list[Change], rows: _Rows, limit: float, deadline: float
+    ) -> list[Change]:
+        smallest = min(rows.feeds, key=_size)
+        probe = _Rows([self._share(smallest, 0, _PROBE_SHARE)], self._run_exactly)
+        self._held.append(self._execution(more))
+        return affordable(
+            {change: change.gain for change in more},
+            lambda changes: self._error([*kept, *changes], rows),
+            lambda change: self._error([change], probe),
+            limit,
+            deadline,
+        )
+
+    def _gains(
+        self,
+        trials: dict[int, FormatTrials],
+        arithmetic: Arithmetic,
+        changes: Sequence[Change],
+        deadline: float,
+    ) -> Iterator[Change]:
+        """The layers that are faster in this arithmetic than they are now."""
+        now = {(change.region, change.step): change.arithmetic for change in changes}
+        for trial in trials.values():
+            trial.time(arithmetic, deadline)
+        for i, number in float_products(self._exact.plan):
+            seconds = trials[i].seconds_of(number)
+            if arithmetic.name in seconds:
+                before = seconds[now.get((i, number), "float32")]
+                if (gain := before - seconds[arithmetic.name]) > _LEAST_GAIN * before:
+                    yield Change(i, number, arithmetic.name, gain)
+
+    def _format_trials(self, feed: Feed) -> dict[int, FormatTrials]:
+        values, sizes, trials = dict(feed), dict[str, int](), {}
+        for i in self._exact.walk(values, sizes):
+            trials[i] = FormatTrials(self._exact.programs[i], values, sizes)
+            if self._exact.sessions:
+                values |= self._exact.programs[i].run(values, sizes)
+        return trials
+
+    def _record(self, trials: dict[int, FormatTrials], precision: Precision) -> None:
+        chosen = {(change.region, change.step): change.arithmetic for change in precision.changes}
+        for (i, number), op in float_products(self._exact.plan).items():
+            results = trials[i].results_of(number)
+            winner = list(results).index(chosen.get((i, number), "float32"))
+            name = f"arithmetic of step {number}: {title(op)}"
+            self.records.append(
+                self._machine.record(name, trials[i].sizes, 1, list(results.values()), winner)
+            )
+
+    def _error(self, changes: Sequence[Change], rows: _Rows) -> float:
+        if not changes:
+            return 0.0
+        self._latest = execution = self._execution(changes)
+        try:
+            outputs = [self._run(execution, feed) for feed in rows.feeds]
+        except OutsidePlan:
+            return math.inf
+        return max(map(worst_error, outputs, rows.exact))
+
+    def _execution(self, changes: Sequence[Change]) -> Execution:
+        plan = Precision(tuple(changes)).applied_to(self._exact.plan)
+        regions = (region for region in plan.regions if isinstance(region, CompiledRegion))
+        return self._exact.under(plan, [Choices.default(r, self._machine.cpu) for r in regions])
+
+    def _divided(self, feeds: Sequence[Feed]) -> tuple[_Rows, _Rows]:
+        halves = [
+            self._share(feed, i, 2) for feed in feeds for i in range(min(2, self._rows(feed)))
+        ]
+        return _Rows(halves[::2], self._run_exactly), _Rows(halves[1::2], self._run_exactly)
+
+    def _rows(self, feed: Feed) -> int:
+        return len(feed[self._exact.plan.inputs[0].name]) if self._splits else 1
+
+    def _share(self, feed: Feed, first: int, every: int) -> Feed:
+        """Rows at even steps, since neighbouring rows are often alike."""
+        if self._rows(feed) == 1:
+            return feed
+        names = (tensor.name for tensor in self._exact.plan.inputs)
+        return {name: feed[name][first::every].copy() for name in names}
+
+    def _is_usable(self, feed: Feed) -> bool:
+        with suppress(OutsidePlan):
+            self._exact.run(self._share(feed, 0, _PROBE_SHARE))
+            return True
+        return False
+
+    def _run_exactly(self, feed: Feed) -> list[Any]:
+        return self._run(self._exact, feed)
+
+    def _run(self, execution: Execution, feed: Feed) -> list[Any]:
+        values = execution.run(feed)
+        return [values[name] for name in self._outputs]
+
+
+def _size(feed: Feed) -> int:
+    return sum(getattr(x, "size", 0) for x in feed.values())

@@ -1,0 +1,170 @@
+"""Resizing, padding and shuffling pixels, as gathers and views along one axis at a time."""
+
+from functools import reduce
+
+import numpy as np
+
+from shoal.plan.dims import Dim, floor_divide
+from shoal.plan.graph import Graph, Node, NoKernel, is_static, replaced, require, static
+from shoal.plan.lowering.registry import Call, axis_in, lowers
+
+
+@lowers("Resize", versions=range(11, 29))
+def resize(g: Graph, call: Call) -> Node:
+    x, mode = call[0], call.attribute("mode", "nearest")
+    transform = call.attribute("coordinate_transformation_mode", "half_pixel")
+    rounding = call.attribute("nearest_mode", "round_prefer_floor")
+    sharpness = call.attribute("cubic_coeff_a", -0.75)
+    call.attribute("extrapolation_value")  # It concerns a transform that is refused.
+    require(x.dtype == "float32" and mode in ("nearest", "linear", "cubic"), "type or mode")
+    require(not call.attribute("antialias") and not call.attribute("exclude_outside"), "filtering")
+    require(call.attribute("keep_aspect_ratio_policy", "stretch") == "stretch", "aspect ratio")
+    for axis, count, scale in _targets(g, call):
+        source = _source_positions(g, transform, x.shape[axis], count, scale)
+        if mode == "nearest":
+            x = _along(g, x, axis, _rounded(g, source, rounding))
+            continue
+        if mode == "linear":
+            source = g.map("min", g.map("max", source, 0), _float(g, x.shape[axis] - 1))
+        floor = g.map("floor", source)
+        weights = _tap_weights(g, g.map("sub", source, floor), mode, sharpness)
+        terms = (
+            g.map("mul", _along(g, x, axis, g.map("add", floor, tap)), _on_axis(g, weight, x, axis))
+            for tap, weight in weights.items()
+        )
+        x = reduce(lambda a, b: g.map("add", a, b), list(terms))
+    return x
+
+
+def _targets(g: Graph, call: Call) -> list[tuple[int, Dim, Node]]:
+    """Each axis that changes, its new size, and the scale, innermost first."""
+    x, scales = call[0], call.optional(2)
+    axes = [axis_in(x.rank, axis) for axis in call.attribute("axes", range(x.rank))]
+    require(len(set(axes)) == len(axes), "an axis is repeated")
+    targets = []
+    if scales is None or 0 in scales.shape:
+        for axis, count in zip(axes, call.sizes(3) or [], strict=True):
+            if count != x.shape[axis]:
+                g.assume_at_most(1, count)
+                scale = g.map("div", _float(g, count), _float(g, x.shape[axis]))
+                targets.append((axis, count, scale))
+        return sorted(targets, key=lambda target: -target[0])
+    factors = scales.known()
+    require(factors is not None and call.optional(3) is None, "the scales depend on the data")
+    for axis, factor in zip(axes, np.asarray(factors), strict=True):
+        size = x.shape[axis]
+        require(0 < factor < 2**16, "a scale out of range")
+        if isinstance(size, int):
+            count = int(np.float32(size) * factor)
+            # Engines differ on whether the scale or the ratio of the sizes then counts.
+            require(count == float(factor) * size, "a scale that gives no whole size")
+        elif factor >= 1:
+            require(factor == int(factor), "a fractional scale on a symbolic size")
+            count = size * int(factor)
+        else:
+            divisor = round(1 / factor)
+            require(float(factor) * divisor == 1, "a fractional scale on a symbolic size")
+            count = floor_divide(size, divisor)
+            g.assume_equal(count * divisor, size)
+        if factor != 1:
+            targets.append((axis, count, g.const(factor)))
+    return sorted(targets, key=lambda target: -target[0])
+
+
+def _source_positions(g: Graph, transform: str, size: Dim, count: Dim, scale: Node) -> Node:
+    """Where each output lies in the input. The float32 steps are ONNX Runtime's, as ties show."""
+    i = g.map("cast", g.positions(count), dtype="float32")
+    if transform == "asymmetric":
+        return g.map("div", i, scale)
+    if transform == "align_corners":
+        last = g.map("max", _float(g, count - 1), 1)
+        return g.map("div", g.map("mul", i, _float(g, size - 1)), last)
+    require(transform in ("half_pixel", "pytorch_half_pixel"), f"the transform {transform}")
+    if transform == "pytorch_half_pixel":
+        g.assume_at_most(2, count)
+    return g.map("sub", g.map("div", g.map("add", i, 0.5), scale), 0.5)
+
+
+def _rounded(g: Graph, x: Node, rounding: str) -> Node:
+    if rounding in ("floor", "ceil"):
+        return g.map(rounding, x)
+    if rounding == "round_prefer_floor":
+        return g.map("ceil", g.map("sub", x, 0.5))
+    require(rounding == "round_prefer_ceil", f"the rounding {rounding}")
+    return g.map("floor", g.map("add", x, 0.5))
+
+
+def _tap_weights(g: Graph, t: Node, mode: str, a: float) -> dict[int, Node]:
+    """By distance from the pixel before the position, which lies `t` past it."""
+    rest = g.map("sub", 1, t)
+    if mode == "linear":
+        return {0: rest, 1: t}
+
+    def cubic(x: Node, *coefficients: float) -> Node:
+        first, *others = (g.const(each, "float32") for each in coefficients)
+        return reduce(lambda total, c: g.map("add", g.map("mul", total, x), c), others, first)
+
+    # Keys' kernel, within one pixel and from one to two.
+    near, far = (a + 2, -a - 3, 0, 1), (a, -2 * a, a, 0)
+    return {-1: cubic(t, *far), 0: cubic(t, *near), 1: cubic(rest, *near), 2: cubic(rest, *far)}
+
+
+def _along(g: Graph, x: Node, axis: int, positions: Node) -> Node:
+    """The pixels at whole `positions`, or at the nearest edge."""
+    index = g.map("cast", g.map("max", positions, 0), dtype="int64")
+    index = _on_axis(g, g.map("min", index, g.size(x.shape[axis] - 1)), x, axis)
+    shape = replaced(x.shape, axis, positions.shape[0])
+    return g.take(x, shape, [index if i == axis else i for i in range(x.rank)])
+
+
+def _on_axis(g: Graph, line: Node, x: Node, axis: int) -> Node:
+    return g.reshape(line, (*line.shape, *[1] * (x.rank - 1 - axis)))
+
+
+def _float(g: Graph, size: Dim) -> Node:
+    return g.map("cast", g.size(size), dtype="float32")
+
+
+@lowers("Pad")
+def pad(g: Graph, call: Call) -> Node:
+    x, mode = call[0], call.attribute("mode", "constant")
+    fill = call.optional(2) or g.const(call.attribute("value", 0), x.dtype)
+    axes, amounts = call.axes(3, x.rank) or range(x.rank), call.sizes(1, "pads") or []
+    require(is_static(amounts) and len(amounts) == 2 * len(axes), "the pads are not fixed")
+    pads = static(amounts)
+    require(min(pads, default=0) >= 0, "negative pads")
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        start = [_margin(g, x, axis, before, mode, fill, at_end=False)] if before else []
+        end = [_margin(g, x, axis, after, mode, fill, at_end=True)] if after else []
+        x = g.concat([*start, x, *end], axis) if start or end else x
+    return x
+
+
+def _margin(
+    g: Graph, x: Node, axis: int, length: int, mode: str, fill: Node, *, at_end: bool
+) -> Node:
+    size, shape = x.shape[axis], replaced(x.shape, axis, length)
+    if mode == "constant":
+        return g.expand(g.reshape(fill, ()), shape)
+    if mode == "edge":
+        return g.expand(g.slice(x, axis, size - 1 if at_end else 0, 1), shape)
+    if mode == "reflect":
+        g.assume_at_most(length + 1, size)
+        return g.slice(x, axis, size - 2 if at_end else length, length, -1)
+    if mode == "wrap":
+        g.assume_at_most(length, size)
+        return g.slice(x, axis, 0 if at_end else size - length, length)
+    raise NoKernel(f"the mode {mode}")
+
+
+@lowers("DepthToSpace")
+def depth_to_space(g: Graph, call: Call) -> Node:
+    x, block, mode = call[0], call.attribute("blocksize", 0), call.attribute("mode", "DCR")
+    require(x.rank == 4 and block > 0 and mode in ("DCR", "CRD"), "rank, size or mode")
+    batch, height, width, _ = (x := g.move_axis(x, 1, -1)).shape
+    channels = static(x.shape[-1:])[0] // block**2
+    if mode == "DCR":
+        x = g.transpose(g.reshape(x, (*x.shape[:3], block, block, channels)), (0, 1, 3, 2, 4, 5))
+    else:
+        x = g.transpose(g.reshape(x, (*x.shape[:3], channels, block, block)), (0, 1, 4, 2, 5, 3))
+    return g.move_axis(g.reshape(x, (batch, height * block, width * block, channels)), -1, 1)

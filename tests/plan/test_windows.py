@@ -1,0 +1,171 @@
+"""Convolutions, pooling and resampling, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from plan.support import Case, assert_same, kinds, plan_of, unoptimised
+
+from shoal.engine import Engine
+
+SIZES = [{"n": 1, "h": 9, "w": 10}, {"n": 3, "h": 14, "w": 31}]
+
+
+def filters(c, features, *rest):
+    return c.random.standard_normal((features, *rest)) / np.sqrt(np.prod(rest))
+
+
+def random_geometry(random, rank, *, pooling=False):
+    taps = random.integers(1 + pooling, 5, rank)
+    attributes = {"strides": random.integers(1, 4, rank).tolist()}
+    mode = random.choice(["NOTSET"] * 4 + ["VALID", "SAME_UPPER", "SAME_LOWER"])
+    if mode == "NOTSET":
+        attributes["pads"] = random.integers(0, np.tile(taps + (not pooling), 2)).tolist()
+        attributes["dilations"] = random.integers(1, 3, rank).tolist()
+        return taps.tolist(), attributes
+    return taps.tolist(), {"auto_pad": mode, "strides": np.minimum(attributes["strides"], taps)}
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_random_convolutions(seed):
+    c = Case(seed=seed)
+    rank, groups = 1 + (seed % 3 > 0), int(c.random.choice([1, 1, 2, 3, 9]))
+    channels, features = (int(c.random.choice([1, 1, 2, 5, 8, 19])) for _ in range(2))
+    taps, attributes = random_geometry(c.random, rank)
+    x = c.given("n", channels * groups, *(["h", "w"] if seed % 2 else [11, 13])[-rank:])
+    weights = filters(c, features * groups, channels, *taps)
+    y = c.Conv(x, weights, c.normal(features * groups), group=groups, **attributes)
+    c.check(c.Relu(y), at=SIZES)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_pooling(seed):
+    c = Case(seed=seed)
+    rank, is_fixed = 1 + (seed % 3 > 0), seed % 4 < 2
+    taps, attributes = random_geometry(c.random, rank, pooling=True)
+    if is_fixed and "pads" in attributes:
+        attributes["ceil_mode"] = int(c.random.integers(2))
+    x = c.given("n", 11, *([11, 23] if is_fixed else ["h", "w"])[-rank:])
+    if seed % 2:
+        y = c.MaxPool(x, kernel_shape=taps, **attributes)
+    else:
+        counts = int(c.random.integers(2))
+        y = c.AveragePool(x, kernel_shape=taps, count_include_pad=counts, **attributes)
+    c.check(y, at=SIZES)
+
+
+@pytest.mark.parametrize(
+    ("mode", "transform", "rounding"),
+    [
+        ("nearest", "asymmetric", "floor"),
+        ("nearest", "half_pixel", "round_prefer_floor"),
+        ("nearest", "align_corners", "round_prefer_ceil"),
+        ("nearest", "pytorch_half_pixel", "ceil"),
+        ("linear", "half_pixel", "floor"),
+        ("linear", "align_corners", "floor"),
+        ("cubic", "pytorch_half_pixel", "floor"),
+    ],
+)
+def test_resize(mode, transform, rounding):
+    c = Case()
+    how = {"mode": mode, "coordinate_transformation_mode": transform, "nearest_mode": rounding}
+    free = c.Conv(c.given("n", 2, "h", "w"), filters(c, 9, 2, 1, 1))
+    fixed = c.given(2, 3, 6, 10)
+    c.check(
+        c.Resize(free, "", [1.0, 1, 2, 3], **how),
+        c.Resize(fixed, "", "", [2, 3, 13, 4], **how),
+        c.Resize(fixed, "", [1, 1, 0.5, 1.5], **how),
+        at=SIZES,
+    )
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_padding_modes(mode):
+    c = Case()
+    x = c.Conv(c.given("n", 3, "h", "w"), filters(c, 8, 3, 1, 1))
+    y = c.Conv(c.Pad(x, [0, 0, 2, 0, 0, 0, 1, 3], mode=mode), filters(c, 4, 8, 3, 3))
+    engine = c.check(y, c.Pad(c.given(2, 5), [1, 3, 0, 1], 2.5, mode=mode), at=SIZES)
+    assert (kinds(engine.plan).index("Conv") == 2) == (mode == "constant")
+
+
+@pytest.mark.parametrize(
+    ("taps", "attributes"),
+    [
+        ([2, 2], {"strides": [2, 2]}),
+        ([4, 3], {"strides": [2, 3], "pads": [1, 0, 1, 2], "output_padding": [1, 1]}),
+        ([6], {"strides": [2], "pads": [2, 2]}),
+    ],
+)
+def test_transposed_convolution(taps, attributes):
+    c = Case()
+    x = c.given("n", 9, *["h", "w"][: len(taps)])
+    c.check(c.ConvTranspose(x, filters(c, 9, 5, *taps), c.normal(5), **attributes), at=SIZES)
+
+
+def test_norms_shuffles_and_activations():
+    c = Case()
+    x = c.given("n", 8, "h", "w")
+    c.check(
+        c.InstanceNormalization(x, c.normal(8), c.normal(8)),
+        *(c.DepthToSpace(x, blocksize=2, mode=mode) for mode in ("DCR", "CRD")),
+        c.PRelu(x, c.normal(8, 1, 1)),
+        c.HardSwish(x),
+        c.HardSigmoid(x, alpha=0.5),
+        c.GlobalMaxPool(x),
+        at=SIZES,
+    )
+
+
+def batch_norm(c, x, channels):
+    gain, bias, mean = (c.random.standard_normal(channels) for _ in range(3))
+    return c.BatchNormalization(x, gain, bias, mean, c.random.uniform(0.5, 2, channels))
+
+
+def network(c):
+    """A stem, a residual block, squeeze and excitation, a branch and a classifier."""
+    x = c.Conv(c.given("n", 3, "h", "w"), filters(c, 16, 3, 3, 3), strides=[2, 2], pads=[1] * 4)
+    x = c.MaxPool(c.Relu(batch_norm(c, x, 16)), kernel_shape=[2, 2], pads=[1, 1, 0, 0])
+    y = c.Conv(x, filters(c, 16, 16, 3, 3), c.normal(16), pads=[1] * 4)
+    x = c.Relu(c.Add(batch_norm(c, y, 16), x))
+    y = c.Clip(
+        batch_norm(c, c.Conv(x, filters(c, 16, 1, 3, 3), group=16, pads=[1] * 4), 16), 0.0, 6.0
+    )
+    y = c.Mul(y, c.Sigmoid(c.Conv(c.GlobalAveragePool(y), filters(c, 16, 16, 1, 1))))
+    x = c.Conv(c.Concat(x, y, axis=1), filters(c, 8, 32, 1, 1))
+    return c.Gemm(c.Flatten(c.GlobalAveragePool(x)), c.normal(8, 5))
+
+
+def test_a_network_keeps_one_layout_and_fuses_what_follows_each_convolution():
+    c = Case()
+    engine = c.check(network(c), at=SIZES)
+    (region,) = engine.plan.regions
+    assert kinds(engine.plan)[:4] == ["Conv", "Sliding", "Conv", "Sliding"]
+    stem, _, residual = region.operations[:3]
+    assert [term.op for term in stem.epilogue if term.args] == ["add", "max"]
+    assert [term.op for term in residual.epilogue if term.args] == ["add", "add", "max"]
+    assert kinds(engine.plan).count("Map") == 5  # Three for the means and two to concatenate.
+    assert region.batch == "n"
+
+
+def test_a_convolution_with_two_uses_keeps_its_weights():
+    c = Case()
+    x = c.Conv(c.given("n", 3, "h", "w"), filters(c, 4, 3, 3, 3))
+    assert kinds(c.check(x, batch_norm(c, x, 4), at=SIZES).plan).count("Conv") == 1
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("place", [(0, 0), (2, 2), (3, 6), (15, 15)])
+def test_a_wild_pixel_spoils_only_its_own_windows(value, place):
+    c = Case()
+    model = c.giving(c.Conv(c.given(1, 16, 16, 16), filters(c, 16, 16, 3, 3), pads=[1] * 4))
+    engine, feed = Engine(model, threads=1), c.feed()
+    assert "winograd=4" in engine.explain()
+    feed["x0"][0, 3][place] = value
+    (ours,), (theirs,) = engine.run(feed), unoptimised(model).run(None, feed)
+    tame = np.abs(theirs) < 100
+    assert_same([ours[tame]], [theirs[tame]])
+    np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
+
+
+def test_what_has_no_kernel_says_why():
+    c = Case()
+    y = c.Conv(c.given(1, 2, 4, 4, 4), filters(c, 2, 2, 1, 1, 1))
+    assert "one or two spatial axes" in plan_of(c.giving(y)).notes[0]
