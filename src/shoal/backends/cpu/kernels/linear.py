@@ -6,12 +6,11 @@ A convolution is the same product, over rows that are gathered from windows of t
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, FLOAT32
+from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS
 from shoal.backends.cpu.kernels.blocking import (
     PANEL_BYTES,
     TASK_PRODUCTS,
     Blocking,
-    Share,
     Sweep,
     blocking_for,
     most_rows,
@@ -19,8 +18,8 @@ from shoal.backends.cpu.kernels.blocking import (
 )
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.matmul import Tile, tiles_for
-from shoal.backends.cpu.kernels.windows import gather_window
-from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
+from shoal.backends.cpu.kernels.staging import is_staged, staged
+from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value
 from shoal.plan import steps
 from shoal.plan.dims import evaluate, product
 from shoal.plan.formulas import merged
@@ -45,7 +44,7 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
         if is_resident:
             return replace(blocking, block_rows=_STREAMED_ROWS, prefetches=0)
         # Every task copies its rows, so fewer tasks copy less.
-        return replace(blocking, shares=1) if _is_staged(op) else blocking
+        return replace(blocking, shares=1) if is_staged(op) else blocking
 
     first, second, *others = tiles_for(cpu, arithmetic, op.columns)
     default, rival = plain(first), plain(second)
@@ -93,8 +92,8 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     arithmetic, columns = ARITHMETICS[op.arithmetic], op.columns
     sweep = Sweep(k, blocking, arithmetic, op.depth, columns)
     share = share_of(k, blocking, k.size(product(op.shape[:-1])), columns, op.depth, op.groups)
-    if _is_staged(op):
-        a, pitch = _staged(k, op, share, most_rows(blocking)), arithmetic.pitch(op.depth)
+    if is_staged(op):
+        a, pitch = staged(k, op, share, most_rows(blocking)), arithmetic.pitch(op.depth)
     else:
         a = k.pointer(op.a) + share.first * k.size(op.a.strides[-2])
     index_of, width = _row_index(k, op), sweep.width
@@ -117,28 +116,8 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
                         (start + (k.size(access.strides[-2]) * i + line)).prefetch()
 
         weights = k.pointer(op.weights) + (share.group * panels + panel) * sweep.panel_words
-        down = pitch if _is_staged(op) else op.a.strides[-2]
+        down = pitch if is_staged(op) else op.a.strides[-2]
         sweep(a, down, share.height, weights, panel * width, finish, expect)
-
-
-def _is_staged(op: steps.Product) -> bool:
-    return isinstance(op, steps.Conv) or op.arithmetic != FLOAT32.name
-
-
-def _staged(k: Kernel, op: steps.Product, share: Share, rows: int) -> Pointer:
-    """The task's rows, copied into scratch."""
-    arithmetic = ARITHMETICS[op.arithmetic]
-    block, window = k.scratch(rows * arithmetic.pitch(op.depth)), k.scratch(op.depth + LINE)
-    with k.loop(share.height) as i:
-        row = block + i * arithmetic.pitch(op.depth)
-        if isinstance(op, steps.Conv):
-            source = row if arithmetic is FLOAT32 else window
-            gather_window(k, op, k.unravel(share.first + i, op.shape[:-1]), share.group, source)
-        else:
-            source = k.pointer(op.a) + (share.first + i) * k.size(op.a.strides[-2])
-        if source is not row:
-            arithmetic.narrow(k, source, op.depth, row)
-    return block
 
 
 def _row_index(k: Kernel, op: steps.Product) -> Callable[[Value], list[Operand]]:
