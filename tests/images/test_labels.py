@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from images.pictures import logits, write_classifier, write_json, write_model
 
@@ -85,3 +86,15 @@ def test_other_names_start_a_job_again(run, feeds, monkeypatch):
     feeds.stopped(2, run, "photos --top 1")
     write_json("config.json", {"id2label": dict(enumerate("uvwxyz"))})
     assert run("photos --top 1")[0]["label_1"] == "uvwxyz"[ORDER[0]]
+
+
+def test_a_model_on_the_hub_brings_its_settings_and_names(shoal, folder, monkeypatch):
+    write_config()
+    repository = folder / "hub" / "models--owner--tiny"
+    (snapshot := repository / "snapshots" / "main" / "onnx").mkdir(parents=True)
+    Path("model.onnx").rename(snapshot / "model.onnx")
+    for name in ("config.json", "preprocessor_config.json"):
+        Path(name).rename(snapshot.parent / name)
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    shoal("run hf://owner/tiny/onnx/model.onnx photos/0.png -o out.parquet --top 1")
+    assert pq.read_table("out.parquet")["label_1"].to_pylist() == [NAMES[ORDER[0]]]

@@ -1,5 +1,6 @@
 """`shoal bench`: time a model beside ONNX Runtime."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -61,25 +62,43 @@ def bench(
 
 
 def _compare(engine: "Engine", feeds: "list[Feed]") -> None:
-    from shoal.tuning.checks import difference
     from shoal.tuning.turns import median_seconds
 
     peer, names = engine.unchanged.at_its_best(), engine.boundary.names
     print(f"{engine.machine.cpu}, threads={engine.threads}; median time of one call")
     for feed in map(_with_dicts, feeds):
         ours, theirs = partial(engine.run, feed), partial(peer.run, names, feed)
-        # A model that draws random numbers does not even agree with itself.
-        if (message := difference(ours(), theirs())) and not difference(theirs(), theirs()):
-            raise ModelError(
-                f"shoal and ONNX Runtime disagree: {message}",
-                hint="the model may magnify rounding; `shoal tune` leaves it to ONNX Runtime",
-            )
+        allowed = _allowed_difference(engine, ours, theirs)
         shoal, ort = median_seconds([ours, theirs])
         print(
             printable(", ".join(f"{name} {getattr(x, 'shape', 'map')}" for name, x in feed.items()))
         )
         print(f"  shoal         {shoal * 1e3:10.3f} ms   {ort / shoal:.2f}× as fast")
         print(f"  ONNX Runtime  {ort * 1e3:10.3f} ms", flush=True)
+        if allowed:
+            print(f"  difference    {allowed}", flush=True)
+
+
+def _allowed_difference(
+    engine: "Engine", ours: Callable[[], object], theirs: Callable[[], object]
+) -> str:
+    """Describes a difference that is more than float32's rounding. One with no excuse raises."""
+    from shoal.tuning.checks import EXACT, difference
+
+    actual, expected = ours(), theirs()
+    message = difference(actual, expected)
+    # A model that draws random numbers does not even agree with itself.
+    if not message or difference(theirs(), expected):
+        return ""
+    if engine.is_quantised:
+        return f"{message}; in a quantised model, one value that rounds the other way spreads"
+    hint = "the model may magnify rounding; `shoal tune` leaves it to ONNX Runtime"
+    if engine.tolerance > EXACT:
+        if not (excess := difference(actual, expected, engine.tolerance)):
+            return f"{message}, within the tolerance of {engine.tolerance:g}"
+        message = f"{excess}, past the tolerance of {engine.tolerance:g}"
+        hint = "run `shoal tune` with this tolerance on data like this"
+    raise ModelError(f"shoal and ONNX Runtime disagree: {message}", hint)
 
 
 def _with_dicts(feed: "Feed") -> "Feed":
