@@ -16,7 +16,9 @@ from shoal.engine import Engine
         ("", True, 0, "relative error 5.0e-03; in a quantised model"),
     ],
 )
-def test_a_difference_needs_a_reason(folder, capsys, monkeypatch, flags, is_quantised, status, told):
+def test_a_difference_needs_a_reason(
+    folder, capsys, monkeypatch, flags, is_quantised, status, told
+):
     def slightly_off(engine, feed):
         engine.is_quantised = is_quantised
         return [-1.005 * feed["x"]]
