@@ -64,7 +64,8 @@ class _Planner:
         if len(regions) == 1 and compiled[0].batch != leading_symbol(inputs):
             # An input of which only the shape is read is no edge of the region.
             regions = [replace(compiled[0], batch=None)]
-        return Plan(inputs, tuple(regions), (summarise(self._survey),) * bool(self._survey.foreign))
+        notes = (summarise(self._survey),) * bool(self._survey.foreign)
+        return Plan(inputs, tuple(regions), notes, self._survey.is_quantised)
 
     def _compiled_region(
         self, stage: int, outputs: Sequence[str], bound: set[str]

@@ -310,11 +310,16 @@ class OrtRegion:
 
 @dataclass(frozen=True)
 class Plan:
-    """Regions in running order. With none, ONNX Runtime runs the whole model."""
+    """Regions in running order. With none, ONNX Runtime runs the whole model.
+
+    A model that `is_quantised` rounds to bytes or float16 on the way. One such rounding that falls
+    the other way spreads, so two right answers can differ by far more than float32's error.
+    """
 
     inputs: tuple[Tensor, ...]
     regions: tuple[CompiledRegion | OrtRegion, ...]
     notes: tuple[str, ...]  # why nodes were left to ONNX Runtime
+    is_quantised: bool = False
 
     @property
     def rows_independent(self) -> bool:

@@ -5,6 +5,7 @@ may be wrong, so such tensors are listed in `expected`, and checked when the mod
 """
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -23,6 +24,8 @@ from shoal.plan.graph import DTYPES, Graph, Node, NoKernel, require
 from shoal.plan.lowering import lower
 from shoal.plan.lowering.movement import constant
 from shoal.plan.steps import Tensor
+
+_QUANTISED = re.compile("Quantize|QLinear|QGemm|QAttention|Integer|NBits")
 
 
 class OnnxGraph:
@@ -79,6 +82,15 @@ class Survey:
                 self.g.guards, self.expected = guards, expected
                 self.foreign[i] = str(reason)
                 self._infer(node)
+
+    @property
+    def is_quantised(self) -> bool:
+        """Rounded weights alone do not count, since every engine reads the same ones."""
+        running = [node for i, node in enumerate(self.graph.nodes) if i not in self.folded]
+        values = (self.values.get(name) for node in running for name in node.output)
+        return any(_QUANTISED.search(node.op_type) for node in running) or any(
+            x is not None and x.dtype == "float16" for x in values
+        )
 
     def type_of(self, name: str) -> onnx.TypeProto | None:
         if name in self._types:
