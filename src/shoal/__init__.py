@@ -8,6 +8,7 @@ from shoal.errors import ShoalError
 
 if TYPE_CHECKING:
     from shoal.job.api import run
+    from shoal.job.predictor import Predictor
     from shoal.model.signature import NodeArg
     from shoal.session import InferenceSession, get_available_providers, get_device
 
@@ -17,11 +18,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "InferenceSession",
     "NodeArg",
+    "Predictor",
     "ShoalError",
     "get_available_providers",
     "get_device",
     "run",
 ]
+
+_HOMES = {"run": "shoal.job.api", "Predictor": "shoal.job.predictor"}
 
 # ONNX Runtime's own, so that `import shoal as ort` is the only change that a program needs.
 _FROM_ORT = (
@@ -34,9 +38,7 @@ _FROM_ORT = (
 def __getattr__(name: str) -> Any:
     """Everything loads on first use, so that importing shoal costs nothing."""
     if name in __all__:
-        return getattr(
-            importlib.import_module("shoal.job.api" if name == "run" else "shoal.session"), name
-        )
+        return getattr(importlib.import_module(_HOMES.get(name, "shoal.session")), name)
     if name in ("backend", "group", "wire"):
         return importlib.import_module(f"shoal.{name}")
     if name in _FROM_ORT:

@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -24,6 +25,8 @@ from shoal.errors import DataError
 from shoal.memory import allocate
 
 KINDS = ("plans", "constants", "kernels", "tuning")
+# Folders, each with the files of a model that a job's driver sent to this machine.
+MODELS = "models"
 _FORMAT = b"shoal cache 1"
 _CHECKSUM_BYTES = 16
 _OURS = re.compile(r"[0-9a-f]{32}(\..+\.partial)?")
@@ -54,6 +57,8 @@ def _code_digest() -> str:
 
 
 class Cache:
+    """The tuning results that it has read or written are noted, for a job's workers to share."""
+
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         folder = folder or os.environ.get("SHOAL_CACHE_DIR")
         if not folder:
@@ -61,6 +66,8 @@ class Cache:
 
             folder = platformdirs.user_cache_dir("shoal")
         self.folder = Path(os.path.abspath(os.path.expanduser(folder)))
+        self.tuning_read: dict[str, bytes] = {}
+        self.tuning_written: dict[str, bytes] = {}
 
     def get(self, kind: str, key: str) -> NDArray[np.uint8] | None:
         path = self.folder / kind / key
@@ -77,10 +84,14 @@ class Cache:
         if time.time() - status.st_mtime > _DAY:  # `prune` goes by the last use.
             with suppress(OSError):
                 path.touch()
+        if kind == "tuning":
+            self.tuning_read[key] = bytes(content)
         return content
 
     def put(self, kind: str, key: str, content: bytes | memoryview) -> None:
         array = np.frombuffer(content, np.uint8)
+        if kind == "tuning":
+            self.tuning_written[key] = bytes(content)
         with suppress(OSError):
             # Private, because entries hold code that will run.
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -126,15 +137,21 @@ class Cache:
         Files that shoal did not name are left alone, in case the folder is used for more.
         """
         files = size = 0
-        for path in (path for kind in KINDS for path in (self.folder / kind).glob("*")):
+        for path in (path for kind in (*KINDS, MODELS) for path in self.folder.glob(f"{kind}/*")):
             with suppress(FileNotFoundError):
                 status = path.lstat()
                 age = (time.time() - status.st_mtime) / _DAY
                 abandoned = path.suffix == ".partial" and age > 1
                 stale = unused_days is None or age > unused_days or abandoned
-                if stale and _OURS.fullmatch(path.name) and not path.is_dir():
+                if not (stale and _OURS.fullmatch(path.name)):
+                    continue
+                if not path.is_dir():
                     path.unlink()
                     files, size = files + 1, size + status.st_size
+                elif path.parent.name == MODELS and not path.is_symlink():
+                    sizes = [each.lstat().st_size for each in path.rglob("*") if each.is_file()]
+                    shutil.rmtree(path)
+                    files, size = files + len(sizes), size + sum(sizes)
         return files, size
 
 

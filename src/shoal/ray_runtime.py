@@ -60,6 +60,8 @@ def connected(address: str, cpus: int | None = None) -> Iterator[Any]:
             _check_reachable(address)
         import ray
 
+        # Ray would print pages on standard output for each lost worker, whatever it is told.
+        stack.enter_context(_overridden(ray._private.worker, _worker_logs_enabled=False))
         stack.callback(ray.shutdown)
         _connect(ray, address)
         yield ray
@@ -124,12 +126,23 @@ def as_private_driver(settings: Mapping[str, str]) -> Iterator[None]:
             _raylet.AuthenticationTokenLoader.instance().reset_cache()
 
     with ExitStack() as stack:
-        for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
-            stack.callback(setattr, ray_constants, name, getattr(ray_constants, name))
-            setattr(ray_constants, name, False)
+        stack.enter_context(
+            _overridden(
+                ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False
+            )
+        )
         stack.callback(reread_token)
         stack.enter_context(environment(settings))
         reread_token()
+        yield
+
+
+@contextmanager
+def _overridden(module: object, **values: object) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in values.items():
+            stack.callback(setattr, module, name, getattr(module, name, None))
+            setattr(module, name, value)
         yield
 
 

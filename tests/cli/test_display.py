@@ -24,6 +24,14 @@ def test_a_log_gets_an_occasional_plain_line(capsys):
     )
 
 
+def test_workers_are_counted(capsys):
+    progress = Progress(clock=iter([0, 2]).__next__)
+    progress.advance(0, 100)
+    progress.count_workers(3, 1200)
+    progress.advance(50, 100)
+    assert capsys.readouterr().err.endswith(" left, 3 workers alive, 1,200 rows redone\n")
+
+
 def test_a_terminal_gets_a_bar_that_makes_way_for_notes(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from shoal.plurals import counted
+
 # File names and cells must not be able to move the cursor or recolour the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _BAR_WIDTH = 20
@@ -66,10 +68,14 @@ class Progress:
         self._start: tuple[float, float] | None = None
         self._due = _REDRAW_SECONDS if self._live else _FIRST_LINE_SECONDS
         self._drawn = False
+        self._workers = ""
 
     def note(self, message: str) -> None:
         self.clear()
         note(message)
+
+    def count_workers(self, alive: int, redone: int) -> None:
+        self._workers = f", {counted(alive, 'worker')} alive, {counted(redone, 'row')} redone"
 
     def advance(self, done: float, total: int) -> None:
         now = self._clock()
@@ -80,7 +86,7 @@ class Progress:
         self._due = seconds + (_REDRAW_SECONDS if self._live else _LINE_SECONDS)
         line = (
             f"{done:,.0f}/{total:,} rows ({done / total:.0%}), {rate(gained, seconds)}, "
-            f"{duration((total - done) * seconds / gained)} left"
+            f"{duration((total - done) * seconds / gained)} left{self._workers}"
         )
         if self._live:
             self._draw(line, done / total)

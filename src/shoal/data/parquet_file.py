@@ -1,16 +1,23 @@
 """Writes Parquet, one small row group at a time."""
 
+import io
+import struct
 from contextlib import suppress
 from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shoal.data import parquet_footer
+from shoal.data.extent import Extent
 from shoal.data.sink import Sink
 
 _ROW_GROUP_BYTES = 2 << 20
 # A column that outgrows this, as ids do, is quicker and smaller without a dictionary.
 _DICTIONARY_BYTES = 64 << 10
+_MAGIC = b"PAR1"
+# A file ends with its footer's size, and the magic again.
+_ENDING = struct.Struct("<I4s")
 
 
 class ParquetSink(Sink):
@@ -26,9 +33,14 @@ class ParquetSink(Sink):
             use_dictionary=coded,
             write_statistics=flat,
             dictionary_pagesize_limit=_DICTIONARY_BYTES,
+            write_page_index=False,  # It holds positions, which joining would have to move.
         )
         self._held: list[pa.RecordBatch] = []
         self._held_bytes = 0
+
+    @classmethod
+    def joining(cls) -> type[Sink]:
+        return JoiningParquetSink
 
     def write(self, batch: pa.RecordBatch) -> None:
         self._held.append(batch)
@@ -50,3 +62,57 @@ class ParquetSink(Sink):
         if self._held:
             self._writer.write_table(pa.Table.from_batches(self._held))
         self._held, self._held_bytes = [], 0
+
+
+class JoiningParquetSink(Sink):
+    """Makes one file of many. Their row groups are copied as they are, under a new footer."""
+
+    def __init__(self, file: BinaryIO, schema: pa.Schema) -> None:
+        super().__init__(file, schema)
+        self._size = file.write(_MAGIC)
+        self._row_groups: list[bytes] = []
+        self._rows = 0
+        self._held: list[pa.RecordBatch] = []
+        self._held_bytes = 0
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._held.append(batch)
+        self._held_bytes += batch.nbytes
+        if self._held_bytes >= _ROW_GROUP_BYTES:
+            self._flush()
+
+    def join(self, written: Extent) -> None:
+        self._flush()
+        pages, footer = _taken_apart(written)
+        row_groups, rows = parquet_footer.row_groups(footer, self._size - len(_MAGIC))
+        super().join(pages)
+        self._row_groups += row_groups
+        self._rows += rows
+        self._size += pages.size
+
+    def close(self) -> None:
+        self._flush()
+        _, empty = _taken_apart(self._as_file([]))
+        footer = parquet_footer.with_row_groups(empty, self._row_groups, self._rows)
+        self.file.write(footer + _ENDING.pack(len(footer), _MAGIC))
+
+    def _flush(self) -> None:
+        held, self._held, self._held_bytes = self._held, [], 0
+        if held:
+            self.join(self._as_file(held))
+
+    def _as_file(self, batches: list[pa.RecordBatch]) -> Extent:
+        sink = ParquetSink(file := io.BytesIO(), self.schema)
+        for batch in batches:
+            sink.write(batch)
+        sink.close()
+        return Extent.of(file.getbuffer())
+
+
+def _taken_apart(file: Extent) -> tuple[Extent, bytes]:
+    """A file's pages, and its footer."""
+    end = file.size - _ENDING.size
+    size, magic = _ENDING.unpack(file.cut(end, file.size).read())
+    if magic != _MAGIC:
+        raise OSError("a part of it came damaged")
+    return file.cut(len(_MAGIC), end - size), file.cut(end - size, end).read()

@@ -11,6 +11,7 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from shoal.cache import digest
+from shoal.data.extent import Extent
 from shoal.errors import DataError
 
 
@@ -25,6 +26,16 @@ class Sink(ABC):
 
     @abstractmethod
     def write(self, batch: pa.RecordBatch) -> None: ...
+
+    @classmethod
+    def joining(cls) -> type["Sink"]:
+        """The sink of this format that can `join`."""
+        return cls
+
+    def join(self, written: Extent) -> None:
+        """Add rows that another sink of this format wrote: for text, their lines."""
+        self.file.flush()
+        written.copy_to(self.file.fileno())
 
     def close(self) -> None:  # noqa: B027
         """Write what is held back, and the format's ending."""

@@ -65,6 +65,17 @@ class Source(ABC):
         """The exact number of rows, which may take a pass over the table."""
         return self.estimate_rows()
 
+    def landmarks(self) -> Sequence[int]:
+        """The rising counts of rows that `batches` skips without reading them, all rows last.
+
+        There are none unless another process could open the table, and read from there itself.
+        """
+        return ()
+
+    def stamps(self) -> list[str]:
+        """As `fingerprint`, but the same by whatever path the table is reached."""
+        return [self.fingerprint()]
+
     def place(self, row: int) -> str:
         """Where a row stands, such as "line 17 of a.csv". Quickest in ascending order."""
         return f"row {row} of {self.path}"

@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import xxhash
 
+from shoal.data.extent import Extent
 from shoal.data.sink import hidden_beside, writing
 from shoal.errors import DataError
 
@@ -67,19 +68,23 @@ class Checkpoint:
         with writing(self._output):
             self.is_worth_keeping = False
             self._file.truncate(0)
-            self._write(b"shoal checkpoint %d\n" % VERSION + _frame(head, body), body)
+            line = b"shoal checkpoint %d\n" % VERSION
+            self._write(Extent.of(line + framed(head, body)), Extent.of(body))
 
     def append(self, head: Head, body: Any) -> None:
+        self.extend(Extent.of(framed(head, body)), Extent.of(body))
+
+    def extend(self, *records: Extent) -> None:
+        """Add bytes that make whole records, each `framed` and followed by its body."""
         with writing(self._output):
-            self._write(_frame(head, body), body)
+            self._write(*records)
         self.is_worth_keeping = self.has_grown = True
 
-    def _write(self, *pieces: Any) -> None:
+    def _write(self, *pieces: Extent) -> None:
         # Unbuffered, as only what the system has been given outlives a killed process.
+        os.lseek(self._file.fileno(), 0, os.SEEK_END)
         for piece in pieces:
-            left = memoryview(piece)
-            while left:
-                left = left[os.write(self._file.fileno(), left) :]
+            piece.copy_to(self._file.fileno())
 
     def _read(self) -> tuple[Head, bytes] | None:
         frame, check = self._file.read(_FRAME.size), self._file.read(_CHECKSUM.size)
@@ -126,7 +131,8 @@ def from_arrow(body: bytes) -> pa.RecordBatch:
 
 def _open_locked(path: Path, output: Path) -> BinaryIO | None:
     def private(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW, 0o600)
+        # The kernel does not copy from file to file in the mode of appending.
+        return os.open(name, flags & ~os.O_APPEND | os.O_NOFOLLOW, 0o600)
 
     while True:
         file = open(path, "a+b", opener=private)  # noqa: SIM115
@@ -153,7 +159,8 @@ def _open_locked(path: Path, output: Path) -> BinaryIO | None:
         file.close()
 
 
-def _frame(head: Head, body: Any) -> bytes:
+def framed(head: Head, body: Any) -> bytes:
+    """All of a record that comes before its body."""
     text = json.dumps(head, separators=(",", ":")).encode()
     frame = _FRAME.pack(len(text), len(body), _checksum(text, body))
     return frame + _CHECKSUM.pack(_checksum(frame)) + text

@@ -11,21 +11,52 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.data.arrays import from_numbers
+from shoal.data.arrays import from_numbers, to_numbers
 from shoal.data.feeder import Reject
 
 
 @dataclass(frozen=True)
 class Early:
-    """The results of some `rows`, counted from 1. Those among the `rejects` are null."""
+    """The results of some `rows`, counted from 1. Those among the `rejects` are null.
+
+    Which rows are `with_nan` is not saved, as remarks cover one run only.
+    """
 
     rows: NDArray[np.int64]
     columns: list[pa.Array]
     rejects: list[Reject]
+    with_nan: Sequence[int] = ()
+
+    @classmethod
+    def from_batch(
+        cls, batch: pa.RecordBatch, rejects: list[Reject], with_nan: Sequence[int] = ()
+    ) -> "Early":
+        rows, *columns = batch.columns
+        return cls(to_numbers(rows), columns, rejects, with_nan)
+
+    def as_batch(self, schema: pa.Schema) -> pa.RecordBatch:
+        """The rows' numbers, then their results under the names that they have in the output."""
+        names = ["row", *schema.names[-len(self.columns) :]]
+        return pa.RecordBatch.from_arrays([from_numbers(self.rows), *self.columns], names)
+
+    def only(self, places: NDArray[np.intp]) -> "Early":
+        if len(places) == len(self.rows):
+            return self
+        rows = set(self.rows[places].tolist())
+        return Early(
+            self.rows[places],
+            [column.take(from_numbers(places)) for column in self.columns],
+            [reject for reject in self.rejects if reject.row in rows],
+            [row for row in self.with_nan if row in rows],
+        )
 
     def within(self, first: int, size: int) -> NDArray[np.intp]:
         """Which of the rows lie in this window."""
         return np.flatnonzero((self.rows >= first) & (self.rows < first + size))
+
+
+def count_after(skip: int, early: Sequence[Early]) -> int:
+    return sum(int((each.rows > skip).sum()) for each in early)
 
 
 def merged(columns: list[pa.Array], first: int, early: Sequence[Early]) -> list[pa.Array]:

@@ -5,21 +5,89 @@ Text is slow to spell, so the checkpoint holds it as it was written, and resumin
 """
 
 import io
-from collections.abc import Callable
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from shoal.data.arrays import from_numbers, to_numbers
+from shoal.data.extent import Extent
 from shoal.data.feeder import Reject
 from shoal.data.formats import format_of
-from shoal.data.sink import writing
-from shoal.job.checkpoint import Checkpoint, Head, from_arrow, to_arrow
-from shoal.job.early import Early
+from shoal.data.sink import Sink, hidden_beside, writing
+from shoal.job.checkpoint import Checkpoint, Head, framed, from_arrow, to_arrow
+from shoal.job.early import Early, count_after
 from shoal.job.identity import Identity, differences
 from shoal.job.rejects import as_list
 from shoal.plurals import counted
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Rows that another process has made ready, so that they need only be copied.
+
+    `records` are for the checkpoint, and `content` is for the output.
+    """
+
+    rows: int
+    rejects: list[Reject]
+    nan_rows: int
+    guarded_cells: int
+    records: Extent
+    content: Extent
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Bytes whose first `records` are a `Packed`'s, and whose content starts at `content`."""
+
+    pieces: list[Any]
+    guarded_cells: int
+    records: int
+    content: int
+
+
+def pack(path: Path, windows: Sequence[tuple[pa.RecordBatch, list[Reject]]]) -> Packing:
+    """Do the work of writing these rows to an output of this name, short of the writing."""
+    written, file = format_of(path), io.BytesIO()
+    sink = written.sink(file, windows[0][0].schema)
+    batches = [batch for batch, _ in windows]
+    if written.keeps == "verbatim":
+        head, text = _text_record(sink, batches, [each for _, own in windows for each in own])
+        frame = framed(head, text)
+        return Packing([frame, text], head["guarded"], len(frame) + len(text), len(frame))
+    records = []
+    for batch, rejects in windows:
+        body = to_arrow(batch)
+        records += [framed(_head("arrow", batch.num_rows, rejects), body), body]
+        sink.write(batch)
+    sink.close()
+    size = sum(map(len, records))
+    return Packing([*records, file.getbuffer()], 0, size, size)
+
+
+def clear_parts(output: Path) -> None:
+    """Remove what workers have left beside the output. The caller holds the output's lock."""
+    folder = hidden_beside(output, "parts")
+    for _ in range(3):  # A worker whose driver was killed may just be adding a file.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def parts_folder(output: Path) -> Iterator[Path | None]:
+    """A place that workers can write to only if they share the driver's storage."""
+    folder = hidden_beside(output, "parts") / os.urandom(8).hex()
+    try:
+        with suppress(OSError):
+            folder.parent.mkdir(0o700)
+            folder.mkdir()
+        yield folder if folder.is_dir() else None
+    finally:
+        clear_parts(output)
 
 
 class TableOutput:
@@ -42,10 +110,19 @@ class TableOutput:
 
 
 class FileOutput:
-    """`rows` counts the rows written, including those of earlier runs."""
+    """`rows` counts the rows written, including those of earlier runs.
+
+    Only an output that `joins` takes rows that are `Packed`.
+    """
 
     def __init__(
-        self, path: Path, file: BinaryIO, schema: pa.Schema, checkpoint: Checkpoint | None
+        self,
+        path: Path,
+        file: BinaryIO,
+        schema: pa.Schema,
+        checkpoint: Checkpoint | None,
+        *,
+        joins: bool = False,
     ) -> None:
         self.schema = schema
         self.rows = 0
@@ -57,7 +134,7 @@ class FileOutput:
         # Such a sink passes each batch straight on to its file, as whole lines.
         self._is_text = written.keeps == "verbatim"
         with writing(path):
-            self._sink = written.sink(file, schema)
+            self._sink = (written.sink.joining() if joins else written.sink)(file, schema)
 
     @property
     def guarded_cells(self) -> int:
@@ -89,37 +166,39 @@ class FileOutput:
         for head, body in records:
             rejects = [Reject(*each) for each in head["rejects"]]
             if head["kind"] == "early":
-                rows, *columns = from_arrow(body).columns
-                early.append(Early(to_numbers(rows), columns, rejects))
+                early.append(Early.from_batch(from_arrow(body), rejects))
             else:
                 reject(rejects)
                 self._restore(head, body)
                 early = [each for each in early if each.rows.max() > self.rows]
         if checkpoint.is_damaged:
             note("the checkpoint's end is torn or damaged, so those rows are run again")
-        if done := self.rows + sum(int((each.rows > self.rows).sum()) for each in early):
+        if done := self.rows + count_after(self.rows, early):
             note(f"resuming with {counted(done, 'row')} done")
         return early
 
     def write(self, batch: pa.RecordBatch, rejects: list[Reject]) -> None:
-        head = {"rows": batch.num_rows, "rejects": list(map(as_list, rejects))}
         with writing(self._path):
             if self._is_text:
-                guarded, self._sink.file = self.guarded_cells, (text := io.BytesIO())
-                self._sink.write(batch)
-                self._sink.file, guarded = self._file, self.guarded_cells - guarded
-                self._save({"kind": "text", **head, "guarded": guarded}, text.getbuffer)
-                self._file.write(text.getbuffer())
+                head, text = _text_record(self._sink, [batch], rejects)
+                self._save(head, lambda: text)
+                self._file.write(text)
             else:
-                self._save({"kind": "arrow", **head}, lambda: to_arrow(batch))
+                self._save(_head("arrow", batch.num_rows, rejects), lambda: to_arrow(batch))
                 self._sink.write(batch)
         self.rows += batch.num_rows
 
+    def write_packed(self, packed: Packed) -> None:
+        if self._checkpoint:
+            self._checkpoint.extend(packed.records)
+        with writing(self._path):
+            self._sink.join(packed.content)
+        self._sink.guarded_cells += packed.guarded_cells
+        self.rows += packed.rows
+
     def save_early(self, early: Early) -> None:
-        names = ["row", *self.schema.names[-len(early.columns) :]]
-        batch = pa.RecordBatch.from_arrays([from_numbers(early.rows), *early.columns], names)
         head = {"kind": "early", "rejects": list(map(as_list, early.rejects))}
-        self._save(head, lambda: to_arrow(batch))
+        self._save(head, lambda: to_arrow(early.as_batch(self.schema)))
 
     def finish(self) -> None:
         with writing(self._path):
@@ -147,3 +226,19 @@ class FileOutput:
                 columns = from_arrow(body).columns
                 self._sink.write(pa.RecordBatch.from_arrays(columns, schema=self.schema))
         self.rows += head["rows"]
+
+
+def _head(kind: str, rows: int, rejects: list[Reject]) -> Head:
+    return {"kind": kind, "rows": rows, "rejects": list(map(as_list, rejects))}
+
+
+def _text_record(
+    sink: Sink, batches: Sequence[pa.RecordBatch], rejects: list[Reject]
+) -> tuple[Head, memoryview]:
+    """The lines that a sink of text would write."""
+    file, guarded, sink.file = sink.file, sink.guarded_cells, (text := io.BytesIO())
+    for batch in batches:
+        sink.write(batch)
+    sink.file = file
+    head = _head("text", sum(batch.num_rows for batch in batches), rejects)
+    return head | {"guarded": sink.guarded_cells - guarded}, text.getbuffer()

@@ -2,34 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from shoal.data.sink import replacing
+from shoal.data.source import Source
 from shoal.errors import DataError
 from shoal.job.checkpoint import Checkpoint, locked_checkpoint
-from shoal.job.early import Early
+from shoal.job.early import Early, count_after
 from shoal.job.identity import identify
 from shoal.job.options import Job, Reporter, Summary
-from shoal.job.output import FileOutput, TableOutput
-from shoal.job.refusals import Recording
+from shoal.job.output import FileOutput, Packed, TableOutput, clear_parts, parts_folder
 from shoal.job.rejects import Listing, Stopping
 from shoal.job.setup import Setup, check_destinations, is_path, open_data, remedy, set_up
-from shoal.job.stream import Finished, Stream
-from shoal.job.windows import read_windows
+from shoal.job.stream import Finished, Stream, openings, output_schema
 from shoal.plurals import counted
 
 if TYPE_CHECKING:
-    pass
+    from shoal.job.workers.crew import Crew
+
+
+class Rows(Protocol):
+    """What runs the rows: this process, or its workers. The rest is for after the last row."""
+
+    def __iter__(self) -> Generator[Finished | Early | Packed, None, None]: ...
+
+    @property
+    def error_seen(self) -> float | None: ...
+
+    def remarks_on_rows(self) -> list[str]: ...
+
+    def remarks_on_workers(self) -> list[str]: ...
+
+
+class _Here:
+    def __init__(self, setup: Setup, reporter: Reporter, skip: int, early: Sequence[Early]) -> None:
+        self._setup, self._windows = setup, openings(setup, skip, early)
+        total, ahead = setup.source.estimate_rows(), count_after(skip, early)
+        self._stream = Stream(setup, reporter, total=total, skip=skip, early=ahead)
+
+    def __iter__(self) -> Generator[Finished | Early, None, None]:
+        return self._stream.run(self._windows)
+
+    @property
+    def error_seen(self) -> float | None:
+        return self._setup.engine.error_seen
+
+    def remarks_on_rows(self) -> list[str]:
+        return self._setup.feeder.remarks()
+
+    def remarks_on_workers(self) -> list[str]:
+        return []
 
 
 def run_job(job: Job, reporter: Reporter) -> Summary:
     """Write one row of outputs for each row of the data. A failure leaves only the checkpoint."""
     check_destinations(job, [job.data])
     with locked_checkpoint(job.output) if job.output else nullcontext() as checkpoint:
+        if job.output and checkpoint:
+            clear_parts(job.output)
         try:
             return _run(job, checkpoint, reporter)
         except BaseException:
@@ -45,27 +81,41 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
     check_destinations(job, source.files)
     fingerprint = source.fingerprint() if checkpoint else ""
     lock = str(checkpoint.path) if checkpoint else None
-    with ExitStack() as files, ExitStack() as listed:
+    with ExitStack() as files, ExitStack() as listed, ExitStack() as running:
         file = job.output and files.enter_context(replacing(job.output, lock=lock))
         listing = None
         if job.rejects:
             list_file = listed.enter_context(replacing(job.rejects, lock=lock))
             listing = listed.enter_context(closing(Listing(source, job.rejects, list_file)))
-        setup = set_up(job, source, reporter.note)
-        keep = [field.name for field in setup.kept]
-        schema = pa.schema([*setup.kept, *(result.field for result in setup.results)])
+        crew = _start_crew(job, checkpoint, running)
+        # A driver needs the model only to bind and describe it, which needs no special device.
+        own = replace(crew.job, device="cpu", tolerance=None) if crew else job
+        setup = set_up(own, source, reporter.note)
+        loaded = running.enter_context(ExitStack())
+        loaded.callback(setup.engine.close)
+        keep, schema = [field.name for field in setup.kept], output_schema(setup)
         rejects = listing or Stopping(source, remedy(setup.feeder))
 
         output: FileOutput | TableOutput = TableOutput(schema)
         early = []
         if job.output and file:
-            output = files.enter_context(closing(FileOutput(job.output, file, schema, checkpoint)))
+            output = FileOutput(job.output, file, schema, checkpoint, joins=bool(crew))
+            files.enter_context(closing(output))
             identity = identify(job, setup.engine, setup.feeder, fingerprint, keep)
             early = output.resume(identity, rejects.add, reporter.note)
         resumed = output.rows
-        stream = _stream(setup, resumed, early, reporter)
-        with closing(iter(stream)) as items:
-            _drain(items, output, rejects)
+        rows: Rows
+        if crew:
+            from shoal.job.workers.driver import Driver
+
+            rows = Driver(crew, setup, reporter, resumed, early)
+            loaded.close()
+            del setup
+        else:
+            rows = _Here(setup, reporter, resumed, early)
+        with closing(iter(rows)) as items:
+            nan_rows = _drain(items, output, rejects)
+        running.close()
 
         if checkpoint and is_path(job.data) and source.fingerprint() != fingerprint:
             checkpoint.is_worth_keeping = False
@@ -83,50 +133,66 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
                 raise listing.all_rejected()
     remarks = [
         *source.notes[told:],
-        *_remarks(setup, resumed, stream.nan_rows, output.guarded_cells),
+        *_on_rows(rows, job.tolerance, resumed, nan_rows),
+        *_on_files(source, output.guarded_cells),
+        *rows.remarks_on_workers(),
     ]
     rejected = listing.summary() if listing and listing.count else None
     return Summary(output.rows, resumed, keep, remarks, rejected, table)
 
 
-def _stream(setup: Setup, skip: int, early: Sequence[Early], reporter: Reporter) -> Stream:
-    source, feeder, results = setup.source, Recording(setup.feeder), setup.results
-    windows = read_windows(source, setup.kept, feeder, results, setup.batching, skip)
-    return Stream(
-        setup.engine,
-        feeder,
-        results,
-        windows,
-        reporter,
-        total=source.estimate_rows(),
-        skip=skip,
-        early=early,
-        tolerant=source.tolerant,
-    )
+def _start_crew(job: Job, checkpoint: Checkpoint | None, running: ExitStack) -> Crew | None:
+    """None for a job that runs in this process, as one with only shards does."""
+    if not job.workers and (job.shards or not job.ray):
+        return None
+    from shoal.job.workers.crew import started_crew
+
+    # Without the output's lock, nobody could safely clear up after a killed job.
+    folder = running.enter_context(parts_folder(job.output)) if job.output and checkpoint else None
+    return running.enter_context(started_crew(job, folder))
 
 
 def _drain(
-    stream: Iterable[Finished | Early],
+    items: Iterable[Finished | Early | Packed],
     output: FileOutput | TableOutput,
     rejects: Listing | Stopping,
-) -> None:
-    for item in stream:
+) -> int:
+    """Returns the number of rows with a NaN."""
+    nan_rows = 0
+    for item in items:
         if isinstance(item, Early):
             output.save_early(item)
+            continue
+        rejects.add(item.rejects)
+        nan_rows += item.nan_rows
+        if isinstance(item, Packed):
+            assert isinstance(output, FileOutput)
+            output.write_packed(item)
         else:
-            rejects.add(item.rejects)
             batch = pa.RecordBatch.from_arrays(item.columns, schema=output.schema)
             output.write(batch, item.rejects)
+    return nan_rows
 
 
-def _remarks(setup: Setup, resumed: int, nan_rows: int, guarded_cells: int) -> list[str]:
-    remarks = setup.feeder.remarks()
+def _on_rows(rows: Rows, tolerance: float | None, resumed: int, nan_rows: int) -> list[str]:
+    remarks = [*rows.remarks_on_rows()]
     if nan_rows:
-        remarks = [*remarks, f"the model gave NaN for {counted(nan_rows, 'row')}"]
+        remarks.append(f"the model gave NaN for {counted(nan_rows, 'row')}")
+    if tolerance and rows.error_seen is not None:
+        remarks.append(
+            f"the largest error seen in rows recomputed exactly was {rows.error_seen:.1e}, "
+            f"{'within' if rows.error_seen <= tolerance else 'past'} "
+            f"--tolerance {np.format_float_scientific(tolerance, trim='-')}"
+        )
     if resumed:
-        remarks = [f"after row {resumed:,}, where the job resumed: {each}" for each in remarks]
-    if setup.source.blank_lines:
-        remarks.append(f"{counted(setup.source.blank_lines, 'blank line')} skipped")
+        return [f"after row {resumed:,}, where the job resumed: {each}" for each in remarks]
+    return remarks
+
+
+def _on_files(source: Source, guarded_cells: int) -> list[str]:
+    remarks = []
+    if source.blank_lines:
+        remarks.append(f"{counted(source.blank_lines, 'blank line')} skipped")
     if guarded_cells:
         remarks.append(
             f"{counted(guarded_cells, 'cell')} given a leading ' so that spreadsheets see "

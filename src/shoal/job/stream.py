@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +20,8 @@ from shoal.job.options import Reporter
 from shoal.job.pace import CAUTIOUS_WORK, Pace
 from shoal.job.payback import tuning_budget
 from shoal.job.refusals import Cells, Recording, Refusals
-from shoal.job.results import Result
-from shoal.job.windows import Part, Window
+from shoal.job.setup import Setup
+from shoal.job.windows import Part, Window, read_windows
 
 if TYPE_CHECKING:
     from shoal.engine import Engine
@@ -36,77 +36,103 @@ _MOST_UNEXPLAINED = 200
 
 @dataclass(frozen=True)
 class Finished:
-    """A window's columns, kept ones first, and its rejected rows in order."""
+    """A window's columns, kept ones first, and its rejected rows in order.
+
+    `nan_rows` of its rows have a NaN among their results.
+    """
 
     columns: list[pa.Array]
     rejects: list[Reject]
+    nan_rows: int = 0
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A window that starts at the data's row `first`, its `cells`, and those of its rows done."""
+
+    first: int
+    window: Window
+    cells: Cells
+    early: list[Early]
+
+
+def output_schema(setup: Setup) -> pa.Schema:
+    return pa.schema([*setup.kept, *(result.field for result in setup.results)])
+
+
+def openings(setup: Setup, skip: int, early: Sequence[Early]) -> Iterator[Opening]:
+    """The windows after `skip` rows, which are prepared only as they are taken."""
+    feeder, first = Recording(setup.feeder), skip + 1
+    for window in read_windows(
+        setup.source, setup.kept, feeder, setup.results, setup.batching, skip
+    ):
+        own = [each for each in early if len(each.within(first, window.size))]
+        yield Opening(first, window, feeder.cells, own)
+        first += window.size
+        early = [each for each in early if each.rows.max() >= first]
 
 
 class _Open:
     """A window that has not been written yet. `fed` of its remaining `parts` are running."""
 
-    def __init__(self, window: Window, first: int, cells: Cells, results: int) -> None:
-        self.window = window
-        self.first = first
-        self.cells = cells
+    def __init__(self, opening: Opening, results: int) -> None:
+        self.window = window = opening.window
+        self.first = opening.first
+        self.cells = opening.cells
         self.parts = deque(window.parts)
         self.fed = 0
         self.rows_for_work = window.size / max(1, sum(part.work for part in window.parts))
         self.pieces: list[list[Piece]] = [[] for _ in range(results)]
-        self.early: list[Early] = []
+        self.early = opening.early
+        self.with_nan: set[int] = set()
         self.refused: list[Reject] = []
         self.unexplained: list[tuple[int, str]] = []
         self.saved_pieces = self.saved_refused = 0
 
 
 class Stream:
-    """Iterates over finished windows, and now and then over the early rows of a slow one.
+    """Turns windows into finished ones, and now and then gives the early rows of a slow one.
 
     The engine gets one unbroken run of feeds, so that no core waits at a window's end. Only
     tuning, a refused feed or a long stretch of rows with nothing to feed lets it run dry.
 
-    The `windows` start after `skip` rows, and are prepared by `feeder` only as they are taken.
-    Unless `tolerant`, a window with a rejected row is given up, and comes unfinished.
+    Unless the source is tolerant, a window with a rejected row is given up, and comes unfinished.
+    Progress counts from `skip` rows and `early` more to about `total`. Without a `total` there is
+    no telling whether tuning would pay, and there is none.
     """
 
     def __init__(
         self,
-        engine: Engine,
-        feeder: Recording,
-        results: Sequence[Result],
-        windows: Iterator[Window],
+        setup: Setup,
         reporter: Reporter,
         *,
-        total: int,
-        skip: int,
-        early: Sequence[Early],
-        tolerant: bool,
+        total: int | None = None,
+        skip: int = 0,
+        early: int = 0,
     ) -> None:
-        # How many of the rows that were run here have a NaN among their results.
-        self.nan_rows = 0
-        self._engine = engine
-        self._feeder = feeder
-        self._results = results
-        self._names = [result.output for result in results]
-        self._refusals = Refusals(engine, feeder.feeder, self._names)
+        self._engine = engine = setup.engine
+        self._results = setup.results
+        self._names = [result.output for result in setup.results]
+        self._refusals = Refusals(engine, setup.feeder, self._names)
         # Compiled kernels are chosen by the first feed, so it has to be of the usual size.
         self._pace = Pace(engine.threads, math.inf if engine.plan.regions else CAUTIOUS_WORK)
-        self._windows = windows
         self._reporter = reporter
-        self._total = total
-        self._read = skip
-        self._early = early
-        self._tolerant = tolerant
+        self._tolerant = setup.source.tolerant
+        self._total = total or 0
+        self._read = self._finished = skip
+        self._done = float(skip + early)
+        self._first_result: tuple[float, float] | None = None
+        self._budget: float | None = 0.0 if total is None else None
+        self._samples: list[Tensors] = []
+
+    def run(self, windows: Iterator[Opening]) -> Generator[Finished | Early, None, None]:
+        """Windows finish in the order given. Whatever an earlier run left is forgotten."""
+        self._windows = windows
         self._open: deque[_Open] = deque()
         self._exhausted = False
         self._unreadable: ShoalError | None = None
-        self._done = float(skip + sum((each.rows > skip).sum() for each in early))
         self._saved_at = time.monotonic()
-        self._first_result: tuple[float, float] | None = None
-        self._budget: float | None = None
-        self._samples: list[Tensors] = []
-
-    def __iter__(self) -> Generator[Finished | Early, None, None]:
+        self._pace.forget_running()
         self._advance(0)
         while self._open or not self._exhausted:
             try:
@@ -124,7 +150,8 @@ class Stream:
                 yield from self._run_in_halves()
             yield from self._due()
             if self._samples:
-                self._tune()
+                samples, self._samples = self._samples, []
+                tune(self._engine, samples, self._budget or 0.0, self._reporter.note)
         if self._unreadable:
             raise self._unreadable
 
@@ -156,42 +183,37 @@ class Stream:
 
     def _open_next(self) -> bool:
         try:
-            window = next(self._windows, None)
+            opening = next(self._windows, None)
         except ShoalError as error:  # The rows before it are finished and saved first.
-            window, self._unreadable = None, error
-        if window is None:
+            opening, self._unreadable = None, error
+        if opening is None:
             self._exhausted = True
             return False
-        new = _Open(window, self._read + 1, self._feeder.cells, len(self._results))
-        self._read += window.size
+        new = _Open(opening, len(self._results))
+        self._read += new.window.size
         self._open.append(new)
-        if window.rejects and not self._tolerant:
+        if new.window.rejects and not self._tolerant:
             new.parts.clear()
-        if self._early:
+        if new.early:
             self._leave_out_early(new)
         return True
 
     def _leave_out_early(self, new: _Open) -> None:
-        size = new.window.size
-        wanted = np.ones(size, bool)
-        for each in self._early:
-            if len(own := each.within(new.first, size)):
-                wanted[each.rows[own] - new.first] = False
-                new.early.append(each)
-        self._early = [each for each in self._early if each.rows.max() > self._read]
+        wanted = np.ones(new.window.size, bool)
+        for each in new.early:
+            wanted[each.rows[each.within(new.first, new.window.size)] - new.first] = False
         left = ((part, part.rows[wanted[part.rows]]) for part in new.parts)
         new.parts = deque(self._refusals.only(part, rows) for part, rows in left if len(rows))
         new.rows_for_work = int(wanted.sum()) / max(1, sum(part.work for part in new.parts))
 
     def _accept(self, part: Part, outputs: list[Any]) -> None:
         first = self._open[0]
-        with_nan: set[int] = set()
         for result, tensor, pieces in zip(self._results, outputs, first.pieces, strict=True):
             for rows, values in first.window.pieces(part, result, tensor):
                 pieces.append((rows, values))
                 if values.dtype.kind == "f" and (is_nan := np.isnan(values)).any():
-                    with_nan.update(rows[is_nan.reshape(len(rows), -1).any(axis=1)].tolist())
-        self.nan_rows += len(with_nan)
+                    has_nan = is_nan.reshape(len(rows), -1).any(axis=1)
+                    first.with_nan.update((rows[has_nan] + first.first).tolist())
         if not self._refusals.has_example:
             self._refusals.take_example(first.cells, first.window.start + int(part.rows[0]))
         self._advance(part.work * first.rows_for_work)
@@ -224,6 +246,8 @@ class Stream:
         each.unexplained.clear()
 
     def _due(self) -> Iterator[Finished | Early]:
+        while self._engine.notes:
+            self._reporter.note(self._engine.notes.pop(0))
         while self._open and not self._open[0].parts:
             first = self._open.popleft()
             size = first.window.size
@@ -235,10 +259,11 @@ class Stream:
                 columns = merged(columns, first.first, first.early)
                 rows = range(first.first, first.first + size)
                 rejects += [r for each in first.early for r in each.rejects if r.row in rows]
-            self._advance(0, least=first.first + size - 1)
-            yield Finished(
-                [*first.window.kept, *columns], sorted(rejects, key=lambda each: each.row)
-            )
+                first.with_nan.update(r for each in first.early for r in each.with_nan if r in rows)
+            self._finished += size
+            self._advance(0)
+            rejects.sort(key=lambda each: each.row)
+            yield Finished([*first.window.kept, *columns], rejects, len(first.with_nan))
             self._saved_at = time.monotonic()
         if self._open:
             yield from self._early_rows(self._open[0])
@@ -256,7 +281,8 @@ class Stream:
         rows = np.concatenate([*numbers, np.array([each.row for each in refused], np.int64)])
         places = np.split(np.arange(len(rows)), np.cumsum(list(map(len, numbers)), dtype=np.intp))
         packed = [[(at, x) for at, (_, x) in zip(places, each, strict=False)] for each in fresh]
-        yield Early(rows, self._columns(packed, len(rows)), refused)
+        with_nan = sorted(first.with_nan.intersection(rows.tolist()))
+        yield Early(rows, self._columns(packed, len(rows)), refused, with_nan)
         self._saved_at = time.monotonic()
 
     def _columns(self, pieces: Sequence[Sequence[Piece]], size: int) -> list[pa.Array]:
@@ -265,8 +291,8 @@ class Stream:
             for own, result in zip(pieces, self._results, strict=True)
         ]
 
-    def _advance(self, rows: float, least: int = 0) -> None:
-        self._done = max(self._done + rows, least)
+    def _advance(self, rows: float) -> None:
+        self._done = max(self._done + rows, self._finished)
         # The total may be an estimate.
         self._total = max(self._total * (not self._exhausted), self._read)
         self._reporter.advance(min(self._done, self._total), self._total)
@@ -281,11 +307,12 @@ class Stream:
             if not all(map(self._engine.is_tuned, samples)):
                 self._samples = samples
 
-    def _tune(self) -> None:
-        samples, self._samples = self._samples, []
-        assert self._budget
-        self._reporter.note(f"tuning for {self._budget:.0f} s, which a job of this length repays")
-        try:
-            self._engine.tune(samples, self._budget)
-        except ShoalError as error:
-            self._reporter.note(f"going on untuned: {error.message}")
+
+def tune(
+    engine: Engine, samples: Sequence[Tensors], budget: float, note: Callable[[str], None]
+) -> None:
+    note(f"tuning for {budget:.0f} s, which a job of this length repays")
+    try:
+        engine.tune(samples, budget)
+    except ShoalError as error:
+        note(f"going on untuned: {error.message}")

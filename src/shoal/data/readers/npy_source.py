@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from tokenize import TokenError
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from shoal.data.readers.arrow_source import TypedSource, read_as
-from shoal.data.readers.files import File
+from shoal.data.readers.files import File, Spool
 from shoal.data.readers.text import MAX_RECORD_BYTES
 from shoal.data.source import BATCH_BYTES
 from shoal.errors import DataError
@@ -48,6 +48,9 @@ class NpySource(TypedSource):
     def fingerprint(self) -> str:
         return self._file.stamp()
 
+    def landmarks(self) -> Sequence[int]:
+        return () if isinstance(self._file, Spool) else range(self._shape[0] + 1)
+
     def read(self, names: list[str], skip: int, rows: int) -> Iterator[pa.RecordBatch]:
         total, *inner = self._shape
         rows = max(1, min(rows, BATCH_BYTES // self._row_bytes))
@@ -81,10 +84,11 @@ class NpySource(TypedSource):
     def _batch(self, values: NDArray[Any]) -> pa.RecordBatch:
         names = self._dtype.names
         columns = {name: values[name] for name in names} if names else {"values": values}
-        return pa.RecordBatch.from_arrays(list(map(_column, columns.values())), list(columns))
+        return pa.RecordBatch.from_arrays(list(map(as_column, columns.values())), list(columns))
 
 
-def _column(values: NDArray[Any]) -> pa.Array:
+def as_column(values: NDArray[Any]) -> pa.Array:
+    """A row for each entry of the first axis."""
     flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
     if flat.dtype.kind in "fiu":
         kind = pa.from_numpy_dtype(flat.dtype)

@@ -1,14 +1,14 @@
 """Reads Parquet a few pages at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import accumulate, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shoal.data.readers.arrow_source import TypedSource, read_as
-from shoal.data.readers.files import File
+from shoal.data.readers.files import File, Spool
 from shoal.data.source import BATCH_BYTES, is_number
 
 
@@ -25,6 +25,13 @@ class ParquetSource(TypedSource):
 
     def fingerprint(self) -> str:
         return self._file.stamp()
+
+    def landmarks(self) -> Sequence[int]:
+        if isinstance(self._file, Spool):
+            return ()
+        with self._open() as reader:
+            groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+            return [0, *accumulate(group.num_rows for group in groups if group.num_rows)]
 
     def read(self, names: list[str], skip: int, rows: int) -> Iterator[pa.RecordBatch]:
         with self._open() as reader:

@@ -15,6 +15,7 @@ from shoal.errors import DataError
 
 _PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+_MOST_LANDMARKS = 1000
 
 
 class PartsSource(Source):
@@ -55,6 +56,19 @@ class PartsSource(Source):
     def fingerprint(self) -> str:
         stamps = [(part.path, part.fingerprint()) for part in self._parts]
         return xxhash.xxh3_128_hexdigest(ascii(stamps).encode())
+
+    def stamps(self) -> list[str]:
+        return [part.fingerprint() for part in self._parts]
+
+    def landmarks(self) -> Sequence[int]:
+        found = [0]
+        for part in self._parts:
+            if not (own := part.landmarks()):
+                return ()
+            # Any row of an array is a landmark, and a list of them all would be long.
+            before, inner = found[-1], own[1 : -1 : 1 + len(own) // _MOST_LANDMARKS]
+            found += [before + rows for rows in (*inner, own[-1]) if rows]
+        return found
 
     def place(self, row: int) -> str:
         at = bisect_left(self._ends, row)

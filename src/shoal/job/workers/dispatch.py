@@ -1,0 +1,76 @@
+"""What the driver sends: the job to a worker that starts, and then the rows of each part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from shoal.cache import Cache, key_of
+from shoal.data.feeder import reads_images
+from shoal.job.checkpoint import to_arrow
+from shoal.job.early import Early
+from shoal.job.setup import Setup
+from shoal.job.stream import output_schema
+from shoal.job.workers import messages
+from shoal.job.workers.bundle import Bundle
+from shoal.job.workers.choices import Entries
+from shoal.job.workers.crew import Crew
+from shoal.job.workers.messages import Message
+from shoal.job.workers.parts import Parts
+from shoal.job.workers.schedule import Span
+from shoal.job.workers.stand_in import outline
+
+if TYPE_CHECKING:
+    from shoal.job.workers.images import DriversImages
+
+
+class Dispatch:
+    """`blind` are the workers for whom the driver's paths lead to no images."""
+
+    def __init__(self, crew: Crew, setup: Setup, skip: int) -> None:
+        self.blind: set[int] = set()
+        self._crew, self._schema = crew, output_schema(setup)
+        job, fields = crew.job, [*setup.kept, *setup.feeder.reads]
+        self._bundle = Bundle(replace(job, cache_dir=Cache(job.cache_dir).folder), setup)
+        sketch, self._bodies = outline(setup.source, fields)
+        self._images: DriversImages | None = None
+        if reads_images(setup.feeder):
+            from shoal.job.workers.images import DriversImages
+
+            self._images = DriversImages(setup.feeder)
+        self.parts = Parts(setup.source, fields, skip)
+        # The driver has to see the paths of images, to tell whether a worker can follow them.
+        is_shared = not self._images or self._images.are_in_table
+        self._briefing = {
+            "code": key_of("workers"),
+            "items": self._bundle.items,
+            "outline": sketch,
+            "table": self.parts.address(job.data) if is_shared else None,
+            "folder": crew.folder and str(crew.folder),
+            "expected": messages.expected_of(setup),
+        }
+
+    def send_job(self, worker: int, entries: Entries) -> None:
+        job = messages.plain(replace(self._bundle.job, device=self._crew.device_of(worker)))
+        start = Message("start", self._bodies, job=job, entries=entries, **self._briefing)
+        self._crew.send(worker, [start])
+
+    def send_files(self, worker: int) -> None:
+        self._crew.send(worker, self._bundle.pieces())
+
+    def send_rows(
+        self, kind: str, worker: int, span: Span, early: Sequence[Early], **head: Any
+    ) -> None:
+        batches, is_blind = self.parts.cells_for(worker, span), worker in self.blind
+        head.update(span=span, batches=len(batches), bad_rows=self.parts.bad_rows(span))
+
+        def made_by_the_sender() -> Iterator[Message]:
+            bodies = [to_arrow(each.as_batch(self._schema)) for each in early]
+            bodies += map(messages.columns_body, batches)
+            part = Message(kind, bodies, early=list(map(messages.early_head, early)), **head)
+            if images := self._images:
+                part = (images.with_content if is_blind else images.with_stamp)(part, batches)
+            yield part
+
+        self._crew.send(worker, made_by_the_sender())

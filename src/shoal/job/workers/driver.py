@@ -1,0 +1,301 @@
+"""Has a crew run a job's rows, and gives them back in order. It only acts on others' decisions."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Iterator, Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.cache import Cache
+from shoal.data.feeder import Reject, reads_images
+from shoal.data.source import batch_rows
+from shoal.data.text_feeder import TextFeeder
+from shoal.job.early import Early, count_after
+from shoal.job.options import Reporter
+from shoal.job.output import Packed
+from shoal.job.payback import tuning_budget
+from shoal.job.setup import Setup
+from shoal.job.stream import Finished, output_schema
+from shoal.job.workers import choices, messages, results
+from shoal.job.workers.crew import Crew
+from shoal.job.workers.dispatch import Dispatch
+from shoal.job.workers.messages import Message
+from shoal.job.workers.parts import PART_BYTES
+from shoal.job.workers.remarks import Remarks
+from shoal.job.workers.roster import Roster
+from shoal.job.workers.schedule import CHANCES, Schedule, Span
+from shoal.plurals import counted
+
+_TICK_SECONDS = 0.1
+# A longer gap is the driver's own, as under Ctrl-Z, and is not held against the workers.
+_LONGEST_TICK_SECONDS = 1.0
+# The samples of one tuning, and so the workers that can share it.
+_MOST_TUNERS = 3
+_USUAL_IMAGES = 32
+
+
+@runtime_checkable
+class CountsWorkers(Protocol):
+    """A reporter that also shows how the workers fare."""
+
+    def count_workers(self, alive: int, redone: int) -> None: ...
+
+
+class Driver:
+    """`setup` is the driver's own, whose engine it does not keep. The rows start after `skip`."""
+
+    def __init__(
+        self, crew: Crew, setup: Setup, reporter: Reporter, skip: int, early: Sequence[Early]
+    ) -> None:
+        self.error_seen: float | None = None
+        self._crew, self._reporter, self._folder = crew, reporter, crew.folder
+        self._kept, self._schema = len(setup.kept), output_schema(setup)
+        self._remarks = Remarks(setup.feeder)
+        job, machine = crew.job, setup.engine.machine
+        self._cache = Cache(job.cache_dir)
+        self._dispatch = Dispatch(crew, setup, skip)
+        self._parts = self._dispatch.parts
+        self._schedule = Schedule(self._parts, _usual_rows(setup), _most_rows(_row_bytes(setup)))
+        self._roster = Roster()
+        self._choices = choices.Choices(
+            choices.machine_name(machine.cpu, job.threads),
+            choices.as_entries(machine.cache.tuning_read),
+            one_first=bool(job.tolerance),
+        )
+        self._now = 0.0
+        # Finished rows of parts that are not finished, and the answers that await their turn.
+        self._early = list(early)
+        self._answers: dict[Span, Message | Finished] = {}
+        self._done = skip + count_after(skip, early)
+        # Long rows go first, so an unfinished part has more of its work done than of its rows.
+        self._ahead: dict[Span, float] = {}
+        self._redone = 0
+        self._told: set[str] = set()
+        self._first_result: tuple[float, float] | None = None
+        self._budget: float | None = None
+        self._tuning: set[int] = set()
+
+    def remarks_on_rows(self) -> list[str]:
+        return self._remarks.all()
+
+    def remarks_on_workers(self) -> list[str]:
+        if not (self._roster.losses or self._redone):
+            return []
+        return [
+            f"{counted(self._roster.losses, 'worker')} lost, {counted(self._redone, 'row')} redone"
+        ]
+
+    def __iter__(self) -> Generator[Finished | Early | Packed, None, None]:
+        last = time.monotonic()
+        while not self._schedule.is_over:
+            self._see_to_workers()
+            self._show_progress()
+            events = self._crew.events(_TICK_SECONDS)
+            before, last = last, time.monotonic()
+            self._now += min(last - before, _LONGEST_TICK_SECONDS)
+            for worker, message in events:
+                if worker in self._roster:
+                    yield from self._take(worker, message)
+                else:
+                    results.discard(message, self._folder)
+            self._hand_out()
+            for span in self._schedule.take_done():
+                yield from self._rows_of(span)
+            self._hand_out()
+        self._show_progress()
+        if self._parts.unreadable:
+            raise self._parts.unreadable
+
+    def _see_to_workers(self) -> None:
+        roster, crew = self._roster, self._crew
+        for worker in roster.silent(self._now):
+            if roster.name(worker) or not crew.launcher.queues:
+                self._lose(worker, "stopped answering")
+            else:
+                self._withdraw(worker)
+        for worker in roster.waiting[: max(0, len(roster) - crew.launcher.wanted())]:
+            self._withdraw(worker)
+        crew.fill()
+        for worker in crew.links:
+            if worker not in roster:
+                roster.add(worker, self._now)
+        if complaint := roster.complaint(self._now):
+            self._reporter.note(complaint)
+
+    def _take(self, worker: int, message: Message) -> Iterator[Early]:
+        self._roster.hear(worker, self._now)
+        self._schedule.hear(worker, self._now)
+        match message.kind:
+            case "hello":
+                self._roster.greet(worker, message["name"])
+                self._dispatch.send_job(worker, self._choices.tell_everything(worker))
+            case "want":
+                self._dispatch.send_files(worker)
+            case "refused":
+                raise messages.error_in(message)
+            case "ready":
+                self._roster.admit(worker)
+                self._schedule.join(worker, self._now)
+                self._choices.join(worker, message["machine"], message["entries"])
+                self._parts.readers.update([worker] * message["reads"])
+            case "early":
+                self._choices.settle(worker)
+                yield from self._take_early(message)
+            case "done" | "failed":
+                self._choices.settle(worker)
+                self._take_answer(worker, message)
+            case "dropped":
+                self._schedule.drop(worker, message.span, self._now)
+                self._dispatch.blind.update([worker] * message["is_blind"])
+            case "news":
+                self._take_news(worker, message)
+            case "tuned":
+                self._tuning.discard(worker)
+            case "crashed":
+                self._lose(worker, message["cause"])
+
+    def _take_early(self, message: Message) -> Iterator[Early]:
+        if not self._schedule.is_wanted(message.span):
+            return
+        early = messages.early_in(message.head, message.bodies[0])
+        is_new = np.ones(len(early.rows), bool)
+        for each in self._early_of(message.span):  # Two workers may have the part.
+            is_new &= ~np.isin(early.rows, each.rows)
+        if is_new.any():
+            self._early.append(early := early.only(np.flatnonzero(is_new)))
+            self._done += len(early.rows)
+            lead = min(message["progress"], message.span.size) - self._rows_done_in(message.span)
+            self._ahead[message.span] = max(0.0, lead)
+            self._note_progress()
+            yield early
+
+    def _take_answer(self, worker: int, answer: Message) -> None:
+        span, is_first = answer.span, self._schedule.is_wanted(answer.span)
+        for other in self._schedule.finish(worker, span, self._now):
+            self._crew.send(other, [Message("cancel", span=span)])
+        if not is_first:
+            results.discard(answer, self._folder)
+            return
+        self._settle(span, answer)
+        self._note_progress()
+        if answer.kind == "done":
+            self._schedule.most = _most_rows(answer["bytes"] / span.size)
+
+    def _note_progress(self) -> None:
+        self._roster.note_progress()
+        # The first result has waited for compilation, so the rate is measured from it.
+        self._first_result = self._first_result or (self._now, self._work_done)
+
+    def _take_news(self, worker: int, news: Message) -> None:
+        if (note := news.head.get("note")) and note not in self._told:
+            self._told.add(note)
+            self._reporter.note(note)
+        if entries := news.head.get("entries"):
+            self._choices.learn(worker, entries)
+            choices.store(entries, self._cache)
+        if (error := news.head.get("error")) is not None:
+            self.error_seen = max(error, self.error_seen or 0.0)
+
+    def _settle(self, span: Span, answer: Message | Finished) -> None:
+        self._answers[span] = answer
+        self._ahead.pop(span, None)
+        self._done += span.size - self._rows_done_in(span)
+
+    def _lose(self, worker: int, cause: str) -> None:
+        name = self._roster.name(worker)
+        self._crew.dismiss(worker)
+        self._roster.lose(worker, cause)
+        self._reporter.note(f"worker {worker}{name and f', {name},'} {cause}")
+        self._choices.leave(worker)
+        self._tuning.discard(worker)
+        for span, pieces, is_at_fault in self._schedule.lose(worker):
+            if is_at_fault:
+                self._settle(span, self._rejected(span, cause))
+            else:
+                self._parts.split(span, pieces)
+                self._ahead.pop(span, None)
+
+    def _withdraw(self, worker: int) -> None:
+        self._crew.dismiss(worker)
+        self._roster.withdraw(worker)
+
+    def _rejected(self, span: Span, cause: str) -> Finished:
+        [cells] = self._parts.cells(span)
+        nulls = [pa.nulls(1, kind) for kind in self._schema.types[self._kept :]]
+        reason = f"it crashed {CHANCES} workers that ran nothing else; the last one {cause}"
+        return Finished([*cells[: self._kept], *nulls], [Reject(span.stop, "", None, reason)])
+
+    def _hand_out(self) -> None:
+        for worker, entries in self._choices.updates():
+            self._crew.send(worker, [Message("adopt", entries=entries)])
+        available = [worker for worker in self._choices.may_work() if worker not in self._tuning]
+        for worker, span, is_repeat in self._schedule.hand_out(
+            self._now, available, len(self._roster)
+        ):
+            if is_repeat:
+                self._redone += span.size - self._rows_done_in(span)
+            self._dispatch.send_rows("part", worker, span, self._early_of(span))
+            if self._budget is None:
+                self._consider_tuning(span)
+
+    def _consider_tuning(self, span: Span) -> None:
+        if self._first_result is None:
+            return
+        start, done_then = self._first_result
+        left = self._parts.total - self._work_done
+        self._budget = tuning_budget(self._now - start, self._work_done - done_then, left)
+        for group in self._choices.alike() if self._budget else ():
+            for place, worker in enumerate(tuners := group[:_MOST_TUNERS]):
+                share = [place, len(tuners)]
+                self._dispatch.send_rows("tune", worker, span, [], share=share, budget=self._budget)
+                self._tuning.add(worker)
+
+    def _rows_of(self, span: Span) -> Iterator[Finished | Packed]:
+        answer = self._answers.pop(span)
+        if isinstance(answer, Finished):
+            yield answer
+        elif answer.kind == "failed":
+            raise messages.error_in(answer)
+        else:
+            self._remarks.add(answer["counts"])
+            for cells in self._parts.cells(span) if answer["is_new"] else ():
+                self._remarks.show(cells)
+            yield from results.rows_in(answer, self._folder)
+        self._parts.forget(span)
+        self._early = [each for each in self._early if each.rows.max() > span.stop]
+
+    def _early_of(self, span: Span) -> list[Early]:
+        found = ((each, each.within(span.start + 1, span.size)) for each in self._early)
+        return [each.only(places) for each, places in found if len(places)]
+
+    def _rows_done_in(self, span: Span) -> int:
+        return sum(len(each.within(span.start + 1, span.size)) for each in self._early)
+
+    @property
+    def _work_done(self) -> float:
+        return self._done + sum(self._ahead.values())
+
+    def _show_progress(self) -> None:
+        if isinstance(self._reporter, CountsWorkers):
+            self._reporter.count_workers(len(self._roster.ready), self._redone)
+        self._reporter.advance(min(self._work_done, self._parts.total), self._parts.total)
+
+
+def _usual_rows(setup: Setup) -> int:
+    """As many as a single process prepares together, so that feeds are as full."""
+    if reads_images(setup.feeder):
+        return _USUAL_IMAGES
+    return batch_rows([*setup.kept, *setup.feeder.reads])
+
+
+def _row_bytes(setup: Setup) -> int:
+    """The most that a row's results are likely to take."""
+    tokens = np.array([setup.feeder.limit if isinstance(setup.feeder, TextFeeder) else 1])
+    return sum(int(result.row_bytes(tokens)[0]) for result in setup.results)
+
+
+def _most_rows(row_bytes: float) -> int:
+    return max(1, int(PART_BYTES / max(row_bytes, 1)))

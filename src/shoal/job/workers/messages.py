@@ -1,0 +1,120 @@
+"""What a driver and its workers say to each other: JSON, and bodies of Arrow or plain bytes.
+
+    Driver to worker                        Worker to driver
+                                            hello     its name
+    start    the job, and all it needs      want      the model's files
+    file     a piece of one                 ready     the kind of machine
+    part     rows to run                    early     some rows of a slow part
+    cancel   another worker finished it     done, dropped, failed    the answer for a part
+    tune     its share of the tuning        tuned
+    adopt    others' tuning results         news      notes, tuning results, the error seen
+                                            refused   it cannot start, and why
+                                            crashed   it is about to end, and why
+                                            alive     there was nothing else to say for a second
+
+Both ends run the same code, which a worker checks first, so the format has no versions.
+"""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from shoal import errors
+from shoal.data.feeder import Reject
+from shoal.errors import ShoalError
+from shoal.job.checkpoint import from_arrow, to_arrow
+from shoal.job.early import Early
+from shoal.job.rejects import as_list
+from shoal.job.setup import Setup
+from shoal.job.stream import output_schema
+from shoal.job.workers.schedule import Span
+
+# A message as it travels: its head, then its bodies.
+Frames = Sequence[Any]
+
+
+class Message:
+    def __init__(self, kind: str, bodies: Sequence[Any] = (), **head: Any) -> None:
+        self.kind, self.bodies, self.head = kind, bodies, head
+
+    def __getitem__(self, name: str) -> Any:
+        return self.head[name]
+
+    @property
+    def span(self) -> Span:
+        return Span(*self["span"])
+
+    def frames(self) -> Frames:
+        return [json.dumps({"kind": self.kind, **self.head}).encode(), *self.bodies]
+
+    @classmethod
+    def from_frames(cls, frames: Frames) -> "Message":
+        return cls(bodies=frames[1:], **json.loads(bytes(frames[0])))
+
+
+def plain(value: Any) -> Any:
+    """Options as JSON: shoal's dataclasses, tuples, paths and scalars."""
+    if dataclasses.is_dataclass(value):
+        fields = {each.name: plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+        return {"class": [type(value).__module__, type(value).__name__], "fields": fields}
+    if isinstance(value, Path):
+        return {"path": str(value)}
+    if isinstance(value, tuple | list):
+        return list(map(plain, value))
+    is_fraction = isinstance(value, Real) and not isinstance(value, Integral)
+    return float(value) if is_fraction else value
+
+
+def restored(value: Any) -> Any:
+    """The reverse of `plain`. It makes only dataclasses that shoal has already loaded."""
+    if isinstance(value, list):
+        return tuple(map(restored, value))
+    if not isinstance(value, dict):
+        return value
+    if "path" in value:
+        return Path(value["path"])
+    module, name = value["class"]
+    kind = getattr(sys.modules[module], name)
+    assert module.startswith("shoal.") and isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    return kind(**{name: restored(each) for name, each in value["fields"].items()})
+
+
+def expected_of(setup: Setup) -> list[str]:
+    """What a worker's set-up must have in common with the driver's."""
+    return [*setup.engine.digests, *map(str, [*setup.feeder.reads, *output_schema(setup)])]
+
+
+def error_message(kind: str, error: ShoalError, **head: Any) -> Message:
+    return Message(kind, error=[type(error).__name__, error.message, error.hint], **head)
+
+
+def error_in(message: Message) -> ShoalError:
+    name, text, hint = message["error"]
+    kind: type[ShoalError] = getattr(errors, name, ShoalError)
+    return kind(text, hint)
+
+
+def columns_body(columns: Sequence[pa.Array]) -> pa.Buffer:
+    return to_arrow(pa.RecordBatch.from_arrays(list(columns), [""] * len(columns)))
+
+
+def columns_in(body: Any) -> list[pa.Array]:
+    return list(from_arrow(body).columns)
+
+
+def rejects_in(lists: Sequence[Sequence[Any]]) -> list[Reject]:
+    return [Reject(*each) for each in lists]
+
+
+def early_head(early: Early) -> dict[str, Any]:
+    return {"rejects": list(map(as_list, early.rejects)), "with_nan": list(early.with_nan)}
+
+
+def early_in(head: dict[str, Any], body: Any) -> Early:
+    return Early.from_batch(from_arrow(body), rejects_in(head["rejects"]), head["with_nan"])

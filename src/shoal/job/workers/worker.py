@@ -1,0 +1,253 @@
+"""Runs the parts that a driver sends, as a single process would run them."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shoal.cache import Cache, key_of
+from shoal.data.feeder import Tensors, reads_images
+from shoal.data.source import Source
+from shoal.errors import ShoalError
+from shoal.job.checkpoint import to_arrow
+from shoal.job.early import Early
+from shoal.job.options import Job
+from shoal.job.setup import set_up
+from shoal.job.stream import Finished, Opening, Stream, openings, output_schema, tune
+from shoal.job.workers import bundle, choices, messages, results
+from shoal.job.workers.messages import Message
+from shoal.job.workers.parts import Columns, open_shared, read_span
+from shoal.job.workers.remarks import Watch
+from shoal.job.workers.schedule import Span
+from shoal.job.workers.stand_in import StandIn
+
+if TYPE_CHECKING:
+    from shoal.job.workers.images import WorkersImages
+
+
+class Inbox:
+    """Messages in order, except that a part is `cancelled` at once."""
+
+    def __init__(self) -> None:
+        self.cancelled: set[Span] = set()
+        self._messages: deque[Message] = deque()
+        self._changed = threading.Condition()
+
+    def put(self, message: Message, *, first: bool = False) -> None:
+        if message.kind == "cancel":
+            self.cancelled.add(message.span)
+            return
+        with self._changed:
+            self._messages.insert(0 if first else len(self._messages), message)
+            self._changed.notify()
+
+    def take(self) -> Message:
+        with self._changed:
+            self._changed.wait_for(self._messages.__len__)
+            return self._messages.popleft()
+
+    def take_part(self) -> Message | None:
+        """The next message, if it is here already and is a part."""
+        with self._changed:
+            is_part = self._messages and self._messages[0].kind == "part"
+            return self._messages.popleft() if is_part else None
+
+
+@dataclass
+class _Running:
+    message: Message
+    windows: list[Finished] = field(default_factory=list)
+    rows: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    has_new_values: bool = False
+
+
+class Worker:
+    """It is its own stream's reporter."""
+
+    def __init__(self, inbox: Inbox, send: Callable[[Message], None]) -> None:
+        self._inbox, self._send = inbox, send
+        self._running: deque[_Running] = deque()
+        self._table: Source | None = None
+        self._images: WorkersImages | None = None
+        self._error_told: float | None = None
+        # The stream's count of rows done, now and when the oldest running part's turn came.
+        self._advanced = self._advanced_before = 0.0
+
+    def serve(self) -> None:
+        """Returns only if the job cannot start here."""
+        self._send(Message("hello", name=f"process {os.getpid()} on {socket.gethostname()}"))
+        # Imported while the driver is still loading the model for itself.
+        import shoal.engine  # noqa: F401
+
+        try:
+            self._start(self._inbox.take())
+        except ShoalError as error:
+            self._send(messages.error_message("refused", error))
+            return
+        while True:
+            message = self._inbox.take()
+            if message.kind == "adopt":
+                choices.store(message["entries"], Cache(self._job.cache_dir))
+                self._setup.engine.close()
+                del self._setup, self._stream, self._watch  # Or the weights are held twice.
+                self._load()
+            elif message.kind == "tune":
+                self._tune(message)
+            else:
+                self._inbox.put(message, first=True)
+                self._run_parts()
+
+    def note(self, message: str) -> None:
+        self._send(Message("news", note=message))
+
+    def advance(self, done: float, total: int) -> None:
+        self._advanced = done
+
+    def _start(self, start: Message) -> None:
+        if start["code"] != key_of("workers"):
+            raise ShoalError(
+                f"{socket.gethostname()} has another version of shoal than the driver has",
+                hint="install the same version on every node",
+            )
+        job: Job = messages.restored(start["job"])
+        if job.cache_dir and not job.cache_dir.is_dir():
+            job = replace(job, cache_dir=None)  # That one is on the driver's machine.
+        cache, items = Cache(job.cache_dir), [bundle.Item(*item) for item in start["items"]]
+        self._job = bundle.unpack(job, items, cache, self._fetch)
+        self._folder = start["folder"] and Path(start["folder"])
+        self._source = StandIn(start["outline"], start.bodies)
+        choices.store(start["entries"], cache)
+        self._load()
+        engine = self._setup.engine
+        if messages.expected_of(self._setup) != start["expected"]:
+            raise ShoalError(
+                f"a worker on {socket.gethostname()} reads the model or the data differently",
+                hint="install the same versions of shoal and its dependencies on every node",
+            )
+        if start["table"]:
+            self._table = open_shared(**start["table"], threads=job.threads)
+        machine = choices.machine_name(engine.machine.cpu, job.threads)
+        brought = choices.as_entries(engine.machine.cache.tuning_read)
+        self._send(Message("ready", machine=machine, entries=brought, reads=bool(self._table)))
+
+    def _fetch(self) -> Iterator[Message]:
+        self._send(Message("want"))
+        return iter(self._inbox.take, None)
+
+    def _load(self) -> None:
+        # The driver has told the same notes already.
+        self._setup = set_up(self._job, self._source, lambda _: None)
+        if reads_images(self._setup.feeder):
+            from shoal.job.workers.images import WorkersImages
+
+            self._images = WorkersImages(self._setup.feeder)
+        self._schema = output_schema(self._setup)
+        self._stream = Stream(self._setup, self)
+        self._watch = Watch(self._setup.feeder)
+        self._advanced = 0.0
+
+    def _run_parts(self) -> None:
+        """One unbroken run of feeds, for as long as the next part is at hand."""
+        self._advanced_before = self._advanced
+        try:
+            with closing(self._stream.run(self._all_windows())) as items:
+                for item in items:
+                    if self._running[0].message.span in self._inbox.cancelled:
+                        self._drop(self._running.popleft().message)
+                        break
+                    self._tell_news()
+                    self._deliver(item)
+        except ShoalError as error:
+            span = self._running.popleft().message.span
+            self._send(messages.error_message("failed", error, span=span))
+        while self._running:
+            self._inbox.put(self._running.pop().message, first=True)
+
+    def _all_windows(self) -> Iterator[Opening]:
+        while part := self._inbox.take_part():
+            if part.span in self._inbox.cancelled:
+                self._drop(part)
+                continue
+            self._running.append(running := _Running(part))
+            if (windows := self._windows(part)) is None:
+                self._send(Message("dropped", span=self._running.pop().message.span, is_blind=True))
+                continue
+            for opening in windows:
+                counts, has_new_values = self._watch.changes()
+                running.counts += counts
+                running.has_new_values |= has_new_values
+                yield opening
+
+    def _windows(self, part: Message) -> Iterator[Opening] | None:
+        """None if its images are out of this worker's sight."""
+        early = list(map(messages.early_in, part["early"], part.bodies))
+        batches: Iterable[Columns]
+        if part["batches"]:
+            batches = list(map(messages.columns_in, part.bodies[len(early) :][: part["batches"]]))
+            if self._images and not self._images.take(part, batches):
+                return None
+        else:
+            assert self._table
+            fields = [*self._setup.kept, *self._setup.feeder.reads]
+            batches = read_span(self._table, fields, part.span)
+        self._source.hold(iter(batches), dict(part["bad_rows"]))
+        return openings(self._setup, part.span.start, early)
+
+    def _deliver(self, item: Finished | Early) -> None:
+        running = self._running[0]
+        span = running.message.span
+        if isinstance(item, Early):
+            body = to_arrow(item.as_batch(self._schema))
+            head = {"span": span, "progress": self._advanced - self._advanced_before}
+            self._send(Message("early", [body], **head, **messages.early_head(item)))
+            return
+        running.windows.append(item)
+        running.rows += len(item.columns[0])
+        if running.rows == span.size:
+            done = results.done_message(
+                running.windows, self._schema, self._job.output, self._folder
+            )
+            done.head.update(span=span, counts=running.counts, is_new=running.has_new_values)
+            self._send(done)
+            self._advanced_before = self._advanced
+            self._running.popleft()
+
+    def _drop(self, part: Message) -> None:
+        self._inbox.cancelled.discard(part.span)
+        self._send(Message("dropped", span=part.span, is_blind=False))
+
+    def _tune(self, order: Message) -> None:
+        """All who share the tuning get the same rows, and so agree on whose samples are whose."""
+        engine, (place, tuners) = self._setup.engine, order["share"]
+        samples = []
+        with suppress(ShoalError):  # Whoever runs these rows will tell of it.
+            if opening := next(self._windows(order) or iter(()), None):
+                samples = [feed for feed in opening.window.samples() if not engine.is_tuned(feed)]
+        self._watch.changes()
+        by_size = list({_size_class(feed): feed for feed in samples}.values())
+        if own := by_size[place::tuners]:
+            tune(engine, own, order["budget"] * len(own) / len(by_size), self.note)
+        self._tell_news()
+        self._send(Message("tuned"))
+
+    def _tell_news(self) -> None:
+        engine = self._setup.engine
+        made = engine.machine.cache.tuning_written
+        if made or engine.error_seen != self._error_told:
+            self._error_told = engine.error_seen
+            self._send(Message("news", entries=choices.as_entries(made), error=engine.error_seen))
+            made.clear()
+
+
+def _size_class(feed: Tensors) -> int:
+    """Feeds of one class share their tuning, so only one of them needs it."""
+    return round(math.log2(max(1, *(getattr(each, "size", 1) for each in feed.values()))))
