@@ -40,19 +40,19 @@ def test_the_next_rows_are_decoded_unasked_and_no_more_are_read(ahead, monkeypat
     monkeypatch.setattr(module, "decode", counting)
     runs = ahead(batches())
     _, prepared = next(runs)
-    assert len(prepared.kind) == 32
-    assert all(decoded.acquire(timeout=60) for _ in range(64))
-    assert sum(read) == 70
+    assert len(prepared.kind) == 16
+    assert all(decoded.acquire(timeout=60) for _ in range(32))
+    assert sum(read) == 40
     runs.close()
 
 
 def test_rows_before_an_unreadable_record_come_first(ahead):
     def batches():
-        yield [pa.array([CELL] * 35)]
+        yield [pa.array([CELL] * 19)]
         raise DataError("torn")
 
     runs = ahead(batches())
-    assert [len(next(runs)[0][0]) for _ in range(2)] == [32, 3]
+    assert [len(next(runs)[0][0]) for _ in range(2)] == [16, 3]
     with pytest.raises(DataError, match="torn"):
         next(runs)
 

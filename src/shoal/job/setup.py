@@ -46,15 +46,17 @@ class Setup:
 
 
 def sample_feeds(job: Job, note: Callable[[str], None]) -> tuple[Engine, list[Feed]]:
-    """The model, and up to three feeds like those that a job on this data would run."""
+    """The model, and a few feeds like those that a job on this data would run."""
     source = open_data(job, note)
     engine, feeder = _load(job, source, [], note)
     # Samples are of use for outputs that a job cannot write, too.
     results = choose_results(engine, feeder, job.text, lambda _: None, only_tensors=True)
     batching = choose_batching(engine, feeder, results, note)
+    # A feed may be one image, and a few rows are too little to choose arithmetic by.
+    count = 8 if job.tolerance and reads_images(feeder) else 3
     for window in read_windows(source, [], feeder, [], batching):
         if window.parts:
-            return engine, list(window.samples())
+            return engine, list(window.samples(count))
         if window.rejects:
             hint = "check that the model is meant for these columns"
             raise DataError(describe(window.rejects[0], source), hint)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from shoal.cache import Cache, key_of
+from shoal.memory import release_freed
 from shoal.model.source import ModelSource
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ def declared(source: ModelSource, cache: Cache) -> Declared:
         from shoal.model import proto
 
         entry = asdict(_read(proto.load(source).graph))
+        release_freed()
         cache.put_json("plans", key, entry)
     return Declared(**entry)
 

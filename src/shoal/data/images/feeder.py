@@ -23,10 +23,11 @@ from shoal.plurals import counted
 from shoal.threads import available_threads
 
 # A run is the rows that are prepared together. These bound its decoded and its encoded images.
-_RUN_BYTES = 5 << 20
+_RUN_BYTES = 2500 << 10
+_ENCODED_RUN_BYTES = 8 << 20
 _MOST_RUN_ROWS = 64
-# So that a compiled feed holds four images of the usual size.
-_PIXELS_A_TOKEN = 392
+# So that a feed holds one image of the usual size. More take more memory, and no less time.
+_PIXELS_A_TOKEN = 98
 _USUAL_SIZE = (224, 224)
 
 # A decoded image, or the reason for which there is none.
@@ -173,7 +174,7 @@ def _runs(batches: Iterator[Batch], rows: int, least: int) -> Iterator[Batch]:
             while count := min(rows - held, len(batch[0])):
                 pieces.append([column[:count] for column in batch])
                 batch, held = [column[count:] for column in batch], held + count
-                is_heavy = sum(piece[-1].nbytes for piece in pieces) > _RUN_BYTES
+                is_heavy = sum(piece[-1].nbytes for piece in pieces) > _ENCODED_RUN_BYTES
                 if held == rows or (is_heavy and held >= least):
                     yield from joined()
     except ShoalError:
