@@ -29,7 +29,28 @@ def export(
     )
 
 
+def export_depthwise() -> None:
+    """With random weights, and batch norms that have seen data, so that no value dies away."""
+    b0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    for name, config in {
+        "mobilenet": transformers.MobileNetV2Config(num_labels=1000),
+        "efficientnet": transformers.EfficientNetConfig(num_labels=1000, **b0),
+        "convnext": transformers.ConvNextConfig(num_labels=1000, layer_scale_init_value=0.1),
+    }.items():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageClassification.from_config(config)
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.reset_parameters()
+                layer.momentum = 1.0
+        images = torch.randn(2, 3, 224, 224)
+        with torch.no_grad():
+            model.train()(images)
+        export(name, model, {0: "batch"}, pixel_values=images)
+
+
 def main() -> None:
+    export_depthwise()
     ids = torch.randint(1000, 2000, (2, 9))
     mask = torch.ones_like(ids)
     mask[1, 6:] = 0
