@@ -9,18 +9,19 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.backends.cpu.formats import FormatTrials
 from shoal.backends.cpu.kernels.arithmetic import Arithmetic, narrow_formats
 from shoal.backends.cpu.program import Choices, Machine
 from shoal.engine.execution import Execution
 from shoal.engine.feeds import Feed
-from shoal.engine.precision import Change, Precision, worst_error
+from shoal.engine.precision import Change, Precision, worst_error, worst_rows
 from shoal.plan.arithmetics import float_products
 from shoal.plan.explain import title
 from shoal.plan.steps import CompiledRegion, OutsidePlan
@@ -116,16 +117,31 @@ class Calibration:
     def _affordable(
         self, kept: list[Change], more: list[Change], rows: _Rows, limit: float, deadline: float
     ) -> list[Change]:
-        smallest = min(rows.feeds, key=_size)
-        probe = _Rows([self._share(smallest, 0, _PROBE_SHARE)], self._run_exactly)
         self._held.append(self._execution(more))
+        probe = cache(lambda: self._hardest([*kept, *more], rows))
         return affordable(
             {change: change.gain for change in more},
             lambda changes: self._error([*kept, *changes], rows),
-            lambda change: self._error([change], probe),
+            lambda change: self._error([change], probe()),
             limit,
             deadline,
         )
+
+    def _hardest(self, changes: Sequence[Change], rows: _Rows) -> _Rows:
+        """The few rows that suffer most from the changes, to gauge each change on."""
+        feed = rows.feeds[0]
+        with suppress(OutsidePlan):
+            execution = self._execution(changes)
+            runs = [
+                (self._run(execution, x), y) for x, y in zip(rows.feeds, rows.exact, strict=True)
+            ]
+            i = max(range(len(runs)), key=lambda i: worst_error(*runs[i]))
+            feed = rows.feeds[i]
+            if self._rows(feed) > 1:
+                feed = self._taken(
+                    feed, worst_rows(*runs[i])[: -(-self._rows(feed) // _PROBE_SHARE)]
+                )
+        return _Rows([feed], self._run_exactly)
 
     def _gains(
         self,
@@ -189,10 +205,11 @@ class Calibration:
 
     def _share(self, feed: Feed, first: int, every: int) -> Feed:
         """Rows at even steps, since neighbouring rows are often alike."""
-        if self._rows(feed) == 1:
-            return feed
-        names = (tensor.name for tensor in self._exact.plan.inputs)
-        return {name: feed[name][first::every].copy() for name in names}
+        rows = self._rows(feed)
+        return self._taken(feed, np.arange(first, rows, every)) if rows > 1 else feed
+
+    def _taken(self, feed: Feed, rows: NDArray[np.intp]) -> Feed:
+        return {tensor.name: feed[tensor.name][rows] for tensor in self._exact.plan.inputs}
 
     def _is_usable(self, feed: Feed) -> bool:
         with suppress(OutsidePlan):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.backends.cpu.objects import cache_key
 from shoal.backends.cpu.program import Machine
@@ -68,10 +69,17 @@ def worst_error(
     Where these are only some rows, `beside` has the outputs for all.
     """
     triples = zip(actual, exact, beside or exact, strict=True)
-    return max((_error(*triple) for triple in triples), default=0.0)
+    return max((float(np.max(_errors(*triple))) for triple in triples), default=0.0)
 
 
-def _error(actual: Any, exact: Any, beside: Any) -> float:
+def worst_rows(actual: Sequence[Any], exact: Sequence[Any]) -> NDArray[np.intp]:
+    """The numbers of the rows, which all outputs share, from the largest error down."""
+    errors = [np.broadcast_to(_errors(a, b, b), len(b)) for a, b in zip(actual, exact, strict=True)]
+    return np.argsort(-np.max(errors, axis=0))
+
+
+def _errors(actual: Any, exact: Any, beside: Any) -> Any:
+    """One for each row, or one for all."""
     if isinstance(exact, dict) and isinstance(actual, dict) and actual.keys() == exact.keys():
         actual, exact = (np.array([[x[key] for key in exact]]) for x in (actual, exact))
         beside = exact
@@ -81,7 +89,7 @@ def _error(actual: Any, exact: Any, beside: Any) -> float:
     if a.shape != b.shape:
         return math.inf
     if b.dtype.kind != "f" or not b.size:
-        return float(np.mean(a != b)) if b.size else 0.0
+        return np.mean(a != b) if b.size else 0.0
     finite = np.isfinite(b)
     if not finite.all():
         if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
@@ -92,8 +100,8 @@ def _error(actual: Any, exact: Any, beside: Any) -> float:
         if b.size < _LEAST_OWN_SCALE * len(sizes):
             others = _squares(np.asarray(beside))
             sizes = np.maximum(sizes, np.mean(np.where(np.isfinite(others), others, 0)))
-        worst = float(np.sqrt(np.where(errors == 0, 0, errors / sizes).max()))
-    return math.inf if math.isnan(worst) else worst
+        ratios = np.sqrt(np.where(errors == 0, 0, errors / sizes))
+    return np.where(np.isnan(ratios), math.inf, ratios)
 
 
 def _squares(x: Any) -> Any:

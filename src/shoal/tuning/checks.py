@@ -35,7 +35,9 @@ def difference(actual: Any, expected: Any, tolerance: float = EXACT) -> str:
         a, b = a[finite], b[finite]
     with np.errstate(all="ignore"):
         error, size = _norm(a - b), _norm(b)
-        return "" if error <= tolerance * size else f"relative error {error / size:.1e}"
+        return (
+            "" if error <= tolerance * size or error == 0 else f"relative error {error / size:.1e}"
+        )
 
 
 def _norm(x: NDArray[Any]) -> np.float64:

@@ -1,5 +1,6 @@
 """Checks and times a region's products in each narrow arithmetic."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,8 +17,6 @@ from shoal.tuning.log_records import Result
 
 # A kernel with less of the time than this is not worth compiling again.
 _LEAST_SHARE = 0.003
-# Outliers and Winograd's transforms magnify a product's error, but a wrong kernel's is near 1.
-_LEEWAY, _MOST_ERROR = 100, 0.5
 _PASSES = 3
 
 
@@ -58,8 +57,8 @@ class FormatTrials:
             return
         region = replace(exact.region, operations=tuple(operations))
         program = exact.under(Choices.default(region, machine.cpu), region)
-        tolerance = min(_MOST_ERROR, _LEEWAY * arithmetic.roundoff)
-        checked = {i: self._rehearsal.verify(program, i, tolerance) for i in narrowed}
+        # How far one layer may err is for the outputs to say. This finds NaN and stray writes.
+        checked = {i: self._rehearsal.verify(program, i, math.inf) for i in narrowed}
         for i in (i for i, result in checked.items() if result.failure):
             operations[i] = exact.region.operations[i]
         region = replace(region, operations=tuple(operations))
