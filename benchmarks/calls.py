@@ -17,23 +17,23 @@ ROUNDS = 11
 Feed = dict[str, np.ndarray]
 
 
-def tokens(batch: int, length: int, *, types: bool = False) -> Feed:
-    ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+def tokens(batch: int, length: int, *, types: bool = False, seed: int = 0) -> Feed:
+    ids = np.random.default_rng(seed).integers(1000, 20000, (batch, length))
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     return feed | {"token_type_ids": np.zeros_like(ids)} if types else feed
 
 
-def images(batch: int) -> Feed:
+def images(batch: int, seed: int = 0) -> Feed:
     shape = (batch, 3, 224, 224)
-    return {"pixel_values": np.random.default_rng(0).standard_normal(shape, np.float32)}
+    return {"pixel_values": np.random.default_rng(seed).standard_normal(shape, np.float32)}
 
 
-def on_openvino(model: Path, feed: Feed) -> Callable[[], object]:
+def on_openvino(model: Path, feed: Feed, precision: str = "f32") -> Callable[[], object]:
     """Compiled for exactly this shape, which spares it work that the other two must do."""
     core = openvino.Core()
     graph = core.read_model(model)
     graph.reshape({name: list(array.shape) for name, array in feed.items()})
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": THREADS}
     request = core.compile_model(graph, "CPU", settings).create_infer_request()
     return partial(request.infer, feed, share_inputs=True, share_outputs=True)
 
@@ -49,9 +49,13 @@ def compare(name: str, model: Path, feed: Feed) -> None:
     print(f"  {name:22}{times}{min(peers) / ours:11.2f}×{error:10.0e}", flush=True)
 
 
-def main() -> None:
-    heading("Single calls, median milliseconds")
+def table(title: str) -> None:
+    heading(f"{title}, median milliseconds")
     print(f"  {'':22}{'shoal':>11}{'ORT':>11}{'OpenVINO':>11}{'best peer':>12}{'error':>10}")
+
+
+def main() -> None:
+    table("Single calls")
     compare("MiniLM 1 × 16", locate(MINILM), tokens(1, 16, types=True))
     compare("MiniLM 32 × 128", locate(MINILM), tokens(32, 128, types=True))
     compare("DistilBERT 8 × 64", BUILD / "models/distilbert.onnx", tokens(8, 64))

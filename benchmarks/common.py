@@ -62,12 +62,12 @@ def on_ort(model: Path | bytes, feed: dict[str, Any]) -> Callable[[], list[Any]]
     return partial(onnxruntime.InferenceSession(model, options).run, None, feed)
 
 
-def require_close(ours: object, theirs: object) -> float:
+def require_close(ours: object, theirs: object, tolerance: float = 1e-4) -> float:
     """The relative error. A fast wrong answer ends the benchmark."""
     import numpy as np
 
     a, b = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
     error = float(np.sqrt(np.square(a - b).sum() / np.square(b).sum()))
-    if not error <= 1e-4:
+    if not error <= tolerance:
         sys.exit(f"the outputs differ from ONNX Runtime's by {error:.1e}")
     return error

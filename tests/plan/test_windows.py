@@ -110,6 +110,7 @@ def test_norms_shuffles_and_activations():
         c.HardSwish(x),
         c.HardSigmoid(x, alpha=0.5),
         c.GlobalMaxPool(x),
+        c.AveragePool(c.given(2, 3, 5, 4), kernel_shape=[99, 99], strides=[99, 99], ceil_mode=1),
         at=SIZES,
     )
 

@@ -74,7 +74,6 @@ class Engine:
         # What `run_batches` did about the tolerance, for a job to take and tell, and what it saw.
         self.notes: list[str] = []
         self.error_seen: float | None = None
-        self.is_quantised = False
         self._is_watched = False
         self.threads = threads or available_threads()
         source, cache = ModelSource(model), Cache(cache_dir)
@@ -110,7 +109,7 @@ class Engine:
             Edges(loaded.edges, loaded.signature),
             Boundary(loaded.signature),
         )
-        self.digests = loaded.digests
+        self.digests, self.is_quantised = loaded.digests, loaded.plan.is_quantised
         self.signature = self.edges.signature
         self.inputs, self.outputs = self.signature.inputs, self.signature.outputs
         self._weights = frozenset(arg.name for arg in self.signature.overridable)

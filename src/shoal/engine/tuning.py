@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from shoal.backends.cpu.chunks import CHUNKS
+from shoal.backends.cpu.language import dots
 from shoal.backends.cpu.program import Choices, Machine, Program
 from shoal.backends.cpu.rehearsal import BACKEND, Rehearsal
 from shoal.backends.mixed import General
@@ -16,7 +17,7 @@ from shoal.engine.runner import Runner
 from shoal.engine.variants import Variant
 from shoal.plan.explain import title
 from shoal.plan.steps import Forest, OutsidePlan, parts_of
-from shoal.tuning.checks import EXACT
+from shoal.tuning.checks import EXACT, difference
 from shoal.tuning.contest import Contender, contest
 from shoal.tuning.log_records import Record
 from shoal.tuning.search import search
@@ -27,6 +28,8 @@ _CONTEST_RUNS = 12
 _CONTEST_SECONDS = 1.0
 # ONNX Runtime holds a second copy of the weights, so it has to win clearly.
 _ORT_MARGIN = 0.97
+# How far roundings that fall the other way may move a quantised model's outputs.
+_FLIPS = 0.1
 
 
 class Disagreement(Exception):
@@ -54,6 +57,8 @@ class Tuner:
     ) -> None:
         self._runner, self._ort, self._outputs, self._machine = runner, ort, outputs, machine
         self._default, self._tolerance = runner.execution(None), max(tolerance, EXACT)
+        if runner.plan.is_quantised:
+            self._tolerance = max(tolerance, _FLIPS)
         self.records: list[Record] = []
 
     def tune(self, feeds: Sequence[Feed], deadline: float) -> None:
@@ -85,9 +90,13 @@ class Tuner:
         start = time.monotonic()
         expected = self._ort.run(self._outputs, feed)
         ort_seconds, left = time.monotonic() - start, deadline - time.monotonic()
-        if any(parts_of(self._default.plan, Forest)):
-            # ONNX Runtime's forests have too many quirks to overrule ours. It may still compete.
-            expected = [values[name] for name in self._outputs]
+        ours, plan = [values[name] for name in self._outputs], self._default.plan
+        # Without VNNI its products of bytes can saturate, which would pass for roundings.
+        may_saturate = plan.is_quantised and not dots.has_vnni(self._machine.cpu)
+        ort_may_win = not (may_saturate and difference(expected, ours))
+        if plan.is_quantised or any(parts_of(plan, Forest)):
+            # ONNX Runtime has too many quirks here to overrule our answer. It may still compete.
+            expected = ours
         needed = _CONTEST_SECONDS + _CONTEST_RUNS * run_seconds + 2 * ort_seconds
         sizes: dict[str, int] = {}
         choices, records = self._search_all(
@@ -102,7 +111,7 @@ class Tuner:
         if others and any(record.results[0].failure for each in records for record in each):
             contenders[0] = replace(contenders[0], may_win=False)
         on_ort = partial(self._ort.run, self._outputs, feed)
-        contenders.insert(1, Contender("onnxruntime", {}, on_ort, _ORT_MARGIN))
+        contenders.insert(1, Contender("onnxruntime", {}, on_ort, _ORT_MARGIN, ort_may_win))
         results, winner = contest(contenders, expected, deadline, tolerance=self._tolerance)
         chosen = [default, default, *others][winner or 0]
         if _configs(chosen) != [each.configs for each in choices]:

@@ -56,9 +56,9 @@ def windows_of(g: Graph, call: Call, sizes: Sequence[Dim], taps: Sequence[int]) 
             count = floor_divide(size + span.stride - 1, span.stride)
         else:
             require(mode in ("NOTSET", "VALID"), f"auto_pad {mode}")
-            slack = size + span.pad + end - span.reach
+            slack = size + span.pad + end - span.reach + (span.stride - 1) * rounds_up
             g.assume_at_most(0, slack)
-            count = floor_divide(slack + span.stride + (span.stride - 1) * rounds_up, span.stride)
+            count = floor_divide(slack + span.stride, span.stride)
         if rounds_up and end + span.stride > span.reach:
             # A window that would start in the end padding is dropped.
             first_outside, most = static([size + span.pad, count])
