@@ -3,17 +3,17 @@
 import re
 from numbers import Real
 
-from shoal.errors import InputError, UnsupportedError
+from shoal.errors import InputError
 
 
 def check_device(device: object) -> None:
+    """Raises `UnsupportedError` for a GPU that this machine cannot use."""
     if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:\d{1,4})?", device):
         raise InputError(f"there is no device {device!r}", hint='give "cpu", "cuda" or "cuda:N"')
     if device != "cpu":
-        raise UnsupportedError(
-            f"cannot use device {device!r}: this version of shoal has no CUDA back end",
-            hint="leave out the device to run on the CPU",
-        )
+        from shoal.gpus import find_gpu
+
+        find_gpu(device)
 
 
 def check_tolerance(tolerance: object) -> None:
