@@ -39,6 +39,8 @@ def export_depthwise() -> None:
     }.items():
         torch.manual_seed(0)
         model = transformers.AutoModelForImageClassification.from_config(config)
+        if name == "efficientnet":  # OpenVINO refuses its own pooling, whose window is too large.
+            model.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
         for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.reset_parameters()

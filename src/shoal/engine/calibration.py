@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.formats import FormatTrials
-from shoal.backends.cpu.kernels.arithmetic import Arithmetic, narrow_formats
+from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, Arithmetic, narrow_formats
 from shoal.backends.cpu.program import Choices, Machine
 from shoal.engine.execution import Execution
 from shoal.engine.feeds import Feed
@@ -62,7 +62,9 @@ class Calibration:
         self._latest = exact
         self.records: list[Record] = []
 
-    def choose(self, feeds: Sequence[Feed], deadline: float) -> Precision | None:
+    def choose(
+        self, feeds: Sequence[Feed], current: Precision, deadline: float
+    ) -> Precision | None:
         """None if no sample runs on the plan, or there was no time to try anything."""
         feeds = [feed for feed in feeds if time.monotonic() < deadline and self._is_usable(feed)]
         if not feeds:
@@ -83,6 +85,9 @@ class Calibration:
             if added and not growth:
                 # What one layer adds to the outputs' error, for each unit of its own.
                 growth = self._error(changes, choosing) / arithmetic.roundoff / len(added) ** 0.5
+        # A short search must not displace what a longer one found, if that still holds.
+        if len(current.changes) > len(changes) and self._error(current.changes, choosing) <= limit:
+            changes = list(current.changes)
         precision = self._confirmed(changes, choosing, confirming, deadline)
         self._record(trials, precision)
         return precision if tried else None
@@ -152,9 +157,15 @@ class Calibration:
     ) -> Iterator[Change]:
         """The layers that are faster in this arithmetic than they are now."""
         now = {(change.region, change.step): change.arithmetic for change in changes}
-        for trial in trials.values():
-            trial.time(arithmetic, deadline)
-        for i, number in float_products(self._exact.plan):
+        # A format of the same width would be no faster, so it gets the layers that the last lost.
+        layers = [
+            layer
+            for layer in float_products(self._exact.plan)
+            if ARITHMETICS[now.get(layer, "float32")].per_word < arithmetic.per_word
+        ]
+        for region, trial in trials.items():
+            trial.time(arithmetic, [number for i, number in layers if i == region], deadline)
+        for i, number in layers:
             seconds = trials[i].seconds_of(number)
             if arithmetic.name in seconds:
                 before = seconds[now.get((i, number), "float32")]
@@ -173,7 +184,8 @@ class Calibration:
         chosen = {(change.region, change.step): change.arithmetic for change in precision.changes}
         for (i, number), op in float_products(self._exact.plan).items():
             results = trials[i].results_of(number)
-            winner = list(results).index(chosen.get((i, number), "float32"))
+            arithmetic = chosen.get((i, number), "float32")
+            winner = list(results).index(arithmetic) if arithmetic in results else None
             name = f"arithmetic of step {number}: {title(op)}"
             self.records.append(
                 self._machine.record(name, trials[i].sizes, 1, list(results.values()), winner)

@@ -75,6 +75,8 @@ class Engine:
         self.notes: list[str] = []
         self.error_seen: float | None = None
         self._is_watched = False
+        # A watched job keeps the exact weights, between one run of batches and the next too.
+        self._exact: Runner | None = None
         self.threads = threads or available_threads()
         source, cache = ModelSource(model), Cache(cache_dir)
         self.machine = Machine(host(), cache, shared_pool(self.threads, cache))
@@ -263,7 +265,8 @@ class Engine:
             )
 
         apart = [tensor.name for tensor in self.plan.inputs if self.rows_independent]
-        watch = Watch(self.tolerance, partial(self._run, exact.loaded, names=names), tighten, apart)
+        run_exactly = partial(self._run, exact.loaded, names=names, alone=True)
+        watch = Watch(self.tolerance, run_exactly, tighten, apart)
         for results in watch.over(partial(self._side_by_side, feeds, names)):
             self.error_seen = max(self.error_seen, watch.error_seen)
             yield results

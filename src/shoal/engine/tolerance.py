@@ -49,7 +49,7 @@ class Tolerance:
 
     def choose(self, feeds: Sequence[Feed], deadline: float) -> list[Record]:
         calibration = self._calibration()
-        if precision := calibration.choose(feeds, deadline):
+        if precision := calibration.choose(feeds, self.precision or Precision(), deadline):
             self.adopt(precision)
         return calibration.records
 

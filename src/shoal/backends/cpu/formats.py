@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -34,19 +34,17 @@ class FormatTrials:
         # Their packed weights stay for the trials of the whole model that follow.
         self._programs: list[Program] = []
 
-    def time(self, arithmetic: Arithmetic, deadline: float) -> None:
-        """Try the heaviest products first, for as long as there is time."""
+    def time(self, arithmetic: Arithmetic, steps: Iterable[int], deadline: float) -> None:
+        """Try the products of these steps, the heaviest first, for as long as there is time."""
         exact, machine = self._program, self._program.machine
         operations, total = list(exact.region.operations), sum(self._seconds)
         # Packing, checking and timing come after the compiling, as do the trials of the whole.
         deadline -= max(0.0, deadline - time.monotonic()) * 0.35
         narrowed = []
-        for i in sorted(range(len(operations)), key=lambda i: -self._seconds[i]):
+        wanted = {exact.region.steps[number].operation for number in steps}
+        for i in sorted(wanted, key=lambda i: -self._seconds[i]):
             op = operations[i]
-            if (
-                not (isinstance(op, Product) and op.arithmetic == "float32")
-                or op.depth > MOST_NARROW_DEPTH
-            ):
+            if not isinstance(op, Product) or op.depth > MOST_NARROW_DEPTH:
                 continue
             if self._seconds[i] < _LEAST_SHARE * total or time.monotonic() > deadline:
                 break
