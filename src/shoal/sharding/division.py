@@ -29,10 +29,6 @@ _LEAST_SPLIT = 0.25
 
 def describe(graph: Graph) -> dict[str, Any]:
     """What a member must know of the whole model, as JSON data."""
-    if graph.faults:
-        first = graph.faults[0]
-        place = f"node {first.node!r} ({first.operator}): " if first.node else ""
-        raise ModelError(f"{graph.name} cannot be run: {place}{first.cause}", first.remedy)
     place_nodes(graph, 1)
     if any(edge.name in graph.inputs for edge in graph.edges):
         for proof in prove(graph.model).values():

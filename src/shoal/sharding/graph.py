@@ -8,18 +8,20 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from shoal.errors import UnsupportedError
+from shoal.errors import ModelError, UnsupportedError
 from shoal.model import opsets, proto, tensors
 from shoal.model.edges import strip_edges
+from shoal.model.foreign import refuse_foreign
 from shoal.model.inference import sizes, walk
 from shoal.model.inference.expressions import atom_of, terms_of
-from shoal.model.inference.facts import Fact
+from shoal.model.inference.facts import Fact, stored
 from shoal.model.inference.sizes import Shape, Size
 from shoal.model.nodes import needed_nodes
 from shoal.model.skeleton import LARGE_BYTES
 from shoal.model.source import OWN_FILE, ModelSource
 from shoal.model.structure import Structure
 from shoal.sharding.cuts import Cut
+from shoal.sharding.respelling import constants_as_weights, slices_as_splits
 
 RUN_IT_WHOLE = "leave out --shards or `group`; --workers N runs N whole copies side by side"
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -38,6 +40,7 @@ class Graph:
     def __init__(self, source: ModelSource, skeleton: ModelSource) -> None:
         self._source, self._neighbour = source, cache(source.neighbour)
         self.name = source.name
+        refuse_foreign(source.name, source.head())
         parsed = proto.usable(skeleton)
         self.external_files = [name for name in parsed.external_files if name != OWN_FILE]
         self.model = model = proto.inlined(parsed.model, source.name)
@@ -51,7 +54,7 @@ class Graph:
         if model.graph.sparse_initializer:
             raise self.refusal("it has sparse weights")
         self.edges = strip_edges(model)
-        _constants_as_weights(model)
+        constants_as_weights(model)
         self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self._embed_small()
         self.inputs = {
@@ -61,7 +64,7 @@ class Graph:
         }
         self.outputs = [value.name for value in model.graph.output]
         self._infer()
-        self.nodes = needed_nodes(model.graph.node, self.outputs)
+        self.nodes = needed_nodes(list(slices_as_splits(self)), self.outputs)
         self.reads = [proto.names_read(node) for node in self.nodes]
         self.producer = {x: i for i, node in enumerate(self.nodes) for x in node.output if x}
         self.readers: dict[str, list[int]] = {}
@@ -82,7 +85,7 @@ class Graph:
         return UnsupportedError(f"{self.name} cannot be split: {reason}", RUN_IT_WHOLE)
 
     def fact(self, name: str) -> Fact:
-        return self._facts.get(name) or Fact()
+        return self._facts.get(name) or (stored(self.weights[name]) if name in self.weights else Fact())
 
     def shape(self, name: str) -> Shape | None:
         return self.fact(name).shape
@@ -147,8 +150,16 @@ class Graph:
         model.CopyFrom(self.model)
         del model.graph.input[:]
         model.graph.input.extend(self.inputs.values())
-        self._facts, self.faults = walk.infer(structure := Structure(model))
-        self.faults = [fault for fault in structure.faults + self.faults if not fault.is_warning]
+        del model.graph.node[:]
+        model.graph.node.extend(needed_nodes(self.model.graph.node, self.outputs))
+        for value in (*model.graph.value_info, *model.graph.output):
+            if value.type.HasField("tensor_type"):  # Stored shapes are often stale.
+                value.type.tensor_type.ClearField("shape")
+        self._facts, faults = walk.infer(structure := Structure(model))
+        for fault in (each for each in structure.faults + faults if not each.is_warning):
+            place = f"node {fault.node!r} ({fault.operator}): " if fault.node else ""
+            hint = f"{fault.remedy}; `shoal check` lists every fault"
+            raise ModelError(f"{self.name} cannot be split: {place}{fault.cause}", hint)
         self.symbols: dict[str, tuple[str, int]] = {}
         for name, value in self.inputs.items():
             for axis, size in enumerate(self.shape(name) or ()):
@@ -162,18 +173,6 @@ def is_operator(node: onnx.NodeProto, *names: str) -> bool:
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
-
-
-def _constants_as_weights(model: onnx.ModelProto) -> None:
-    model.ir_version = max(4, model.ir_version)
-    nodes = model.graph.node
-    for i in reversed(range(len(nodes))):
-        if is_operator(nodes[i], "Constant") and len(nodes[i].output) == 1:
-            for value in (a.t for a in nodes[i].attribute if a.name == "value"):
-                value.name = nodes[i].output[0]
-                model.graph.initializer.append(value)
-                del nodes[i]
-                break
 
 
 def _with_named_sizes(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:

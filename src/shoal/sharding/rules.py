@@ -98,6 +98,7 @@ def giving(graph: Graph, node: onnx.NodeProto, cuts: Takes) -> Placement | None:
     site, first = _Site(graph, node), cuts[0]
     try:
         _require(not node.domain and not graph.is_random(node))
+        _require(all(not cut or fits(graph, x, cut) for x, cut in zip(node.output, cuts, strict=True)))
         if node.op_type == "Split":
             takes = _split(site, cuts)
         elif first and node.op_type in _RULES and not any(node.output[1:]):
@@ -162,7 +163,7 @@ def reshaped(cut: Cut, shape: Shape, new_shape: Shape) -> Cut | None:
 def _checked(site: _Site, takes: Takes, gives: Takes) -> Placement:
     node = site.node
     takes = (*takes, *[None] * len(node.input))[: len(node.input)]
-    for name, cut in zip((*node.input, *node.output), (*takes, *gives), strict=True):
+    for name, cut in zip(node.input, takes, strict=True):
         _require(cut is None or fits(site.graph, name, cut))
     return Placement(takes, tuple(gives))
 
