@@ -146,6 +146,7 @@ class OnOrt:
     def __init__(self, recipe, threads):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = onnxruntime.InferenceSession(recipe.make(), options)
 
     def run(self, feed):

@@ -2,8 +2,12 @@ import random
 
 import pytest
 from encoders import encoder
+from plan.random_graphs import SIZES, RandomGraph
+from plan.support import assert_same, unoptimised
 from sharding import layers
-from sharding.layers import checked, exchanges, share_held
+from sharding.layers import checked, exchanges, share_held, split, succeeded
+
+from shoal.errors import UnsupportedError
 
 
 def annotate(model, node, tensor=None, axis=None, devices=(0, 1), groups=None, stage=None, of=2):
@@ -107,3 +111,25 @@ def test_no_annotation_changes_an_answer(teams, seed):
             devices = choose.sample(range(size), choose.choice([2, size]))
             annotate(model, node, tensor, choose.randrange(-3, 2), devices, of=size)
     checked(teams(size), model)
+
+
+def is_split_rightly(teams, seed):
+    choose, graph = random.Random(seed), RandomGraph(seed, mixed=seed % 3 == 0)
+    model, size = graph.result, choose.choice([2, 3])
+    reference = unoptimised(model)
+    for node in model.graph.node:
+        if choose.random() < 0.6:
+            tensor = choose.choice([node.input[0], node.output[0]] if node.input else node.output)
+            devices = choose.sample(range(size), 2)
+            annotate(model, node, tensor, choose.randrange(-2, 2), devices, of=size)
+    engines = teams(size).each(lambda g: split(g, model))
+    if isinstance(engines[0], UnsupportedError):
+        return False
+    for feed in (graph.feed(**sizes) for sizes in SIZES):
+        results = teams(size).each(lambda e, x=feed: e.run(lambda: (x, None)), succeeded(engines))
+        assert_same(succeeded(results)[-1], reference.run(None, feed), f"seed {seed}")
+    return True
+
+
+def test_random_graphs_give_the_same_answers_however_they_are_annotated(teams):
+    assert sum(is_split_rightly(teams, seed) for seed in range(20)) >= 10

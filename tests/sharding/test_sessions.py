@@ -175,7 +175,9 @@ def test_a_newcomer_gets_a_share_at_the_next_run():
 
 
 @pytest.mark.parametrize("is_foreseen", [True, False])
-def test_survivors_say_so_if_the_model_no_longer_fits_and_recover_with_help(monkeypatch, is_foreseen):
+def test_survivors_say_so_if_the_model_no_longer_fits_and_recover_with_help(
+    monkeypatch, is_foreseen
+):
     def load(recipe, threads):
         if len(members) == 1:
             raise MemoryError

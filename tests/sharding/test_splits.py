@@ -105,7 +105,9 @@ def store(model, path, form):
             tensor.float_data.extend(onnx.numpy_helper.to_array(tensor).ravel())
             tensor.ClearField("raw_data")
     if form == "Constant":
-        nodes = [helper.make_node("Constant", [], [t.name], value=t) for t in model.graph.initializer]
+        nodes = [
+            helper.make_node("Constant", [], [t.name], value=t) for t in model.graph.initializer
+        ]
         nodes += model.graph.node
         model.graph.CopyFrom(helper.make_graph(nodes, "", model.graph.input, model.graph.output))
     onnx.save(model, path, save_as_external_data=form == "external", size_threshold=0)
@@ -152,7 +154,10 @@ def test_a_model_that_cannot_be_split_is_refused(teams, size, make, reason):
         (lambda content: content[: len(content) // 2], "truncated"),
         (lambda content: b"", "empty"),
         (lambda content: b"PK\x03\x04" + content, "not an ONNX model"),
-        (lambda content: content.replace(b"\x08\x96\x01\x08\xc8", b"\x08\x97\x01\x08\xc8"), "damaged"),
+        (
+            lambda content: content.replace(b"\x08\x96\x01\x08\xc8", b"\x08\x97\x01\x08\xc8"),
+            "damaged",
+        ),
     ],
     ids=["cut", "empty", "zip", "wrong shape"],
 )

@@ -26,13 +26,13 @@ Pending = dict[Future[bytes], Link]
 
 
 class Crew:
-    """`launch` starts one shard. `settings` are those of the order to load."""
+    """`launch` starts `size` shards. `settings` are those of the order to load."""
 
     def __init__(
         self,
         model: StoredModel,
         size: int,
-        launch: Callable[[], Link],
+        launch: Callable[[], list[Link]],
         cache_dir: str | None,
         settings: Head,
         tell: Callable[[str], None],
@@ -78,7 +78,7 @@ class Crew:
 
     def _form(self) -> None:
         try:
-            self._links = links = [self._launch() for _ in range(self._size)]
+            self._links = links = self._launch()
             self._deliver_model()
             secret = secrets.token_hex()
             [founder] = self._each(links[:1], order="create", secret=secret)

@@ -85,7 +85,9 @@ class Graph:
         return UnsupportedError(f"{self.name} cannot be split: {reason}", RUN_IT_WHOLE)
 
     def fact(self, name: str) -> Fact:
-        return self._facts.get(name) or (stored(self.weights[name]) if name in self.weights else Fact())
+        return self._facts.get(name) or (
+            stored(self.weights[name]) if name in self.weights else Fact()
+        )
 
     def shape(self, name: str) -> Shape | None:
         return self.fact(name).shape

@@ -18,6 +18,10 @@ _PR_SET_PDEATHSIG = 1
 _FROZEN_SECONDS = 4.0
 
 
+def processes(count: int) -> list[Link]:
+    return [ShardProcess() for _ in range(count)]
+
+
 class ShardProcess(Link):
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None

@@ -1,5 +1,6 @@
 """Shards as Ray actors. Ray places them, and ends them if the job dies."""
 
+import math
 import time
 from contextlib import suppress
 from typing import Any
@@ -27,17 +28,28 @@ class ShoalShard:
         """Shows that the process runs."""
 
 
-def actor(ray: Any, count: int, threads: int | None, device: str) -> Link:
-    """Shards are of use only all at once. So they reserve CPUs only if the nodes have enough."""
-    cpus = threads or 1
-    room = sum(node["Resources"].get("CPU", 0) // cpus for node in ray.nodes() if node["Alive"])
+def threads_for(ray: Any, count: int) -> int:
+    """An even share of the smallest node, for shards that are spread over all."""
+    cpus = _cpus_by_node(ray) or [1]
+    return max(1, min(cpus) // math.ceil(count / len(cpus)))
+
+
+def _cpus_by_node(ray: Any) -> list[int]:
+    alive = (node["Resources"] for node in ray.nodes() if node["Alive"])
+    return [cpus for resources in alive if (cpus := int(resources.get("CPU", 0)))]
+
+
+def actors(ray: Any, count: int, threads: int, device: str) -> list[Link]:
+    """Shards are of use only all at once. So they reserve CPUs only if enough are free."""
+    room = sum(cpus // threads for cpus in _cpus_by_node(ray))
+    is_free = min(room, ray.available_resources().get("CPU", 0) // threads) >= count
     template = ray.remote(ShoalShard).options(
-        num_cpus=cpus if room >= count else 0,
+        num_cpus=threads if is_free else 0,
         num_gpus=int(device != "cpu"),
         max_concurrency=2,
         scheduling_strategy="SPREAD",
     )
-    return ShardActor(ray, template)
+    return [ShardActor(ray, template) for _ in range(count)]
 
 
 class ShardActor(Link):

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from shoal.backends.cpu.language import host
@@ -14,8 +14,10 @@ from shoal.backends.cpu.program import Machine
 from shoal.cache import Cache
 from shoal.engine import Feed
 from shoal.engine.proofs import Proven, proofs_of
+from shoal.ray_runtime import connected
+from shoal.sharding import on_ray
 from shoal.sharding.crew import Crew
-from shoal.sharding.links import Link
+from shoal.sharding.local import processes
 from shoal.sharding.orders import Arrays, Head
 from shoal.sharding.stored import StoredModel
 
@@ -56,10 +58,13 @@ class RemoteEngine:
         self.notes = ["a model that is split stays exact, whatever the tolerance"] * bool(tolerance)
         # On a cluster, each node has a cache of its own unless one is named.
         folder = str(stored.cache.folder) if cache_dir or ray in (None, "local") else None
-        # An actor sees only the GPU that Ray gave it.
-        settings = {"threads": threads, "device": device.partition(":")[0] if ray else device}
-        resources = ExitStack()
-        launch = _launcher(resources, ray, shards, threads, device)
+        launch, resources = partial(processes, shards), ExitStack()
+        if ray:
+            cluster = resources.enter_context(connected(ray))
+            threads = threads or on_ray.threads_for(cluster, shards)
+            device = device.partition(":")[0]  # An actor sees only the GPU that Ray gave it.
+            launch = partial(on_ray.actors, cluster, shards, threads, device)
+        settings = {"threads": threads, "device": device}
         self._crew = Crew(stored, shards, launch, folder, settings, self.notes.append)
         self.close = weakref.finalize(self, _close, self._crew, resources)
 
@@ -101,20 +106,6 @@ class RemoteEngine:
         checked = list(map(self._model.checked, feeds))
         head |= {"order": order, "inputs": list(map(list, checked))}
         return self._crew.order(head, [x for feed in checked for x in feed.values()])
-
-
-def _launcher(
-    resources: ExitStack, address: str | None, shards: int, threads: int | None, device: str
-) -> Callable[[], Link]:
-    if address is None:
-        from shoal.sharding.local import ShardProcess
-
-        return ShardProcess
-    from shoal.ray_runtime import connected
-    from shoal.sharding.on_ray import actor
-
-    ray = resources.enter_context(connected(address))
-    return lambda: actor(ray, shards, threads, device)
 
 
 def _close(crew: Crew, resources: ExitStack) -> None:

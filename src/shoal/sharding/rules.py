@@ -98,7 +98,9 @@ def giving(graph: Graph, node: onnx.NodeProto, cuts: Takes) -> Placement | None:
     site, first = _Site(graph, node), cuts[0]
     try:
         _require(not node.domain and not graph.is_random(node))
-        _require(all(not cut or fits(graph, x, cut) for x, cut in zip(node.output, cuts, strict=True)))
+        _require(
+            all(not cut or fits(graph, x, cut) for x, cut in zip(node.output, cuts, strict=True))
+        )
         if node.op_type == "Split":
             takes = _split(site, cuts)
         elif first and node.op_type in _RULES and not any(node.output[1:]):
