@@ -1,5 +1,7 @@
 """Small models with the kinds of layer that can be split, and ways to run them on a team."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnxruntime
 from encoders import Builder, assert_close, on_ort
@@ -20,7 +22,7 @@ def outputs_of(b, op_type, count, *inputs, **attributes):
 def mlp(*widths, batch="batch", seed=0):
     b = Builder(seed=seed)
     x = b.input("x", [batch, widths[0]])
-    for depth, columns in zip(widths, widths[1:], strict=False):
+    for depth, columns in pairwise(widths):
         x = b.Relu(b.Add(b.MatMul(x, b.normal(depth, columns)), b.normal(columns)))
     return b.model(y=x)
 

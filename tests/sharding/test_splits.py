@@ -40,6 +40,18 @@ def test_one_member_or_more_members_than_heads_give_the_same_answer(teams, name,
     checked(teams(size), MODELS[name][0]())
 
 
+@pytest.mark.parametrize("name", ["decomposed", "gpt2", "fused by Split", "vit", "mlp", "table"])
+def test_large_matrices_load_in_pieces_and_need_no_more_exchanges(teams, monkeypatch, name):
+    make, expected = MODELS.get(name, (partial(layers.table, layers.WORDS, 1), [1, 0, 0]))
+    model = make()
+    model.doc_string = "not the one that the cache has"
+    monkeypatch.setattr("shoal.sharding.rewriting.segment_bytes", lambda *_: 80)
+    monkeypatch.setattr("shoal.sharding.segments.LARGE_BYTES", 8)
+    explanation = checked(teams(2), model)[1]
+    assert exchanges(explanation) == expected
+    assert explanation.count("\nsegment") > (sum(expected) + 2) * (name != "table")
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_each_member_holds_only_its_share(teams, size):
     for explanation in checked(teams(size), layers.mlp(60, 120, 60)):

@@ -16,11 +16,11 @@ from shoal.model.rows import prove
 from shoal.model.signature import Signature
 from shoal.plurals import counted
 from shoal.sharding.annotations import Annotations
-from shoal.sharding.cuts import Cut
 from shoal.sharding.derivation import Placements, derive, split_bytes
 from shoal.sharding.graph import Graph
+from shoal.sharding.own_graph import OwnGraph
 from shoal.sharding.program import Program
-from shoal.sharding.rewriting import Rewriting
+from shoal.sharding.rewriting import rewrite
 from shoal.sharding.segments import Segments
 
 # With less of the weights split, every member would hold and run most of the model.
@@ -46,9 +46,9 @@ class Division:
 
     def __init__(self, graph: Graph, rank: int, members: int) -> None:
         placements, basis, ignored = place_nodes(graph, members)
-        rewriting = Rewriting(graph, placements, rank)
-        self.segments = Segments(rewriting)
-        split = [basis, *_weights(rewriting), *_owners(graph, placements)]
+        own = rewrite(graph, placements, rank, members)
+        self.segments = Segments(own)
+        split = [basis, *_weights(graph, own), *_owners(graph, placements)]
         self.program = Program(self.segments.steps, split, ignored)
 
 
@@ -83,15 +83,14 @@ def place_nodes(graph: Graph, members: int) -> tuple[Placements, str, list[str]]
     return derive(graph, members, annotations.placements), basis, annotations.notes
 
 
-def _weights(rewriting: Rewriting) -> Iterator[str]:
-    for name, cut in rewriting.weights.values():
-        shape = rewriting.graph.shape(name) or ()
-        if isinstance(cut, Cut) and len(shape) > 1:
+def _weights(graph: Graph, own: OwnGraph) -> Iterator[str]:
+    # The pieces of a part come after it.
+    cuts = {(name, cut.axis): cut for name, cut in reversed(own.weights.values()) if cut}
+    for (name, axis), cut in reversed(cuts.items()):
+        if len(shape := graph.shape(name) or ()) > 1:
             shares = ", ".join(f"{start}:{stop}" for start, stop in cut.shares)
-            yield (
-                f"  {name} {sizes.shape_text(shape)}: axis {cut.axis} in {cut.units} units, "
-                f"by rank {shares}"
-            )
+            spelled = sizes.shape_text(shape)
+            yield f"  {name} {spelled}: axis {axis} in {cut.units} units, by rank {shares}"
 
 
 def _owners(graph: Graph, placements: Placements) -> Iterator[str]:

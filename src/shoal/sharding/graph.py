@@ -177,6 +177,15 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
+def set_attribute(node: onnx.NodeProto, name: str, value: Any) -> None:
+    """None removes it."""
+    for place in reversed(range(len(node.attribute))):
+        if node.attribute[place].name == name:
+            del node.attribute[place]
+    if value is not None:
+        node.attribute.append(helper.make_attribute(name, value))
+
+
 def _with_named_sizes(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
     named = helper.make_value_info(value.name, value.type)
     for axis, dim in enumerate(named.type.tensor_type.shape.dim):

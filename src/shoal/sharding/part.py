@@ -97,6 +97,7 @@ class Part:
     def _load(self, segment: Segment) -> None:
         recipe = self._model.segment(*self.place, segment.number)
         self._engines[segment.number] = self._make_engine(recipe)
+        self._model.forget_segment()
 
 
 def _reads(step: Segment | Exchange) -> list[str]:

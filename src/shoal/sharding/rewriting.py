@@ -4,269 +4,175 @@ A whole value keeps its name and its contents. That includes shapes, so Shape gi
 of a value that is cut, and whatever needs the size of a part is given it anew.
 """
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from shoal.model import types
 from shoal.model.inference import sizes
-from shoal.model.inference.expressions import terms_of
 from shoal.model.inference.facts import Fact, is_small
 from shoal.model.inference.sizes import Size
 from shoal.model.proto import names_read
 from shoal.sharding.annotations import owned_by
 from shoal.sharding.cuts import Cut, Owned, Partial, Placement, Spread
 from shoal.sharding.derivation import Placements
-from shoal.sharding.graph import Graph, attribute, is_operator
+from shoal.sharding.graph import Graph, attribute, is_operator, set_attribute
+from shoal.sharding.own_graph import OwnGraph
+from shoal.sharding.pieces import in_pieces, segment_bytes
 from shoal.sharding.program import Exchange
 
 
-@dataclass(frozen=True)
-class Node:
-    """A node that `repeats` follows from weights and sizes, and runs wherever it is needed."""
+def rewrite(graph: Graph, placements: Placements, rank: int, members: int) -> OwnGraph:
+    """The graphs of all ranks have the same exchanges."""
+    own = OwnGraph(graph, rank, segment_bytes(graph.weight_bytes, members))
+    writer = _Writer(own)
+    for i, node in enumerate(graph.nodes):
+        if is_operator(node, "Shape"):
+            writer.measure(node)
+        elif is_operator(node, "Div") and (dims := _known_sizes(graph, node.output[0])):
+            # The planner cannot divide by a size, as exporters do to undo a product.
+            places = np.arange(len(dims)).reshape(graph.shape(node.output[0]) or ())
+            inputs = [own.vector(dims), own.constant(places)]
+            own.append(helper.make_node("Gather", inputs, node.output), True)
+        elif graph.is_random(node):  # Every member must see the same draw.
+            writer.place(node, owned_by(node, 0))
+        else:
+            writer.place(node, placements.get(i))
+    for name in graph.outputs:
+        writer.form(name, None)
+    return own
 
-    proto: onnx.NodeProto
-    reads: list[str]
-    repeats: bool
 
-
-class Rewriting:
-    """The `steps` of all ranks differ only in sizes, so they have the same exchanges.
-
-    `weights` are the model's weights and their cuts, by their names here. `constants` are new.
-    """
-
-    def __init__(self, graph: Graph, placements: Placements, rank: int) -> None:
-        self.graph, self.rank = graph, rank
-        self.steps: list[Node | Exchange] = []
-        self.weights: dict[str, tuple[str, Cut | None]] = {x: (x, None) for x in graph.weights}
-        self.constants: dict[str, onnx.TensorProto] = {}
-        self._facts: dict[str, Fact] = {}
+class _Writer:
+    def __init__(self, own: OwnGraph) -> None:
+        self._own, self._graph, self._rank = own, own.whole, own.rank
         self._spreads: dict[str, Spread] = {}
         self._forms: dict[tuple[str, Spread], str] = {}
-        self._sizes: dict[Size, str] = {}
-        self._repeated = set(graph.weights)
-        self._numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        for i, node in enumerate(graph.nodes):
-            if is_operator(node, "Shape"):
-                self._shape(node)
-            elif is_operator(node, "Div") and (dims := self._known_sizes(node.output[0])):
-                self._quotient(node.output[0], dims)
-            elif graph.is_random(node):  # Every member must see the same draw.
-                self._place(node, owned_by(node, 0))
-            else:
-                self._place(node, placements.get(i))
-        for name in graph.outputs:
-            self._form(name, None)
 
-    def fact(self, name: str) -> Fact:
-        return self._facts.get(name) or self.graph.fact(name)
-
-    def vector(self, dims: Sequence[Size | str]) -> str:
-        """A tensor of sizes. Each is a polynomial, or the name of a tensor of one element."""
-        if all(isinstance(dim, int) for dim in dims):
-            return self._constant(np.array(dims, np.int64))
-        parts = [dim if isinstance(dim, str) else self._size(dim) for dim in dims]
-        return self._add("Concat", *parts, axis=0)
-
-    def _place(self, node: onnx.NodeProto, placement: Placement | None) -> None:
-        reads = names_read(node)
-        repeats = self._repeated.issuperset(reads) and not self.graph.is_random(node)
-        repeats &= all(
-            x in self.graph.constants or is_small(self.graph.shape(x)) for x in node.output
-        )
+    def place(self, node: onnx.NodeProto, placement: Placement | None) -> None:
+        graph, own = self._graph, self._own
+        repeats = all(map(own.is_repeated, names_read(node))) and not graph.is_random(node)
+        repeats &= all(x in graph.constants or is_small(graph.shape(x)) for x in node.output)
         if placement is None or (repeats and placement.owner is not None):
             placement = Placement((None,) * len(node.input), (None,) * len(node.output))
-        own = onnx.NodeProto()
-        own.CopyFrom(node)
-        own.ClearField("device_configurations")
+        new = onnx.NodeProto()
+        new.CopyFrom(node)
+        new.ClearField("device_configurations")
         home = None if placement.owner is None else Owned(placement.owner)
         for place, (name, cut) in enumerate(zip(node.input, placement.takes, strict=True)):
             is_at_home = home is not None and self._spreads.get(name) == home
-            own.input[place] = name and self._form(name, home if is_at_home else cut)
+            new.input[place] = name and self.form(name, home if is_at_home else cut)
         for name in names_read(onnx.NodeProto(attribute=node.attribute)):
-            self._form(name, None)
+            self.form(name, None)
         for place, (name, spread) in enumerate(zip(node.output, placement.gives, strict=True)):
             if name and spread:
-                self._spreads[name], own.output[place] = spread, self._name_form(name, spread)
+                self._spreads[name], new.output[place] = spread, self._name_form(name, spread)
         if isinstance(spread := placement.gives[0], Cut):
-            self._resize(node, own, spread)
+            self._resize(node, new, spread)
         elif isinstance(spread, Partial) and node.op_type == "Gather":
-            own = self._lookup_in_own_rows(node, own, spread.over)
-        elif isinstance(spread, Partial) and node.op_type == "Gemm" and self.rank:
-            _set(own, "beta", 0.0)  # The bias is added once.
-        self._append(own, repeats)
+            new = self._lookup_in_own_rows(node, new, spread.over)
+        elif isinstance(spread, Partial) and node.op_type == "Gemm" and self._rank:
+            set_attribute(new, "beta", 0.0)  # The bias is added once.
+        is_constant = all(name in graph.constants for name in node.output) and not home
+        own.append(in_pieces(own, new, placement), repeats or is_constant)
 
-    def _resize(self, node: onnx.NodeProto, own: onnx.NodeProto, cut: Cut) -> None:
-        """Correct the sizes that a node is told."""
-        shape = self.fact(own.output[0]).shape or ()
-        if node.op_type in ("Reshape", "Expand"):
-            (length,) = self.graph.shape(node.input[1]) or (len(shape),)
-            dims = []
-            for axis, dim in enumerate(shape):
-                is_stated = self.graph.is_polynomial(dim)
-                if not is_stated and isinstance(length, int) and axis < len(shape) - length:
-                    dim, is_stated = 1, True
-                dims.append(dim if is_stated else self._element(own.input[1], axis - len(shape)))
-            own.input[1] = self.vector(dims)
-        elif node.op_type == "Split" and attribute(node, "axis", 0) % len(shape) == cut.axis:
-            lengths = [(self.fact(name).shape or ())[cut.axis] for name in own.output]
-            _set(own, "num_outputs", None)
-            if self.graph.opset < 13:
-                _set(own, "split", lengths)
-            else:
-                own.input[1:] = [self.vector(lengths)]
-        elif node.op_type == "Attention":
-            for name in ("q_num_heads", "kv_num_heads"):
-                if heads := attribute(node, name):
-                    _set(own, name, heads // cut.units * cut.own_units(self.rank))
-
-    def _lookup_in_own_rows(
-        self, node: onnx.NodeProto, own: onnx.NodeProto, cut: Cut
-    ) -> onnx.NodeProto:
-        """The indices first go through tables of full length, which check their range."""
-        table, indices = own.input
-        rows, *rest = self.graph.shape(node.input[0]) or ()
-        held = replace(cut, axis=0).take(np.arange(rows), self.rank)
-        places, is_held = np.zeros(rows, np.int32), np.zeros((rows, *[1] * len(rest)), bool)
-        places[held], is_held[held] = np.arange(len(held)), True
-        place, found = (
-            self._add("Gather", self._constant(x), indices, repeats=False)
-            for x in (places, is_held)
-        )
-        dtype = helper.tensor_dtype_to_np_dtype(types.element_of(self.fact(table).type))
-        row = self._add("Gather", table, place, repeats=False)
-        zero = self._constant(np.zeros((), dtype))
-        return helper.make_node("Where", [found, row, zero], own.output, node.name)
-
-    def _shape(self, node: onnx.NodeProto) -> None:
+    def measure(self, node: onnx.NodeProto) -> None:
         """From the model's inputs where possible, so that each segment can work it out alone."""
-        name, shape = node.input[0], self.graph.shape(node.input[0])
-        spread = self._spreads.get(name)
-        is_known = shape is not None and all(map(self.graph.is_polynomial, shape))
+        graph, own, name = self._graph, self._own, node.input[0]
+        shape, spread = graph.shape(name), self._spreads.get(name)
+        is_known = shape is not None and all(map(graph.is_polynomial, shape))
         if shape is None or not (is_known or isinstance(spread, Cut)):
-            self._place(node, owned_by(node, spread.rank) if isinstance(spread, Owned) else None)
+            self.place(node, owned_by(node, spread.rank) if isinstance(spread, Owned) else None)
             return
-        seen = "" if is_known else self._add("Shape", self._form(name, spread), repeats=False)
+        seen = "" if is_known else own.add("Shape", self.form(name, spread))
         axes = range(len(shape))[attribute(node, "start") : attribute(node, "end")]
-        dims = [
-            shape[axis] if self.graph.is_polynomial(shape[axis]) else self._element(seen, axis)
-            for axis in axes
-        ]
-        self._append(helper.make_node("Identity", [self.vector(dims)], node.output), True)
+        dims = [shape[i] if graph.is_polynomial(shape[i]) else own.element(seen, i) for i in axes]
+        own.append(helper.make_node("Identity", [own.vector(dims)], node.output), True)
 
-    def _known_sizes(self, name: str) -> list[Size]:
-        fact = self.graph.fact(name)
-        if fact.contents is None or fact.contents.ndim > 1 or fact.type != "tensor(int64)":
-            return []
-        dims = list(fact.contents.flat)
-        return dims if all(x is not None and self.graph.is_polynomial(x) for x in dims) else []
-
-    def _quotient(self, name: str, dims: list[Size]) -> None:
-        """The planner cannot divide by a size, as exporters do to undo a product."""
-        places = np.arange(len(dims)).reshape(self.graph.shape(name) or ())
-        inputs = [self.vector(dims), self._constant(places)]
-        self._append(helper.make_node("Gather", inputs, [name]), True)
-
-    def _form(self, name: str, wanted: Spread) -> str:
+    def form(self, name: str, wanted: Spread) -> str:
         """The name of a value in the form that is wanted, which is made if need be."""
-        spread = self._spreads.get(name)
+        spread, steps = self._spreads.get(name), self._own.steps
         if (name, wanted) in self._forms or (spread is None and wanted is None):
             return self._forms.get((name, wanted), name)
         if isinstance(wanted, Cut):
-            self._cut(self._form(name, None), self._name_form(name, wanted), wanted)
+            self._cut(self.form(name, None), self._name_form(name, wanted), wanted)
             return self._forms[name, wanted]
-        if not self.graph.is_numeric(name):
-            raise self.graph.refusal(f"{name!r} would pass between members, but holds no numbers")
+        if not self._graph.is_numeric(name):
+            raise self._graph.refusal(f"{name!r} would pass between members, but holds no numbers")
         source, self._forms[name, None] = self._forms[name, spread], name
         if isinstance(spread, Owned):
-            self.steps.append(Exchange("send", source, name, root=spread.rank))
+            steps.append(Exchange("send", source, name, root=spread.rank))
         elif isinstance(spread, Partial):
-            self.steps.append(Exchange("sum", source, name, spread.over))
+            steps.append(Exchange("sum", source, name, spread.over))
         else:
-            self.steps.append(Exchange("join", source, name, spread))
+            steps.append(Exchange("join", source, name, spread))
         return name
+
+    def _resize(self, node: onnx.NodeProto, new: onnx.NodeProto, cut: Cut) -> None:
+        """Correct the sizes that a node is told."""
+        graph, own = self._graph, self._own
+        shape = own.fact(new.output[0]).shape or ()
+        if node.op_type in ("Reshape", "Expand"):
+            (length,) = graph.shape(node.input[1]) or (None,)
+            # Expand may be told fewer sizes than its result has.
+            untold = len(shape) - length if isinstance(length, int) else 0
+            told = [
+                1 if axis < untold else own.element(new.input[1], axis - len(shape))
+                for axis in range(len(shape))
+            ]
+            pairs = zip(shape, told, strict=True)
+            new.input[1] = own.vector([x if graph.is_polynomial(x) else y for x, y in pairs])
+        elif node.op_type == "Split" and attribute(node, "axis", 0) % len(shape) == cut.axis:
+            lengths = [(own.fact(name).shape or ())[cut.axis] for name in new.output]
+            set_attribute(new, "num_outputs", None)
+            if graph.opset < 13:
+                set_attribute(new, "split", lengths)
+            else:
+                new.input[1:] = [own.vector(lengths)]
+        elif node.op_type == "Attention":
+            for name in ("q_num_heads", "kv_num_heads"):
+                if heads := attribute(node, name):
+                    set_attribute(new, name, heads // cut.units * cut.own_units(self._rank))
+
+    def _lookup_in_own_rows(
+        self, node: onnx.NodeProto, new: onnx.NodeProto, cut: Cut
+    ) -> onnx.NodeProto:
+        """The indices first go through tables of full length, which check their range."""
+        own, (table, indices) = self._own, new.input
+        rows, *rest = self._graph.shape(node.input[0]) or ()
+        held, kind = replace(cut, axis=0).take(np.arange(rows), self._rank), own.fact(table).type
+        places, is_held = np.zeros(rows, np.int32), np.zeros((rows, *[1] * len(rest)), bool)
+        places[held], is_held[held] = np.arange(len(held)), True
+        place = own.add("Gather", own.constant(places), indices, kind="tensor(int32)")
+        row = own.add("Gather", table, place, kind=kind)
+        found = own.add("Gather", own.constant(is_held), indices, kind="tensor(bool)")
+        zero = own.constant(np.zeros((), helper.tensor_dtype_to_np_dtype(types.element_of(kind))))
+        return helper.make_node("Where", [found, row, zero], new.output, node.name)
 
     def _cut(self, whole: str, part: str, cut: Cut) -> None:
-        size, (span, *others) = (self.graph.shape(whole) or ())[cut.axis], cut.spans(self.rank)
-        if whole in self.graph.weights:
-            self.weights[part] = whole, cut
-            self._repeated.add(part)
+        size, (span, *others) = (self._graph.shape(whole) or ())[cut.axis], cut.spans(self._rank)
+        if whole in self._graph.weights:
+            self._own.weights[part] = whole, cut
         elif others or size != cut.period:
-            self.steps.append(Exchange("take", whole, part, cut))
+            self._own.steps.append(Exchange("take", whole, part, cut))
         else:
-            bounds: dict[str, Any] = {
-                "starts": [span.start],
-                "ends": [span.stop],
-                "axes": [cut.axis],
-            }
-            node = helper.make_node("Slice", [whole], [part], **bounds)
-            if self.graph.opset >= 10:
-                node = helper.make_node(
-                    "Slice", [whole, *map(self.vector, bounds.values())], [part]
-                )
-            self._append(node, True)
+            self._own.slice(whole, part, cut.axis, span)
 
     def _name_form(self, name: str, spread: Spread) -> str:
-        form = self._forms[name, spread] = self._fresh(name)
-        fact = self.graph.fact(name)
+        fact = self._graph.fact(name)
         shape = fact.shape
         if isinstance(spread, Cut) and shape:
-            own = sizes.fraction(shape[spread.axis], spread.units) * spread.own_units(self.rank)
+            own = sizes.fraction(shape[spread.axis], spread.units) * spread.own_units(self._rank)
             shape = (*shape[: spread.axis], own, *shape[spread.axis + 1 :])
-        self._facts[form] = Fact(shape, fact.type)
+        form = self._forms[name, spread] = self._own.declare(Fact(shape, fact.type), name)
         return form
 
-    def _size(self, size: Size) -> str:
-        if size not in self._sizes:
-            terms = []
-            for monomial, factor in terms_of(size):
-                places = (self.graph.symbols[atom.args[0]] for atom in monomial)
-                factors = [self._element(self._add("Shape", name), axis) for name, axis in places]
-                factors += [self.vector([factor])] if factor != 1 or not factors else []
-                terms.append(reduce(lambda a, b: self._add("Mul", a, b), factors))
-            self._sizes[size] = reduce(lambda a, b: self._add("Add", a, b), terms)
-        return self._sizes[size]
 
-    def _element(self, vector: str, place: int) -> str:
-        return self._add("Gather", vector, self.vector([place]))
-
-    def _constant(self, array: np.ndarray[Any, Any]) -> str:
-        name = self._fresh("#constant")
-        self.constants[name] = numpy_helper.from_array(array, name)
-        self._repeated.add(name)
-        return name
-
-    def _add(self, op_type: str, *inputs: str, repeats: bool = True, **attributes: Any) -> str:
-        name = self._fresh(f"#{op_type}")
-        self._append(helper.make_node(op_type, inputs, [name], **attributes), repeats)
-        # Only sizes can be needed in another segment than the one that makes them.
-        self._facts[name] = Fact(None, "tensor(int64)")
-        return name
-
-    def _append(self, node: onnx.NodeProto, may_repeat: bool) -> None:
-        reads = names_read(node)
-        measures_input = is_operator(node, "Shape") and reads[0] in self.graph.inputs
-        repeats = measures_input or (may_repeat and self._repeated.issuperset(reads))
-        self._repeated.update(node.output if repeats else ())
-        self.steps.append(Node(node, reads, repeats))
-
-    def _fresh(self, stem: str) -> str:
-        """Numbered by stem, so that a value's parts are named alike on every member."""
-        names = (f"{stem}#{number}" for number in self._numbers[stem])
-        taken = (self.graph.producer, self.graph.weights, self.graph.inputs)
-        return next(name for name in names if not any(name in each for each in taken))
-
-
-def _set(node: onnx.NodeProto, name: str, value: Any) -> None:
-    kept = [each for each in node.attribute if each.name != name]
-    kept += [] if value is None else [helper.make_attribute(name, value)]
-    node.ClearField("attribute")
-    node.attribute.extend(kept)
+def _known_sizes(graph: Graph, name: str) -> list[Size]:
+    fact = graph.fact(name)
+    if fact.contents is None or fact.contents.ndim > 1 or fact.type != "tensor(int64)":
+        return []
+    dims = list(fact.contents.flat)
+    return dims if all(x is not None and graph.is_polynomial(x) for x in dims) else []

@@ -16,8 +16,9 @@ from shoal.model.inference import sizes
 from shoal.model.inference.expressions import key_of, terms_of
 from shoal.model.inference.sizes import Size
 from shoal.model.limits import FILE_BYTES
+from shoal.model.skeleton import LARGE_BYTES
+from shoal.sharding.own_graph import Node, OwnGraph
 from shoal.sharding.program import Exchange, Intake, Segment
-from shoal.sharding.rewriting import Node, Rewriting
 
 # What a segment's nodes may need beside its weights.
 _MOST_WEIGHT_BYTES = FILE_BYTES - (16 << 20)
@@ -33,25 +34,19 @@ class _Draft:
 
 
 class Segments:
-    def __init__(self, rewriting: Rewriting) -> None:
-        self._rewriting, self._graph = rewriting, rewriting.graph
+    def __init__(self, own: OwnGraph) -> None:
+        self._own, self._graph = own, own.whole
         self._drafts: dict[int, _Draft] = {}
         self._declared = {value.name: value for value in self._graph.model.graph.output}
-        exchanges, self._stages = _schedule(rewriting.steps, self._graph.outputs)
-        self._makers = {
-            name: step
-            for step in rewriting.steps
-            if isinstance(step, Node)
-            for name in step.proto.output
-        }
+        exchanges, self._stages = _subdivide(own, *_schedule(own.steps, self._graph.outputs))
         self.steps: list[Segment | Exchange] = []
         wanted, last = set(self._graph.outputs), len(exchanges) - 1
         for stage in reversed(range(len(exchanges))):
-            own = [x for x in exchanges[stage] if x.kind != "send" or x.root == rewriting.rank]
-            results = [x.source for x in own] + (self._graph.outputs if stage == last else [])
+            mine = [x for x in exchanges[stage] if x.kind != "send" or x.root == own.rank]
+            results = [x.source for x in mine] + (self._graph.outputs if stage == last else [])
             wanted.update(results)
             outputs = sorted(name for name in wanted if self._stages.get(name) == stage)
-            outputs += [name for name in dict.fromkeys(results) if self._is_made_anywhere(name)]
+            outputs += [name for name in dict.fromkeys(results) if own.is_repeated(name)]
             self.steps += reversed(exchanges[stage])
             if outputs:
                 self.steps.append(segment := self._segment(stage, outputs))
@@ -59,27 +54,23 @@ class Segments:
         self.steps.reverse()
 
     def model(self, number: int) -> bytes:
-        draft, rewriting, whole = self._drafts[number], self._rewriting, self._graph.model
+        draft, own, whole = self._drafts[number], self._own, self._graph.model
         model = onnx.ModelProto(
             ir_version=whole.ir_version, opset_import=whole.opset_import, graph=draft.graph
         )
         for name in draft.weights:
-            weight, cut = rewriting.weights[name]
+            weight, cut = own.weights[name]
             stored, tensor = self._graph.weights[weight], model.graph.initializer.add()
             if cut or tensors.is_external(stored):
                 tensor.name, tensor.data_type = name, stored.data_type
-                tensor.dims.extend(rewriting.fact(name).shape or ())
-                tensor.raw_data = self._graph.weight(weight, cut, rewriting.rank)
+                tensor.dims.extend(own.fact(name).shape or ())
+                tensor.raw_data = self._graph.weight(weight, cut, own.rank)
             else:
                 tensor.CopyFrom(stored)
         return bytes(model.SerializeToString())
 
-    def _is_made_anywhere(self, name: str) -> bool:
-        maker = self._makers.get(name)
-        return maker.repeats if maker else name in self._rewriting.weights
-
     def _segment(self, stage: int, outputs: Sequence[str]) -> Segment:
-        rewriting = self._rewriting
+        own = self._own
         draft = self._drafts[stage] = _Draft(onnx.GraphProto(name=f"segment {stage}"))
         seen: set[str] = set()
         # A node is added once all that it reads has been.
@@ -92,36 +83,35 @@ class Segments:
             if name in seen:
                 continue
             seen.add(name)
-            maker = self._makers.get(name)
+            maker = own.makers.get(name)
             if maker and (maker.repeats or self._stages[name] == stage):
                 seen.update(maker.proto.output)
                 stack += [maker.proto, *reversed(maker.reads)]
-            elif name in rewriting.constants:
-                draft.graph.initializer.append(rewriting.constants[name])
-            elif name in rewriting.weights:
+            elif name in own.constants:
+                draft.graph.initializer.append(own.constants[name])
+            elif name in own.weights:
                 draft.weights.append(name)
             else:
                 stack += self._take_in(name, draft)
         for name in outputs:
-            element = types.element_of(rewriting.fact(name).type)
+            element = types.element_of(own.fact(name).type)
             bare = helper.make_tensor_value_info(name, element, None)
             draft.graph.output.append(bare if element else self._declared.get(name, bare))
-        shapes = [rewriting.fact(name) for name in draft.weights]
-        size = sum(tensors.byte_size(types.element_of(x.type), x.shape or ()) for x in shapes)
+        size = sum(map(own.bytes, draft.weights))
         if size > _MOST_WEIGHT_BYTES:
             raise self._graph.refusal(
                 f"one member's part of a layer has {size:,} bytes, past the limit of 2 GiB"
             )
         kind = [
             [node.op_type for node in draft.graph.node],
-            [x.shape for x in shapes],
+            [own.fact(name).shape for name in draft.weights],
             [str(value.type) for value in draft.graph.input],
         ]
         return Segment(stage, draft.intakes, list(outputs), size, digest(repr(kind).encode()))
 
     def _take_in(self, name: str, draft: _Draft) -> list[str | onnx.NodeProto]:
         """Declare an input. Returns what else has to be added for it."""
-        graph, fact = self._graph, self._rewriting.fact(name)
+        graph, fact = self._graph, self._own.fact(name)
         if name in graph.inputs:
             draft.graph.input.append(graph.inputs[name])
             draft.intakes.append(Intake(name, name))
@@ -140,11 +130,7 @@ class Segments:
         intake = Intake(f"{name}#unfolded", name, [x for each in factors for x in each or ()])
         draft.graph.input.append(helper.make_tensor_value_info(intake.name, element, intake.sizes))
         draft.intakes.append(intake)
-        known = len(self._rewriting.steps)
-        folded = self._rewriting.vector(shape)
-        for step in self._rewriting.steps[known:]:
-            assert isinstance(step, Node)
-            self._makers |= dict.fromkeys(step.proto.output, step)
+        folded = self._own.vector(shape)
         return [helper.make_node("Reshape", [intake.name, folded], [name]), folded]
 
 
@@ -176,6 +162,34 @@ def _schedule(
         for name in reads:
             needed[name] = min(stage, needed.get(name, stage))
     return exchanges, stages
+
+
+def _subdivide(
+    own: OwnGraph, exchanges: list[list[Exchange]], stages: dict[str, int]
+) -> tuple[list[list[Exchange]], dict[str, int]]:
+    """The same, with a stage that has too many weights as several that no exchange parts."""
+    behind = {name: own.bytes(name) for name in own.weights}
+    by_stage: list[list[Node]] = [[] for _ in exchanges]
+    for node in (step for step in own.steps if isinstance(step, Node)):
+        if node.repeats:
+            size = max((behind.get(name, 0) for name in node.reads), default=0)
+            behind |= dict.fromkeys(node.proto.output, size)
+        elif node.proto.output[0] in stages:
+            by_stage[stages[node.proto.output[0]]].append(node)
+    # From the end, so that what prepares a product stays with it.
+    backwards: list[list[Exchange]] = []
+    from_end: dict[str, int] = {}
+    for following, nodes in zip(exchanges[::-1], by_stage[::-1], strict=True):
+        backwards.append(following)
+        held = 0
+        for node in reversed(nodes):
+            size = sum(behind.get(name, 0) for name in node.reads)
+            if held + size > own.segment_bytes and min(held, size) >= LARGE_BYTES:
+                backwards.append([])
+                held = 0
+            held += size
+            from_end |= dict.fromkeys(node.proto.output, len(backwards))
+    return backwards[::-1], {name: len(backwards) - count for name, count in from_end.items()}
 
 
 def _factors(size: Size) -> list[int | str] | None:

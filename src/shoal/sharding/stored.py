@@ -31,6 +31,7 @@ class StoredModel:
         self.original, self.cache = ModelSource(model), cache
         self.source = skeleton_of(self.original)
         self._division: tuple[tuple[int, int], Division] | None = None
+        self._made: tuple[tuple[int, int, int], bytes] | None = None
         key = key_of(self.original.digest, _code_digest())
         entry = cache.get_json("plans", key)
         files = entry["files"] if entry else self._graph.external_files
@@ -59,6 +60,9 @@ class StoredModel:
     def segment(self, rank: int, members: int, number: int) -> Recipe:
         make = partial(self._make_segment, rank, members, number)
         return Recipe(self.original, self._key(rank, members, number), make)
+
+    def forget_segment(self) -> None:
+        self._made = None
 
     def checked(self, feed: Feed) -> dict[str, Any]:
         """The feed for the model's core."""
@@ -94,11 +98,16 @@ class StoredModel:
         return self._division[1]
 
     def _make_segment(self, rank: int, members: int, number: int) -> bytes:
+        """An engine reads a new model several times over, so the last one is kept for it."""
+        if self._made and self._made[0] == (rank, members, number):
+            return self._made[1]
+        self._made = None
         content = self._divided(rank, members).segments.model(number)
         if self._stamp(list(self._stamps)) != self._stamps:
             raise ModelError(
                 f"the files of {self.original.name} changed after it was loaded", "load it again"
             )
+        self._made = (rank, members, number), content
         return content
 
     def _stamp(self, files: list[str]) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,118 @@
+"""One member's graph while it is written: nodes and exchanges, and what is known of its values."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from shoal.model import tensors, types
+from shoal.model.inference.expressions import terms_of
+from shoal.model.inference.facts import Fact
+from shoal.model.inference.sizes import Size
+from shoal.model.proto import names_read
+from shoal.sharding.cuts import Cut
+from shoal.sharding.graph import Graph, is_operator
+from shoal.sharding.program import Exchange
+
+_FIRST_WITH_BOUNDS_AS_INPUTS = 10
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node that `repeats` follows from weights and sizes, and runs wherever it is needed."""
+
+    proto: onnx.NodeProto
+    reads: list[str]
+    repeats: bool
+
+
+class OwnGraph:
+    """`weights` are the model's weights and their cuts, by their names here. `constants` are new.
+
+    No segment should have more than `segment_bytes` of weights.
+    """
+
+    def __init__(self, whole: Graph, rank: int, segment_bytes: int) -> None:
+        self.whole, self.rank, self.segment_bytes = whole, rank, segment_bytes
+        self.steps: list[Node | Exchange] = []
+        self.makers: dict[str, Node] = {}
+        self.weights: dict[str, tuple[str, Cut | None]] = {x: (x, None) for x in whole.weights}
+        self.constants: dict[str, onnx.TensorProto] = {}
+        self._facts: dict[str, Fact] = {}
+        self._sizes: dict[Size, str] = {}
+        self._numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
+
+    def fact(self, name: str) -> Fact:
+        return self._facts.get(name) or self.whole.fact(name)
+
+    def bytes(self, weight: str) -> int:
+        fact = self.fact(weight)
+        return tensors.byte_size(types.element_of(fact.type), fact.shape or ())
+
+    def is_repeated(self, name: str) -> bool:
+        """Whether any segment can have the value without being fed it."""
+        maker = self.makers.get(name)
+        return maker.repeats if maker else name in self.weights or name in self.constants
+
+    def declare(self, fact: Fact, stem: str = "") -> str:
+        """A new name. They are numbered by stem, so a value's parts are named alike everywhere."""
+        names = (f"{stem}#{number}" for number in self._numbers[stem])
+        taken = (self.whole.producer, self.whole.weights, self.whole.inputs)
+        name = next(name for name in names if not any(name in each for each in taken))
+        self._facts[name] = fact
+        return name
+
+    def append(self, node: onnx.NodeProto, may_repeat: bool) -> None:
+        reads = names_read(node)
+        measures_input = is_operator(node, "Shape") and reads[0] in self.whole.inputs
+        repeats = measures_input or (may_repeat and all(map(self.is_repeated, reads)))
+        self.steps.append(step := Node(node, reads, repeats))
+        self.makers |= dict.fromkeys(node.output, step)
+
+    def add(
+        self, op_type: str, *inputs: str, kind: str = "tensor(int64)", **attributes: Any
+    ) -> str:
+        name = self.declare(Fact(None, kind))
+        self.append(helper.make_node(op_type, inputs, [name], **attributes), True)
+        return name
+
+    def constant(self, array: NDArray[Any]) -> str:
+        name = self.declare(Fact())
+        self.constants[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def slice(self, source: str, target: str, axis: int, span: slice) -> None:
+        bounds: dict[str, Any] = {"starts": [span.start], "ends": [span.stop], "axes": [axis]}
+        if self.whole.opset < _FIRST_WITH_BOUNDS_AS_INPUTS:
+            node = helper.make_node("Slice", [source], [target], **bounds)
+        else:
+            node = helper.make_node("Slice", [source, *map(self.vector, bounds.values())], [target])
+        self.append(node, True)
+
+    def vector(self, dims: Sequence[Size | str]) -> str:
+        """A tensor of sizes. Each is a polynomial, or the name of a tensor of one element."""
+        if all(isinstance(dim, int) for dim in dims):
+            return self.constant(np.array(dims, np.int64))
+        parts = [dim if isinstance(dim, str) else self._size(dim) for dim in dims]
+        return self.add("Concat", *parts, axis=0)
+
+    def element(self, vector: str, place: int) -> str:
+        return self.add("Gather", vector, self.vector([place]))
+
+    def _size(self, size: Size) -> str:
+        if size not in self._sizes:
+            terms = []
+            for monomial, factor in terms_of(size):
+                places = (self.whole.symbols[atom.args[0]] for atom in monomial)
+                factors = [self.element(self.add("Shape", name), axis) for name, axis in places]
+                factors += [self.vector([factor])] if factor != 1 or not factors else []
+                terms.append(reduce(lambda a, b: self.add("Mul", a, b), factors))
+            self._sizes[size] = reduce(lambda a, b: self.add("Add", a, b), terms)
+        return self._sizes[size]
