@@ -30,9 +30,11 @@ from shoal.tuning.log_records import Record
 
 # The shares of the tolerance that the worst row may use: where choices are made, where they are
 # confirmed, and where nothing is left to confirm them on.
-_CHOOSING, _CONFIRMING, _UNCONFIRMED = 0.7, 0.85, 0.5
+_CHOOSING, _CONFIRMING, _UNCONFIRMED = 0.6, 0.75, 0.5
 # A format has to save this much of a layer's time to be worth any error.
 _LEAST_GAIN = 0.05
+# Nor is the margin spent on a few layers that save less than this of the whole time.
+_LEAST_TOTAL_GAIN = 0.03
 # A format is skipped if even the hardiest layers, at this share of the usual error, would not fit.
 _HARDIEST = 0.5
 _PROBE_SHARE = 8
@@ -81,6 +83,9 @@ class Calibration:
                 break
             found = list(self._gains(trials, arithmetic, changes, deadline))
             added = self._affordable(changes, found, choosing, limit, deadline)
+            total = sum(trial.seconds for trial in trials.values())
+            if changes and sum(change.gain for change in added) < _LEAST_TOTAL_GAIN * total:
+                added = []
             changes, tried = changes + added, True
             if added and not growth:
                 # What one layer adds to the outputs' error, for each unit of its own.

@@ -46,7 +46,7 @@ T = TypeVar("T")
 
 # What choosing the arithmetic may take: of a tuning's budget, and at the start of a job.
 _CALIBRATION_SHARE = 0.75
-_CALIBRATION_SECONDS = 30.0
+_CALIBRATION_SECONDS = 20.0
 _CALIBRATION_FEEDS = 8
 
 
@@ -259,7 +259,7 @@ class Engine:
             self._arithmetic.tighten(feed)
             self._replays = Replays()
             self.notes.append(
-                f"the data has drifted: a row's error was {error:.1e}, past the tolerance. "
+                f"the data has drifted: a row's error reached {error:.1e}. "
                 "The rows since the last check are redone exactly, "
                 f"and the rest get {self._arithmetic.summary()}"
             )

@@ -1,5 +1,6 @@
 """Gets a model's plan from the cache, or else makes it. A hit imports neither onnx nor ORT."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,16 +28,17 @@ class _LostConstant(Exception):
 
 
 class Constants:
-    """Bytes by their digest. Those just made are held too, in case the cache loses them."""
+    """Bytes by their digest. Those just made stay in memory if told to `hold`, or not cached."""
 
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache, *, hold: bool = False) -> None:
+        self.cache, self._hold = cache, hold
         self._fresh: dict[str, NDArray[np.uint8]] = {}
 
     def store(self, content: memoryview | bytes) -> str:
         name = digest(content)
         self.cache.put("constants", name, content)
-        self._fresh[name] = np.frombuffer(content, np.uint8)
+        if self._hold or not os.path.exists(self.cache.folder / "constants" / name):
+            self._fresh[name] = np.frombuffer(content, np.uint8)
         return name
 
     def read(self, name: str) -> NDArray[np.uint8]:
@@ -54,7 +56,8 @@ class Rereader:
     """Reads constants again long after loading. If the cache has lost them, they are made anew."""
 
     def __init__(self, source: ModelSource, cache: Cache, settings: OrtSettings) -> None:
-        self._source, self._settings, self._constants = source, settings, Constants(cache)
+        self._source, self._settings = source, settings
+        self._constants = Constants(cache, hold=True)
 
     def __call__(self, name: str) -> NDArray[np.uint8]:
         with suppress(_LostConstant):
@@ -110,11 +113,15 @@ def load(source: ModelSource, cache: Cache, settings: OrtSettings, use: Callable
             pass
     from shoal.engine.preparing import prepare
 
-    constants = Constants(cache)
-    entry = prepare(source, constants.store, settings)
-    release_freed()
-    cache.put_json("plans", key, entry)
-    return use(_from_entry(source, entry, constants, settings))
+    def anew(constants: Constants) -> T:
+        entry = prepare(source, constants.store, settings)
+        release_freed()
+        cache.put_json("plans", key, entry)
+        return use(_from_entry(source, entry, constants, settings))
+
+    with suppress(_LostConstant):  # Somebody is cleaning the cache.
+        return anew(Constants(cache))
+    return anew(Constants(cache, hold=True))
 
 
 def as_it_stands(

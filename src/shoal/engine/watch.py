@@ -18,6 +18,8 @@ from shoal.errors import InputError
 
 # Of the rows, and of the feeds where a feed's rows cannot be run apart.
 _SHARE_CHECKED = 0.02
+# Of the tolerance. Past this, some of the rows that were not checked are likely to be past all.
+_ALARM = 0.85
 _MOST_HELD_SECONDS = 1.0
 _MOST_HELD_BYTES = 32 << 20
 
@@ -39,7 +41,7 @@ Task = Callable[[Feed, Run], Callable[[], Watched]]
 
 
 class Watch:
-    """`tighten` is given a feed that was past the tolerance, and its error."""
+    """`tighten` is given a feed that was near or past the tolerance, and its error."""
 
     def __init__(
         self,
@@ -96,7 +98,7 @@ class Watch:
         if item.error is None:
             return
         held, self._held = self._held, []
-        if item.error <= self._tolerance:
+        if item.error <= _ALARM * self._tolerance:
             self.error_seen = max(self.error_seen, item.error)
             yield from (each.results for each in held)
             return

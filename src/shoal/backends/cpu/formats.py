@@ -31,13 +31,14 @@ class FormatTrials:
         operations = program.region.operations
         self._results: list[dict[str, Result]] = [{} for _ in operations]
         self._seconds = [sum(steps) for steps in self._rehearsal.timed_pass(program)]
+        self.seconds = sum(self._seconds)
         # Their packed weights stay for the trials of the whole model that follow.
         self._programs: list[Program] = []
 
     def time(self, arithmetic: Arithmetic, steps: Iterable[int], deadline: float) -> None:
         """Try the products of these steps, the heaviest first, for as long as there is time."""
         exact, machine = self._program, self._program.machine
-        operations, total = list(exact.region.operations), sum(self._seconds)
+        operations, total = list(exact.region.operations), self.seconds
         # Packing, checking and timing come after the compiling, as do the trials of the whole.
         deadline -= max(0.0, deadline - time.monotonic()) * 0.35
         narrowed = []
