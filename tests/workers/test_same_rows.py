@@ -122,6 +122,20 @@ def test_each_kind_of_table(shoal, net, parts_of, said, name, workers_read):
     assert any(not part["batches"] for part in said("part")) == workers_read
 
 
+def test_kept_columns_of_odd_types(same, net, parts_of, monkeypatch):
+    parts_of(20)
+    monkeypatch.setattr("shoal.job.workers.results.LEAST_BYTES", 0)
+    odd = {
+        "map": pa.array([[("k", n)] for n in range(50)], pa.map_(pa.string(), pa.int8())),
+        "kind": pa.array([str(n % 7) for n in range(50)]).dictionary_encode(),
+        "time": pa.array(range(50), pa.timestamp("ms", "Europe/Oslo")),
+        "nothing": pa.nulls(50),
+    }
+    rows = pa.table({"x": features(50).tolist(), **odd})
+    pq.write_table(rows, "in.parquet", row_group_size=15)
+    same(f"net.onnx in.parquet --keep {','.join(odd)}")
+
+
 def test_standard_input(shoal, net, monkeypatch):
     pq.write_table(table(100), content := io.BytesIO())
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.getvalue())))

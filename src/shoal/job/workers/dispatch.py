@@ -19,7 +19,7 @@ from shoal.job.workers.crew import Crew
 from shoal.job.workers.messages import Message
 from shoal.job.workers.parts import Parts
 from shoal.job.workers.schedule import Span
-from shoal.job.workers.stand_in import outline
+from shoal.job.workers.stand_in import columns_of, outline
 
 if TYPE_CHECKING:
     from shoal.job.workers.images import DriversImages
@@ -33,7 +33,8 @@ class Dispatch:
         self._crew, self._schema = crew, output_schema(setup)
         job, fields = crew.job, [*setup.kept, *setup.feeder.reads]
         self._bundle = Bundle(replace(job, cache_dir=Cache(job.cache_dir).folder), setup)
-        sketch, self._bodies = outline(setup.source, fields)
+        sketch, bodies = outline(setup.source, fields)
+        self._bodies = [columns_of(setup).serialize(), *bodies]
         self._images: DriversImages | None = None
         if reads_images(setup.feeder):
             from shoal.job.workers.images import DriversImages
@@ -48,7 +49,7 @@ class Dispatch:
             "outline": sketch,
             "table": self.parts.address(job.data) if is_shared else None,
             "folder": crew.folder and str(crew.folder),
-            "expected": messages.expected_of(setup),
+            "digests": setup.engine.digests,
         }
 
     def send_job(self, worker: int, entries: Entries) -> None:

@@ -31,8 +31,6 @@ from shoal.errors import ShoalError
 from shoal.job.checkpoint import from_arrow, to_arrow
 from shoal.job.early import Early
 from shoal.job.rejects import as_list
-from shoal.job.setup import Setup
-from shoal.job.stream import output_schema
 from shoal.job.workers.schedule import Span
 
 # A message as it travels: its head, then its bodies.
@@ -83,11 +81,6 @@ def restored(value: Any) -> Any:
     kind = getattr(sys.modules[module], name)
     assert module.startswith("shoal.") and isinstance(kind, type) and dataclasses.is_dataclass(kind)
     return kind(**{name: restored(each) for name, each in value["fields"].items()})
-
-
-def expected_of(setup: Setup) -> list[str]:
-    """What a worker's set-up must have in common with the driver's."""
-    return [*setup.engine.digests, *map(str, [*setup.feeder.reads, *output_schema(setup)])]
 
 
 def error_message(kind: str, error: ShoalError, **head: Any) -> Message:

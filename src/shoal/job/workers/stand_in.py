@@ -12,9 +12,16 @@ from shoal.data.source import Form, Source
 from shoal.errors import DataError
 from shoal.job.checkpoint import from_arrow, to_arrow
 from shoal.job.columns import Columns
+from shoal.job.setup import Setup
+from shoal.job.stream import output_schema
 
 # More than the binding of columns to inputs looks at.
 _FIRST_ROWS = 128
+
+
+def columns_of(setup: Setup) -> pa.Schema:
+    """Those read and those written, on which a worker and its driver must agree."""
+    return pa.schema([*setup.feeder.reads, *output_schema(setup)])
 
 
 def outline(source: Source, used: Iterable[pa.Field]) -> tuple[dict[str, Any], list[pa.Buffer]]:

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
 from shoal.cache import Cache, key_of
 from shoal.data.feeder import Tensors, reads_images
 from shoal.data.source import Source
@@ -27,7 +29,7 @@ from shoal.job.workers.messages import Message
 from shoal.job.workers.parts import Columns, open_shared, read_span
 from shoal.job.workers.remarks import Watch
 from shoal.job.workers.schedule import Span
-from shoal.job.workers.stand_in import StandIn
+from shoal.job.workers.stand_in import StandIn, columns_of
 
 if TYPE_CHECKING:
     from shoal.job.workers.images import WorkersImages
@@ -124,11 +126,12 @@ class Worker:
         cache, items = Cache(job.cache_dir), [bundle.Item(*item) for item in start["items"]]
         self._job = bundle.unpack(job, items, cache, self._fetch)
         self._folder = start["folder"] and Path(start["folder"])
-        self._source = StandIn(start["outline"], start.bodies)
+        self._source = StandIn(start["outline"], start.bodies[1:])
         choices.store(start["entries"], cache)
         self._load()
         engine = self._setup.engine
-        if messages.expected_of(self._setup) != start["expected"]:
+        expected = start["digests"], pa.ipc.read_schema(pa.py_buffer(start.bodies[0]))
+        if (engine.digests, columns_of(self._setup)) != expected:
             raise ShoalError(
                 f"a worker on {socket.gethostname()} reads the model or the data differently",
                 hint="install the same versions of shoal and its dependencies on every node",
