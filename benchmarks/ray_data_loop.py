@@ -37,8 +37,8 @@ def run(model: Path, data: Path, output: Path, *, on_actors: bool) -> None:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
-    # Two actors of a whole CPU each would leave none for reading, and stall.
-    pool = {"compute": ray.data.ActorPoolStrategy(size=2), "num_cpus": 0.25} if on_actors else {}
+    # Actors that claimed any of the two CPUs would leave no whole one for reading, and stall.
+    pool = {"compute": ray.data.ActorPoolStrategy(size=2), "num_cpus": 0} if on_actors else {}
     scored = ray.data.read_parquet(str(data)).map_batches(
         Scorer if on_actors else score,
         fn_kwargs={"model": str(model)},
