@@ -12,19 +12,23 @@ from cli.tiny import write_model
 from onnx import TensorProto, helper
 
 COLUMNS = ["a", "b", "c", "d"]
-_random = np.random.default_rng(0)
-FIRST = _random.normal(size=(len(COLUMNS), 16)).astype(np.float32)
-SECOND = _random.normal(size=(16, 3)).astype(np.float32)
 
 
-def write_network(path="net.onnx"):
+def weights(width):
+    dice = np.random.default_rng(0)
+    first = dice.standard_normal((len(COLUMNS), width), np.float32)
+    return first, dice.standard_normal((width, 3), np.float32) / np.float32(width**0.5)
+
+
+def write_network(path="net.onnx", width=16):
+    first, second = weights(width)
     nodes = [
         helper.make_node("MatMul", ["x", "first"], ["wide"]),
         helper.make_node("Relu", ["wide"], ["positive"]),
         helper.make_node("MatMul", ["positive", "second"], ["y"]),
     ]
     x, y = ("x", TensorProto.FLOAT, ["n", len(COLUMNS)]), ("y", TensorProto.FLOAT, ["n", 3])
-    return write_model(Path(path), nodes, [x], [y], first=FIRST, second=SECOND)
+    return write_model(Path(path), nodes, [x], [y], first=first, second=second)
 
 
 def features(rows):
@@ -39,14 +43,15 @@ def table(rows):
     return pa.table({"id": np.arange(1, rows + 1), **columns})
 
 
-def check(output, rows, without=()):
+def check(output, rows, without=(), width=16):
     """Every row is there once, in order and right. Those `without` results are null."""
     found = output if isinstance(output, pa.Table) else pq.read_table(output)
     assert np.array_equal(found["id"], np.arange(1, rows + 1))
     is_null = found["y"].is_null().to_numpy(zero_copy_only=False)
     assert (np.flatnonzero(is_null) + 1).tolist() == list(without)
     values = found["y"].combine_chunks().flatten().to_numpy().reshape(-1, 3)
-    expected = (np.maximum(features(rows) @ FIRST, 0) @ SECOND)[~is_null]
+    (first, second), blocks = weights(width), np.array_split(features(rows), 1 + rows // 1000)
+    expected = np.concatenate([np.maximum(x @ first, 0) @ second for x in blocks])[~is_null]
     errors = np.linalg.norm(values - expected, axis=1) / (1 + np.linalg.norm(expected, axis=1))
     assert errors.max() < 1e-4
 

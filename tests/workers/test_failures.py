@@ -10,8 +10,9 @@ from job.conftest import Stop
 from workers.models import check, table
 
 from shoal.engine import Engine
+from shoal.errors import DataError, UnsupportedError
 from shoal.job.output import FileOutput
-from shoal.job.workers import schedule
+from shoal.job.workers.schedule import Schedule
 
 RUN = "run net.onnx in.parquet -o out.parquet --keep id"
 ROWS = 600
@@ -62,7 +63,7 @@ def test_rows_that_crash_every_worker_are_rejected(shoal, before_feed, data_name
     assert (
         "crashed 3 workers that ran nothing else; the last one failed with MemoryError" in listed[0]
     )
-    assert "workers lost" in told
+    assert "failed with MemoryError" in told
 
 
 def test_a_row_that_crashes_every_worker_is_named_and_the_rows_before_it_kept(shoal, before_feed):
@@ -80,6 +81,27 @@ def test_workers_that_always_crash_end_the_job(shoal, before_feed, monkeypatch):
     assert not Path("out.parquet").exists()
 
 
+def test_the_driver_reads_what_a_worker_turns_out_not_to_be_able_to(shoal, said, monkeypatch):
+    def read_span(*_):
+        raise DataError("the mount has gone")
+
+    monkeypatch.setattr("shoal.job.workers.worker.read_span", read_span)
+    shoal(f"{RUN} --workers 2")
+    check("out.parquet", ROWS)
+    assert said("failed")
+
+
+def test_an_error_on_a_worker_ends_the_job_after_the_rows_before_it(shoal, before_feed):
+    def fail(engine, rows):
+        if 450 in rows:
+            raise UnsupportedError("this cannot be done", hint="do something else")
+
+    before_feed(fail)
+    assert "error: this cannot be done\n\nhint: do something" in shoal(f"{RUN} --workers 2", 1)
+    before_feed(crash_at())
+    assert "resuming with" in shoal(RUN)
+
+
 def test_another_version_of_shoal_is_refused(shoal, monkeypatch):
     monkeypatch.setattr("shoal.job.workers.worker.key_of", lambda _: "another")
     assert "another version of shoal" in shoal(f"{RUN} --workers 1", status=1)
@@ -88,8 +110,7 @@ def test_another_version_of_shoal_is_refused(shoal, monkeypatch):
 def test_a_stalled_part_is_finished_by_another_worker_from_where_it_stood(
     shoal, before_feed, slow, monkeypatch
 ):
-    monkeypatch.setattr(schedule, "_UNTIMED_PATIENCE_SECONDS", 1e6)
-    stalled, released, run = [], threading.Event(), []
+    stalled, released, run, saved = [], threading.Event(), [], []
 
     def stall(engine, rows):
         if 250 in rows and not stalled:
@@ -97,14 +118,18 @@ def test_a_stalled_part_is_finished_by_another_worker_from_where_it_stood(
             released.wait()
         run.extend(rows)
 
+    def is_late(schedule, worker, now):
+        return stalled and 201 in saved and worker.parts
+
     before_feed(stall)
-    told = shoal(f"{RUN} --workers 2")
-    rows_run = len(run)
-    released.set()
+    monkeypatch.setattr(Schedule, "_is_late", is_late)
+    monkeypatch.setattr(FileOutput, "save_early", lambda _, early: saved.extend(early.rows))
+    try:
+        assert " 0 lost" in shoal(f"{RUN} --workers 2")
+    finally:
+        released.set()
     check("out.parquet", ROWS)
-    assert "0 workers lost" in told
     assert run.count(201) == 1
-    assert rows_run >= ROWS
 
 
 @pytest.mark.parametrize("output", ["out.parquet", "out.csv"])
@@ -168,12 +193,13 @@ def test_the_tuning_is_done_once_and_every_worker_adopts_it(shoal, said, monkeyp
 
 
 @pytest.mark.parametrize("workers", ["", "--workers 2"])
-def test_the_engines_notes_and_largest_error_are_told(shoal, before_feed, workers):
+def test_the_engines_notes_and_largest_error_are_told(shoal, before_feed, monkeypatch, workers):
     def watch(engine, rows):
         engine.notes += ["2 layers in int16"] * (1 in rows or 599 in rows)
         engine.error_seen = max(engine.error_seen or 0, 3.1e-3 if 333 in rows else 1e-3)
 
     before_feed(watch)
+    monkeypatch.setattr("shoal.job.setup.open_engine", lambda job, model: Engine(model))
     told = shoal(f"{RUN} --tolerance 1e-2 {workers}")
     assert "note: 2 layers in int16" in told
     assert "recomputed exactly was 3.1e-03, within --tolerance 1e-02" in told

@@ -34,7 +34,7 @@ def test_workers_that_are_killed_exit_or_freeze(shoal, site, parts_of):
     check("out.parquet", ROWS)
     assert "was killed by SIGKILL" in told
     assert "exited with status 0" in told
-    assert "2 workers lost" in told
+    assert " 2 lost" in told
     assert (site / "freeze").exists()
     assert not list(Path().glob(".*"))
 

@@ -157,6 +157,16 @@ def test_retries_are_capped(starts, words):
             members.lose(worker, "fell over")
 
 
+def test_a_job_does_without_a_worker_that_never_starts():
+    members = Roster()
+    members.add(0, now=0)
+    members.admit(0)
+    for worker in range(1, 20):
+        members.add(worker, now=0)
+        members.lose(worker, "ran out of memory")
+    assert members.given_up == 1
+
+
 def test_losses_are_borne_while_rows_are_finished():
     members = Roster()
     for worker in range(500):

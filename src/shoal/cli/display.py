@@ -75,7 +75,11 @@ class Progress:
         note(message)
 
     def count_workers(self, alive: int, redone: int) -> None:
-        self._workers = f", {counted(alive, 'worker')} alive, {counted(redone, 'row')} redone"
+        workers = counted(alive, "worker")
+        if self._live:  # The line has to fit the terminal.
+            self._workers = f", {workers}, {redone:,} redone"
+        else:
+            self._workers = f", {workers} alive, {counted(redone, 'row')} redone"
 
     def advance(self, done: float, total: int) -> None:
         now = self._clock()

@@ -63,8 +63,8 @@ class Crew:
         self._events: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
-    def fill(self) -> None:
-        while len(self.links) < self.launcher.wanted():
+    def fill(self, wanted: int) -> None:
+        while len(self.links) < wanted:
             worker = next(self._numbers)
             self._places[worker] = min({*range(len(self.links) + 1)} - {*self._places.values()})
             link = self.links[worker] = self.launcher.launch()
@@ -141,7 +141,7 @@ def started_crew(job: Job, folder: Path | None) -> Iterator[Crew]:
 
             launcher = LocalLauncher(own, job.workers or 1)
         crew = stack.enter_context(closing(Crew(own, launcher, folder)))
-        crew.fill()
+        crew.fill(launcher.wanted())
         yield crew
 
 

@@ -45,7 +45,7 @@ class CountsWorkers(Protocol):
 
 
 class Driver:
-    """`setup` is the driver's own, whose engine it does not keep. The rows start after `skip`."""
+    """`setup` is the driver's own, whose engine it never runs. The rows start after `skip`."""
 
     def __init__(
         self, crew: Crew, setup: Setup, reporter: Reporter, skip: int, early: Sequence[Early]
@@ -82,10 +82,9 @@ class Driver:
         return self._remarks.all()
 
     def remarks_on_workers(self) -> list[str]:
-        if not (self._roster.losses or self._redone):
-            return []
+        roster, redone = self._roster, counted(self._redone, "row")
         return [
-            f"{counted(self._roster.losses, 'worker')} lost, {counted(self._redone, 'row')} redone"
+            f"{counted(len(roster.ready), 'worker')} alive, {roster.losses:,} lost, {redone} redone"
         ]
 
     def __iter__(self) -> Generator[Finished | Early | Packed, None, None]:
@@ -116,9 +115,10 @@ class Driver:
                 self._lose(worker, "stopped answering")
             else:
                 self._withdraw(worker)
-        for worker in roster.waiting[: max(0, len(roster) - crew.launcher.wanted())]:
+        wanted = max(1, crew.launcher.wanted() - roster.given_up)
+        for worker in roster.waiting[: max(0, len(roster) - wanted)]:
             self._withdraw(worker)
-        crew.fill()
+        crew.fill(wanted)
         for worker in crew.links:
             if worker not in roster:
                 roster.add(worker, self._now)
@@ -144,6 +144,9 @@ class Driver:
             case "early":
                 self._choices.settle(worker)
                 yield from self._take_early(message)
+            case "failed" if message["was_reading"]:  # The driver may yet be able to read it.
+                self._parts.readers.discard(worker)
+                self._schedule.drop(worker, message.span, self._now)
             case "done" | "failed":
                 self._choices.settle(worker)
                 self._take_answer(worker, message)

@@ -10,10 +10,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
 import shoal
+from shoal.errors import ShoalError
 from shoal.job.options import Job
 from shoal.job.workers.crew import LinkLost
 from shoal.job.workers.messages import Frames
@@ -34,7 +36,12 @@ class LocalLauncher:
         return self._workers
 
     def launch(self) -> "Process":
-        return Process()
+        try:
+            return Process()
+        except OSError as error:
+            raise ShoalError(
+                f"cannot start a worker: {error.strerror or error}", hint="use fewer --workers"
+            ) from error
 
     def device(self, place: int) -> str:
         return self._devices[place % len(self._devices)]
@@ -45,6 +52,8 @@ class Process:
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
+        # Not before: a thread that is about to use its descriptor would get another file's.
+        weakref.finalize(self, self._socket.close)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._ending = threading.Lock()
         self._cause: str | None = None
@@ -87,10 +96,6 @@ class Process:
                 output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
                 if last := output.read().decode(errors="replace").strip().rpartition("\n")[2]:
                     self._cause += f" ({last})"
-
-    def __del__(self) -> None:
-        # Not before: a thread that is about to use its descriptor would get another file's.
-        self._socket.close()
 
 
 def _environment() -> dict[str, str]:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from shoal.errors import ShoalError
 from shoal.job.options import Job
 from shoal.job.workers.crew import MOST_RAY_WORKERS, LinkLost
-from shoal.job.workers.messages import Frames
+from shoal.job.workers.messages import Frames, error_message
 from shoal.job.workers.station import Station
 
 _CENSUS_SECONDS = 2.0
@@ -68,8 +69,19 @@ class Actor:
         self._call(self._handle.give, _as_arrays(frames))
 
     def receive(self) -> Frames:
-        frames: Frames = self._call(self._handle.take)
-        return frames
+        try:
+            # Copied, since rows that are kept in memory outlast Ray's store.
+            return list(map(bytes, self._call(self._handle.take)))
+        except LinkLost as lost:
+            if not getattr(lost.__cause__, "actor_init_failed", False):
+                raise
+            last_line = str(lost.__cause__).strip().rpartition("\n")[2]
+        self._is_ended = True
+        refusal = ShoalError(
+            f"a node of the cluster cannot run shoal: {last_line}",
+            hint="install shoal on every node, in the Python that Ray runs",
+        )
+        return error_message("refused", refusal).frames()
 
     def end(self) -> None:
         self._is_ended = True
@@ -96,7 +108,4 @@ def _as_arrays(frames: Frames) -> Frames:
 
 
 def _cause(error: Exception) -> str:
-    text = str(error).strip()
-    if getattr(error, "actor_init_failed", False):
-        return f"could not be made ({text.rpartition(chr(10))[2]})"
-    return "ran out of memory" if "low on memory" in text else "died, or its node did"
+    return "ran out of memory" if "low on memory" in str(error) else "died, or its node did"

@@ -23,8 +23,10 @@ class _Member:
 
 
 class Roster:
+    """The job does without `given_up` workers, as those in their places never came to start."""
+
     def __init__(self) -> None:
-        self.losses = 0
+        self.losses = self.given_up = 0
         self._members: dict[int, _Member] = {}
         self._failed_starts = self._fruitless = 0
         # Loading a large model can keep a sound worker from speaking, so patience grows.
@@ -86,8 +88,10 @@ class Roster:
         self.losses += 1
         if self._members.pop(worker).is_ready:
             self._fruitless += 1
-        elif not self.ready:
+        else:
             self._failed_starts += 1
+        if self._failed_starts > _FAILED_STARTS + spare and self.ready:
+            self.given_up, self._failed_starts = self.given_up + 1, 0
         if self._failed_starts > _FAILED_STARTS + spare:
             what = "were lost as they started"
         elif self._fruitless > _FRUITLESS_LOSSES + spare:

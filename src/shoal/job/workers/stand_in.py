@@ -35,10 +35,9 @@ def outline(source: Source, used: Iterable[pa.Field]) -> tuple[dict[str, Any], l
     try:
         first = _first_rows(source, fields["typed"])
     except DataError:  # The fault may lie in a column that nothing needs.
-        first = []
-        for field in fields["typed"]:
-            with suppress(DataError):
-                first += _first_rows(source, [field])
+        first = _readable(source, [each for each in fields["typed"] if each.name in chosen])
+        if first:
+            first += _readable(source, [f for f in fields["typed"] if f.name not in chosen])
     head = {
         "path": source.path,
         "names": source.names,
@@ -103,6 +102,14 @@ def _fields(source: Source, names: Iterable[str], form: Form) -> list[pa.Field]:
     for name in names:
         with suppress(DataError):
             found.append(source.field(name, form))
+    return found
+
+
+def _readable(source: Source, fields: Sequence[pa.Field]) -> list[pa.RecordBatch]:
+    found = []
+    for field in fields:
+        with suppress(DataError):
+            found += _first_rows(source, [field])
     return found
 
 

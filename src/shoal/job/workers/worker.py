@@ -170,8 +170,9 @@ class Worker:
                     self._tell_news()
                     self._deliver(item)
         except ShoalError as error:
-            span = self._running.popleft().message.span
-            self._send(messages.error_message("failed", error, span=span))
+            part = self._running.popleft().message
+            head = {"span": part.span, "was_reading": not part["batches"]}
+            self._send(messages.error_message("failed", error, **head))
         while self._running:
             self._inbox.put(self._running.pop().message, first=True)
 
