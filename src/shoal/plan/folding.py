@@ -24,6 +24,11 @@ def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[np.float64])(x)
 
 
+def _quantise(x: Any, scale: Any, zero: Any) -> Any:
+    """To an unsigned byte. Ties round to even, and NaN gives 0."""
+    return np.fmin(np.fmax(np.rint(x / scale) + zero, 0), 255)
+
+
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -57,7 +62,13 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "not": np.logical_not,
     "where": np.where,
     "cast": lambda x: x,
+    "halve": lambda x: x,  # A cast to float16 that later arithmetic may skip.
+    "quantise": _quantise,
+    "dequantise": lambda levels, scale, zero: (levels - zero) * scale,
+    "rescale": np.multiply,  # Integer sums times their unit, which a `quantise` may take over.
+    "flip": lambda x: x.view(np.uint8) ^ 128,  # Between int8 and uint8, keeping the order.
 }
+CONVERSIONS = frozenset({"cast", "halve", "quantise", "flip"})
 PREDICATES = frozenset({"eq", "lt", "le", "isnan"})
 
 

@@ -8,6 +8,7 @@ from shoal.plan.graph import Node, replaced
 from shoal.plan.steps import Access, Formula, Term
 
 RESULT: Formula = (Term("result", "float32"),)
+SUMS: Formula = (Term("result", "int32"),)
 
 
 def contiguous(buffer: int | None, shape: Shape) -> Access:

@@ -16,8 +16,9 @@ from numpy.typing import NDArray
 from shoal.plan import formulas, steps
 from shoal.plan.dims import Dim, Shape, at_most, product
 from shoal.plan.folding import ELEMENTWISE
-from shoal.plan.formulas import RESULT, contiguous, load, plain
+from shoal.plan.formulas import RESULT, SUMS, contiguous, load, plain
 from shoal.plan.graph import VIEWS, Node, has_weights, in_order, static, users_of
+from shoal.plan.quantising import arithmetic_for
 from shoal.plan.steps import Access, Buffer, Formula, Operation, Term, parts_of, with_accesses
 
 # Longer formulas spill registers and slow the compiler down.
@@ -175,6 +176,23 @@ class Fusion:
         self.calls.append((operation, x.origins | node.origins))
         return result
 
+    def _extremes(self, node: Node) -> Lazy:
+        """The step that writes the tensor finds them on the way, or else a copy does."""
+        (x,) = node.inputs
+        buffer = self._access(self._stored(x)).buffer
+        writers = [i for i, (call, _) in enumerate(self.calls) if call.out.buffer == buffer]
+        is_whole = len(writers) == 1 and x.op not in (*VIEWS, "take")
+        if not (is_whole and _can_find_extremes(self.calls[writers[0]][0])):
+            self._values[x], writers = self._store(self._values[x]), [len(self.calls) - 1]
+        result = self._whole(Buffer("temporary", "", node.dtype, node.shape))
+        (i,), out = writers, self._access(result)
+        call, origins = self.calls[i]
+        self.calls[i : i + 1] = [
+            (steps.Map(node.shape, out, (Term("literal", node.dtype, value="-0.0"),)), frozenset()),
+            (replace(call, extremes=replace(out, strides=(0,) * len(call.shape))), origins),
+        ]
+        return result
+
     def _cumsum(self, node: Node) -> Lazy:
         x = self._settled(node.inputs[0])
         result = self._whole(Buffer("temporary", "", node.dtype, node.shape))
@@ -214,27 +232,35 @@ class Fusion:
         return Lazy(node.shape, RESULT, matmul)
 
     def _linear(self, node: Node) -> Lazy:
-        left, right = node.inputs
+        left, right = node.inputs[:2]
+        (depth, _), weights = static(right.shape), self._weights(right, node.rank)
+        if node.dtype == "int32":
+            # Its rows are copied anyway, so that is where they are quantised.
+            source, nowhere = self._settled(left), Access(None, 0, (0,) * node.rank)
+            linear = steps.Linear(node.shape, _UNPLACED, depth, nowhere, weights, SUMS)
+            return _on_integers(linear, right, source)
         a = self._stored(left)
         *rows, last = zip(left.shape, self._access(a).strides, strict=True)
         if len(formulas.merged(rows)) > 1 or 1 not in last:
             a = self._store(a)
-        (depth, _), weights = static(right.shape), self._weights(right, node.rank)
         linear = steps.Linear(node.shape, _UNPLACED, depth, self._access(a), weights, RESULT)
         return Lazy(node.shape, RESULT, linear)
 
     def _conv(self, node: Node) -> Lazy:
-        x, filters = node.inputs
+        x, filters, *padding = node.inputs
         spans, groups = node.attributes["spans"], node.attributes["groups"]
         is_pointwise = all((s.taps, s.stride, s.pad) == (1, 1, 0) for s in spans)
         if is_pointwise and groups == 1 and x.shape[:-1] == node.shape[:-1]:
             return self._linear(node)
         (depth, _), (channels,) = static(filters.shape), static(x.shape[-1:])
         a = self._access(self._stored(x))
-        if not steps.reads_planes(a, spans[1], channels // groups):
+        if padding or not steps.reads_planes(a, spans[1], channels // groups):
             a = self._channels_together(x)
         weights = self._weights(filters, node.rank)
         conv = steps.Conv(node.shape, _UNPLACED, depth, a, weights, RESULT, spans, groups=groups)
+        if padding:
+            zero = self._reshaped(self._settled(padding[0]), (1,) * node.rank)
+            return _on_integers(conv, filters, zero)
         return Lazy(node.shape, RESULT, conv)
 
     def _sliding(self, node: Node) -> Lazy:
@@ -349,6 +375,20 @@ class Fusion:
         access = plain(value.formula)
         assert access is not None
         return access
+
+
+def _on_integers(op: steps.Product, weights: Node, source: Lazy) -> Lazy:
+    assert weights.array is not None
+    op = replace(op, arithmetic=arithmetic_for(weights.array), source=source.formula)
+    return Lazy(op.shape, SUMS, op, origins=source.origins)
+
+
+def _can_find_extremes(op: Operation) -> bool:
+    """Candidates are checked on the same extremes, which Winograd's rounding would move."""
+    if isinstance(op, steps.Conv):
+        return op.is_integer
+    kinds = steps.Map | steps.Norm | steps.Softmax | steps.Linear | steps.Sliding | steps.Attention
+    return isinstance(op, kinds) and op.extremes is None
 
 
 def _up_to(formula: Formula, last: Term) -> Formula:

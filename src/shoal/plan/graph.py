@@ -8,9 +8,12 @@ is built. That leaves patterns few spellings to know.
     concat, take                         copies
     add, exp, where, cast, ...           elementwise, listed in `folding.ELEMENTWISE`
     reduce, cumsum, norm, softmax        along one axis; all but reduce along the last
+    extremes                             the least and the greatest of a tensor and 0
     forest                               the votes of decision trees
     matmul                               equal batch axes, or a constant matrix on the right
     conv, sliding                        over windows of batch × height × width × channels
+
+A matmul or conv of bytes and integer weights gives int32; such a conv's third input is its padding.
 """
 
 from __future__ import annotations
@@ -27,6 +30,9 @@ from shoal.plan.dims import Dim, Guard, Polynomial, Shape, at_most, is_modest, p
 
 VIEWS = frozenset({"reshape", "transpose", "expand", "slice"})
 DTYPES = frozenset({"float32", "int64", "int32", "bool"})
+# These are only moved, converted, or multiplied by weights.
+NARROW = frozenset({"uint8", "int8", "int16", "float16"})
+_ON_NARROW = VIEWS | {"input", "concat", "take", "matmul", "conv"} | folding.CONVERSIONS
 _MOST_POSITIONS = 1 << 16
 
 
@@ -106,7 +112,8 @@ class Graph:
     def node(
         self, op: str, inputs: Sequence[Node], shape: Shape, dtype: str, **attributes: Any
     ) -> Node:
-        require(dtype in DTYPES and all(x.dtype in DTYPES for x in inputs), "element type")
+        allowed = DTYPES | NARROW if op in _ON_NARROW else DTYPES
+        require(allowed >= {dtype, *(x.dtype for x in inputs)}, "element type")
         require(0 not in shape and all(0 not in x.shape for x in inputs), "an empty tensor")
         require(all(map(is_modest, shape)), "a size that is too intricate")
         key = (op, tuple(inputs), shape, dtype, tuple(sorted(attributes.items())))
@@ -282,20 +289,27 @@ class Graph:
         """The sum, max or min along `axis`, which stays, with size 1."""
         return self.node("reduce", [x], replaced(x.shape, axis, 1), x.dtype, kind=kind, axis=axis)
 
+    def extremes(self, x: Node) -> Node:
+        while x.op in ("reshape", "transpose"):
+            x = x.inputs[0]
+        return self.node("extremes", [x], (2,), x.dtype)
+
     def along(self, op: str, x: Node, axis: int, **attributes: Any) -> Node:
         """A cumsum, norm or softmax along any axis."""
         x = self.move_axis(x, axis, -1)
         return self.move_axis(self.node(op, [x], x.shape, x.dtype, **attributes), -1, axis)
 
     def matmul(self, a: Node, b: Node) -> Node:
-        require(a.dtype == b.dtype == "float32", "element type")
         depth, columns = b.shape[-2:]
         self.assume_equal(a.shape[-1], depth)
         is_weights = b.array is not None and b.rank == 2
+        is_integer = is_weights and a.dtype == "uint8" and b.dtype in ("int8", "int16")
+        require(is_integer or a.dtype == b.dtype == "float32", "element type")
         batch = self.broadcast(a.shape[:-2], b.shape[:-2])
         a = self.expand(a, (*batch, a.shape[-2], depth))
         b = b if is_weights else self.expand(b, (*batch, depth, columns))
-        return self.node("matmul", [a, b], (*a.shape[:-1], columns), "float32")
+        dtype = "int32" if is_integer else "float32"
+        return self.node("matmul", [a, b], (*a.shape[:-1], columns), dtype)
 
     def rebuild(self, node: Node, inputs: Sequence[Node], shape: Shape | None = None) -> Node:
         """The same operation on other inputs."""
@@ -306,6 +320,8 @@ class Graph:
             return self.reshape(inputs[0], shape)
         if node.op == "expand":
             return self.expand(inputs[0], shape)
+        if node.op == "extremes":
+            return self.extremes(inputs[0])
         if node.op == "transpose":
             return self.transpose(inputs[0], node.attributes["perm"])
         return self.node(node.op, inputs, shape, node.dtype, **node.attributes)
@@ -316,6 +332,10 @@ def source_of(node: Node) -> Node:
     while node.op in VIEWS:
         node = node.inputs[0]
     return node
+
+
+def unrepeated(node: Node) -> Node:
+    return node.inputs[0] if node.op == "expand" else node
 
 
 def has_weights(node: Node) -> bool:

@@ -6,7 +6,11 @@ from shoal.model import trees
 from shoal.plan.graph import require
 from shoal.plan.survey import OnnxGraph, Survey
 
-_HEAVY = ("MatMul", "Gemm", "Conv", "ConvTranspose", *trees.OPERATORS)
+_HEAVY = (
+    *("MatMul", "Gemm", "Conv", "ConvTranspose", *trees.OPERATORS),
+    *("MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
+    *("QLinearMatMul", "QLinearConv", "QGemm", "MatMulNBits"),
+)
 _MOST_ROUNDS = 4
 
 

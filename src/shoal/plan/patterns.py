@@ -7,7 +7,7 @@ product with any elementwise work between them.
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from shoal.plan.graph import Graph, Node, has_weights, rewrite
+from shoal.plan.graph import Graph, Node, has_weights, rewrite, unrepeated
 
 # A polynomial in x and in one function of x: {(power of x, power of the function): coefficient}.
 Terms = dict[tuple[int, int], float]
@@ -35,7 +35,7 @@ def _norm(g: Graph, node: Node) -> Node | None:
         for mean_square, epsilon in _with_number(radicand, "add"):
             square = _averaged(mean_square)
             if square and square.op == "mul" and square.inputs == (x, x):
-                center = x.op == "sub" and _averaged(_unrepeated(x.inputs[1])) is x.inputs[0]
+                center = x.op == "sub" and _averaged(unrepeated(x.inputs[1])) is x.inputs[0]
                 source = x.inputs[0] if center else x
                 return g.along("norm", source, -1, center=center, epsilon=epsilon)
     return None
@@ -43,11 +43,11 @@ def _norm(g: Graph, node: Node) -> Node | None:
 
 def _over_square_root(node: Node) -> Iterator[tuple[Node, Node]]:
     """The ways to read `node` as a / sqrt(b)."""
-    if node.op == "div" and (b := _power_of(_unrepeated(node.inputs[1]), 0.5)):
+    if node.op == "div" and (b := _power_of(unrepeated(node.inputs[1]), 0.5)):
         yield node.inputs[0], b
     if node.op == "mul":
         for a, factor in (node.inputs, node.inputs[::-1]):
-            if b := _power_of(_unrepeated(factor), -0.5):
+            if b := _power_of(unrepeated(factor), -0.5):
                 yield a, b
 
 
@@ -78,9 +78,9 @@ def _softmax(g: Graph, node: Node) -> Node | None:
         return None
     power, total = node.inputs
     shifted = power.inputs[0]
-    if shifted.op == "sub" and _reduced(_unrepeated(total), "sum") is power:
+    if shifted.op == "sub" and _reduced(unrepeated(total), "sum") is power:
         x, peak = shifted.inputs
-        if _reduced(_unrepeated(peak), "max") is x:
+        if _reduced(unrepeated(peak), "max") is x:
             return g.along("softmax", x, -1, zeros="never")
     return None
 
@@ -116,6 +116,15 @@ def _mildly_scaled(g: Graph, node: Node) -> tuple[Node, float]:
         return g.rebuild(node, [x]), factor
     # A factor far from 1 may be there to keep the product from overflowing.
     return next(((x, s) for x, s in _scaled(node) if 2**-6 <= s <= 1), (node, 1))
+
+
+def _requantise(g: Graph, node: Node) -> Node | None:
+    """Integer sums go to the next layer's bytes by one factor, as in QLinearConv."""
+    if node.op != "quantise" or node.inputs[0].op != "rescale":
+        return None
+    (sums, unit), (scale, zero) = node.inputs[0].inputs, node.inputs[1:]
+    scaled = g.map("mul", sums, g.map("div", unit, scale))
+    return g.map("quantise", scaled, 1, zero, dtype=node.dtype)
 
 
 def _gelu(g: Graph, node: Node) -> Node | None:
@@ -171,10 +180,6 @@ def _close(terms: Terms | None, expected: Terms) -> bool:
     return all(math.isclose(terms[key], value, rel_tol=1e-6) for key, value in expected.items())
 
 
-def _unrepeated(node: Node) -> Node:
-    return node.inputs[0] if node.op == "expand" else node
-
-
 def _reduced(node: Node, kind: str) -> Node | None:
     matches = node.op == "reduce" and node.attributes == {"kind": kind, "axis": node.rank - 1}
     return node.inputs[0] if matches else None
@@ -199,5 +204,6 @@ _RULES: tuple[Callable[[Graph, Node], Node | None], ...] = (
     _softmax_without_nan,
     _scale_after_product,
     _scale_without_division,
+    _requantise,
     _gelu,
 )

@@ -79,7 +79,7 @@ class _Planner:
         for name in self._reads[stage]:
             x = self._survey.values[name]
             if self._is_constant(name):
-                values[name] = g.const(x.known(), x.dtype)
+                values[name] = x if "quantised" in x.attributes else g.const(x.known(), x.dtype)
             else:
                 values[name] = g.node("input", (), x.shape, x.dtype, name=name)
                 inputs.append(Tensor(name, x.dtype, x.shape))

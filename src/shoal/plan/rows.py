@@ -41,6 +41,8 @@ def _keeps_rows_apart(call: Operation, name: str, buffers: Sequence[Buffer]) -> 
     }
     if not axes:
         return name not in symbols_in((call, *sizes.values()))
+    if call.extremes:  # Every row has a say in them.
+        return False
     axis, batch = axes[0], symbol(name)
     per_row = divide(call.shape[axis], batch)
     if per_row is None or axis >= len(call.shape) - call.core:

@@ -23,7 +23,7 @@ def join_projections(g: Graph, outputs: Sequence[Node]) -> list[Node]:
         alone = bias is None or (users[matmul] == [node] and matmul not in outputs)
         # Joining would cost any other user its place in the product's epilogue.
         only_viewed = node not in outputs and all(user.op in VIEWS for user in users[node])
-        if has_weights(matmul) and alone and only_viewed:
+        if has_weights(matmul) and matmul.dtype == "float32" and alone and only_viewed:
             groups.setdefault((matmul.inputs[0], bias is None), []).append(node)
     group_of = {node: group for group in groups.values() if len(group) > 1 for node in group}
     parts: dict[Node, Node] = {}

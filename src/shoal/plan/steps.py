@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -52,11 +52,15 @@ Formula = tuple[Term, ...]
 
 @dataclass(frozen=True)
 class Operation:
-    """What one kernel computes. All but the last `core` axes of `shape` are independent rows."""
+    """What one kernel computes. All but the last `core` axes of `shape` are independent rows.
+
+    `extremes` are two floats, a least and a greatest, which widen to hold all that is written.
+    """
 
     core: ClassVar[int] = 1
     shape: Shape
     out: Access
+    extremes: Access | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -112,11 +116,29 @@ class Softmax(Operation):
     zeros: str
 
 
+class Levels(NamedTuple):
+    """Integer weights within `reach` of 0 if they are int8, or else of their column's middle."""
+
+    dtype: str
+    reach: int
+
+
+# The arithmetics of quantised models: exact int32 sums of unsigned bytes times such weights.
+INTEGER_WEIGHTS = {
+    "u8s7": Levels("int8", 64),
+    "u8s8": Levels("int8", 128),
+    "u8u7": Levels("int16", 64),
+    "u8u8": Levels("int16", 128),
+}
+
+
 @dataclass(frozen=True)
 class Product(Operation):
     """out = epilogue(rows of `depth` numbers from a @ weights), computed in `arithmetic`.
 
     Each of the `groups` has an equal share of the channels of `a`, and of the weights' columns.
+    An integer product has a `source` of bytes: a linear one's rows, in place of `a`, or the value
+    of a convolution's padding.
     """
 
     depth: int
@@ -125,6 +147,11 @@ class Product(Operation):
     epilogue: Formula
     groups: int = field(default=1, kw_only=True)
     arithmetic: str = field(default="float32", kw_only=True)
+    source: Formula = field(default=(), kw_only=True)
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(self.source)
 
     @property
     def columns(self) -> int:
@@ -172,7 +199,7 @@ class Conv(Product):
     @property
     def is_planar(self) -> bool:
         """Whether a window is read along the width, as in a model's input, not the channels."""
-        return reads_planes(self.a, self.spans[1], self.channels)
+        return not self.is_integer and reads_planes(self.a, self.spans[1], self.channels)
 
 
 def reads_planes(a: Access, across: Span, channels: int) -> bool:

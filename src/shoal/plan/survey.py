@@ -20,7 +20,7 @@ from shoal.model.opsets import domain_of, imports
 from shoal.model.proto import names_read, subgraphs
 from shoal.plan.dims import Dim, symbol
 from shoal.plan.folding import MAX_SIZES
-from shoal.plan.graph import DTYPES, Graph, Node, NoKernel, require
+from shoal.plan.graph import DTYPES, NARROW, Graph, Node, NoKernel, require
 from shoal.plan.lowering import lower
 from shoal.plan.lowering.movement import constant
 from shoal.plan.steps import Tensor
@@ -114,7 +114,7 @@ class Survey:
             self.folded.add(i)
         else:
             require(
-                all(x.dtype in DTYPES and 0 not in x.shape for x in outputs.values()),
+                all(x.dtype in DTYPES | NARROW and 0 not in x.shape for x in outputs.values()),
                 "element type or size",
             )
         self.values |= outputs

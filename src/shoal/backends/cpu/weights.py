@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from shoal.backends.cpu.kernels import Config
 from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS
 from shoal.backends.cpu.kernels.blocking import Blocking
+from shoal.backends.cpu.kernels.integers import for_cpu
 from shoal.backends.cpu.kernels.winograd import Winograd, transformed_filter
 from shoal.backends.cpu.language import Cpu
 from shoal.memory import allocate
@@ -33,6 +34,7 @@ class _Layout:
     columns: int
     groups: int
     width: int
+    dtype: str  # of the plan's matrix
     arithmetic: str
     winograd: int
     planes: int  # channels, where they lead the depth instead of ending it
@@ -44,7 +46,8 @@ class _Layout:
             op.columns,
             op.groups,
             blocking.vectors * cpu.lanes,
-            op.arithmetic,
+            steps.INTEGER_WEIGHTS[op.arithmetic].dtype if op.is_integer else "float32",
+            for_cpu(op, cpu).arithmetic,
             blocking.winograd if isinstance(blocking, Winograd) else 0,
             op.channels if isinstance(op, steps.Conv) and op.is_planar else 0,
         )
@@ -57,7 +60,7 @@ class _Layout:
         return self.groups, panels, points, words, self.width
 
     def pack(self, content: NDArray[np.uint8], packed: NDArray[np.float32], cpu: Cpu) -> None:
-        matrix: NDArray[np.float32] = content.view(np.float32).reshape(self.depth, -1)
+        matrix: NDArray[Any] = content.view(self.dtype).reshape(self.depth, -1)
         if self.planes:
             matrix = matrix.reshape(-1, self.planes, matrix.shape[1]).swapaxes(0, 1)
         matrix = matrix.reshape(self.depth, self.groups, self.columns)

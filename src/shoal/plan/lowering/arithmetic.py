@@ -117,7 +117,7 @@ def cast(g: Graph, call: Call) -> Node:
         dtype = call[1].dtype
     else:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(call.attribute("to")).name
-    require(dtype in DTYPES, "element type")
+    require(dtype in DTYPES or dtype in ("float16", call[0].dtype), "element type")
     return g.map("cast", call[0], dtype=dtype)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from shoal.plan.dims import Dim, Polynomial, at_most, divide, floor_divide, product
 from shoal.plan.graph import Graph, Node, NoKernel, is_static, replaced, require, static
 from shoal.plan.lowering.registry import Call, axis_in, lowers
+from shoal.plan.quantising import Quantised
 
 # Exporters write "to the end" as a huge number, and hardly any axis is this long.
 _ENDLESS = 2**31 - 1
@@ -188,6 +189,23 @@ def concat(g: Graph, call: Call) -> Node:
 def gather(g: Graph, call: Call) -> Node:
     x, indices = call[0], call[1]
     axis = call.axis(x.rank, 0)
+    table: Quantised | None = x.attributes.get("quantised")
+    if table is None or indices.known() is not None:
+        return _gathered(g, x, indices, axis)
+
+    def rows_of(part: Node) -> Node:
+        """Only the rows that are read get dequantised, so the table stays small."""
+        shape = (1,) * (x.rank - part.rank) + part.shape
+        if shape[axis] == 1 and part is not table.levels:
+            return g.reshape(part, (*shape[:axis], *[1] * indices.rank, *shape[axis + 1 :]))
+        return _gathered(g, g.reshape(part, shape), indices, axis)
+
+    if table.scale.shape == x.shape and x.rank > 1:  # Its scales alone are as large as the floats.
+        return _gathered(g, x, indices, axis)
+    return Quantised(*map(rows_of, (table.levels, table.scale, table.zero))).value(g)
+
+
+def _gathered(g: Graph, x: Node, indices: Node, axis: int) -> Node:
     after = x.rank - axis - 1
     result = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     table, chosen = x.known(), indices.known()

@@ -1,5 +1,6 @@
 """Finds the rule for an ONNX node, and hands it the node's inputs and attributes."""
 
+import copy
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,8 +11,9 @@ from onnx import numpy_helper
 from shoal.model.opsets import domain_of
 from shoal.plan.dims import Dim
 from shoal.plan.graph import Graph, Node, NoKernel, require, static
+from shoal.plan.lowering import halves
 
-ML = "ai.onnx.ml"
+ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
 # The versions of an operator that a rule implements, unless it says otherwise. A later one may
 # mean something new. Before opset 7, broadcasting had other rules.
 _CHECKED = range(1, 29)
@@ -35,6 +37,12 @@ class Call:
         self.inputs = inputs
         self.outputs = len(node.output)
         self.unread = {attribute.name: attribute for attribute in node.attribute}
+
+    def on(self, inputs: Sequence[Node | None], opset: int) -> "Call":
+        """The same attributes, for another rule to read."""
+        other = copy.copy(self)
+        other.inputs, other.opset = inputs, opset
+        return other
 
     def parsed(self, parse: Callable[[onnx.NodeProto], T], name: str = "") -> T:
         """What `parse` makes of all the attributes, worked out once."""
@@ -119,7 +127,7 @@ def lower(
     (rule, versions), opset = _RULES[domain, node.op_type], opsets.get(domain, 0)
     require(domain or _LEAST_OPSET <= opset <= onnx.defs.onnx_opset_version(), f"opset {opset}")
     require(_version_of(node.op_type, opset, domain) in versions, f"opset {opset}")
-    call = Call(node, inputs, opset, memo)
+    call = Call(node, halves.widened(g, node.op_type, inputs), opset, memo)
     try:
         result = rule(g, call)
     except (IndexError, ValueError) as error:
@@ -128,7 +136,7 @@ def lower(
     outputs = result if isinstance(result, list) else [result]
     require(not call.unread, f"attribute {', '.join(call.unread)}")
     require(not any(node.output[len(outputs) :]), "optional outputs")
-    return outputs
+    return halves.narrowed(g, node.op_type, inputs, outputs)
 
 
 @functools.cache

@@ -9,6 +9,17 @@ import numpy as np
 from shoal.plan.dims import Dim, at_most, floor_divide, product
 from shoal.plan.graph import Graph, Node, is_static, require, static
 from shoal.plan.lowering.registry import Call, lowers
+from shoal.plan.quantising import (
+    BYTES,
+    MOST_FLOAT_TERMS,
+    Quantised,
+    activation_behind,
+    floats,
+    less_zero,
+    quantise,
+    rescaled,
+    weights_behind,
+)
 from shoal.plan.steps import Span
 
 _NO_SPAN = Span(1, 1, 1, 1, 0)
@@ -33,7 +44,8 @@ class Windows:
         x = g.reshape(x, (x.shape[0], *[1] * extra, *x.shape[1:]))
         shape = (x.shape[0], *[1] * extra, *self.counts, features)
         spans = (*[_NO_SPAN] * extra, *self.spans)
-        y = g.node(op, [x, *others], shape, "float32", spans=spans, **attributes)
+        dtype = "int32" if x.dtype == "uint8" else "float32"
+        y = g.node(op, [x, *others], shape, dtype, spans=spans, **attributes)
         return g.reshape(y, (x.shape[0], *self.counts, features))
 
 
@@ -86,12 +98,24 @@ def _padded_to_same(span: Span, mode: str) -> tuple[Span, Dim]:
 def convolution(g: Graph, call: Call) -> Node:
     x, weights, bias = call[0], call[1], call.optional(2)
     require(x.dtype == weights.dtype == "float32", "element type")
+    if (a := activation_behind(g, x)) and (w := weights_behind(weights, 0)):
+        return g.move_axis(rescaled(g, convolve_integers(g, call, a, w), a, w, bias), -1, 1)
     y = convolve(g, call, x, weights)
     return g.move_axis(g.map("add", y, g.expand(bias, y.shape)) if bias else y, -1, 1)
 
 
-def convolve(g: Graph, call: Call, x: Node, weights: Node) -> Node:
-    """Without a bias, and with the result's channels last."""
+def convolve_integers(g: Graph, call: Call, x: Quantised, w: Quantised) -> Node:
+    """Of the levels less their zero points, exactly: in int32, or else in float32."""
+    require(x.levels.dtype == "uint8", "element type")
+    weights = w.weights(g)
+    _, channels, *taps = static(weights.shape)
+    if channels == 1 != x.levels.shape[1] and math.prod(taps) <= MOST_FLOAT_TERMS:
+        return convolve(g, call, x.centred(g), floats(g, weights))
+    return convolve(g, call, x.levels, weights, x.zero)
+
+
+def convolve(g: Graph, call: Call, x: Node, weights: Node, zero: Node | None = None) -> Node:
+    """Without a bias, and with the result's channels last. Bytes come with their `zero`."""
     require(weights.array is not None, "the filters are not constant")
     features, channels, *taps = static(weights.shape)
     groups = call.attribute("group", 1)
@@ -101,9 +125,12 @@ def convolve(g: Graph, call: Call, x: Node, weights: Node) -> Node:
     require(groups > 0 and features % groups == 0, "unequal groups")
     g.assume_equal(x.shape[1], channels * groups)
     windows = windows_of(g, call, x.shape[2:], taps)
-    x = g.slice(_without_zero_padding(x, windows), 1, 0, channels * groups)
+    x = g.slice(x if zero else _without_zero_padding(x, windows), 1, 0, channels * groups)
     taps_first = g.transpose(weights, [*range(2, x.rank), 1, 0])
     matrix = g.reshape(taps_first, (product(weights.shape[1:]), features))
+    if zero:
+        sums = windows.apply(g, "conv", [x, matrix, zero], features, groups=groups)
+        return less_zero(g, sums, zero, matrix)
     if channels == 1 and groups > 1:
         x = _each_channel_repeated(g, x, features // groups)
         return windows.apply(g, "sliding", [x, matrix], features, kind="sum")
@@ -179,7 +206,10 @@ def transposed_convolution(g: Graph, call: Call) -> Node:
 @lowers("MaxPool")
 def max_pool(g: Graph, call: Call) -> Node:
     call.attribute("storage_order")  # It concerns an output that `lower` refuses.
-    return g.move_axis(_pool(g, call, "max")[0], -1, 1)
+    x = call[0]
+    on_floats = call.on([floats(g, x)], call.opset) if x.dtype in BYTES else call
+    y = g.move_axis(_pool(g, on_floats, "max")[0], -1, 1)
+    return quantise(g, y, g.const(1, "float32"), None, x.dtype) if x.dtype in BYTES else y
 
 
 @lowers("AveragePool")

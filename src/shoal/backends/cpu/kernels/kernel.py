@@ -1,7 +1,9 @@
 """What every kernel shares: its arguments, its tasks, and the formulas fused into it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from shoal.backends.cpu import frame
@@ -30,6 +32,18 @@ class Kernel(Function):
             given[:buffers],
             dict(zip(symbols, given[buffers:], strict=True)),
         )
+        self._extremes = operation.extremes
+        # As unsigned integers negative floats are in order, and as signed ones positive floats.
+        bounds = (("umax", -(2**31)), ("smax", 0)) if self._extremes else ()
+        self._bounds = {kind: self.accumulator(zero, "int32") for kind, zero in bounds}
+
+    def finish(self) -> None:
+        """Merge the extremes of what this task wrote with those of the other tasks."""
+        for i, (kind, bound) in enumerate(self._bounds.items()):
+            assert self._extremes
+            bits = self.across(partial(self.math, kind), bound.value)
+            self.give_up_unless(abs(bits.reinterpret("float32")) < math.inf)
+            (self.pointer(self._extremes, (), "int32") + i).atomic(kind.removeprefix("s"), bits)
 
     def size(self, dim: Dim) -> Any:
         """An int where the size is fixed, so that the kernel can be built around it."""
@@ -89,6 +103,8 @@ class Kernel(Function):
         return pointer.gather(self.lane_numbers() * self.size(stride), mask)
 
     def write(self, out: Access, row: Sequence[Operand], j: Lanes, value: Value) -> None:
+        for kind, bound in self._bounds.items():
+            bound.value = self.math(kind, bound.value, j.keep(value, 0.0).reinterpret("int32"))
         pointer = self.pointer(out, [*row, j.start], value.dtype)
         if out.strides[-1] == 1:
             pointer.store(value, j.mask)
@@ -105,7 +121,9 @@ class Kernel(Function):
             if term.access:
                 value = self._fetch(term, term.access, [*row, j.start], args, j.mask)
             elif term.op == "literal":
-                parse = {"float32": float, "bool": "True".__eq__}.get(term.dtype, int)
+                parse = {"float32": float, "float16": float, "bool": "True".__eq__}.get(
+                    term.dtype, int
+                )
                 value = self.constant(parse(term.value), term.dtype)
             elif term.op == "result":
                 assert result is not None

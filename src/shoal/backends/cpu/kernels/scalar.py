@@ -122,6 +122,14 @@ def probit(p: Value) -> Value:
     return k.where(abs(centred) <= 0.425, centred * central, k.math("copysign", tail, centred))
 
 
+def quantise(x: Value, scale: Value, zero: Value) -> Value:
+    """Exact. The zero point is added after rounding, or an odd one would change how ties fall."""
+    k = x.k
+    rounded = k.min(k.max(x / scale, -zero), 255 - zero) + _ROUNDER
+    offset = (zero + _ROUNDER).reinterpret("int32") - 2 * 127
+    return rounded.reinterpret("int32") + offset
+
+
 def maximum(a: Value, b: Value) -> Value:
     """NaN if either is."""
     return a.k.where(a.is_nan(), a, a.k.max(a, b))
@@ -142,7 +150,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
         for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")
     },
     **{name: _intrinsic(name) for name in ("pow", "floor", "ceil", "sqrt", "log", "sin", "cos")},
-    **{f.__name__: f for f in (exp, tanh, erf, sigmoid, gelu, gelu_tanh, probit)},
+    **{f.__name__: f for f in (exp, tanh, erf, sigmoid, gelu, gelu_tanh, probit, quantise)},
     "div": operator.truediv,
     "min": minimum,
     "max": maximum,
@@ -153,4 +161,8 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "where": lambda condition, a, b: condition.k.where(condition, a, b),
     "cast": lambda x: x,
+    "halve": lambda x: x,
+    "dequantise": lambda levels, scale, zero: (levels - zero) * scale,
+    "rescale": operator.mul,
+    "flip": lambda x: x ^ -128,
 }

@@ -2,10 +2,12 @@
 
 from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, FLOAT32
 from shoal.backends.cpu.kernels.blocking import Share
+from shoal.backends.cpu.kernels.integers import Exact
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
-from shoal.backends.cpu.kernels.windows import gather_window
-from shoal.backends.cpu.language import Pointer
+from shoal.backends.cpu.kernels.windows import copy_bytes, gather_bytes, gather_window
+from shoal.backends.cpu.language import Lanes, Pointer
 from shoal.plan import steps
+from shoal.plan.formulas import plain
 
 
 def is_staged(op: steps.Product) -> bool:
@@ -15,6 +17,8 @@ def is_staged(op: steps.Product) -> bool:
 def staged(k: Kernel, op: steps.Product, share: Share, rows: int) -> Pointer:
     """The task's rows, copied into scratch."""
     arithmetic = ARITHMETICS[op.arithmetic]
+    if isinstance(arithmetic, Exact):
+        return _staged_bytes(k, op, share, rows, arithmetic)
     block, window = k.scratch(rows * arithmetic.pitch(op.depth)), k.scratch(op.depth + LINE)
     with k.loop(share.height) as i:
         row = block + i * arithmetic.pitch(op.depth)
@@ -25,4 +29,25 @@ def staged(k: Kernel, op: steps.Product, share: Share, rows: int) -> Pointer:
             source = k.pointer(op.a) + (share.first + i) * k.size(op.a.strides[-2])
         if source is not row:
             arithmetic.narrow(k, source, op.depth, row)
+    return block
+
+
+def _staged_bytes(
+    k: Kernel, op: steps.Product, share: Share, rows: int, arithmetic: Exact
+) -> Pointer:
+    """Whatever follows a row in its last word meets weights of 0."""
+    pitch, stored = arithmetic.pitch(op.depth), plain(op.source)
+    block = k.scratch(rows * pitch)
+    with k.loop(share.height) as i:
+        row = (block + i * pitch).view(arithmetic.element)
+        index = k.unravel(share.first + i, op.shape[:-1])
+        if isinstance(op, steps.Conv):
+            zero = k.compute(op.source, index, Lanes(k.value(0))).cast("int32")
+            gather_bytes(k, op, index, share.group, zero.cast(row.dtype), row)
+        elif stored and stored.strides[-1] == 1:
+            copy_bytes(k, k.pointer(stored, index, "uint8"), op.depth, row)
+        else:
+            for j in k.vectors(op.depth):
+                (row + j.start).store(k.compute(op.source, index, j))
+        arithmetic.note(k, row, op.depth)
     return block

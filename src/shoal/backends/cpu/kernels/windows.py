@@ -60,3 +60,39 @@ def gather_window(
                 (target + j.start).store((source + j.start).load(j.mask))
         with k.when(~inside), k.loop(channels, step=k.lanes) as start:
             (target + start).store(k.constant(0, "float32"))
+
+
+def gather_bytes(
+    k: Kernel, op: steps.Conv, pixel: Sequence[Value], group: Value, zero: Value, row: Pointer
+) -> None:
+    """`gather_window` for an image of bytes, with `zero` for padding."""
+    image, *place = pixel
+    (down, across), channels = op.spans, op.channels
+    top, left = (origin(k, span, i) for span, i in zip(op.spans, place, strict=True))
+    corner = k.pointer(op.a, [image, top, left, group * channels], "uint8")
+    _, line, step, _ = (k.size(stride) for stride in op.a.strides)
+    is_run = k.constant(op.a.strides[2] * across.dilation == channels, "bool")
+    is_run &= is_inside(k, across, left) & is_inside(k, across, left + (across.reach - 1))
+    with k.loop(down.taps) as y:
+        source, target = corner + y * down.dilation * line, row + y * (across.taps * channels)
+        has_line = is_inside(k, down, top + y * down.dilation)
+        with k.when(has_line & is_run):
+            copy_bytes(k, source, across.taps * channels, target)
+        with k.when(~(has_line & is_run)), k.loop(across.taps) as x:
+            inside = has_line & is_inside(k, across, left + x * across.dilation)
+            with k.when(inside):
+                copy_bytes(k, source + x * across.dilation * step, channels, target + x * channels)
+            with k.when(~inside), k.loop(channels, step=2 * k.lanes) as start:
+                (target + (x * channels + start)).store(zero.vector(2 * k.lanes))
+
+
+def copy_bytes(k: Kernel, source: Pointer, count: int, target: Pointer) -> None:
+    """Few CPUs can mask bytes, so the last vector overlaps the one before it."""
+    if count == 1:
+        target[0] = source[0]
+        return
+    lanes = min(4 * k.lanes, 1 << count.bit_length() - 1)
+    for i in k.repeat(count // lanes):
+        (target + i * lanes).store((source + i * lanes).load(lanes=lanes))
+    if count % lanes:
+        (target + (count - lanes)).store((source + (count - lanes)).load(lanes=lanes))

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from shoal.backends.cpu.language import halves
+
 if TYPE_CHECKING:
     from shoal.backends.cpu.language.builder import Function
 
 _TYPES = {"float32": "float", "int64": "i64", "int32": "i32", "bool": "i1"}
-_TYPES |= {"int16": "i16", "bfloat16": "bfloat", "int8": "i8", "uint8": "i8"}
+_TYPES |= {"int16": "i16", "bfloat16": "bfloat", "int8": "i8", "uint8": "i8", "float16": "i16"}
 _SUFFIXES = _TYPES | {"float32": "f32"}
 _BYTES = {"float32": 4, "int64": 8, "int32": 4, "int8": 1, "uint8": 1, "bool": 1}
-_BYTES |= {"int16": 2, "bfloat16": 2}
+_BYTES |= {"int16": 2, "bfloat16": 2, "float16": 2}
 
 
 def type_name(dtype: str, lanes: int = 1) -> str:
@@ -30,6 +32,8 @@ def literal(number: float, dtype: str) -> str:
     if dtype == "float32":
         (rounded,) = struct.unpack("f", struct.pack("f", number))
         return "0x" + struct.pack(">d", rounded).hex()
+    if dtype == "float16":
+        return str(struct.unpack("h", struct.pack("e", number))[0])
     return str(bool(number)).lower() if dtype == "bool" else str(int(number))
 
 
@@ -131,12 +135,18 @@ class Value:
     def cast(self, dtype: str) -> Value:
         if dtype == self.dtype:
             return self
+        if self.dtype == "float16":
+            return halves.widen(self).cast(dtype)
+        if dtype == "float16":
+            return halves.narrow(self.cast("float32"))
         if dtype == "bool":
             return ~self.equals(0)
         if self.dtype == "float32":  # The plain instruction is undefined out of range.
             types = f"{type_suffix(dtype, self.lanes)}.{type_suffix(self.dtype, self.lanes)}"
             return self.k.call(f"llvm.fptosi.sat.{types}", [self], dtype, self.lanes)
         unsigned = self.dtype in ("bool", "uint8")
+        if dtype != "float32" and self.type == type_name(dtype, self.lanes):
+            return self.reinterpret(dtype)
         if dtype == "float32":
             instruction = "uitofp" if unsigned else "sitofp"
         else:
@@ -245,7 +255,7 @@ class Pointer:
         return self.k.emit(f"load atomic i64, {self} seq_cst, align 8", "int64")
 
     def atomic(self, operation: str, value: Operand) -> Value:
-        """Do an "add" or an "xchg", and return what was there before."""
+        """Do an "add", "xchg", "max" or "umax", and return what was there before."""
         return self.k.emit(f"atomicrmw {operation} {self}, {self.k.value(value)} seq_cst", "int64")
 
     def _each(self, offsets: Value) -> tuple[str, str]:
