@@ -14,7 +14,7 @@ def title(operation: steps.Operation) -> str:
     """What an operation computes, on one line."""
     name = re.sub(r"(?<!^)(?=[A-Z])", " ", type(operation).__name__).lower()
     shape = _times(operation.shape)
-    if isinstance(operation, steps.Linear):
+    if isinstance(operation, steps.Linear | steps.PackedLinear):
         shape = _times((product(operation.shape[:-1]), operation.depth, operation.shape[-1]))
     elif isinstance(operation, steps.Conv):
         shape += f", {_window(operation.spans)} of {operation.channels} channels"
@@ -32,6 +32,8 @@ def title(operation: steps.Operation) -> str:
         name += f" ({operation.kind})"
     if isinstance(operation, steps.Product) and operation.arithmetic != "float32":
         name = f"{operation.arithmetic} {name}"
+    if isinstance(operation, steps.PackedLinear):
+        name = f"{operation.packing.bits}-bit linear" + " on bytes" * operation.rounds_rows
     fused = dict.fromkeys(
         "gather" if term.gathers else term.op
         for term in steps.parts_of(operation, steps.Term)

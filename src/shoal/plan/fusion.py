@@ -24,6 +24,10 @@ from shoal.plan.steps import Access, Buffer, Formula, Operation, Term, parts_of,
 # Longer formulas spill registers and slow the compiler down.
 _MAX_TERMS = 40
 _UNPLACED = Access(None, 0, ())
+# The operations that have an epilogue.
+Pending = (
+    steps.Product | steps.PackedLinear | steps.Sliding | steps.MatMul | steps.Norm | steps.Softmax
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Lazy:
 
     shape: Shape
     formula: Formula
-    pending: steps.Product | steps.Sliding | steps.MatMul | steps.Norm | steps.Softmax | None = None
+    pending: Pending | None = None
     # For a pending softmax: the product that its formula reads.
     scores: steps.MatMul | None = None
     origins: frozenset[int] = frozenset()
@@ -245,6 +249,14 @@ class Fusion:
             a = self._store(a)
         linear = steps.Linear(node.shape, _UNPLACED, depth, self._access(a), weights, RESULT)
         return Lazy(node.shape, RESULT, linear)
+
+    def _packed(self, node: Node) -> Lazy:
+        x, table = self._settled(node.inputs[0]), self._weights(node.inputs[1], node.rank)
+        (depth,), given = static(x.shape[-1:]), node.attributes
+        linear = steps.PackedLinear(
+            node.shape, _UNPLACED, depth, x.formula, table, epilogue=RESULT, **given
+        )
+        return Lazy(node.shape, RESULT, linear, origins=x.origins)
 
     def _conv(self, node: Node) -> Lazy:
         x, filters, *padding = node.inputs

@@ -11,6 +11,7 @@ is built. That leaves patterns few spellings to know.
     extremes                             the least and the greatest of a tensor and 0
     forest                               the votes of decision trees
     matmul                               equal batch axes, or a constant matrix on the right
+    packed                               a matmul by weights of a few bits
     conv, sliding                        over windows of batch × height × width × channels
 
 A matmul or conv of bytes and integer weights gives int32; such a conv's third input is its padding.

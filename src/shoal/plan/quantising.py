@@ -165,7 +165,7 @@ def rescaled(g: Graph, sums: Node, a: Quantised, w: Quantised, bias: Node | None
     whole: Quantised | None = bias.attributes.get("quantised") if bias else None
     if whole and not _counts_in(whole, scale):
         whole = None
-    y = with_bias(g, sums, whole and whole.levels)
+    y = with_bias(g, sums, whole.levels if whole else None)
     y = g.map("rescale", y, g.expand(scale, y.shape))
     return y if bias is None or whole else g.map("add", y, g.expand(bias, y.shape))
 

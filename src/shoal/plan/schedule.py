@@ -14,7 +14,7 @@ from shoal.plan.narrowing import narrow
 from shoal.plan.patterns import recognise
 from shoal.plan.rows import batch_symbol
 from shoal.plan.scales import fold_scales
-from shoal.plan.siblings import join_projections
+from shoal.plan.siblings import join_integer_projections, join_projections
 from shoal.plan.steps import (
     Access,
     Buffer,
@@ -36,7 +36,8 @@ def schedule(
 ) -> CompiledRegion:
     """`store` keeps a constant and names it; `describe` names the ONNX nodes of each step."""
     nodes = list(outputs.values())
-    for improve in (keep_channels_last, fold_scales, recognise, narrow, join_projections):
+    joins = (join_projections, join_integer_projections)
+    for improve in (keep_channels_last, fold_scales, recognise, narrow, *joins):
         nodes = improve(g, nodes)
     fusion = Fusion(dict(zip(outputs, nodes, strict=True)), store)
     used = {a.buffer for call, _ in fusion.calls for a in parts_of(call, Access)} - {None}

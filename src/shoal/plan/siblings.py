@@ -1,8 +1,9 @@
 """Joins projections of one tensor, such as queries, keys and values, into one matrix product."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shoal.plan.dims import Dim, product
+from shoal.plan.folding import ELEMENTWISE
 from shoal.plan.graph import (
     VIEWS,
     Graph,
@@ -10,6 +11,7 @@ from shoal.plan.graph import (
     has_weights,
     in_order,
     rewrite,
+    unrepeated,
     users_of,
 )
 
@@ -37,6 +39,63 @@ def join_projections(g: Graph, outputs: Sequence[Node]) -> list[Node]:
     return rewrite(outputs, visit)
 
 
+def join_integer_projections(g: Graph, outputs: Sequence[Node]) -> list[Node]:
+    """Each is followed by its own scales and bias, so those are joined too, step for step."""
+    nodes = in_order(outputs)
+    users = users_of(nodes)
+    groups: dict[Node, list[Node]] = {}
+    for matmul in (node for node in nodes if has_weights(node) and node.dtype == "int32"):
+        node = matmul
+        while node not in outputs and len(users[node]) == 1 and users[node][0].op in ELEMENTWISE:
+            node = users[node][0]
+        if node not in outputs and all(user.op in VIEWS for user in users[node]):
+            groups.setdefault(matmul.inputs[0], []).append(node)
+    group_of = {node: group for group in groups.values() if len(group) > 1 for node in group}
+    new: dict[Node, Node] = {}
+    parts: dict[Node, Node] = {}
+
+    def visit(old: Node, inputs: list[Node]) -> Node:
+        if old in group_of and old not in parts:
+            group = group_of[old]
+            joined = _side_by_side(g, group, [node.shape[-1] for node in group], new)
+            if joined and joined.shape[-1] == sum(node.shape[-1] for node in group):
+                parts.update(_parts(g, joined, group))
+        new[old] = parts.get(old) or g.rebuild(old, inputs)
+        return new[old]
+
+    return rewrite(outputs, visit)
+
+
+def _side_by_side(
+    g: Graph, nodes: Sequence[Node], widths: Sequence[Dim], new: Mapping[Node, Node]
+) -> Node | None:
+    """One computation for all their columns, which may still need broadcasting."""
+    nodes = [unrepeated(node) for node in nodes]
+    first = nodes[0]
+    if all(node is first for node in nodes) and first.shape[-1:] in ((), (1,)):
+        return new.get(first)
+    if len({(node.op, node.dtype, node.shape[:-1]) for node in nodes}) > 1:
+        return None
+    if first.array is not None:
+        rows = [g.expand(x, (*x.shape[:-1], n)) for x, n in zip(nodes, widths, strict=True)]
+        return g.concat(rows, rows[0].rank - 1)
+    operands = list(zip(*(node.inputs for node in nodes), strict=False))
+    if all(map(has_weights, nodes)) and len(set(operands[0])) == 1:
+        weights = _side_by_side(g, operands[1], widths, new)
+        source = new.get(first.inputs[0])
+        return source and weights and g.matmul(source, weights)
+    if first.op == "reshape" and all(_is_row(x) and _is_row(x.inputs[0]) for x in nodes):
+        return _side_by_side(g, operands[0], widths, new)
+    if first.op not in ELEMENTWISE:
+        return None
+    joined = [x for each in operands if (x := _side_by_side(g, each, widths, new))]
+    return g.map(first.op, *joined, dtype=first.dtype) if len(joined) == len(operands) else None
+
+
+def _is_row(node: Node) -> bool:
+    return product(node.shape[:-1]) == 1
+
+
 def _projection(node: Node) -> tuple[Node, Node | None]:
     """Split `node` into what a constant row is added to and that row, if it has one."""
     if node.op == "add":
@@ -53,6 +112,10 @@ def _join(g: Graph, source: Node, group: Sequence[Node]) -> dict[Node, Node]:
     if biases[0] is not None:
         rows = [g.reshape(bias, bias.shape[-1:]) for bias in biases]
         joined = g.map("add", joined, g.concat(rows, 0))
+    return _parts(g, joined, group)
+
+
+def _parts(g: Graph, joined: Node, group: Sequence[Node]) -> dict[Node, Node]:
     parts = {}
     start: Dim = 0
     for node in group:

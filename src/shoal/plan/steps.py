@@ -222,6 +222,36 @@ class Sliding(Operation):
 
 
 @dataclass(frozen=True)
+class Packing:
+    """Weights of `bits` bits, with a scale for each `block` of the depth. See `packing`."""
+
+    GROUP: ClassVar[int] = 16
+    bits: int
+    block: int
+    has_zeros: bool  # If not, 0 is the middle level.
+
+    @property
+    def lines(self) -> int:
+        return 1 + self.has_zeros + self.block * self.bits // 32
+
+
+@dataclass(frozen=True)
+class PackedLinear(Operation):
+    """out = epilogue(source @ table). If it `rounds_rows`, each of their blocks becomes bytes."""
+
+    depth: int
+    source: Formula
+    table: Access
+    packing: Packing
+    rounds_rows: bool
+    epilogue: Formula
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.depth // self.packing.block)
+
+
+@dataclass(frozen=True)
 class MatMul(Operation):
     """out = epilogue(a @ b), for each index of the leading axes."""
 

@@ -4,7 +4,16 @@ from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from shoal.backends.cpu.kernels import attention, forest, linear, matmul, rowwise, sliding, winograd
+from shoal.backends.cpu.kernels import (
+    attention,
+    forest,
+    linear,
+    matmul,
+    packed,
+    rowwise,
+    sliding,
+    winograd,
+)
 from shoal.backends.cpu.kernels.blocking import Blocking
 from shoal.backends.cpu.kernels.integers import for_cpu
 from shoal.backends.cpu.kernels.kernel import Kernel
@@ -22,6 +31,7 @@ _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.Softmax: rowwise.softmax,
     steps.Linear: linear.linear,
     steps.Conv: linear.linear,
+    steps.PackedLinear: packed.packed_linear,
     steps.Sliding: sliding.sliding,
     steps.Forest: forest.forest,
     steps.MatMul: matmul.matmul,
@@ -36,6 +46,8 @@ def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
         return _convolutions(operation, cpu)
     if isinstance(operation, steps.Linear):
         return [*linear.blockings(operation, cpu)]
+    if isinstance(operation, steps.PackedLinear):
+        return [*packed.tiles(operation, cpu)]
     if isinstance(operation, steps.Sliding):
         return [*sliding.strips(operation, cpu)]
     if isinstance(operation, steps.MatMul | steps.Attention):

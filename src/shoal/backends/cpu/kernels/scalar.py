@@ -124,10 +124,9 @@ def probit(p: Value) -> Value:
 
 def quantise(x: Value, scale: Value, zero: Value) -> Value:
     """Exact. The zero point is added after rounding, or an odd one would change how ties fall."""
-    k = x.k
-    rounded = k.min(k.max(x / scale, -zero), 255 - zero) + _ROUNDER
-    offset = (zero + _ROUNDER).reinterpret("int32") - 2 * 127
-    return rounded.reinterpret("int32") + offset
+    k, rounder = x.k, 1.5 * 2**23
+    rounded = k.min(k.max(x / scale, -zero), 255 - zero) + rounder
+    return rounded.reinterpret("int32") - (rounder - zero).reinterpret("int32")
 
 
 def maximum(a: Value, b: Value) -> Value:

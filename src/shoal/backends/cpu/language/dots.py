@@ -4,8 +4,10 @@ Each function takes vectors of words, and adds each lane's products to that lane
 the CPU has no instruction for that at the vectors' width, plain arithmetic gives the same result.
 """
 
+from collections.abc import Sequence
+
 from shoal.backends.cpu.language.compiler import Cpu
-from shoal.backends.cpu.language.values import Value
+from shoal.backends.cpu.language.values import Pointer, Value
 
 # By lanes: the feature, and the multiply-adds of 16-bit and of 8-bit pairs.
 _PAIRS = {
@@ -13,6 +15,8 @@ _PAIRS = {
     8: ("avx2", "avx2.pmadd.wd", "avx2.pmadd.ub.sw"),
     16: ("avx512bw", "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
 }
+# Sums of this many words of 4-bit numbers times signed bytes fit 16 bits.
+MOST_NIBBLE_WORDS = 8
 
 
 def has_vnni(cpu: Cpu) -> bool:
@@ -46,6 +50,24 @@ def dot_int8(unsigned: Value, signed: Value, sums: Value) -> Value:
     for shift in range(0, 32, 8):
         sums += (unsigned >> shift & 255) * (signed << 24 - shift >> 24)
     return sums
+
+
+def dot_nibbles(unsigned: Sequence[Value], rows: Sequence[Pointer]) -> list[Value]:
+    """For each row of words of signed bytes: the sums of its products with bytes below 16."""
+    k, lanes = unsigned[0].k, unsigned[0].lanes
+    feature, pairs, bytes_ = _PAIRS[lanes]
+    in_halves = k.cpu.has(feature) and not has_vnni(k.cpu)
+    zero = k.constant(0, "int32").vector()
+    sums = [zero.reinterpret("int16") if in_halves else zero] * len(rows)
+    for p, levels in enumerate(unsigned):
+        for i, row in enumerate(rows):
+            if in_halves:
+                operands = [levels.reinterpret("uint8"), row[p].vector().reinterpret("int8")]
+                sums[i] = _in_turn(sums[i] + _x86(bytes_, operands, sums[i]))
+            else:
+                sums[i] = dot_int8(levels, row[p].vector(), sums[i])
+    ones = k.constant(1, "int16").vector(2 * lanes)
+    return [_x86(pairs, [halves, ones], zero) for halves in sums] if in_halves else sums
 
 
 def dot_bfloat16(a: Value, b: Value, sums: Value) -> Value:

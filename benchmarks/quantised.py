@@ -1,0 +1,81 @@
+"""Quantised and float16 models against ONNX Runtime, with each one's error from the float model."""
+
+import logging
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from onnxruntime import quantization
+
+import shoal
+from benchmarks.calls import ROUNDS, Feed, images, tokens
+from benchmarks.common import BUILD, MINILM, THREADS, heading, on_ort
+from shoal.model.hub import locate
+from shoal.tuning.turns import median_seconds
+
+RESNET = BUILD / "models/resnet.onnx"
+# How much further from the float model's outputs than ONNX Runtime's ours may lie.
+LEEWAY = 1.1
+
+
+class Samples(quantization.CalibrationDataReader):
+    def __init__(self) -> None:
+        shape = (4, 1, 3, 224, 224)
+        self._pixels = iter(np.random.default_rng(1).standard_normal(shape, np.float32))
+
+    def get_next(self) -> Feed | None:
+        return next(({"pixel_values": pixels} for pixels in self._pixels), None)
+
+
+def quantised_resnet(name: str, **options: object) -> Path:
+    path = RESNET.with_stem(f"resnet-{name}")
+    if not path.exists():
+        logging.disable(logging.WARNING)
+        quantization.quantize_static(RESNET, path, Samples(), per_channel=True, **options)
+    return path
+
+
+def compare(name: str, model: Path, original: Path, feed: Feed, *, tuned: bool = False) -> None:
+    truth = on_ort(original, feed)()[0].astype(np.float64)
+    with tempfile.TemporaryDirectory() as cache:
+        session = shoal.InferenceSession(model, threads=THREADS, cache_dir=cache)
+        if tuned:
+            session.tune([feed], budget=15)
+        runs = [partial(session.run, None, feed), on_ort(model, feed)]
+        errors = [
+            np.sqrt(np.square(run()[0] - truth).sum() / np.square(truth).sum()) for run in runs
+        ]
+        ours, theirs = median_seconds(runs, ROUNDS)
+    times = f"{ours * 1e3:9.2f}{theirs * 1e3:9.2f}{theirs / ours:8.2f}×"
+    print(f"  {name:38}{times}{errors[0]:13.2e}{errors[1]:13.2e}", flush=True)
+    if not errors[0] <= LEEWAY * errors[1]:
+        sys.exit("the outputs lie further from the float model's than ONNX Runtime's do")
+
+
+def main() -> None:
+    heading("Quantised models, median milliseconds")
+    errors = "".join(f"{name:>13}" for name in ("shoal error", "ORT error"))
+    print(f"  {'':38}{'shoal':>9}{'ORT':>9}{'':9}{errors}")
+    for name, variant, batch, length, tuned in [
+        ("dynamic int8", "quantized", 32, 128, True),
+        ("dynamic int8", "quantized", 1, 16, False),
+        ("4 bits", "q4", 8, 128, False),
+        ("4 bits", "q4", 1, 16, False),
+        ("float16", "fp16", 8, 128, False),
+    ]:
+        model = locate(MINILM.replace("model.onnx", f"model_{variant}.onnx"))
+        title = f"MiniLM {name}, {batch} × {length}" + ", tuned" * tuned
+        compare(title, model, locate(MINILM), tokens(batch, length, types=True), tuned=tuned)
+    unsigned = {"activation_type": quantization.QuantType.QUInt8}
+    for name, model in [
+        ("int8", quantised_resnet("int8")),
+        ("uint8", quantised_resnet("uint8", **unsigned)),
+        ("uint8, 7-bit weights", quantised_resnet("reduced", reduce_range=True, **unsigned)),
+    ]:
+        compare(f"ResNet-50 QDQ {name}", model, RESNET, images(1))
+
+
+if __name__ == "__main__":
+    main()
