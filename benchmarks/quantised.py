@@ -7,7 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import shoal
 from benchmarks.calls import ROUNDS, Feed, images, tokens
@@ -32,12 +35,25 @@ class Samples(quantization.CalibrationDataReader):
 def quantised_resnet(name: str, **options: object) -> Path:
     path = RESNET.with_stem(f"resnet-{name}")
     if not path.exists():
-        logging.disable(logging.WARNING)
         quantization.quantize_static(RESNET, path, Samples(), per_channel=True, **options)
     return path
 
 
-def compare(name: str, model: Path, original: Path, feed: Feed, *, tuned: bool = False) -> None:
+def in_four_bits(model: Path, level: int) -> bytes:
+    quantiser = MatMulNBitsQuantizer(
+        str(model), block_size=32, is_symmetric=True, accuracy_level=level
+    )
+    quantiser.process()
+    return bytes(quantiser.model.model.SerializeToString())
+
+
+def in_halves(model: Path) -> bytes:
+    return bytes(convert_float_to_float16(onnx.load(model), keep_io_types=True).SerializeToString())
+
+
+def compare(
+    name: str, model: Path | bytes, original: Path, feed: Feed, *, tuned: bool = False
+) -> None:
     truth = on_ort(original, feed)()[0].astype(np.float64)
     with tempfile.TemporaryDirectory() as cache:
         session = shoal.InferenceSession(model, threads=THREADS, cache_dir=cache)
@@ -55,19 +71,23 @@ def compare(name: str, model: Path, original: Path, feed: Feed, *, tuned: bool =
 
 
 def main() -> None:
+    logging.disable(logging.WARNING)
     heading("Quantised models, median milliseconds")
     errors = "".join(f"{name:>13}" for name in ("shoal error", "ORT error"))
     print(f"  {'':38}{'shoal':>9}{'ORT':>9}{'':9}{errors}")
-    for name, variant, batch, length, tuned in [
-        ("dynamic int8", "quantized", 32, 128, True),
-        ("dynamic int8", "quantized", 1, 16, False),
-        ("4 bits", "q4", 8, 128, False),
-        ("4 bits", "q4", 1, 16, False),
-        ("float16", "fp16", 8, 128, False),
+    original = locate(MINILM)
+    dynamic = locate(MINILM.replace("model.onnx", "model_quantized.onnx"))
+    feed = tokens(32, 128, types=True)
+    compare("MiniLM dynamic int8, 32 × 128, tuned", dynamic, original, feed, tuned=True)
+    for name, minilm in [
+        ("dynamic int8", dynamic),
+        ("4 bits", in_four_bits(original, 1)),
+        ("4 bits, level 4", in_four_bits(original, 4)),
+        ("float16", in_halves(original)),
     ]:
-        model = locate(MINILM.replace("model.onnx", f"model_{variant}.onnx"))
-        title = f"MiniLM {name}, {batch} × {length}" + ", tuned" * tuned
-        compare(title, model, locate(MINILM), tokens(batch, length, types=True), tuned=tuned)
+        for batch, length in [(1, 16), (4, 128)]:
+            feed = tokens(batch, length, types=True)
+            compare(f"MiniLM {name}, {batch} × {length}", minilm, original, feed)
     unsigned = {"activation_type": quantization.QuantType.QUInt8}
     for name, model in [
         ("int8", quantised_resnet("int8")),

@@ -90,6 +90,7 @@ def assert_same(actual, expected, label=""):
             # The error of a sum follows the size of its terms, which may cancel.
             scale = np.median(np.abs(b[np.isfinite(b)]).tolist() or [0])
             atol = 2e-5 * max(1, float(scale))
-            np.testing.assert_allclose(a, b, rtol=1e-4, atol=atol, strict=True, err_msg=message)
+            rtol = 2e-3 if b.dtype == np.float16 else 1e-4
+            np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, strict=True, err_msg=message)
         else:
             np.testing.assert_array_equal(a, b, strict=True, err_msg=message)

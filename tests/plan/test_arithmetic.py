@@ -147,7 +147,7 @@ def test_sizes_wrap_around_like_any_integer():
         lambda c: c.CumSum(c.given(3), 0, reverse=1),
         lambda c: c.ReduceSum(c.given(3), noop_with_empty_axes=1),
         lambda c: c.Neg(c.given(3, dtype="float64")),
-        lambda c: c.Cast(c.given(3), to=TensorProto.FLOAT16),
+        lambda c: c.Cast(c.given(3), to=TensorProto.DOUBLE),
         lambda c: c.several("Dropout", 2, c.given(3))[1],
         lambda c: c.Slice(c.given(3), [2], [1]),
     ],

@@ -21,7 +21,7 @@ WITHOUT_EXAMPLE = {
     "Not",
     "Range",
 }
-CONSTANT_OPERANDS = {"Conv", "ConvTranspose", "Resize"}
+CONSTANT_OPERANDS = {"Conv", "ConvTranspose", "Resize", "ConvInteger", "QLinearConv"}
 # Its outputs are written down to four digits.
 ROUNDED = "test_averagepool_2d_ceil_last_window_starts_on_pad"
 
