@@ -16,9 +16,14 @@ import pyarrow.parquet as pq
 import pytest
 from data.reading import read
 from pyarrow import fs
+from workers.conftest import said
+from workers.models import check, table, write_network
 
+import shoal
 from shoal.data.formats import open_source
 from shoal.errors import DataError
+
+__all__ = ["said"]
 
 HOST = "127.0.0.1"
 SERVICES = ("master", "volume", "filer", "s3")
@@ -124,6 +129,13 @@ def test_prefixes_and_patterns_are_parts(store):
     for address in ("s3://tables/parts", "s3://tables/parts/", "s3://tables/parts/**/*.csv"):
         assert read(address) == everything
     assert read("s3://tables/parts/part-*.csv") == {"key": everything["key"][1:]}
+
+
+def test_workers_read_their_own_row_groups(store, said, tmp_path):
+    pq.write_table(table(300), "tables/rows.parquet", filesystem=store, row_group_size=50)
+    model = write_network(tmp_path / "net.onnx")
+    check(shoal.run(model, "s3://tables/rows.parquet", keep="id", workers=2), 300)
+    assert any(not part["batches"] for part in said("part"))
 
 
 def test_a_replaced_object_has_another_fingerprint(store):
