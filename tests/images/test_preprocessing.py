@@ -1,13 +1,16 @@
 """The numbers that an image becomes. benchmarks/pipelines.py compares them with transformers'."""
 
+import io
 import os
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
 from images.pictures import VIT, as_vit, encoded, picture, save, write_json, write_mirror
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
+from shoal.data.images.decoding import decode
 from shoal.data.images.processors import read_processor
 from shoal.data.images.recipe import Recipe
 from shoal.errors import ShoalError
@@ -114,6 +117,34 @@ def test_rotation_grey_palette_alpha_and_cmyk(run):
     for name, (_, expected) in cases.items():
         np.testing.assert_allclose(found[name], as_vit(expected), atol=1e-6, err_msg=name)
     assert "1 row with more than 8 bits of grey, such as kinds/deep.png" in run.told
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_every_orientation_is_applied_once(kind):
+    for orientation in range(10):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        content = encoded(picture(), kind, exif=exif)
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        np.testing.assert_array_equal(decode(content, Recipe()).pixels, expected)
+
+
+def test_damaged_exif_does_not_reject_a_sound_image():
+    turned, resolution_as_text = (274, 3, 1, b"\6"), (282, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, resolution_as_text))
+    mistyped = encoded(picture(), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4))
+    assert decode(mistyped, Recipe()).pixels.shape == (21, 13, 3)
+    for unreadable in (b"not EXIF", b"II*\0"):
+        pixels = decode(encoded(picture(), exif=unreadable), Recipe()).pixels
+        np.testing.assert_array_equal(pixels, picture())
+
+
+@pytest.mark.parametrize(
+    ("level", "is_clipped"), [(0, False), (0.9, True), (200, False), (-1000, True), (np.nan, True)]
+)
+def test_levels_that_bytes_cannot_hold_are_counted(level, is_clipped):
+    image = Image.fromarray(np.float32([[0, level]]))
+    assert decode(encoded(image, "TIFF"), Recipe()).is_clipped == is_clipped
 
 
 @pytest.mark.parametrize(

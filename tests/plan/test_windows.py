@@ -77,6 +77,13 @@ def test_resize(mode, transform, rounding):
     )
 
 
+def test_a_crop_that_keeps_the_size_is_not_skipped():
+    c = Case()
+    box, how = [0, 0, 0.2, 0.2, 1, 1, 0.7, 0.7], "tf_crop_and_resize"
+    y = c.Resize(c.given(1, 1, 4, 4), box, "", [1, 1, 4, 4], coordinate_transformation_mode=how)
+    assert how in plan_of(c.giving(y)).notes[0]
+
+
 @pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
 def test_padding_modes(mode):
     c = Case()

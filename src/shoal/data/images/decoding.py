@@ -4,14 +4,15 @@ import importlib.util
 import io
 import os
 import stat
+import struct
 import threading
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from shoal.data.images.recipe import CHANNELS, FILTERS, Recipe
 
@@ -22,6 +23,16 @@ MOST_BYTES = 512 << 20
 _FORMATS = ["JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "JPEG2000"]
 _FORMATS += ["AVIF"] if importlib.util.find_spec("PIL.AvifImagePlugin") else []
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+# What sets an image upright, by its EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 # Images above this are decoded one at a time, however many threads there are.
 _LARGE_PIXELS = 1 << 25
 _one_large = threading.Lock()
@@ -33,7 +44,7 @@ class Unusable(Exception):
 
 @dataclass(frozen=True)
 class Decoded:
-    """`pixels` is height × width × channels. `is_clipped` says that levels above 255 were lost."""
+    """`pixels` is height × width × channels. `is_clipped` says that levels did not fit bytes."""
 
     pixels: NDArray[np.uint8]
     is_clipped: bool
@@ -91,9 +102,25 @@ def _checked_pixels(image: Image.Image, recipe: Recipe) -> int:
     return pixels
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Not Pillow's exif_transpose, which writes the other tags back and fails on a mistyped one."""
+    image.load()  # This turns a TIFF, and removes its tag.
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):  # Viewers pass over unreadable EXIF too.
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
+def _fits_bytes(levels: NDArray[Any]) -> bool:
+    """Floats from 0 to 1 do not: they would all become black."""
+    low, high = levels.min(), levels.max()
+    return bool(low >= 0 and high <= 255 and not (levels.dtype.kind == "f" and 0 < high <= 1))
+
+
 def _decoded(image: Image.Image, recipe: Recipe) -> Decoded:
-    ImageOps.exif_transpose(image, in_place=True)
-    is_clipped = image.mode[0] in "IF" and bool(np.asarray(image).max() > 255)
+    image = _upright(image)
+    is_clipped = image.mode[0] in "IF" and not _fits_bytes(np.asarray(image))
     mode = _MODES[len(CHANNELS[recipe.channels])]
     if mode != "RGBA":  # Alpha is dropped, not blended. Pillow would warn of that for a palette.
         image.info.pop("transparency", None)

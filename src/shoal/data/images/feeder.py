@@ -101,8 +101,8 @@ class ImageFeeder:
             return []
         return [
             f"{counted(self._clipped, 'row')} with more than 8 bits of grey, such as "
-            f"{self._first_clipped}, had every level above 255 made white, as in a Hugging Face "
-            "pipeline; save such images with 8 bits"
+            f"{self._first_clipped}, had its levels cut to whole numbers from 0 to 255, not "
+            "scaled, as in a Hugging Face pipeline; save such images with 8 bits"
         ]
 
     def _run_rows(self) -> int:

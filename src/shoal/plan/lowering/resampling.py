@@ -8,6 +8,8 @@ from shoal.plan.dims import Dim, floor_divide
 from shoal.plan.graph import Graph, Node, NoKernel, is_static, replaced, require, static
 from shoal.plan.lowering.registry import Call, axis_in, lowers
 
+_TRANSFORMS = ("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel")
+
 
 @lowers("Resize", versions=range(11, 29))
 def resize(g: Graph, call: Call) -> Node:
@@ -17,6 +19,8 @@ def resize(g: Graph, call: Call) -> Node:
     sharpness = call.attribute("cubic_coeff_a", -0.75)
     call.attribute("extrapolation_value")  # It concerns a transform that is refused.
     require(x.dtype == "float32" and mode in ("nearest", "linear", "cubic"), "type or mode")
+    # These leave alone an axis that keeps its size. A crop, for one, would not.
+    require(transform in _TRANSFORMS, f"the transform {transform}")
     require(not call.attribute("antialias") and not call.attribute("exclude_outside"), "filtering")
     require(call.attribute("keep_aspect_ratio_policy", "stretch") == "stretch", "aspect ratio")
     for axis, count, scale in _targets(g, call):
@@ -79,7 +83,6 @@ def _source_positions(g: Graph, transform: str, size: Dim, count: Dim, scale: No
     if transform == "align_corners":
         last = g.map("max", _float(g, count - 1), 1)
         return g.map("div", g.map("mul", i, _float(g, size - 1)), last)
-    require(transform in ("half_pixel", "pytorch_half_pixel"), f"the transform {transform}")
     if transform == "pytorch_half_pixel":
         g.assume_at_most(2, count)
     return g.map("sub", g.map("div", g.map("add", i, 0.5), scale), 0.5)
