@@ -1,7 +1,9 @@
 """Sessions whose members are threads, and so can be made to fail at a chosen step."""
 
 import itertools
+import os
 import pickle
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -114,6 +116,20 @@ def test_what_needs_the_whole_model_is_refused(pair):
             use(pair[1][0])
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_and_harms_nothing(pair):
+    if not (child := os.fork()):
+        status = 1
+        try:
+            pair[1][0].run(None, tokens(1, 2))
+        except InputError as error:
+            status = "forked process" not in error.message
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_runs(pair)
+
+
 def run(engine):
     return engine.run(lambda: (FEED, None))[0]
 
@@ -183,7 +199,7 @@ def test_survivors_say_so_if_the_model_no_longer_fits_and_recover_with_help(
             raise MemoryError
         return OnOrt(recipe, threads)
 
-    monkeypatch.setattr(room, "free_memory", lambda: (10**9, 400 if is_foreseen else 10**9))
+    monkeypatch.setattr(room, "free_memory", lambda rank: {f"{rank}": 400} if is_foreseen else {})
     with team("auto", "auto") as members:
         engine, _ = succeeded(members.each(lambda g: split(g, MLP, load)))
         members.pop().close()
@@ -195,7 +211,7 @@ def test_survivors_say_so_if_the_model_no_longer_fits_and_recover_with_help(
 
 
 def test_members_on_one_machine_share_its_memory(teams, monkeypatch):
-    monkeypatch.setattr(room, "free_memory", lambda: (400, 10**9))
+    monkeypatch.setattr(room, "free_memory", lambda rank: {"the machine": 400})
     assert all("does not fit" in error.message for error in teams(2).each(lambda g: split(g, MLP)))
 
 
@@ -204,7 +220,7 @@ def test_a_control_groups_limit_counts_without_its_page_cache(tmp_path):
     files = {"cgroup": "0::/a/b", "a/b/memory.max": "max", "a/memory.max": "1000\n"}
     for name, text in (files | {"a/memory.stat": "anon 300\nfile 600\n"}).items():
         (tmp_path / name).write_text(text)
-    assert list(room._left_in_control_groups(tmp_path / "cgroup", tmp_path)) == [700]
+    assert list(room._left_in_control_groups(tmp_path / "cgroup", tmp_path)) == [(Path("/a"), 700)]
 
 
 @pytest.mark.parametrize("change", ["deleted", "overwritten"])

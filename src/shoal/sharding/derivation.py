@@ -26,11 +26,15 @@ Placements = dict[int, Placement]
 
 @dataclass(frozen=True)
 class _Block:
-    """`spared` are the bytes of its matrices that its busiest member need not hold."""
+    """`spared` are the bytes of its matrices that its busiest member need not hold.
+
+    It `is_closed` if all that it takes cut is its own or a weight.
+    """
 
     placements: Placements
     matrices: int
     spared: int
+    is_closed: bool
 
 
 def derive(graph: Graph, members: int, given: Placements) -> Placements:
@@ -38,10 +42,9 @@ def derive(graph: Graph, members: int, given: Placements) -> Placements:
     placed = dict(given)
     heavy = [i for i in reversed(range(len(graph.nodes))) if _matrix(graph, i) is not None]
     for i in heavy:
-        if i not in placed and is_operator(graph.nodes[i], *rules.PRODUCTS):
-            blocks = (_grow(graph, i, seed, placed) for seed in _sums(graph, i, members))
-            if closed := [block for block in blocks if block.matrices > 1]:
-                placed |= max(closed, key=lambda block: block.spared).placements
+        may_end_block = i not in placed and is_operator(graph.nodes[i], *rules.PRODUCTS)
+        if may_end_block and (blocks := list(_blocks(graph, i, members, placed))):
+            placed |= max(blocks, key=lambda block: block.spared).placements
     spare = _LEFT_WHOLE * graph.weight_bytes
     for i in sorted(heavy, key=lambda i: _matrix_bytes(graph, i)):
         if i in placed:
@@ -63,6 +66,15 @@ def split_bytes(graph: Graph, placements: Placements) -> int:
         if (place := _matrix(graph, i)) is not None and placement.takes[place]
     }
     return sum(graph.constants[name] for name in names)
+
+
+def _blocks(graph: Graph, last: int, members: int, placed: Placements) -> Iterator[_Block]:
+    for seed in _sums(graph, last, members):
+        block = _grow(graph, last, seed, placed)
+        if block.matrices > 1:
+            yield block
+            if block.is_closed:  # Fewer units could reach no further.
+                return
 
 
 def _matrix(graph: Graph, i: int) -> int | None:
@@ -135,4 +147,8 @@ def _grow(graph: Graph, last: int, seed: Placement, placed: Placements) -> _Bloc
     spared = sum(
         size * (1 - min(cut.own_units(0), -(-cut.units // 2)) / cut.units) for size, cut in split
     )
-    return _Block(block, len(split), round(spared))
+    taken = (
+        x for i in block for x, cut in zip(graph.nodes[i].input, block[i].takes, strict=True) if cut
+    )
+    is_closed = all(name in graph.weights or graph.producer.get(name) in block for name in taken)
+    return _Block(block, len(split), round(spared), is_closed)

@@ -22,7 +22,10 @@ class Link(ABC):
 
     def ask(self, order: bytes) -> Future[bytes]:
         reply = Future[bytes]()
-        self._orders.put((order, reply))
+        if self._cause:
+            reply.set_exception(Lost(self._cause))
+        else:
+            self._orders.put((order, reply))
         return reply
 
     def end(self, cause: str = "was ended") -> str:

@@ -1,6 +1,5 @@
 """A model split over shards of a job's own, behind the interface of an `Engine`."""
 
-import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -89,9 +88,6 @@ class RemoteEngine:
                 yield self.edges.from_core(names, results, dicts=False)
         if running:
             yield self.edges.from_core(names, running()[1], dicts=False)
-
-    def size_class(self, feed: Feed) -> int:
-        return round(math.log2(max([1, *(x.size for x in self._model.checked(feed).values())])))
 
     def is_tuned(self, feed: Feed) -> bool:
         return bool(self._order("is_tuned", [feed])()[0]["is_tuned"])

@@ -13,18 +13,15 @@ from shoal.plurals import counted
 from shoal.sharding.accord import share
 from shoal.threads import available_threads
 
-_UNLIMITED = 1 << 62
-
 
 @dataclass(frozen=True)
 class _Claim:
-    """A member `needs` more bytes. `shared` are free on its `host`, and `own` for it alone."""
+    """A member `needs` more bytes. Members that share a limit have one name for it in `free`."""
 
     host: str
     cpus: list[int]
     needs: int
-    shared: int
-    own: int
+    free: dict[str, int]
 
 
 class DoesNotFit(ShoalError):
@@ -39,54 +36,44 @@ class DoesNotFit(ShoalError):
 
 
 def claim(group: Group, needs: int) -> tuple[int, str | None]:
-    """A collective. This member's share of threads, and which member lacks memory, if one does."""
+    """A collective. This member's share of threads, and where memory is lacking, if it is."""
     cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    mine = _Claim(socket.gethostname(), cpus, needs, *free_memory())
+    mine = _Claim(socket.gethostname(), cpus, needs, free_memory(group.rank))
     claims = [_Claim(**each) for each in share(group, asdict(mine))]
     rivals = sum((each.host, each.cpus) == (mine.host, mine.cpus) for each in claims)
     return max(1, available_threads() // rivals), next(_shortages(claims), None)
 
 
 def _shortages(claims: list[_Claim]) -> Iterator[str]:
-    for rank, each in enumerate(claims):
-        if each.needs > each.own:
-            yield f"rank {rank} needs {_megabytes(each.needs)}, and has {_megabytes(each.own)} free"
-        needs = sum(other.needs for other in claims if other.host == each.host)
-        if each.needs and needs > each.shared:
-            yield (
-                f"the weights on {each.host} need {_megabytes(needs)}, "
-                f"and {_megabytes(each.shared)} are free there"
-            )
+    for each in claims:
+        for place, free in each.free.items():
+            needs = sum(other.needs for other in claims if place in other.free)
+            if needs > max(0, free):
+                yield f"{place} needs {needs / 1e6:,.1f} MB, and has {free / 1e6:,.1f} MB free"
 
 
-def _megabytes(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB"
-
-
-def free_memory() -> tuple[int, int]:
-    """The bytes that this machine can still give, and those that this process may still take."""
+def free_memory(rank: int) -> dict[str, int]:
+    """The bytes that are left under each limit, by the name of what it limits."""
     machine, process = _numbers(Path("/proc/meminfo")), _numbers(Path("/proc/self/status"))
-    own = [_UNLIMITED, *_left_in_control_groups(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))]
+    host, groups = socket.gethostname(), (Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    free = {f"the control group {x} on {host}": n for x, n in _left_in_control_groups(*groups)}
+    if "MemAvailable" in machine:
+        free[f"the machine {host}"] = 1024 * (machine["MemAvailable"] + machine.get("SwapFree", 0))
     for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            own.append(limit - 1024 * process.get(used, 0))
-    shared = 1024 * (machine.get("MemAvailable", _UNLIMITED >> 11) + machine.get("SwapFree", 0))
-    return shared, max(0, min(own))
+            free[f"rank {rank}, under its limit on {used},"] = limit - 1024 * process.get(used, 0)
+    return free
 
 
-def _left_in_control_groups(membership: Path, mount: Path) -> Iterator[int]:
+def _left_in_control_groups(membership: Path, mount: Path) -> Iterator[tuple[Path, int]]:
     """Files in the page cache count against a limit too, but give way."""
     for line in _text(membership).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            relative = Path(group.lstrip("/"))
-            for folder in (mount / controllers / x for x in (relative, *relative.parents)):
-                limit = _text(folder / ("memory.limit_in_bytes" if controllers else "memory.max"))
-                used = _numbers(folder / "memory.stat").get(
-                    "total_rss" if controllers else "anon", 0
-                )
-                if limit.strip().isdigit():
-                    yield int(limit) - used
+        names = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        for level in (Path(group), *Path(group).parents) if controllers in ("", "memory") else ():
+            folder = mount / controllers / str(level).lstrip("/")
+            if (limit := _text(folder / names[0]).strip()).isdigit():
+                yield level, int(limit) - _numbers(folder / "memory.stat").get(names[1], 0)
 
 
 def _numbers(path: Path) -> dict[str, int]:
