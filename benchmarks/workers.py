@@ -1,6 +1,7 @@
 """Jobs with workers: how they scale, beside Ray Data on a cluster, and what the driver costs.
 
-`python -m benchmarks.workers [scaling] [cluster] [driver]` runs some of it.
+`python -m benchmarks.workers [scaling] [cluster] [driver]` runs some of it. The first takes about
+six minutes on two cores, and the others two in all.
 """
 
 import logging
@@ -22,24 +23,24 @@ ROUNDS = 3
 TEXT = {"text": "text", "pool": "mean", "max_length": 128}
 
 
-def scaling(folder: Path) -> None:
-    heading("Embedding job on ten times the paragraphs, whole command, workers of one thread")
-    rows, cache = paragraphs.write(folder / "many.csv", copies=10), folder / "cache"
-    (folder / "one.csv").write_text("id,text\n1,This fills the cache.\n")
+def scaling(folder: Path, copies: int = 10) -> None:
+    heading(f"Embedding job on {copies} times the paragraphs, whole command, 1-thread workers")
+    rows, cache = paragraphs.write(data := folder / "many.csv", copies), folder / "cache"
+    options = ("--text", "text", "--pool", "mean", "--max-length", 128, "--threads", 1)
+    # Untuned, only the slower job would be long enough to pause for tuning.
+    measure(*SHOAL, "tune", MINILM, data, *options, "--budget", 15, cache=str(cache))
+    tuned = set(cache.glob("tuning/*"))
 
-    def seconds(data: str, workers: int) -> float:
-        options = f"--text text --pool mean --max-length 128 --keep id --workers {workers}".split()
-        files = (folder / data, "-o", folder / f"{workers}.parquet")
-        run = measure(*SHOAL, "run", MINILM, *files, *options, "--threads", 1, cache=str(cache))
-        return run.seconds
+    def seconds(workers: int) -> float:
+        rest = ("-o", folder / f"{workers}.parquet", "--keep", "id", "--workers", workers)
+        return measure(*SHOAL, "run", MINILM, data, *options, *rest, cache=str(cache)).seconds
 
-    seconds("one.csv", 1)
-    two = seconds("many.csv", 2)
+    two = seconds(2)
     print(f"  two workers {two:6.1f} s", flush=True)
-    one = seconds("many.csv", 1)
+    one = seconds(1)
     print(f"  one worker  {one:6.1f} s   two are {one / two:.2f}× as fast")
-    if (cache / "tuning").exists():
-        print("  a job was long enough to pause for tuning, so these do not compare")
+    if set(cache.glob("tuning/*")) != tuned:
+        print("  a job paused for more tuning, so these do not compare")
     vectors = [_column(folder / f"{workers}.parquet", "embedding") for workers in (1, 2)]
     print(f"  {rows:,} vectors, within {require_close(*vectors):.1e} of each other")
 
