@@ -31,25 +31,45 @@ def integer_product(name, depth, columns):
     return b.model(y=y), weights.astype(np.int32) - zero
 
 
-def check_exact(name, cpu, some):
+def check_exact(name, cpu):
     model, weights = integer_product(name, 131, 70)
     default = load(model, cpu)
     (op,) = default.region.operations
     assert op.arithmetic == name
     x = np.random.default_rng(0).integers(0, 256, (29, 131), np.uint8)
     x[0] = 255  # With the extreme columns, this is what saturates.
-    for config in kernels.candidates(op, cpu)[some]:
-        np.testing.assert_array_equal(run(default.under(Choices((config,))), {"x": x}), x @ weights)
+    np.testing.assert_array_equal(run(default, {"x": x}), x @ weights)
 
 
 @pytest.mark.parametrize("name", LEVELS)
-def test_products_of_bytes_never_saturate(cpu, name):
-    check_exact(name, cpu, slice(1))
+def test_products_of_bytes_never_saturate(name):
+    check_exact(name, host())
+
+
+def test_products_of_bytes_at_every_width(cpu):
+    check_exact("u8u7", cpu)
 
 
 @pytest.mark.parametrize("name", ["u8s8", "u8u8"])
 def test_full_bytes_as_cpus_with_a_dot_product_take_them(name):
-    check_exact(name, PORTABLE, slice(0, 4, 3))
+    check_exact(name, PORTABLE)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "largest", "depth"), [(8, 64, 2040), (4, 64, 203), (8, 127, 203)]
+)
+def test_rare_large_weights_are_added_apart(lanes, largest, depth):
+    b, cpu = Builder(), replace(host(), lanes=lanes, vector_registers=16)
+    weights = np.rint(b.random.standard_normal((depth, 43)) * largest / 7).astype(np.int8)
+    weights[:8, 0], weights[-7:, 9], weights[17:30, -1] = largest, -largest, -largest
+    default = load(b.model(y=b.MatMulInteger(b.input("x", ["n", depth], 2), weights)), cpu)
+    (op,), x = default.region.operations, b.random.integers(0, 256, (29, depth), np.uint8)
+    assert op.spills
+    x[::3] = 255
+    configs = kernels.candidates(op, cpu)
+    for config in {configs[0], min(configs, key=lambda config: config.block_depth)}:
+        ours = run(default.under(Choices((config,))), {"x": x})
+        np.testing.assert_array_equal(ours, x @ weights.astype(np.int32))
 
 
 def packed_product(bits, block, zeros, level, depth=150, columns=37):

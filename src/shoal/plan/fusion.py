@@ -19,6 +19,7 @@ from shoal.plan.folding import ELEMENTWISE
 from shoal.plan.formulas import RESULT, SUMS, contiguous, load, plain
 from shoal.plan.graph import VIEWS, Node, has_weights, in_order, static, users_of
 from shoal.plan.quantising import arithmetic_for
+from shoal.plan.saturation import room_for_spills
 from shoal.plan.steps import Access, Buffer, Formula, Operation, Term, parts_of, with_accesses
 
 # Longer formulas spill registers and slow the compiler down.
@@ -391,7 +392,9 @@ class Fusion:
 
 def _on_integers(op: steps.Product, weights: Node, source: Lazy) -> Lazy:
     assert weights.array is not None
-    op = replace(op, arithmetic=arithmetic_for(weights.array), source=source.formula)
+    arithmetic = arithmetic_for(weights.array)
+    spills = room_for_spills(weights.array, arithmetic) if op.groups == 1 else 0
+    op = replace(op, arithmetic=arithmetic, source=source.formula, spills=spills)
     return Lazy(op.shape, SUMS, op, origins=source.origins)
 
 

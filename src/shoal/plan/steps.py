@@ -138,7 +138,7 @@ class Product(Operation):
 
     Each of the `groups` has an equal share of the channels of `a`, and of the weights' columns.
     An integer product has a `source` of bytes: a linear one's rows, in place of `a`, or the value
-    of a convolution's padding.
+    of a convolution's padding. Its weights need room for `spills` (see `saturation`), if not 0.
     """
 
     depth: int
@@ -148,6 +148,7 @@ class Product(Operation):
     groups: int = field(default=1, kw_only=True)
     arithmetic: str = field(default="float32", kw_only=True)
     source: Formula = field(default=(), kw_only=True)
+    spills: int = field(default=0, kw_only=True)
 
     @property
     def is_integer(self) -> bool:

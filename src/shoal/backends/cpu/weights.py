@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels import Config
-from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS
+from shoal.backends.cpu.kernels.arithmetic import Arithmetic
 from shoal.backends.cpu.kernels.blocking import Blocking
-from shoal.backends.cpu.kernels.integers import for_cpu
+from shoal.backends.cpu.kernels.integers import arithmetic_of
 from shoal.backends.cpu.kernels.winograd import Winograd, transformed_filter
 from shoal.backends.cpu.language import Cpu
 from shoal.memory import allocate
@@ -35,7 +35,7 @@ class _Layout:
     groups: int
     width: int
     dtype: str  # of the plan's matrix
-    arithmetic: str
+    arithmetic: Arithmetic
     winograd: int
     planes: int  # channels, where they lead the depth instead of ending it
 
@@ -47,14 +47,14 @@ class _Layout:
             op.groups,
             blocking.vectors * cpu.lanes,
             steps.INTEGER_WEIGHTS[op.arithmetic].dtype if op.is_integer else "float32",
-            for_cpu(op, cpu).arithmetic,
+            arithmetic_of(op, cpu),
             blocking.winograd if isinstance(blocking, Winograd) else 0,
             op.channels if isinstance(op, steps.Conv) and op.is_planar else 0,
         )
 
     @property
     def shape(self) -> tuple[int, ...]:
-        arithmetic, panels = ARITHMETICS[self.arithmetic], -(-self.columns // self.width)
+        arithmetic, panels = self.arithmetic, -(-self.columns // self.width)
         points, depth = ((self.winograd + 2) ** 2, self.depth // 9) if self.winograd else (1, 0)
         words = arithmetic.words(depth or self.depth) + arithmetic.notes
         return self.groups, panels, points, words, self.width
@@ -71,7 +71,7 @@ class _Layout:
             if missing := len(panels) * self.width - piece.shape[1]:
                 piece = np.pad(piece, ((0, 0), (0, missing)))
             points = transformed_filter(piece, self.winograd) if self.winograd else piece[None]
-            words = ARITHMETICS[self.arithmetic].columns(points, cpu)
+            words = self.arithmetic.columns(points, cpu)
             panels[:] = np.moveaxis(words.reshape(*words.shape[:2], -1, self.width), 2, 0)
 
 

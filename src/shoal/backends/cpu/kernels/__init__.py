@@ -15,7 +15,6 @@ from shoal.backends.cpu.kernels import (
     winograd,
 )
 from shoal.backends.cpu.kernels.blocking import Blocking
-from shoal.backends.cpu.kernels.integers import for_cpu
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Cpu
 from shoal.plan import steps
@@ -41,7 +40,6 @@ _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
 
 def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
     """The default first, then the others from most to least promising."""
-    operation = for_cpu(operation, cpu)
     if isinstance(operation, steps.Conv):
         return _convolutions(operation, cpu)
     if isinstance(operation, steps.Linear):
@@ -92,7 +90,6 @@ def describe(config: Config) -> dict[str, int]:
 
 
 def build(operation: steps.Operation, config: Config, cpu: Cpu) -> Kernel:
-    operation = for_cpu(operation, cpu)
     k = Kernel(operation, cpu)
     emit: Callable[[Kernel, Any, Any], None] = _KERNELS[type(operation)]
     if isinstance(config, winograd.Winograd):

@@ -6,6 +6,7 @@ beforehand, so that no value can overflow. Each row and column carries the numbe
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class Arithmetic:
     """
 
     name, per_word, sums, notes, roundoff = "float32", 1, "float32", 0, 5e-7
+    span = 1  # How many words `dots` takes at most. They start at a multiple of this.
 
     def words(self, depth: int) -> int:
         return -(-depth // self.per_word)
@@ -44,6 +46,9 @@ class Arithmetic:
 
     def dot(self, a: Value, b: Value, sums: Value) -> Value:
         return sums.k.fma(a, b, sums)
+
+    def dots(self, a: Sequence[Value], b: Sequence[Value], sums: Value) -> Value:
+        return self.dot(a[0], b[0], sums)
 
     def columns(self, weights: Floats, cpu: Cpu) -> Floats:
         """From ... × depth × columns to ... × (words + notes) × columns."""

@@ -29,11 +29,13 @@ class Blocking(Tile):
     direct: int = 0  # 1 finishes whole tiles straight from their registers, in more code
 
 
-def blocking_for(tile: Tile, words: int, cpu: Cpu, panel_bytes: int = PANEL_BYTES) -> Blocking:
+def blocking_for(
+    tile: Tile, words: int, cpu: Cpu, panel_bytes: int = PANEL_BYTES, span: int = 1
+) -> Blocking:
     most = panel_bytes // (4 * tile.vectors * cpu.lanes)
     # With three tiles of rows, this many lines a pass fetch all that comes next.
     lines = -(-tile.unroll * tile.vectors * cpu.lanes // (3 * LINE))
-    fitting = (d for d in range(most, most // 3, -1) if words % d == 0)
+    fitting = (d for d in range(most, most // 3, -1) if words % d == 0 == d % span)
     depth = next(fitting, words) if words > most else words
     return Blocking(tile.rows, tile.vectors, tile.unroll, block_depth=depth, prefetches=lines)
 

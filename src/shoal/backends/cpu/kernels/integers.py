@@ -1,7 +1,8 @@
 """The formats of exact products of bytes, and which of them a CPU needs for given weights."""
 
-from dataclasses import replace
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +10,7 @@ from numpy.typing import NDArray
 from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, Arithmetic, Floats, Int8, Int16
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Cpu, Pointer, Value, dots
-from shoal.plan import steps
-
-T = TypeVar("T", bound=steps.Operation)
+from shoal.plan import saturation, steps
 
 
 class Exact(Arithmetic):
@@ -29,8 +28,6 @@ class Exact(Arithmetic):
 class Bytes(Exact, Int8):
     """For weights that the CPU's product of bytes takes as they are."""
 
-    name = "bytes"
-
     def columns(self, weights: NDArray[Any], cpu: Cpu) -> Floats:
         return self._in_words(weights.astype(np.int8, copy=False))
 
@@ -38,7 +35,7 @@ class Bytes(Exact, Int8):
 class CentredBytes(Bytes):
     """Each column is moved to lie around 0, and the row's sum makes up for that."""
 
-    name, notes = "centred bytes", 1
+    notes = 1
 
     def columns(self, weights: NDArray[Any], cpu: Cpu) -> Floats:
         middle = (weights.min(-2, keepdims=True) + weights.max(-2, keepdims=True) + 1) // 2
@@ -59,20 +56,66 @@ class CentredBytes(Bytes):
 class WidenedBytes(Exact, Int16):
     """In 16 bits, for weights that would saturate the CPU's product of bytes."""
 
-    name, element = "widened bytes", "int16"
+    element = "int16"
 
     def columns(self, weights: NDArray[Any], cpu: Cpu) -> Floats:
         return self._in_words(weights.astype(np.int16, copy=False))
 
 
-ARITHMETICS.update({each.name: each for each in (Bytes(), CentredBytes(), WidenedBytes())})
+class SpillingBytes(Bytes):
+    """Short sums in 16 bits, without the weights that could overflow them. See `saturation`.
+
+    The notes of a vector of columns are its number of spills, where in a row each one's word lies
+    (four to a line), and the spills.
+    """
+
+    def __init__(self, span: int, room: int) -> None:
+        self.span, self._room, self.notes = span, room, 1 + room // 4 + room
+
+    def spare_registers(self, cpu: Cpu) -> int:
+        return 2 * self.span
+
+    def dots(self, a: Sequence[Value], b: Sequence[Value], sums: Value) -> Value:
+        return dots.dot_short_sums(a, b, sums)
+
+    def columns(self, weights: NDArray[Any], cpu: Cpu) -> Floats:
+        (matrix,), lanes = weights, cpu.lanes
+        taken = saturation.spills(matrix, self.span)
+        spills = taken.reshape(-1, matrix.shape[1])[: len(matrix)]
+        words, count = self._in_words(matrix - spills).view(np.int32), len(taken)
+        notes = words[count:].reshape(self.notes, -1, lanes)
+        used = saturation.spilt_words(taken, lanes)
+        word, vector = np.nonzero(used)
+        number = used.cumsum(0)[word, vector] - 1
+        notes[0, :, 0] = used.sum(0)
+        notes[1 + number // 4, vector, number % 4] = word - (self.pitch(len(matrix)) - self.notes)
+        in_words = self._in_words(spills).view(np.int32).reshape(len(words), -1, lanes)
+        notes[1 + self._room // 4 + number, vector] = in_words[word, vector]
+        return words.view(np.float32)[None]
+
+    def widen(self, sums: Value, row_notes: Pointer, column_notes: Pointer, width: int) -> Value:
+        k, notes = sums.k, column_notes.view("int32")
+        total = k.variable(sums)
+        with k.loop(notes[0].cast("int64")) as i:
+            word = notes[((i >> 2) + 1) * width + (i & 3)].cast("int64")
+            spill = (notes + (i + (1 + self._room // 4)) * width).load()
+            total.value = self.dot(row_notes[word].vector(), spill, total.value)
+        return total.value
 
 
-def for_cpu(op: T, cpu: Cpu) -> T:
-    """The operation, with what the plan knows of integer weights turned into a format."""
-    if not (isinstance(op, steps.Product) and op.is_integer):
-        return op
-    levels = steps.INTEGER_WEIGHTS[op.arithmetic]
-    if levels.reach > dots.largest_byte(cpu):
-        return replace(op, arithmetic=WidenedBytes.name)
-    return replace(op, arithmetic=Bytes.name if levels.dtype == "int8" else CentredBytes.name)
+@functools.cache
+def _format(kind: Callable[..., Exact], *arguments: int) -> Exact:
+    """Layouts of weights are told apart by their format, so equal ones are one object."""
+    return kind(*arguments)
+
+
+def arithmetic_of(op: steps.Product, cpu: Cpu) -> Arithmetic:
+    """For integer weights, the fastest format in which this CPU's sums are exact."""
+    if not op.is_integer:
+        return ARITHMETICS[op.arithmetic]
+    levels, largest = steps.INTEGER_WEIGHTS[op.arithmetic], dots.largest_byte(cpu)
+    if op.spills and largest < 128 and cpu.lanes <= saturation.COLUMNS:
+        return _format(SpillingBytes, saturation.words_in_a_sum(op.arithmetic), op.spills)
+    if levels.reach > largest:
+        return _format(WidenedBytes)
+    return _format(Bytes if levels.dtype == "int8" else CentredBytes)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from shoal.backends.cpu import frame
-from shoal.backends.cpu.kernels.scalar import ELEMENTWISE
+from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, quantise
 from shoal.backends.cpu.language import Cpu, Function, Lanes, Operand, Pointer, Value
 from shoal.plan.dims import Dim, Shape, evaluate, product
 from shoal.plan.steps import Access, Formula, Operation, Term, parts_of, symbols_in
@@ -131,10 +131,12 @@ class Kernel(Function):
             elif term.op == "div" and term.dtype != "float32" and args[1].lanes > 1:
                 # Lanes past the end load as 0, and the processor traps on that divisor.
                 value = args[0] / j.keep(args[1], 1)
+            elif term.op == "quantise":  # Narrowed only at the end, as floats often follow.
+                value = quantise(*args)
             else:
                 value = ELEMENTWISE[term.op](*args).cast(term.dtype)
             values.append(value)
-        return values[-1]
+        return values[-1].cast(formula[-1].dtype)
 
     def _fetch(
         self,

@@ -6,7 +6,6 @@ A convolution is the same product, over rows that are gathered from windows of t
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS
 from shoal.backends.cpu.kernels.blocking import (
     PANEL_BYTES,
     TASK_PRODUCTS,
@@ -16,6 +15,7 @@ from shoal.backends.cpu.kernels.blocking import (
     most_rows,
     share_of,
 )
+from shoal.backends.cpu.kernels.integers import arithmetic_of
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.matmul import Tile, tiles_for
 from shoal.backends.cpu.kernels.staging import is_staged, staged
@@ -34,13 +34,15 @@ _LONGEST_DIRECT_EPILOGUE = 16
 
 def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
     """The default, then changes to it. Those that keep the weights' layout come in runs."""
-    arithmetic = ARITHMETICS[op.arithmetic]
+    arithmetic = arithmetic_of(op, cpu)
     words = arithmetic.words(op.depth)
     is_resident = 4 * words * op.columns <= _RESIDENT_BYTES
     is_direct = words <= _SHALLOW and len(op.epilogue) <= _LONGEST_DIRECT_EPILOGUE
 
     def plain(tile: Tile, panel_bytes: int = PANEL_BYTES) -> Blocking:
-        blocking = replace(blocking_for(tile, words, cpu, panel_bytes), direct=int(is_direct))
+        blocking = replace(
+            blocking_for(tile, words, cpu, panel_bytes, arithmetic.span), direct=int(is_direct)
+        )
         if is_resident:
             return replace(blocking, block_rows=_STREAMED_ROWS, prefetches=0)
         # Every task copies its rows, so fewer tasks copy less.
@@ -89,7 +91,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     for each panel:
         out = epilogue(rows @ panel)
     """
-    arithmetic, columns = ARITHMETICS[op.arithmetic], op.columns
+    arithmetic, columns = arithmetic_of(op, k.cpu), op.columns
     sweep = Sweep(k, blocking, arithmetic, op.depth, columns)
     share = share_of(k, blocking, k.size(product(op.shape[:-1])), columns, op.depth, op.groups)
     if is_staged(op):

@@ -114,12 +114,15 @@ def accumulate(
         # Fixed offsets from one address for each pass keep the code short, and quick to compile.
         left, right = a.start + first * across, panel + first * width
         totals = {cell: sums[cell].value for cell in cells}
-        for p in range(count):
-            b = [(right + (p * width + j * k.lanes)).load() for j in range(tile.vectors)]
+        for start in range(0, count, arithmetic.span):
+            words = range(start, min(start + arithmetic.span, count))
+            b = [
+                [(right + (p * width + j)).load() for p in words] for j in range(0, width, k.lanes)
+            ]
             for i in range(tile.rows):
-                element = left[p * across + i * down].vector()
+                elements = [left[p * across + i * down].vector() for p in words]
                 for j in range(tile.vectors):
-                    totals[i, j] = arithmetic.dot(element, b[j], totals[i, j])
+                    totals[i, j] = arithmetic.dots(elements, b[j], totals[i, j])
         for cell in cells:
             sums[cell].value = totals[cell]
 

@@ -77,26 +77,31 @@ def packed_linear(k: Kernel, op: steps.PackedLinear, tile: Tile) -> None:
     share = share_of(k, blocking, k.size(product(op.shape[:-1])), columns, op.depth)
     a = _staged(k, op, share, most_rows(blocking), pitch)
     c, floats = k.scratch(tile.rows * width), k.scratch(0 if op.rounds_rows else depth * width)
-    with k.loop(share.stop, start=share.start) as number:
-        panel, is_tall = _Panel(k, op, number * width), share.height > _FEW_ROWS
+
+    def finish(top: Value, count: Operand, column: Value) -> None:
+        with k.loop(count) as i:
+            row = k.unravel(share.first + top + i, op.shape[:-1])
+            for place, j in tile_lanes(k, column, width, columns):
+                result = (c + (i * width + place)).load()
+                k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))
+
+    is_short = (share.height <= _FEW_ROWS) & (not op.rounds_rows)
+    if not op.rounds_rows:
+        with k.when(is_short), k.loop(share.stop, start=share.start) as number:
+            with k.loop(share.height) as i:
+                _floats_times_panel(k, op, a + i * pitch, _Panel(k, op, number * width), c)
+                finish(i, 1, number * width)
+    with k.when(~is_short), k.loop(share.stop, start=share.start) as number:
+        panel = _Panel(k, op, number * width)
         if not op.rounds_rows:
-            with k.when(is_tall):
-                _unpack(k, op, panel, floats)
+            _unpack(k, op, panel, floats)
         with k.loop(share.height, step=tile.rows) as top:
             left, count = a + top * pitch, k.min(share.height - top, tile.rows)
             if op.rounds_rows:
                 _bytes_times_panel(k, op, left, pitch, count, tile.rows, panel, c)
             else:
-                with k.when(is_tall):
-                    rows, sums = Matrix(left, pitch, 1), Matrix(c, width, 1)
-                    multiply(k, tile, count, depth, rows, floats, sums)
-                with k.when(~is_tall), k.loop(count) as i:
-                    _floats_times_panel(k, op, left + i * pitch, panel, c + i * width)
-            with k.loop(count) as i:
-                row = k.unravel(share.first + top + i, op.shape[:-1])
-                for place, j in tile_lanes(k, number * width, width, columns):
-                    result = (c + (i * width + place)).load()
-                    k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))
+                multiply(k, tile, count, depth, Matrix(left, pitch, 1), floats, Matrix(c, width, 1))
+            finish(top, count, number * width)
 
 
 def _staged(k: Kernel, op: steps.PackedLinear, share: Share, rows: int, pitch: int) -> Pointer:

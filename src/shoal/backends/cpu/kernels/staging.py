@@ -1,8 +1,8 @@
 """Copies a task's rows of a product into scratch, where they cannot be read as they lie."""
 
-from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, FLOAT32
+from shoal.backends.cpu.kernels.arithmetic import FLOAT32
 from shoal.backends.cpu.kernels.blocking import Share
-from shoal.backends.cpu.kernels.integers import Exact
+from shoal.backends.cpu.kernels.integers import Exact, arithmetic_of
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.windows import copy_bytes, gather_bytes, gather_window
 from shoal.backends.cpu.language import Lanes, Pointer
@@ -16,7 +16,7 @@ def is_staged(op: steps.Product) -> bool:
 
 def staged(k: Kernel, op: steps.Product, share: Share, rows: int) -> Pointer:
     """The task's rows, copied into scratch."""
-    arithmetic = ARITHMETICS[op.arithmetic]
+    arithmetic = arithmetic_of(op, k.cpu)
     if isinstance(arithmetic, Exact):
         return _staged_bytes(k, op, share, rows, arithmetic)
     block, window = k.scratch(rows * arithmetic.pitch(op.depth)), k.scratch(op.depth + LINE)

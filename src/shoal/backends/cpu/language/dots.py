@@ -39,17 +39,26 @@ def dot_int16(a: Value, b: Value, sums: Value) -> Value:
 
 
 def dot_int8(unsigned: Value, signed: Value, sums: Value) -> Value:
-    k, (feature, pairs, bytes_) = sums.k, _PAIRS[sums.lanes]
+    k, feature = sums.k, _PAIRS[sums.lanes][0]
     operands = [unsigned.reinterpret("uint8"), signed.reinterpret("int8")]
     if has_vnni(k.cpu):
         return _x86(f"avx512.vpdpbusd.{32 * sums.lanes}", [sums, *operands], sums)
     if k.cpu.has(feature):
-        halves = k.call(f"llvm.x86.{bytes_}", operands, "int16", 2 * sums.lanes)
-        ones = k.constant(1, "int16").vector(halves.lanes)
-        return _in_turn(sums + _x86(pairs, [halves, ones], sums))
+        return dot_short_sums([unsigned], [signed], sums)
     for shift in range(0, 32, 8):
         sums += (unsigned >> shift & 255) * (signed << 24 - shift >> 24)
     return sums
+
+
+def dot_short_sums(unsigned: Sequence[Value], signed: Sequence[Value], sums: Value) -> Value:
+    """`dot_int8` of several words on x86. The sums of each half must fit 16 bits."""
+    k, (_, pairs, bytes_) = sums.k, _PAIRS[sums.lanes]
+    ones = k.constant(1, "int16").vector(2 * sums.lanes)
+    first, *rest = (
+        _x86(bytes_, [a.reinterpret("uint8"), b.reinterpret("int8")], ones)
+        for a, b in zip(unsigned, signed, strict=True)
+    )
+    return _in_turn(sums + _x86(pairs, [sum(rest, first), ones], sums))
 
 
 def dot_nibbles(unsigned: Sequence[Value], rows: Sequence[Pointer]) -> list[Value]:
