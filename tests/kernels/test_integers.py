@@ -12,12 +12,14 @@ from onnx import TensorProto, helper
 from plan.support import plan_of, unoptimised
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.kernels import winograd
 from shoal.backends.cpu.language import Cpu, compile_module, host
 from shoal.backends.cpu.program import Choices
 from shoal.plan.steps import OutsidePlan
 
 # Each kind of weights: the least and the greatest level, and the zero point.
 LEVELS = {"u8s7": (64, 192, 128), "u8s8": (0, 255, 128), "u8u7": (0, 128, 200), "u8u8": (0, 255, 3)}
+ARM = "aarch64-unknown-linux-gnu"
 HASWELL = x86("haswell", 8)
 PORTABLE = replace(host(), name="", features="", lanes=4)
 
@@ -70,6 +72,23 @@ def test_rare_large_weights_are_added_apart(lanes, largest, depth):
     for config in {configs[0], min(configs, key=lambda config: config.block_depth)}:
         ours = run(default.under(Choices((config,))), {"x": x})
         np.testing.assert_array_equal(ours, x @ weights.astype(np.int32))
+
+
+@pytest.mark.parametrize("channels", [19, 904])
+def test_winograd_is_exact_on_bytes(channels):
+    """The deeper one has the largest sums that it is ever given."""
+    b, cpu = Builder(), host()
+    filters = b.random.integers(0, 256, (19, channels, 3, 3), np.uint8)
+    x = b.random.integers(0, 256, (2, 11, 12, channels), np.uint8)
+    filters[0], x[0] = 255, 255
+    image = b.Transpose(b.input("x", ["n", "h", "w", channels], 2), perm=[0, 3, 1, 2])
+    y = b.ConvInteger(image, filters, np.uint8(7), pads=[1, 2, 0, 1])
+    program = load(b.model(y=b.Transpose(y, perm=[0, 2, 3, 1])), cpu)
+    config = next(winograd.blockings(program.region.operations[0], 2, cpu))
+    padded = np.pad(x.astype(np.int32) - 7, [(0, 0), (1, 0), (2, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    expected = np.einsum("nhwcyx,fcyx->nhwf", windows, filters.astype(np.int32))
+    np.testing.assert_array_equal(run(program.under(Choices((config,))), {"x": x}), expected)
 
 
 def packed_product(bits, block, zeros, level, depth=150, columns=37):
@@ -164,7 +183,8 @@ def test_every_half_converts_both_ways(cpu):
         (ZEN4, "u8u8", r"vpdpbusd\s.*%zmm"),
         (ZEN4, "packed", r"vpdpbusd\s.*%zmm"),
         (HASWELL, "u8s7", r"vpmaddubsw\s.*%ymm"),
-        (Cpu("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", 4, 32), "u8s8", r"mla"),
+        (Cpu(ARM, "neoverse-n1", "+neon,+dotprod", 4, 32), "u8s8", r"\ssdot"),
+        (Cpu(ARM, "neoverse-v1", "+neon,+dotprod,+i8mm", 4, 32), "u8s8", r"(us|su)dot"),
     ],
     ids=lambda x: getattr(x, "name", x),
 )

@@ -42,6 +42,14 @@ def apply(last: Term, operands: Sequence[Formula]) -> Formula:
     return (*terms, replace(last, args=tuple(values)))
 
 
+def up_to(formula: Formula, last: Term) -> Formula:
+    """The part of a formula that one of its terms needs."""
+    lines: list[Formula] = []
+    for term in formula[: formula.index(last) + 1]:
+        lines.append(apply(term, [lines[arg] for arg in term.args]))
+    return lines[-1]
+
+
 def affine(op: str, operands: Sequence[Formula], rank: int) -> Formula | None:
     """Sums and multiples of indices are indices, so a gather by them can become a view."""
     forms = [plain(formula, "index") for formula in operands]

@@ -7,7 +7,7 @@ only when something needs it in memory, or when several steps would otherwise re
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from shoal.plan.formulas import RESULT, SUMS, contiguous, load, plain
 from shoal.plan.graph import VIEWS, Node, has_weights, in_order, static, users_of
 from shoal.plan.quantising import arithmetic_for
 from shoal.plan.saturation import room_for_spills
+from shoal.plan.sharing import shared_nodes
 from shoal.plan.steps import Access, Buffer, Formula, Operation, Term, parts_of, with_accesses
 
 # Longer formulas spill registers and slow the compiler down.
@@ -57,7 +58,7 @@ class Fusion:
         self._values: dict[Node, Lazy] = {}
         nodes = in_order(outputs.values())
         self._users = users_of(nodes)
-        shared = _shared(nodes, self._users, set(outputs.values()))
+        shared = shared_nodes(nodes, self._users, set(outputs.values()))
         for node in nodes:
             value = self._visit(node)
             value = replace(value, origins=value.origins | node.origins)
@@ -378,7 +379,9 @@ class Fusion:
                 if access:
                     line = (*line[:-1], replace(line[-1], access=access))
                 else:
-                    copy = self._access(self._store(Lazy(value.shape, _up_to(value.formula, term))))
+                    copy = self._access(
+                        self._store(Lazy(value.shape, formulas.up_to(value.formula, term)))
+                    )
                     line = load(contiguous(copy.buffer, shape), term.dtype)
             lines.append(line)
         return replace(value, shape=shape, formula=lines[-1])
@@ -406,29 +409,6 @@ def _can_find_extremes(op: Operation) -> bool:
     return isinstance(op, kinds) and op.extremes is None
 
 
-def _up_to(formula: Formula, last: Term) -> Formula:
-    """The part of a formula that one of its terms needs."""
-    lines: list[Formula] = []
-    for term in formula[: formula.index(last) + 1]:
-        lines.append(formulas.apply(term, [lines[arg] for arg in term.args]))
-    return lines[-1]
-
-
 def _stays_within(form: Access, shape: Shape, size: Dim) -> bool:
     last = form.offset + sum(s * (dim - 1) for s, dim in zip(form.strides, shape, strict=True))
     return all(at_most(0, x) for x in (form.offset, *form.strides)) and at_most(last + 1, size)
-
-
-def _shared(
-    nodes: Sequence[Node], users: Mapping[Node, list[Node]], outputs: set[Node]
-) -> set[Node]:
-    """The nodes that more than one step would compute if they stayed formulas."""
-    shared = set(outputs)
-    # The node whose step each node's formula would end up in.
-    home: dict[Node, Node] = {}
-    for node in reversed(nodes):
-        homes = {home[user] if user.op in ELEMENTWISE else user for user in users[node]}
-        if len(homes) > 1:
-            shared.add(node)
-        home[node] = node if node in shared else homes.pop()
-    return shared

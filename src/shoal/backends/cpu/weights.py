@@ -47,7 +47,7 @@ class _Layout:
             op.groups,
             blocking.vectors * cpu.lanes,
             steps.INTEGER_WEIGHTS[op.arithmetic].dtype if op.is_integer else "float32",
-            arithmetic_of(op, cpu),
+            arithmetic_of(op, cpu, winograd=isinstance(blocking, Winograd)),
             blocking.winograd if isinstance(blocking, Winograd) else 0,
             op.channels if isinstance(op, steps.Conv) and op.is_planar else 0,
         )

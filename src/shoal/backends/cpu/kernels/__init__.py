@@ -58,7 +58,9 @@ def candidates(operation: steps.Operation, cpu: Cpu) -> list[Config]:
 def _convolutions(op: steps.Conv, cpu: Cpu) -> list[Config]:
     """Each algorithm's best guess, then each one's second, and so on."""
     sizes = winograd.sizes(op)
-    if op.arithmetic != "float32":
+    if op.is_integer:
+        sizes = winograd.integer_sizes(op, cpu)
+    elif op.arithmetic != "float32":
         # The error that was measured must hold for every candidate, so all share one algorithm.
         # Winograd's magnifies rounding, which only 16-bit integers can afford.
         sizes = sizes[:1] if op.arithmetic == "int16" else [0]

@@ -18,7 +18,7 @@ from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value, dots
 Floats = NDArray[np.float32]
 
 # Adding this rounds to an integer, and leaves it in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 # Outside this range of magnitudes, a row's squares would underflow or overflow.
 _LEAST, _MOST = 1e-15, 1e15
 
@@ -99,7 +99,7 @@ class Int16(Arithmetic):
         squares, low, high = _measure(k, source, depth)
         step = k.max(k.math("sqrt", squares) * (1 / self._length(depth)), _LEAST / 32767)
         step = k.max(k.max(high, -low) * (1 / 32767), step)
-        _round(k, source, depth, 1 / step, _ROUNDER, row.view("int16"))
+        _round(k, source, depth, 1 / step, ROUNDER, row.view("int16"))
         row[self.pitch(depth) - 1] = step
 
     def widen(self, sums: Value, row_notes: Pointer, column_notes: Pointer, width: int) -> Value:
@@ -132,10 +132,10 @@ class Int8(Arithmetic):
         # 0 stays exact, which can cost one of the 255 steps.
         step = k.max((high - low) * (1 / 254), _LEAST / 254)
         scale = 1 / step
-        zero = k.fma(-low, scale, _ROUNDER)
+        zero = k.fma(-low, scale, ROUNDER)
         _round(k, source, depth, scale, zero, row.view("uint8"))
         notes = row + (self.pitch(depth) - 2)
-        notes[0], notes[1] = step, _ROUNDER - zero
+        notes[0], notes[1] = step, ROUNDER - zero
 
     def widen(self, sums: Value, row_notes: Pointer, column_notes: Pointer, width: int) -> Value:
         centred = sums.k.fma(row_notes[1], (column_notes + width).load(), sums.cast("float32"))

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, Arithmetic, Floats, Int8, Int16
+from shoal.backends.cpu.kernels.arithmetic import (
+    ARITHMETICS,
+    ROUNDER,
+    Arithmetic,
+    Floats,
+    Int8,
+    Int16,
+)
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Cpu, Pointer, Value, dots
 from shoal.plan import saturation, steps
@@ -61,6 +68,12 @@ class WidenedBytes(Exact, Int16):
     def columns(self, weights: NDArray[Any], cpu: Cpu) -> Floats:
         return self._in_words(weights.astype(np.int16, copy=False))
 
+    def narrow(self, k: Kernel, source: Pointer, depth: int, row: Pointer) -> None:
+        """From floats that are whole numbers."""
+        for j in k.vectors(depth):
+            bits = ((source + j.start).load(j.mask) + ROUNDER).reinterpret("int32")
+            (row.view("int16") + j.start).store(bits)
+
 
 class SpillingBytes(Bytes):
     """Short sums in 16 bits, without the weights that could overflow them. See `saturation`.
@@ -109,13 +122,13 @@ def _format(kind: Callable[..., Exact], *arguments: int) -> Exact:
     return kind(*arguments)
 
 
-def arithmetic_of(op: steps.Product, cpu: Cpu) -> Arithmetic:
+def arithmetic_of(op: steps.Product, cpu: Cpu, *, winograd: bool = False) -> Arithmetic:
     """For integer weights, the fastest format in which this CPU's sums are exact."""
     if not op.is_integer:
         return ARITHMETICS[op.arithmetic]
     levels, largest = steps.INTEGER_WEIGHTS[op.arithmetic], dots.largest_byte(cpu)
-    if op.spills and largest < 128 and cpu.lanes <= saturation.COLUMNS:
+    if op.spills and largest < 128 and cpu.lanes <= saturation.COLUMNS and not winograd:
         return _format(SpillingBytes, saturation.words_in_a_sum(op.arithmetic), op.spills)
-    if levels.reach > largest:
+    if levels.reach > largest or winograd:
         return _format(WidenedBytes)
     return _format(Bytes if levels.dtype == "int8" else CentredBytes)

@@ -124,7 +124,7 @@ def probit(p: Value) -> Value:
 
 def quantise(x: Value, scale: Value, zero: Value) -> Value:
     """Exact. The zero point is added after rounding, or an odd one would change how ties fall."""
-    k, rounder = x.k, 1.5 * 2**23
+    k, rounder = x.k, _ROUNDER - 127
     rounded = k.min(k.max(x / scale, -zero), 255 - zero) + rounder
     return rounded.reinterpret("int32") - (rounder - zero).reinterpret("int32")
 

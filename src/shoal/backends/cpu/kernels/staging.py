@@ -5,7 +5,7 @@ from shoal.backends.cpu.kernels.blocking import Share
 from shoal.backends.cpu.kernels.integers import Exact, arithmetic_of
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.windows import copy_bytes, gather_bytes, gather_window
-from shoal.backends.cpu.language import Lanes, Pointer
+from shoal.backends.cpu.language import Pointer
 from shoal.plan import steps
 from shoal.plan.formulas import plain
 
@@ -42,8 +42,7 @@ def _staged_bytes(
         row = (block + i * pitch).view(arithmetic.element)
         index = k.unravel(share.first + i, op.shape[:-1])
         if isinstance(op, steps.Conv):
-            zero = k.compute(op.source, index, Lanes(k.value(0))).cast("int32")
-            gather_bytes(k, op, index, share.group, zero.cast(row.dtype), row)
+            gather_bytes(k, op, index, share.group, row)
         elif stored and stored.strides[-1] == 1:
             copy_bytes(k, k.pointer(stored, index, "uint8"), op.depth, row)
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.language import Operand, Pointer, Value
+from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
 from shoal.plan import steps
 
 
@@ -62,10 +62,16 @@ def gather_window(
             (target + start).store(k.constant(0, "float32"))
 
 
+def padding(k: Kernel, op: steps.Conv) -> Value:
+    """The byte that stands for 0 in an integer convolution."""
+    return k.compute(op.source, (), Lanes(k.value(0))).cast("int32").cast("uint8")
+
+
 def gather_bytes(
-    k: Kernel, op: steps.Conv, pixel: Sequence[Value], group: Value, zero: Value, row: Pointer
+    k: Kernel, op: steps.Conv, pixel: Sequence[Value], group: Value, row: Pointer
 ) -> None:
-    """`gather_window` for an image of bytes, with `zero` for padding."""
+    """`gather_window` for an image of bytes."""
+    zero = padding(k, op)
     image, *place = pixel
     (down, across), channels = op.spans, op.channels
     top, left = (origin(k, span, i) for span, i in zip(op.spans, place, strict=True))

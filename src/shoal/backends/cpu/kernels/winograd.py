@@ -4,6 +4,8 @@ A patch of (m + 2)² pixels and the filter are each evaluated as polynomials at 
 each axis. One matrix product for each pair of points then gives m × m outputs, where the direct
 way takes 9 m² products. The points are 0, infinity and pairs ±p, whose even and odd parts are
 shared.
+
+With m = 2 and the filter times 4, every transform is whole, so a product of bytes stays exact.
 """
 
 import math
@@ -14,12 +16,13 @@ import numpy as np
 from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.kernels.arithmetic import ARITHMETICS, FLOAT32
+from shoal.backends.cpu.kernels.arithmetic import FLOAT32
 from shoal.backends.cpu.kernels.blocking import Blocking, Sweep, blocking_for, most_rows, share_of
+from shoal.backends.cpu.kernels.integers import arithmetic_of
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.matmul import tiles_for
-from shoal.backends.cpu.kernels.windows import is_inside
-from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value
+from shoal.backends.cpu.kernels.windows import is_inside, padding
+from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value, dots
 from shoal.plan import steps
 from shoal.plan.dims import Shape, floor_divide, product
 
@@ -30,6 +33,10 @@ _LEAST_CHANNELS = 16
 # With fewer patches than this, the time goes into reading the larger weights.
 _LEAST_PATCHES = 12
 _BLOCK_BYTES = 384 << 10
+# Four times a sum of this many products of bytes fits 31 bits.
+_MOST_INTEGER_DEPTH = 8192
+# Against bytes the transformed weights are 3.6 times as large, which takes more pixels to repay.
+_LEAST_INTEGER_PIXELS = 100
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,16 @@ def sizes(op: steps.Conv) -> list[int]:
     return list(dict.fromkeys([*paying, 0, 4, 2]))
 
 
+def integer_sizes(op: steps.Conv, cpu: Cpu) -> list[int]:
+    """It multiplies in 16 bits, which pays only where the CPU cannot take whole bytes."""
+    if 2 not in sizes(op) or op.depth > _MOST_INTEGER_DEPTH or dots.largest_byte(cpu) == 128:
+        return [0]
+    pixels = math.prod(size if isinstance(size, int) else 64 for size in op.shape[1:3])
+    return [2, 0] if pixels >= _LEAST_INTEGER_PIXELS else [0, 2]
+
+
 def blockings(op: steps.Conv, m: int, cpu: Cpu) -> Iterator[Winograd]:
-    arithmetic = ARITHMETICS[op.arithmetic]
+    arithmetic = arithmetic_of(op, cpu, winograd=True)
     words = arithmetic.words(op.channels)
     rows = min(96, max(48, _BLOCK_BYTES // (4 * words * (m + 2) ** 2)))
     default, rival = (
@@ -71,6 +86,8 @@ def transformed_filter(weights: NDArray[np.float32], m: int) -> NDArray[np.float
     # Not `@`, whose threads would go on spinning.
     taps = np.einsum("ay,yz->az", along, weights.reshape(3, -1)).reshape(m + 2, 3, -1)
     both: NDArray[np.float32] = np.einsum("bx,axz->abz", along, taps)
+    if weights.dtype.kind == "i":
+        both *= 4
     return both.reshape((m + 2) ** 2, -1, weights.shape[-1])
 
 
@@ -84,7 +101,7 @@ def winograd(k: Kernel, op: steps.Conv, config: Winograd) -> None:
         for each patch:
             out = epilogue(the inverse transform of its products)
     """
-    m, arithmetic, columns = config.winograd, ARITHMETICS[op.arithmetic], op.columns
+    m, arithmetic, columns = config.winograd, arithmetic_of(op, k.cpu, winograd=True), op.columns
     points, pitch, rows = (m + 2) ** 2, arithmetic.pitch(op.channels), most_rows(config)
     grid = (op.shape[0], *(floor_divide(size + m - 1, m) for size in op.shape[1:3]))
     sweep = Sweep(k, config, arithmetic, op.channels, columns)
@@ -92,6 +109,7 @@ def winograd(k: Kernel, op: steps.Conv, config: Winograd) -> None:
     matrix, width = (rows * pitch // LINE | 1) * LINE, sweep.width
     patch_words = points * width + LINE
     left, products = k.scratch(points * matrix), k.scratch(rows * patch_words)
+    products = products.view("int32") if op.is_integer else products
     share = share_of(k, config, k.size(product(grid)), columns, op.channels * points)
     _forward(k, op, m, grid, share.first, share.height, left, matrix)
     with k.loop(share.stop, start=share.start) as panel:
@@ -119,11 +137,12 @@ def _forward(
     matrix: int,
 ) -> None:
     """Transform `count` patches, down their columns and then along their rows."""
-    arithmetic, channels, side = ARITHMETICS[op.arithmetic], op.channels, m + 2
+    arithmetic, channels, side = arithmetic_of(op, k.cpu, winograd=True), op.channels, m + 2
     (down, across), floats = op.spans, FLOAT32.pitch(channels)
     half, line, zeros = (k.scratch(floats * n) for n in (side * side, side, 1))
+    zero = padding(k, op) if op.is_integer else k.constant(0, "float32")
     with k.loop(channels, step=k.lanes) as c:
-        (zeros + c).store(k.constant(0, "float32"))
+        (zeros.view(zero.dtype) + c).store(zero)
     with k.loop(count) as i:
         image, y, x = k.unravel(first + i, grid)
         y, x = y * m - k.size(down.pad), x * m - k.size(across.pad)
@@ -131,13 +150,13 @@ def _forward(
             sources = [
                 k.where(
                     is_inside(k, down, y + row) & is_inside(k, across, x + column),
-                    k.pointer(op.a, [image, y + row, x + column]).address(),
+                    k.pointer(op.a, [image, y + row, x + column], zero.dtype).address(),
                     zeros.address(),
-                ).as_pointer("float32")
+                ).as_pointer(zero.dtype)
                 for row in range(side)
             ]
             for j in k.vectors(channels):
-                pixels = [(source + j.start).load(j.mask) for source in sources]
+                pixels = [(source + j.start).load(j.mask).cast("float32") for source in sources]
                 for row, value in enumerate(_evaluate(pixels, m)):
                     (half + ((column + row * side) * floats + j.start)).store(value)
         with k.loop(side) as a:
@@ -175,8 +194,11 @@ def _inverse(
             j = Lanes(column + lanes.start, lanes.mask)
             row = products + (a * side * width + lanes.start)
             values = _interpolate([(row + i * width).load() for i in range(side)], m)
-            ends = j.keep(values[0] + values[-1], 0.0)
-            squares.value = k.fma(ends, ends, squares.value)
+            if op.is_integer:
+                values = [value >> 2 for value in values]
+            else:
+                ends = j.keep(values[0] + values[-1], 0.0)
+                squares.value = k.fma(ends, ends, squares.value)
             for i, value in enumerate(values):
                 pixel = [image, y * m + a, x * m + i]
                 with k.when(pixel[2] < k.size(op.shape[2])):

@@ -45,6 +45,13 @@ def dot_int8(unsigned: Value, signed: Value, sums: Value) -> Value:
         return _x86(f"avx512.vpdpbusd.{32 * sums.lanes}", [sums, *operands], sums)
     if k.cpu.has(feature):
         return dot_short_sums([unsigned], [signed], sums)
+    if k.cpu.has("i8mm"):
+        return _arm("usdot", sums, *operands)
+    if k.cpu.has("dotprod"):
+        # u·s = (u − 128)·s − (−128)·s, and all the rows of a tile share the last product.
+        least = k.constant(-128, "uint8").vector(4 * sums.lanes)
+        excess = _arm("sdot", k.constant(0, "int32").vector(), least, operands[1])
+        return _arm("sdot", sums, operands[0] ^ least, operands[1]) - excess
     for shift in range(0, 32, 8):
         sums += (unsigned >> shift & 255) * (signed << 24 - shift >> 24)
     return sums
@@ -91,6 +98,10 @@ def dot_bfloat16(a: Value, b: Value, sums: Value) -> Value:
 
 def _x86(name: str, operands: list[Value], like: Value) -> Value:
     return like.k.call(f"llvm.x86.{name}", operands, like.dtype, like.lanes)
+
+
+def _arm(name: str, sums: Value, a: Value, b: Value) -> Value:
+    return sums.k.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [sums, a, b], "int32", 4)
 
 
 def _in_turn(x: Value) -> Value:
