@@ -17,7 +17,7 @@ from shoal.errors import InputError, UnsupportedError
 from shoal.handover import Handover
 from shoal.model.signature import ModelMetadata, NodeArg, Signature
 from shoal.model.source import ModelSource
-from shoal.settings import check_tolerance
+from shoal.settings import check_device, check_tolerance
 
 if TYPE_CHECKING:
     from shoal.sharding.engine import ShardedEngine
@@ -76,6 +76,8 @@ class InferenceSession:
             self._split(group, model, settings, cache_dir)
             return
         count, devices = settings()
+        if len(devices) == 1:
+            check_device(devices[0])  # Before a model is downloaded.
         keywords = {"threads": count, "cache_dir": cache_dir, "tolerance": tolerance}
         self._handover = Handover(
             ModelSource(model), sess_options, keywords | {"ort_arguments": ort_arguments}
@@ -126,13 +128,25 @@ class InferenceSession:
         return {"_handover": self._handover}
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Feed, run_options: Any = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Feed,
+        run_options: Any = None,
+        *,
+        keep_on_device: bool = False,
     ) -> list[Any]:
-        """The named outputs, or all of them. Any number of threads may call this at once."""
+        """The named outputs, or all of them. Any number of threads may call this at once.
+
+        With `keep_on_device`, a CUDA session gives CuPy arrays instead of NumPy's.
+        """
         if self._sharded:
+            if keep_on_device:
+                raise _needs_whole_model("`keep_on_device`")
             return self._sharded.run(lambda: _request(input_feed, output_names, run_options))
         if run_options is not None:
             _check_run_options(run_options)
+        if keep_on_device:
+            return self._engine.run_on_device(input_feed, output_names, run_options)
         return self._engine.run(input_feed, output_names, run_options)
 
     def tune(self, feeds: Sequence[Feed], budget: float = 30) -> None:

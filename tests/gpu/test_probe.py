@@ -8,9 +8,9 @@ from types import ModuleType
 import pytest
 from wire.programs import program
 
+import shoal
 from shoal import gpus
 from shoal.backends.cuda import device_count
-from shoal.engine import Engine
 from shoal.errors import UnsupportedError
 
 LIBRARY = r"""
@@ -80,7 +80,7 @@ def test_a_gpu_is_described(machine):
 def test_a_refusal_comes_before_the_model_is_read(machine, state, cause, remedy):
     machine(**state)
     with pytest.raises(UnsupportedError) as refusal:
-        Engine("absent.onnx", device="cuda:1")
+        shoal.InferenceSession("absent.onnx", device="cuda:1")
     assert "CUDA" in refusal.value.message
     assert cause in refusal.value.message
     assert remedy in refusal.value.hint

@@ -169,7 +169,7 @@ MODEL = helper.make_model(helper.make_graph([], "g", [], []), producer_name="tes
         (OURS[:-9], "truncated"),
         (OURS_TEXT[:-9], r"line \d+: it is truncated"),
         (OURS_TEXT[: OURS_TEXT.rindex(b"logs {")], "1 of 2 records"),
-        (with_payload(version=2), "newer shoal"),
+        (with_payload(version=3), "newer shoal"),
         (with_payload(winner=5), "winner"),
         (with_payload(candidates=[]), "do not match"),
         (with_payload(problem={"a": json.loads("[" * 99 + "]" * 99)}), "limit of 64"),

@@ -4,12 +4,16 @@ import dataclasses
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shoal.tuning.log_changes import Change, compare, winner_of
 from shoal.tuning.log_records import Record
 from shoal.tuning.log_summary import Candidate, Summary, summarise
+
+if TYPE_CHECKING:
+    from shoal.tuning.log_reader import Log
 
 JSON_VERSION = 1
 RUNNERS_UP = 4
@@ -23,12 +27,19 @@ def log(
     file: Annotated[
         Path, typer.Argument(help="A log or results file, binary or text.", readable=False)
     ],
+    newer: Annotated[
+        Path | None,
+        typer.Argument(help="A later log, to show what has changed since FILE.", readable=False),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every candidate as JSON.")] = False,
 ) -> None:
-    """Show an autotuning log from shoal, TensorFlow or XLA."""
+    """Show an autotuning log from shoal, TensorFlow or XLA, or compare two."""
     from shoal.tuning.log_reader import read_log
 
     contents = read_log(file)
+    if newer:
+        _show_changes(contents, read_log(newer), as_json)
+        return
     if as_json:
         print(json.dumps({"version": JSON_VERSION} | dataclasses.asdict(contents), indent=2))
         return
@@ -43,6 +54,40 @@ def log(
 def show_records(records: Iterable[Record]) -> None:
     """Print the tuner's records on stdout as `shoal log` would."""
     _print(_report(map(summarise, records)))
+
+
+def _show_changes(old: "Log", new: "Log", as_json: bool) -> None:
+    changes, notes = compare(old.records, new.records), [*old.notes, *new.notes]
+    if as_json:
+        rows = [dataclasses.asdict(change) for change in changes]
+        print(json.dumps({"version": JSON_VERSION, "notes": notes, "changes": rows}, indent=2))
+        return
+    lines = [
+        (f"{age}: {machine}", "")
+        for age, contents in (("old", old), ("new", new))
+        for machine in dict.fromkeys(map(_machine, contents.records))
+    ]
+    lines += [(f"note: {note}", "yellow") for note in notes]
+    for change in changes:
+        lines += _change(change) if change.kinds else ()
+    same = sum(not change.kinds for change in changes)
+    _print([*lines, ("", ""), (f"{len(changes) - same} changed, {same} unchanged", "")])
+
+
+def _change(change: Change) -> Iterator[_Line]:
+    yield "", ""
+    yield f"{change.name}: {', '.join(change.kinds)}", "bold"
+    before = None
+    for age, summary in (("old", change.old), ("new", change.new)):
+        if winner := winner_of(summary):
+            yield from _rows(age, winner, before, "")
+            before = winner.seconds
+        elif summary:
+            yield f"  {age:<9} no winner", "yellow"
+    for result in change.now_failing:
+        yield from _rows("now fails", result, None, "red")
+    for result in change.now_passing:
+        yield from _rows("now works", result, None, "green")
 
 
 def _report(summaries: Iterable[Summary]) -> Iterator[_Line]:
@@ -63,6 +108,7 @@ def _report(summaries: Iterable[Summary]) -> Iterator[_Line]:
 def _machine(summary: Summary) -> str:
     facts = {
         "device": summary.device or "not recorded",
+        "PCI bus": summary.pci_bus_id if summary.pci_bus_id != summary.device else None,
         "compute capability": summary.compute_capability,
         # shoal's CPU records name a compiler, and have no cuDNN to miss.
         "cuDNN": summary.cudnn_version or (None if summary.compiler else "not recorded"),

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # What choosing the arithmetic may take: of a tuning's budget, and at the start of a job.
-_CALIBRATION_SHARE = 0.75
+CALIBRATION_SHARE = 0.75
 _CALIBRATION_SECONDS = 20.0
 _CALIBRATION_FEEDS = 8
 
@@ -56,6 +56,14 @@ class Engine:
     `signature` is the model's own. `source`, `plan`, `boundary` and `ort` are those of its core,
     which has plain tensors in place of the `edges`.
     """
+
+    def __new__(cls, *model: Any, device: str = "cpu", **settings: Any) -> Engine:
+        check_device(device)
+        if device == "cpu":
+            return super().__new__(cls)
+        from shoal.engine.gpu import GpuEngine
+
+        return super().__new__(GpuEngine)
 
     def __init__(
         self,
@@ -68,7 +76,6 @@ class Engine:
         ort_options: Any = None,
         ort_arguments: Mapping[str, Any] | None = None,
     ) -> None:
-        check_device(device)
         check_tolerance(tolerance)
         self.tolerance = float(tolerance or 0)
         # What `run_batches` did about the tolerance, for a job to take and tell, and what it saw.
@@ -182,6 +189,13 @@ class Engine:
             replays.offer(key, execution.replay(core_feed, names))
         return self.edges.from_core(names, results, dicts=True)
 
+    def run_on_device(self, feed: Feed, outputs: Sequence[str] | None, options: Any) -> list[Any]:
+        """As `run`, but tensors of numbers stay on the GPU."""
+        raise InputError(
+            "`keep_on_device` needs a session on a CUDA device",
+            hint='make the session with `device="cuda"`',
+        )
+
     def _checked(self, feed: Feed) -> dict[str, Any]:
         return self.boundary.feed(self.edges.to_core(feed))
 
@@ -288,7 +302,7 @@ class Engine:
         arithmetic, records = self._arithmetic, []
         # A job's choices may have been tightened for rows that these samples lack.
         if arithmetic.applies and not self._is_watched:
-            records = arithmetic.choose(usable, start + _CALIBRATION_SHARE * budget)
+            records = arithmetic.choose(usable, start + CALIBRATION_SHARE * budget)
         tolerance = self.tolerance if arithmetic.is_narrowed else 0
         tuner = Tuner(self.runner, self.ort, self.boundary.names, self.machine, tolerance)
         try:

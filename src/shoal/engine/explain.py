@@ -17,12 +17,12 @@ def explain(
     lines = [f"{machine.cpu}, {machine.pool.threads} thread{'s' * (machine.pool.threads > 1)}"]
     lines += [f"not compiled: {note}" for note in plan.notes]
     if not plan.regions:
-        lines += _general("the whole model", sessions[0], ())
+        lines += general_lines("the whole model", sessions[0], ())
     for number, region in enumerate(plan.regions):
         if isinstance(region, CompiledRegion):
             lines += [f"region {number}: generated CPU kernels", *compiled_lines(region)]
         else:
-            lines += _general(f"region {number}", sessions[number], region.nodes)
+            lines += general_lines(f"region {number}", sessions[number], region.nodes)
     if plan.regions:
         lines += ["defaults:", *_choices(plan, variants.default)]
         for _, variant in sorted(variants.tuned.items()):
@@ -30,7 +30,7 @@ def explain(
     return "\n".join(lines)
 
 
-def _general(name: str, session: General, nodes: Sequence[str]) -> Iterator[str]:
+def general_lines(name: str, session: General, nodes: Sequence[str]) -> Iterator[str]:
     if not isinstance(session, MixedSession):
         yield f"{name}: ONNX Runtime"
         yield from listing("  nodes", nodes) if nodes else ()

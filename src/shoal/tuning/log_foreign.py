@@ -28,9 +28,10 @@ def summarise_log(log: Any) -> Summary:
         problem=problem,
         count=log.fusion_count or None,
         device=log.device_pci_bus_id or None,
-        compute_capability=_version(log.compute_capability, "major", "minor"),
-        cudnn_version=_version(log.cudnn_version, "major", "minor", "patch"),
+        compute_capability=version_of(log.compute_capability, "major", "minor"),
+        cudnn_version=version_of(log.cudnn_version, "major", "minor", "patch"),
         blas_version=log.blas_version or None,
+        pci_bus_id=log.device_pci_bus_id or None,
     )
 
 
@@ -75,7 +76,7 @@ def _candidate(result: Any) -> Candidate:
     )
 
 
-def _version(message: Any, *parts: str) -> str | None:
+def version_of(message: Any, *parts: str) -> str | None:
     for suffix in ("_version", ""):
         numbers = [getattr(message, part + suffix) for part in parts]
         if any(numbers):

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from google.protobuf.message import DecodeError
 
 from shoal.errors import DataError
-from shoal.tuning.log_foreign import seconds_of, summarise_choice, summarise_log
+from shoal.tuning.log_foreign import seconds_of, summarise_choice, summarise_log, version_of
 from shoal.tuning.log_formats import DAMAGED_HINT, decode_file
 from shoal.tuning.log_records import FORMAT_VERSION, Failure, Record, Result
 from shoal.tuning.log_summary import Summary, summarise
@@ -17,6 +17,9 @@ from shoal.wire.autotuning import AutotuneResult, AutotuneResults, AutotuningLog
 from shoal.wire.text import MAX_DEPTH
 
 _NEWEST_RESULTS_VERSION = 3
+
+# Seconds, and bytes of scratch.
+_Timing = tuple[float | None, int]
 
 
 @dataclass(frozen=True)
@@ -80,17 +83,31 @@ def _summarise(path: Path, log: Any) -> tuple[Summary, int]:
             raise ValueError("it has no version")
         payload = json.loads(envelope.json, parse_constant=str)
         _check_json(payload, depth=0)
-        return summarise(_record(payload, log.results)), _get(payload, "following", int)
+        timings = _by_key(log.results) if envelope.version == 1 else _in_payload(payload)
+        return summarise(_record(payload, log, timings)), _get(payload, "following", int)
     except (ValueError, RecursionError) as error:
         raise DataError(
             f"{path} has a truncated or damaged record: {error}", DAMAGED_HINT
         ) from error
 
 
-def _record(payload: Any, messages: Any) -> Record:
-    candidates = _get(payload, "candidates", list)
-    # By key, not by position, since another program may have sorted them.
-    by_index = {m.gemm.algorithm: m for m in messages if m.HasField("gemm")}
+def _by_key(messages: Any) -> dict[int, _Timing]:
+    """Not by position, since another program may have sorted them."""
+    keyed = (m for m in messages if m.HasField("gemm"))
+    return {m.gemm.algorithm: (seconds_of(m), m.scratch_bytes) for m in keyed}
+
+
+def _in_payload(payload: Any) -> dict[int, _Timing]:
+    timings = {}
+    for i, timing in enumerate(_get(payload, "timings", list)):
+        match timing:
+            case [float() | None as seconds, int(scratch)]:
+                timings[i] = seconds, scratch
+    return timings
+
+
+def _record(payload: Any, log: Any, by_index: dict[int, _Timing]) -> Record:
+    candidates, messages = _get(payload, "candidates", list), log.results
     if len(messages) != len(candidates) or by_index.keys() != set(range(len(candidates))):
         raise ValueError(f"its {len(messages)} results do not match {len(candidates)} candidates")
     winner = _get(payload, "winner", int, type(None))
@@ -102,20 +119,23 @@ def _record(payload: Any, messages: Any) -> Record:
         device=_get(payload, "device", str),
         compiler=_get(payload, "compiler", str),
         count=_get(payload, "count", int),
-        results=tuple(_result(entry, by_index[i]) for i, entry in enumerate(candidates)),
+        results=tuple(_result(entry, *by_index[i]) for i, entry in enumerate(candidates)),
         winner=winner,
+        cudnn_version=version_of(log.cudnn_version, "major", "minor", "patch"),
+        compute_capability=version_of(log.compute_capability, "major", "minor"),
+        pci_bus_id=log.device_pci_bus_id or None,
     )
 
 
-def _result(candidate: Any, message: Any) -> Result:
+def _result(candidate: Any, seconds: float | None, scratch_bytes: int) -> Result:
     failure = _get(candidate, "failure", str, type(None))
     if failure is not None and failure not in get_args(Failure):
         raise ValueError("a failure is of no known kind")
     return Result(
         backend=_get(candidate, "backend", str),
         config=_get(candidate, "config", dict),
-        seconds=seconds_of(message),
-        scratch_bytes=message.scratch_bytes,
+        seconds=seconds,
+        scratch_bytes=scratch_bytes,
         failure=failure,
         message=_get(candidate, "message", str),
     )

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 # Raise it when an older shoal would misread a log; adding a JSON key does not need that.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 2 is that of a GPU's records, so older readers still open a CPU's.
+CPU_FORMAT_VERSION = 1
+# The back end whose configs have an `engine`, and `knobs` by number.
+CUDNN = "cudnn"
 
 Failure = Literal["wrong_result", "redzone_modified", "disqualified"]
 
@@ -26,7 +30,7 @@ class Record:
     """Every candidate tried for one problem, which `count` steps of the model share.
 
     `winner` indexes `results`. It is not always the fastest, because a default is replaced only
-    by a clear margin.
+    by a clear margin. Only a GPU's records have the last three fields.
     """
 
     name: str
@@ -36,3 +40,6 @@ class Record:
     count: int
     results: tuple[Result, ...]
     winner: int | None
+    cudnn_version: str | None = None
+    compute_capability: str | None = None
+    pci_bus_id: str | None = None

@@ -37,6 +37,7 @@ class Summary:
     cudnn_version: str | None = None
     blas_version: str | None = None
     compiler: str | None = None
+    pci_bus_id: str | None = None
 
 
 def summarise(record: Record) -> Summary:
@@ -48,4 +49,7 @@ def summarise(record: Record) -> Summary:
         count=record.count,
         device=record.device,
         compiler=record.compiler,
+        cudnn_version=record.cudnn_version,
+        compute_capability=record.compute_capability,
+        pci_bus_id=record.pci_bus_id,
     )

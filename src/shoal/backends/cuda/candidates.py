@@ -1,0 +1,137 @@
+"""The ways to run one problem at given sizes: the generated kernel, and cuDNN's engines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shoal.backends.cuda.graphs import Graph, graphs_for
+from shoal.backends.cuda.lowering import ALIGNMENT, Problem
+from shoal.backends.cuda.rules import DENYLIST, Rules
+from shoal.backends.cuda.trial import Binder, Trial, generated
+from shoal.tuning.log_records import CUDNN, Failure, Result
+
+if TYPE_CHECKING:
+    from shoal.backends.cuda.device import Call, Device
+    from shoal.backends.cuda.libcudnn import Plan
+
+GENERATED = "shoal-cuda"
+MOST_SCRATCH = 64 << 20
+# Exact candidates differ only in the order of their sums, and TF32 would be ten times past this.
+_EXACT, _ROUNDED = 2e-5, 4e-3
+# Each may have taken seconds to compile.
+_MOST_UNSOUND = 4
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A sound way to run a step."""
+
+    result: Result
+    bind: Binder
+
+
+class Candidates:
+    """Engines are built and checked only as they are asked for. `failures` are those met so far.
+
+    One whose config is `preferred` is tried first.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        rules: Rules,
+        problem: Problem,
+        sizes: Mapping[str, int],
+        constants: Mapping[int, int],
+        preferred: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._device, self._rules = device, rules
+        self._new_trial = partial(Trial, device, problem, sizes, constants)
+        self._preferred = preferred
+        self.graphs = graphs_for(problem, sizes)
+        self.failures: list[Result] = []
+        self.generated = Candidate(
+            Result(GENERATED, {}, None), generated(device, problem.op, problem.dtypes, sizes)
+        )
+        self._untried: Iterator[tuple[Graph, Plan]] | None = None
+        self._unsound = 0
+
+    def first(self) -> Candidate:
+        """What runs untuned, or what tuning chose if that still passes."""
+        chose_generated = self._preferred == self.generated.result.config
+        return self.generated if chose_generated else self.next_engine() or self.generated
+
+    def next_engine(self) -> Candidate | None:
+        """The next one that passes its checks."""
+        self._untried = self._untried or iter(self._plans())
+        while self._unsound < _MOST_UNSOUND and (pair := next(self._untried, None)):
+            if candidate := self._checked(*pair):
+                return candidate
+        return None
+
+    def _plans(self) -> list[tuple[Graph, Plan]]:
+        """Each graph's best guess, then each one's second, and so on."""
+        lists = []
+        for graph in self.graphs:
+            try:
+                plans = self._device.cudnn.plans(graph, self._rules.deterministic)
+                lists.append([(graph, plan) for plan in plans])
+            except RuntimeError as error:
+                self._fail(Result(CUDNN, {"graph": graph.kind}, None), "disqualified", str(error))
+        pairs = (pair for pairs in zip_longest(*lists) for pair in pairs if pair)
+        distinct = {repr(_config(*pair)): pair for pair in pairs}
+        return sorted(distinct.values(), key=lambda pair: _config(*pair) != self._preferred)
+
+    def _checked(self, graph: Graph, plan: Plan) -> Candidate | None:
+        result = Result(CUDNN, _config(graph, plan), None)
+        try:
+            if (graph.kind, plan.engine) in self._rules.denied:
+                raise RuntimeError(f"{DENYLIST} bans it for this version of cuDNN")
+            scratch, run = plan.build()
+            result = replace(result, scratch_bytes=scratch)
+            if scratch > MOST_SCRATCH:
+                raise RuntimeError(f"it needs more than {MOST_SCRATCH >> 20} MiB of scratch")
+            bind = self._binder(graph, run)
+            is_exact = graph.is_exact and graph.out.dtype == "float32"
+            failure = self._new_trial().check(bind, scratch, _EXACT if is_exact else _ROUNDED)
+        except MemoryError:
+            self._unsound = _MOST_UNSOUND
+            failure = "disqualified", "there is too little GPU memory to check it"
+        except RuntimeError as error:
+            failure = "disqualified", str(error)
+        if failure is None:
+            return Candidate(result, bind)
+        self._unsound += failure[0] != "disqualified"
+        self._fail(result, *failure)
+        return None
+
+    def _fail(self, result: Result, failure: Failure, message: str) -> None:
+        self.failures.append(replace(result, failure=failure, message=message))
+
+    def _binder(self, graph: Graph, run: Any) -> Binder:
+        tensors = (*graph.operands, graph.out)
+        # The graph's literals are tensors too, each on a boundary of its own.
+        values = np.repeat(np.array([x.value for x in tensors], np.float32), ALIGNMENT // 4)
+        literals = self._device.allocate(values.nbytes)
+        self._device.write(literals.ptr, values)
+
+        def bind(buffers: Sequence[int], scratch: int, _: int) -> Call:
+            addresses = [
+                literals.ptr + i * ALIGNMENT
+                if x.buffer is None
+                else buffers[x.buffer] + x.offset * np.dtype(x.dtype).itemsize
+                for i, x in enumerate(tensors)
+            ]
+            return partial(run, addresses, scratch)
+
+        return bind
+
+
+def _config(graph: Graph, plan: Plan) -> dict[str, Any]:
+    return {"graph": graph.kind, "engine": plan.engine, "knobs": plan.knobs}
