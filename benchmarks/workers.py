@@ -114,31 +114,40 @@ def driver(folder: Path, model: Path, data: Path, address: str) -> None:
         "MLP from CSV": (model, folder / "rows.csv", {}),
     }
     for name, (*given, options) in jobs.items():
-        parts, used, seconds = _costs(*given, folder / "out.parquet", ray=address, **options)
+        parts, own, theirs = _costs(*given, folder / "out.parquet", ray=address, **options)
         print(
-            f"  {name:22}{parts:4} parts, {1e3 * used / parts:5.1f} ms each; "
-            f"one CPU could feed about {2 * seconds / used:,.0f} workers"
+            f"  {name:22}{parts:4} parts, {1e3 * own / parts:5.1f} ms each against the workers' "
+            f"{1e3 * theirs / parts:5.0f}: one CPU could feed about {theirs / own:.1f} workers"
         )
 
 
 def _costs(*arguments: object, **options: object) -> tuple[int, float, float]:
-    """A job's parts, and the CPU and wall seconds of its driver while they ran."""
+    """A job's parts, and the CPU seconds of its driver and its workers once those are ready."""
+    import psutil  # Ray brings it.
+
     import shoal
     from shoal.job.workers.parts import Parts
+    from shoal.job.workers.roster import Roster
 
-    clocks: list[tuple[float, float]] = []
+    before: dict[int, float] = {}
+    used: list[dict[int, float]] = []
+    admit, forget = Roster.admit, Parts.forget
 
-    def noting(function):
-        def noted(*given):
-            result = function(*given)
-            clocks.append((time.process_time(), time.perf_counter()))
-            return result
+    def seconds(pid: int) -> float:
+        return sum(psutil.Process(pid).cpu_times()[:2])
 
-        return noted
+    def admitted(roster: Roster, worker: int) -> None:
+        admit(roster, worker)
+        for pid in (os.getpid(), int(roster.name(worker).split()[1])):
+            before.setdefault(pid, seconds(pid))
 
-    with mock.patch.multiple(Parts, cut=noting(Parts.cut), forget=noting(Parts.forget)):
+    def written(*given) -> None:
+        forget(*given)
+        used.append({pid: seconds(pid) - start for pid, start in before.items()})
+
+    with mock.patch.object(Roster, "admit", admitted), mock.patch.object(Parts, "forget", written):
         shoal.run(*arguments, keep="id", **options)
-    return len(clocks) // 2, clocks[-1][0] - clocks[0][0], clocks[-1][1] - clocks[0][1]
+    return len(used), used[-1].pop(os.getpid()), sum(used[-1].values())
 
 
 def _column(path: Path, name: str):

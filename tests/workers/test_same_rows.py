@@ -22,7 +22,9 @@ from workers.models import check, features, table
 import shoal as library
 from shoal.cache import MODELS, Cache
 from shoal.data.formats import open_source
+from shoal.engine import Engine
 from shoal.job.workers import bundle, worker
+from shoal.job.workers.choices import Choices
 from shoal.job.workers.parts import Parts, open_shared
 
 TEXT = "model.onnx in.csv --keep id --text text --pool mean --max-length 6"
@@ -256,3 +258,15 @@ def test_images(same, parts_of, said, monkeypatch, are_shared):
 def test_refusals(shoal, flags, words):
     assert words in shoal(f"run {TEXT} -o out.csv {flags}", status=1)
     assert not list(Path().glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"), [("cuda", ["cuda:0", "cuda:0", "cuda:1"]), ("cuda:1", ["cuda:1"] * 3)]
+)
+def test_workers_take_the_gpus_in_turn(net, said, monkeypatch, device, expected):
+    monkeypatch.setattr("shoal.job.workers.local.device_count", lambda: 2)
+    monkeypatch.setattr("shoal.job.workers.crew.check_device", lambda device: None)
+    monkeypatch.setattr("shoal.job.setup.open_engine", lambda job, model: Engine(model))
+    monkeypatch.setattr(Choices, "may_work", lambda self: [1] * (len(self._machines) == 3))
+    check(library.run(net, table(10), keep="id", workers=3, device=device), 10)
+    assert sorted(start["job"]["fields"]["device"] for start in said("start")) == expected

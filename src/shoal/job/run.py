@@ -75,7 +75,8 @@ def run_job(job: Job, reporter: Reporter) -> Summary:
 
 
 def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary:
-    source = open_data(job, reporter.note)
+    # With workers, --threads is each of theirs, and the driver reads for them all.
+    source = open_data(replace(job, threads=None) if _has_workers(job) else job, reporter.note)
     told = len(source.notes)
     source.tolerant = job.rejects is not None
     check_destinations(job, source.files)
@@ -87,7 +88,7 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
         if job.rejects:
             list_file = listed.enter_context(replacing(job.rejects, lock=lock))
             listing = listed.enter_context(closing(Listing(source, job.rejects, list_file)))
-        crew = _start_crew(job, checkpoint, running)
+        crew = _start_crew(job, checkpoint, running) if _has_workers(job) else None
         # A driver needs the model only to bind and describe it, which needs no special device.
         own = replace(crew.job, device="cpu", tolerance=None) if crew else job
         setup = set_up(own, source, reporter.note)
@@ -141,10 +142,12 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
     return Summary(output.rows, resumed, keep, remarks, rejected, table)
 
 
-def _start_crew(job: Job, checkpoint: Checkpoint | None, running: ExitStack) -> Crew | None:
-    """None for a job that runs in this process, as one with only shards does."""
-    if not job.workers and (job.shards or not job.ray):
-        return None
+def _has_workers(job: Job) -> bool:
+    """A job that has only shards runs in this process, and its engine sees to them."""
+    return bool(job.workers or (job.ray and not job.shards))
+
+
+def _start_crew(job: Job, checkpoint: Checkpoint | None, running: ExitStack) -> Crew:
     from shoal.job.workers.crew import started_crew
 
     # Without the output's lock, nobody could safely clear up after a killed job.

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import shoal
 from shoal.errors import ShoalError
+from shoal.gpus import device_count
 from shoal.job.options import Job
 from shoal.job.workers.crew import LinkLost
 from shoal.job.workers.messages import Frames
@@ -31,6 +32,8 @@ class LocalLauncher:
     def __init__(self, job: Job, workers: int) -> None:
         self._workers = workers
         self._devices = [job.device]
+        if job.device == "cuda":  # With a number, the user has chosen one for them all.
+            self._devices = [f"cuda:{number}" for number in range(max(1, device_count()))]
 
     def wanted(self) -> int:
         return self._workers
