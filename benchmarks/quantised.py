@@ -3,11 +3,14 @@
 import logging
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.float16 import convert_float_to_float16
@@ -51,22 +54,41 @@ def in_halves(model: Path) -> bytes:
     return bytes(convert_float_to_float16(onnx.load(model), keep_io_types=True).SerializeToString())
 
 
+def without_saturation(model: Path | bytes, feed: Feed) -> Callable[[], list[Any]]:
+    """ONNX Runtime with exact products of bytes. By default they saturate on x86 without VNNI."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return partial(onnxruntime.InferenceSession(model, options).run, None, feed)
+
+
 def compare(
-    name: str, model: Path | bytes, original: Path, feed: Feed, *, tuned: bool = False
+    name: str,
+    model: Path | bytes,
+    original: Path,
+    feed: Feed,
+    *,
+    tuned: bool = False,
+    exact: bool = False,
 ) -> None:
+    """The peer is ONNX Runtime at its defaults, and in a second line with `exact` products."""
     truth = on_ort(original, feed)()[0].astype(np.float64)
+    peers = {name: on_ort(model, feed)}
+    if exact:
+        peers["  ONNX Runtime without saturation"] = without_saturation(model, feed)
     with tempfile.TemporaryDirectory() as cache:
         session = shoal.InferenceSession(model, threads=THREADS, cache_dir=cache)
         if tuned:
             session.tune([feed], budget=15)
-        runs = [partial(session.run, None, feed), on_ort(model, feed)]
-        errors = [
+        runs = [partial(session.run, None, feed), *peers.values()]
+        error, *errors = (
             np.sqrt(np.square(run()[0] - truth).sum() / np.square(truth).sum()) for run in runs
-        ]
-        ours, theirs = median_seconds(runs, ROUNDS)
-    times = f"{ours * 1e3:9.2f}{theirs * 1e3:9.2f}{theirs / ours:8.2f}×"
-    print(f"  {name:38}{times}{errors[0]:13.2e}{errors[1]:13.2e}", flush=True)
-    if not errors[0] <= LEEWAY * errors[1]:
+        )
+        ours, *times = median_seconds(runs, ROUNDS)
+    for title, theirs, their_error in zip(peers, times, errors, strict=True):
+        speed = f"{ours * 1e3:9.2f}{theirs * 1e3:9.2f}{theirs / ours:8.2f}×"
+        print(f"  {title:38}{speed}{error:13.2e}{their_error:13.2e}", flush=True)
+    if not error <= LEEWAY * errors[-1]:
         sys.exit("the outputs lie further from the float model's than ONNX Runtime's do")
 
 
@@ -94,7 +116,7 @@ def main() -> None:
         ("uint8", quantised_resnet("uint8", **unsigned)),
         ("uint8, 7-bit weights", quantised_resnet("reduced", reduce_range=True, **unsigned)),
     ]:
-        compare(f"ResNet-50 QDQ {name}", model, RESNET, images(1))
+        compare(f"ResNet-50 QDQ {name}", model, RESNET, images(1), exact=name == "uint8")
 
 
 if __name__ == "__main__":

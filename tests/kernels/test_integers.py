@@ -15,6 +15,7 @@ from shoal.backends.cpu import kernels
 from shoal.backends.cpu.kernels import winograd
 from shoal.backends.cpu.language import Cpu, compile_module, host
 from shoal.backends.cpu.program import Choices
+from shoal.backends.cpu.rehearsal import Rehearsal
 from shoal.plan.steps import OutsidePlan
 
 # Each kind of weights: the least and the greatest level, and the zero point.
@@ -89,6 +90,18 @@ def test_winograd_is_exact_on_bytes(channels):
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
     expected = np.einsum("nhwcyx,fcyx->nhwf", windows, filters.astype(np.int32))
     np.testing.assert_array_equal(run(program.under(Choices((config,))), {"x": x}), expected)
+
+
+def test_candidates_that_find_extremes_pass_the_tuners_check():
+    b = Builder()
+    weights = b.random.integers(-20, 20, (40, 24), np.int8)
+    y = b.Cast(b.MatMulInteger(b.input("x", ["n", 40], 2), weights), to=TensorProto.FLOAT)
+    levels = b.DynamicQuantizeLinear(y)
+    b.nodes[-1].output.extend(["scale", "zero"])
+    program = load(b.model(y=levels), host())
+    (i,) = (i for i, op in enumerate(program.region.operations) if op.extremes)
+    rehearsal = Rehearsal(program, {"x": b.random.integers(0, 256, (99, 40), np.uint8)}, {"n": 99})
+    assert rehearsal.check(i, rehearsal.candidate_counts[i] - 1).failure is None
 
 
 def packed_product(bits, block, zeros, level, depth=150, columns=37):

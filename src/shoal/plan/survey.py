@@ -85,12 +85,11 @@ class Survey:
 
     @property
     def is_quantised(self) -> bool:
-        """Rounded weights alone do not count, since every engine reads the same ones."""
-        running = [node for i, node in enumerate(self.graph.nodes) if i not in self.folded]
-        values = (self.values.get(name) for node in running for name in node.output)
-        return any(_QUANTISED.search(node.op_type) for node in running) or any(
-            x is not None and x.dtype == "float16" for x in values
-        )
+        """Quantised weights alone count too, since ONNX Runtime may then round the activations."""
+        nodes = self.graph.nodes
+        computed = (name for i, x in enumerate(nodes) if i not in self.folded for name in x.output)
+        has_halves = any(self.values[x].dtype == "float16" for x in computed if x in self.values)
+        return has_halves or any(_QUANTISED.search(node.op_type) for node in nodes)
 
     def type_of(self, name: str) -> onnx.TypeProto | None:
         if name in self._types:

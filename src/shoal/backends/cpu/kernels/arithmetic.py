@@ -32,6 +32,7 @@ class Arithmetic:
 
     name, per_word, sums, notes, roundoff = "float32", 1, "float32", 0, 5e-7
     span = 1  # How many words `dots` takes at most. They start at a multiple of this.
+    has_remainder = False  # Whether `complete` does anything.
 
     def words(self, depth: int) -> int:
         return -(-depth // self.per_word)
@@ -58,6 +59,12 @@ class Arithmetic:
         """Write a row of floats in this format."""
         for j in k.vectors(depth):
             (row + j.start).store((source + j.start).load(j.mask))
+
+    def complete(
+        self, sums: list[Value], row_notes: Sequence[Pointer], column_notes: Pointer, width: int
+    ) -> list[Value]:
+        """One vector of sums for each row of a tile, with any products that `dots` left out."""
+        return sums
 
     def widen(self, sums: Value, row_notes: Pointer, column_notes: Pointer, width: int) -> Value:
         """A vector of sums as floats. A column's notes lie `width` apart."""

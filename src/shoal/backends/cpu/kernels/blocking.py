@@ -119,10 +119,18 @@ class Sweep:
         passes = max(1, depth // blocking.unroll)
         stride = k.ceil_divide(depth * width, k.ceil_divide(height, blocking.rows) * passes)
 
+        def row_notes(i: Value) -> Pointer:
+            return a + (i * k.value(k.size(pitch)) + self._row_notes)
+
+        def column_notes(place: Operand) -> Pointer:
+            return panel + (k.value(place) + self._words * width)
+
+        def completed(top: Value, place: int, sums: list[Value]) -> list[Value]:
+            rows = [row_notes(top + i) for i in range(blocking.rows)]
+            return arithmetic.complete(sums, rows, column_notes(place), width)
+
         def deliver(i: Value, place: Operand, j: Lanes, sums: Value) -> None:
-            row_notes = a + (i * k.size(pitch) + self._row_notes)
-            column_notes = panel + (k.value(place) + self._words * width)
-            finish(i, j, arithmetic.widen(sums, row_notes, column_notes, width))
+            finish(i, j, arithmetic.widen(sums, row_notes(i), column_notes(place), width))
 
         with k.loop(self._words, step=depth) as p, k.loop(height, step=blocking.rows) as top:
             weights, left = panel + p * width, Matrix(a + (top * k.size(pitch) + p), pitch, 1)
@@ -141,6 +149,10 @@ class Sweep:
                 is_whole = (height - top >= blocking.rows) & (column + width <= self._columns)
                 with k.when(is_whole):
                     sums = accumulate(k, tile, depth, left, weights, arithmetic, None, prefetch)
+                    for j in range(blocking.vectors if arithmetic.has_remainder else 0):
+                        cells = [(i, j) for i in range(blocking.rows)]
+                        whole = completed(top, j * k.lanes, [sums[cell] for cell in cells])
+                        sums.update(zip(cells, whole, strict=True))
                     for (i, j), value in sums.items():
                         deliver(top + i, j * k.lanes, Lanes(column + j * k.lanes), value)
                 tile = replace(blocking, unroll=1)
@@ -158,6 +170,13 @@ class Sweep:
                     resume=p > 0 if in_blocks else None,
                     each_pass=prefetch if tile is blocking else None,
                 )
+                # Rows past the block's end lie in scratch too, and are never delivered.
+                for start in range(0, width if arithmetic.has_remainder else 0, k.lanes):
+                    with k.when(is_last):
+                        places = [c + (i * width + start) for i in range(blocking.rows)]
+                        whole = completed(top, start, [each.load() for each in places])
+                        for each, value in zip(places, whole, strict=True):
+                            each.store(value)
                 with k.when(is_last), k.loop(k.min(height - top, blocking.rows)) as row:
                     for place, lanes in tile_lanes(k, column, width, self._columns):
                         deliver(top + row, place, lanes, (c + (row * width + place)).load())

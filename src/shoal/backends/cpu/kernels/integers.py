@@ -82,6 +82,8 @@ class SpillingBytes(Bytes):
     (four to a line), and the spills.
     """
 
+    has_remainder = True
+
     def __init__(self, span: int, room: int) -> None:
         self.span, self._room, self.notes = span, room, 1 + room // 4 + room
 
@@ -106,14 +108,17 @@ class SpillingBytes(Bytes):
         notes[1 + self._room // 4 + number, vector] = in_words[word, vector]
         return words.view(np.float32)[None]
 
-    def widen(self, sums: Value, row_notes: Pointer, column_notes: Pointer, width: int) -> Value:
-        k, notes = sums.k, column_notes.view("int32")
-        total = k.variable(sums)
+    def complete(
+        self, sums: list[Value], row_notes: Sequence[Pointer], column_notes: Pointer, width: int
+    ) -> list[Value]:
+        k, notes = sums[0].k, column_notes.view("int32")
+        totals = [k.variable(each) for each in sums]
         with k.loop(notes[0].cast("int64")) as i:
             word = notes[((i >> 2) + 1) * width + (i & 3)].cast("int64")
             spill = (notes + (i + (1 + self._room // 4)) * width).load()
-            total.value = self.dot(row_notes[word].vector(), spill, total.value)
-        return total.value
+            for total, row in zip(totals, row_notes, strict=True):
+                total.value = self.dot(row[word].vector(), spill, total.value)
+        return [total.value for total in totals]
 
 
 @functools.cache
