@@ -48,12 +48,11 @@ def _read(path: str) -> list[dict[str, Any]]:
             content = file.read(_MOST_BYTES + 1)
         if len(content) > _MOST_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        document = tomllib.loads(content.decode("utf-16" if is_wide else "utf-8-sig"))
+        document = tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise DataError(f"{head}: {error.strerror}", f"correct or unset {DENYLIST}") from None
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{head}: {error}", f"it is TOML, in which {_FORM}") from None
+        raise DataError(f"{head}: {error}", f"it is TOML in UTF-8, in which {_FORM}") from None
     entries = document.pop("deny", [])
     if document or not isinstance(entries, list):
         raise DataError(f"{head}: it holds something other than [[deny]] tables", _FORM)
