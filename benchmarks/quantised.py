@@ -84,7 +84,7 @@ def compare(
         error, *errors = (
             np.sqrt(np.square(run()[0] - truth).sum() / np.square(truth).sum()) for run in runs
         )
-        ours, *times = median_seconds(runs, ROUNDS)
+        ours, *times = median_seconds(runs, ROUNDS if tuned else ROUNDS // 2)
     for title, theirs, their_error in zip(peers, times, errors, strict=True):
         speed = f"{ours * 1e3:9.2f}{theirs * 1e3:9.2f}{theirs / ours:8.2f}×"
         print(f"  {title:38}{speed}{error:13.2e}{their_error:13.2e}", flush=True)
