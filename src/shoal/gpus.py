@@ -17,7 +17,7 @@ _DRIVER, _CUDNN = "libcuda.so.1", "libcudnn.so.9"
 _NO_DEVICE = 100
 _CAPABILITY_ATTRIBUTES = (75, 76)
 _EXTRA = {"cupy": "CuPy", "cuda.bindings.nvrtc": "cuda-bindings", "cudnn": "nvidia-cudnn-frontend"}
-_INSTALL = "pip install 'shoal[cuda]'"
+_INSTALL = "run `pip install '.[cuda]'` in shoal's folder"
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _driver() -> ctypes.CDLL:
     except OSError:
         raise UnsupportedError(
             f"there is no CUDA driver ({_DRIVER} was not found)",
-            hint=f"on Linux with an NVIDIA GPU, install its driver and run `{_INSTALL}`",
+            hint=f"on Linux with an NVIDIA GPU, install its driver and {_INSTALL}",
         ) from None
     status = driver.cuInit(0)
     if status == _NO_DEVICE:
@@ -121,10 +121,10 @@ def _cudnn_version(driver_version: int) -> str:
         except (ImportError, OSError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise UnsupportedError(
-                f"CUDA needs {package}, which cannot be imported: {reason}", f"run `{_INSTALL}`"
+                f"CUDA needs {package}, which cannot be imported: {reason}", _INSTALL
             ) from None
     wanted = f"cuDNN {OLDEST_CUDNN[0]}.{OLDEST_CUDNN[1]} or a later {OLDEST_CUDNN[0]}.x"
-    remedy = f"run `{_INSTALL}` and take any other cuDNN off LD_LIBRARY_PATH"
+    remedy = f"{_INSTALL}, and take any other cuDNN off LD_LIBRARY_PATH"
     try:
         # The frontend has loaded it if it could. If not, asking the frontend ends the process.
         library = ctypes.CDLL(_CUDNN)

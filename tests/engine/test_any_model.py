@@ -57,6 +57,13 @@ def test_of_duplicate_imports_the_highest_counts():
     assert shoal.InferenceSession(model).run(None, feed)[0].max() == pytest.approx(0.5 / 1.5)
 
 
+def test_a_dilated_average_does_not_count_what_ceil_mode_adds():
+    b, window = Builder(22), {"kernel_shape": [2], "dilations": [2], "strides": [3], "pads": [0, 1]}
+    y = b.AveragePool(b.input("x", [1, 1, "n"]), ceil_mode=1, count_include_pad=1, **window)
+    x = np.arange(1, 8, dtype=np.float32)[None, None]
+    assert shoal.InferenceSession(b.model(y=y)).run(None, {"x": x})[0].tolist() == [[[2, 5, 7]]]
+
+
 def test_a_departure_inside_a_branch_is_corrected():
     pool = helper.make_node(
         "AveragePool", ["x"], ["pooled"], kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER"

@@ -101,6 +101,31 @@ def test_nan_and_infinity_come_out_as_without_a_tolerance(tmp_path):
         assert error_of(session, model, feed) < 1e-5
 
 
+def test_one_score_is_too_little_to_spend_the_tolerance_on(tmp_path):
+    b = Builder(seed=4)
+    x = b.Tanh(b.MatMul(b.input("x", ["rows", WIDTH]), b.normal(WIDTH, WIDTH)))
+    model = b.model(y=b.MatMul(x, b.normal(WIDTH)))
+    assert error_of(tuned(model, [rows(1)], 1e-2, tmp_path), model, rows(300, seed=1)) <= 1e-2
+
+
+def test_rows_are_held_out_where_part_of_the_model_is_not_compiled(tmp_path):
+    b = Builder()
+    x = b.Atan(b.MatMul(b.input("x", ["rows", WIDTH]), b.normal(WIDTH, WIDTH)))
+    model = b.model(y=b.MatMul(x, b.normal(WIDTH, WIDTH)))
+    session = tuned(model, [rows(40)], 2e-3, tmp_path)
+    assert "2 layers in int16" in session.explain() and "held out: none" not in session.explain()
+    assert error_of(session, model, rows(99, seed=1)) <= 2e-3
+
+
+def test_a_check_that_left_the_plan_does_not_vouch_for_other_rows(tmp_path):
+    model, x = perceptron(), rows(40)["x"]
+    tuned(model, [rows(40)], 2e-3, tmp_path)
+    x[30:, 0], x[-1, 1] = 1e5, np.inf
+    engine = Engine(model, tolerance=2e-3, cache_dir=tmp_path, threads=1)
+    y = np.concatenate([y for (y,) in engine.run_batches({"x": row[None]} for row in x)])
+    assert worst_error([y], on_ort(model, {"x": x})) <= 2e-3
+
+
 def test_a_model_with_only_labels_stays_exact(tmp_path):
     b = Builder()
     model = b.model(y=b.Less(b.MatMul(b.input("x", ["rows", WIDTH]), b.normal(WIDTH, 8)), 0.0))

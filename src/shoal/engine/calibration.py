@@ -24,6 +24,7 @@ from shoal.engine.feeds import Feed
 from shoal.engine.precision import Change, Precision, worst_error, worst_rows
 from shoal.plan.arithmetics import float_products
 from shoal.plan.explain import title
+from shoal.plan.rows import leading_symbol
 from shoal.plan.steps import CompiledRegion, OutsidePlan
 from shoal.tuning.budgeting import affordable
 from shoal.tuning.log_records import Record
@@ -38,6 +39,8 @@ _LEAST_TOTAL_GAIN = 0.03
 # A format is skipped if even the hardiest layers, at this share of the usual error, would not fit.
 _HARDIEST = 0.5
 _PROBE_SHARE = 8
+# The error of fewer values than this may be small by chance, so they get a wider margin.
+_ENOUGH_VALUES = 256
 
 
 class _Rows:
@@ -58,7 +61,7 @@ class Calibration:
         self, exact: Execution, outputs: Sequence[str], tolerance: float, machine: Machine
     ) -> None:
         self._exact, self._outputs, self._tolerance = exact, outputs, tolerance
-        self._machine, self._splits = machine, exact.plan.rows_independent
+        self._machine, self._splits = machine, leading_symbol(exact.plan.inputs) is not None
         # Kept so that their packed weights are, from one trial to the next.
         self._held: list[object] = []
         self._latest = exact
@@ -68,13 +71,21 @@ class Calibration:
         self, feeds: Sequence[Feed], current: Precision, deadline: float
     ) -> Precision | None:
         """None if no sample runs on the plan, or there was no time to try anything."""
+        # Rows need not be independent for some of them to be a feed, but the model must take it.
+        if feeds and not self._exact.plan.rows_independent and time.monotonic() < deadline:
+            self._splits = self._splits and all(map(self._takes_its_shares, feeds))
         feeds = [feed for feed in feeds if time.monotonic() < deadline and self._is_usable(feed)]
         if not feeds:
             return None
         choosing, confirming = self._divided(feeds)
-        limit = self._tolerance * (_CHOOSING if confirming.feeds else _UNCONFIRMED)
-        if not any(np.asarray(x).dtype.kind == "f" for x in choosing.exact[0]):
+        try:
+            answers = choosing.exact + confirming.exact
+        except OutsidePlan:  # A row that the first look missed has NaN, say.
+            return None
+        if not (values := sum(map(_fewest_floats, answers[: len(choosing.feeds)]))):
             return Precision()  # Labels alone tell nothing of how near they came to changing.
+        limit = self._tolerance * (_CHOOSING if confirming.feeds else _UNCONFIRMED)
+        limit *= min(1.0, values / _ENOUGH_VALUES) ** 0.5
         trials = self._format_trials(max(feeds, key=_size))
         changes: list[Change] = []
         tried, growth = False, 0.0
@@ -147,7 +158,7 @@ class Calibration:
             ]
             i = max(range(len(runs)), key=lambda i: worst_error(*runs[i]))
             feed = rows.feeds[i]
-            if self._rows(feed) > 1:
+            if self._rows(feed) > 1 and self._exact.plan.rows_independent:
                 feed = self._taken(
                     feed, worst_rows(*runs[i])[: -(-self._rows(feed) // _PROBE_SHARE)]
                 )
@@ -226,11 +237,17 @@ class Calibration:
         return self._taken(feed, np.arange(first, rows, every)) if rows > 1 else feed
 
     def _taken(self, feed: Feed, rows: NDArray[np.intp]) -> Feed:
-        return {tensor.name: feed[tensor.name][rows] for tensor in self._exact.plan.inputs}
+        return {**feed, **{t.name: feed[t.name][rows] for t in self._exact.plan.inputs}}
 
-    def _is_usable(self, feed: Feed) -> bool:
+    def _takes_its_shares(self, feed: Feed) -> bool:
+        if len({len(feed[tensor.name]) for tensor in self._exact.plan.inputs}) > 1:
+            return False
+        shares = [(0, _PROBE_SHARE), (0, 2), (1, 2)]
+        return all(self._is_usable(feed, first, every) for first, every in shares)
+
+    def _is_usable(self, feed: Feed, first: int = 0, every: int = _PROBE_SHARE) -> bool:
         with suppress(OutsidePlan):
-            self._exact.run(self._share(feed, 0, _PROBE_SHARE))
+            self._exact.run(self._share(feed, first, every))
             return True
         return False
 
@@ -240,6 +257,13 @@ class Calibration:
     def _run(self, execution: Execution, feed: Feed) -> list[Any]:
         values = execution.run(feed)
         return [values[name] for name in self._outputs]
+
+
+def _fewest_floats(outputs: Sequence[Any]) -> int:
+    """The size of the smallest float output."""
+    return min(
+        (x.size for x in map(np.asarray, outputs) if x.dtype.kind == "f" and x.size), default=0
+    )
 
 
 def _size(feed: Feed) -> int:

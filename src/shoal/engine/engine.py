@@ -30,7 +30,7 @@ from shoal.engine.replays import Replays, key_of_call
 from shoal.engine.runner import Runner
 from shoal.engine.tolerance import Tolerance
 from shoal.engine.variants import Distrust, Variants
-from shoal.engine.watch import Run, Watch
+from shoal.engine.watch import OffPlan, Run, Watch
 from shoal.engine.whole import whole_model
 from shoal.errors import InputError, ModelError
 from shoal.memory import release_freed
@@ -352,7 +352,7 @@ class Engine:
         else:
             return [values[name] for name in names]
         try:
-            return self.ort.run(names, feed, options)
+            return OffPlan(self.ort.run(names, feed, options))
         except InputError as error:
             self._unload_idle_ort()  # It would keep all the memory that the attempt took.
             hint = f"{error.hint}. In ONNX Runtime, {error.message}"

@@ -12,7 +12,7 @@ from shoal.engine.precision import Precision, Precisions
 from shoal.engine.runner import Runner
 from shoal.plan.arithmetics import float_products
 from shoal.plan.explain import listing
-from shoal.plan.steps import Plan
+from shoal.plan.steps import OutsidePlan, Plan
 from shoal.tuning.log_records import Record
 
 if TYPE_CHECKING:
@@ -56,7 +56,12 @@ class Tolerance:
     def tighten(self, feed: Feed) -> None:
         """Give up at least one change, and as many more as this feed needs."""
         before = self.precision or Precision()
-        after = self._calibration().tighten(before, feed, time.monotonic() + _TIGHTENING_SECONDS)
+        try:
+            after = self._calibration().tighten(
+                before, feed, time.monotonic() + _TIGHTENING_SECONDS
+            )
+        except OutsidePlan:  # Not even the exact kernels take it, so it cannot tell what to keep.
+            after = Precision()
         if len(after.changes) == len(before.changes):
             after = Precision(after.changes[: len(after.changes) // 2], after.error)
         self.adopt(after)

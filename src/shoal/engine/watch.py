@@ -26,6 +26,10 @@ _MOST_HELD_BYTES = 32 << 20
 Run = Callable[[Feed], list[Any]]
 
 
+class OffPlan(list[Any]):
+    """Results that did not come from the plan, and so say nothing about its arithmetic."""
+
+
 @dataclass
 class Watched:
     """A feed on its way. `checks` of its rows are to be computed exactly too."""
@@ -98,12 +102,17 @@ class Watch:
         if item.error is None:
             return
         held, self._held = self._held, []
-        if item.error <= _ALARM * self._tolerance:
-            self.error_seen = max(self.error_seen, item.error)
+        error = item.error
+        if isinstance(item.results, OffPlan):
+            item = next((x for x in reversed(held) if not isinstance(x.results, OffPlan)), item)
+            item.checks = max(1, item.checks)
+            error = self._error(item)
+        if error <= _ALARM * self._tolerance:
+            self.error_seen = max(self.error_seen, error)
             yield from (each.results for each in held)
             return
         self._generation += 1
-        self._tighten(item.feed, item.error)
+        self._tighten(item.feed, error)
         yield from (self._run_exactly(each.feed) for each in held)
 
     def _flush(self) -> Iterator[list[Any]]:

@@ -55,7 +55,8 @@ class FormatTrials:
         if not narrowed:
             return
         region = replace(exact.region, operations=tuple(operations))
-        program = exact.under(Choices.default(region, machine.cpu), region)
+        with np.errstate(all="ignore"):  # Weights that are not finite fail the check instead.
+            program = exact.under(Choices.default(region, machine.cpu), region)
         # How far one layer may err is for the outputs to say. This finds NaN and stray writes.
         checked = {i: self._rehearsal.verify(program, i, math.inf) for i in narrowed}
         for i in (i for i, result in checked.items() if result.failure):

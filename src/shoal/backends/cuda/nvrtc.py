@@ -16,7 +16,8 @@ def version() -> str:
         return "NVRTC {}.{}".format(*_checked(nvrtc.nvrtcVersion()))
     except RuntimeError as error:  # The library is looked for at the first call.
         raise UnsupportedError(
-            f"CUDA's compiler NVRTC cannot be loaded: {error}", "run `pip install 'shoal[cuda]'`"
+            f"CUDA's compiler NVRTC cannot be loaded: {error}",
+            "run `pip install '.[cuda]'` in shoal's folder",
         ) from None
 
 
