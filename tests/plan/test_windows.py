@@ -159,7 +159,7 @@ def test_a_convolution_with_two_uses_keeps_its_weights():
     assert kinds(c.check(x, batch_norm(c, x, 4), at=SIZES).plan).count("Conv") == 1
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38, 1e9])
 @pytest.mark.parametrize("place", [(0, 0), (2, 2), (3, 6), (15, 15)])
 def test_a_wild_pixel_spoils_only_its_own_windows(value, place):
     c = Case()

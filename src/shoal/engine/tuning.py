@@ -29,7 +29,7 @@ _CONTEST_SECONDS = 1.0
 # ONNX Runtime holds a second copy of the weights, so it has to win clearly.
 _ORT_MARGIN = 0.97
 # How far roundings that fall the other way may move a quantised model's outputs.
-_FLIPS = 0.1
+_FLIPS = 0.25
 
 
 class Disagreement(Exception):

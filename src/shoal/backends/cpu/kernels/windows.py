@@ -37,17 +37,15 @@ def gather_window(
     _, line, step, plane = (k.size(stride) for stride in op.a.strides)
     if op.is_planar:
         places = k.lane_numbers("int32")
-        masks = [
-            (places >= k.max(-left - i, 0).cast("int32"))
-            & k.first_lanes(k.max(k.min(-left + k.size(across.size), across.taps) - i, 0))
-            for i in range(0, across.taps, k.lanes)
-        ]
+        stop = k.min(-left + k.size(across.size), across.taps)
         with k.loop(channels) as c:
             for y in k.repeat(down.taps, 7):
                 source = corner + (c * plane + k.value(y) * down.dilation * line)
                 target = row + (c * down.taps + y) * across.taps
                 inside = is_inside(k, down, top + y * down.dilation)
-                for i, mask in enumerate(masks):
+                for i in k.repeat(-(-across.taps // k.lanes)):
+                    mask = places >= k.max(-left - i * k.lanes, 0).cast("int32")
+                    mask &= k.first_lanes(k.max(stop - i * k.lanes, 0))
                     (target + i * k.lanes).store((source + i * k.lanes).load(mask & inside))
         return
     with k.loop(down.taps) as y, k.loop(across.taps) as x:

@@ -37,6 +37,8 @@ _BLOCK_BYTES = 384 << 10
 _MOST_INTEGER_DEPTH = 8192
 # Against bytes the transformed weights are 3.6 times as large, which takes more pixels to repay.
 _LEAST_INTEGER_PIXELS = 100
+# Beside a larger result, the ordinary ones of its patch would lose their digits.
+_LARGEST = 1e6
 
 
 @dataclass(frozen=True)
@@ -203,7 +205,7 @@ def _inverse(
                 pixel = [image, y * m + a, x * m + i]
                 with k.when(pixel[2] < k.size(op.shape[2])):
                     k.write(op.out, pixel, j, k.compute(op.epilogue, pixel, j, value))
-    k.give_up_unless(squares.value < math.inf)
+    k.give_up_unless(squares.value < _LARGEST**2)
 
 
 def _evaluate(d: Sequence[Value], m: int) -> list[Value]:
