@@ -140,9 +140,8 @@ class InferenceSession:
         With `keep_on_device`, a CUDA session gives CuPy arrays instead of NumPy's.
         """
         if self._sharded:
-            if keep_on_device:
-                raise _needs_whole_model("`keep_on_device`")
-            return self._sharded.run(lambda: _request(input_feed, output_names, run_options))
+            request = partial(_request, input_feed, output_names, run_options, keep_on_device)
+            return self._sharded.run(request)
         if run_options is not None:
             _check_run_options(run_options)
         if keep_on_device:
@@ -234,8 +233,10 @@ def _check_run_options(options: Any) -> None:
 
 
 def _request(
-    feed: Feed, outputs: Sequence[str] | None, options: Any
+    feed: Feed, outputs: Sequence[str] | None, options: Any, keep_on_device: bool
 ) -> tuple[Feed, Sequence[str] | None]:
+    if keep_on_device:
+        raise _needs_whole_model("`keep_on_device`")
     if options is not None:
         _check_run_options(options)
         if options.terminate:

@@ -69,6 +69,7 @@ def one_gpu(monkeypatch):
         return Engine(model, **keywords)
 
     monkeypatch.setattr("shoal.handover.Engine", engine)
+    monkeypatch.setattr("shoal.session.check_device", lambda _: None)
 
 
 @pytest.mark.parametrize(
