@@ -34,20 +34,10 @@ def gather_window(
     (down, across), channels = op.spans, op.channels
     top, left = (origin(k, span, i) for span, i in zip(op.spans, place, strict=True))
     corner = k.pointer(op.a, [image, top, left, group * channels])
-    _, line, step, plane = (k.size(stride) for stride in op.a.strides)
     if op.is_planar:
-        places = k.lane_numbers("int32")
-        stop = k.min(-left + k.size(across.size), across.taps)
-        with k.loop(channels) as c:
-            for y in k.repeat(down.taps, 7):
-                source = corner + (c * plane + k.value(y) * down.dilation * line)
-                target = row + (c * down.taps + y) * across.taps
-                inside = is_inside(k, down, top + y * down.dilation)
-                for i in k.repeat(-(-across.taps // k.lanes)):
-                    mask = places >= k.max(-left - i * k.lanes, 0).cast("int32")
-                    mask &= k.first_lanes(k.max(stop - i * k.lanes, 0))
-                    (target + i * k.lanes).store((source + i * k.lanes).load(mask & inside))
+        _gather_planes(k, op, corner, top, left, row)
         return
+    _, line, step, _ = (k.size(stride) for stride in op.a.strides)
     with k.loop(down.taps) as y, k.loop(across.taps) as x:
         source = corner + (y * down.dilation * line + x * across.dilation * step)
         target = row + (y * across.taps + x) * channels
@@ -58,6 +48,37 @@ def gather_window(
                 (target + j.start).store((source + j.start).load(j.mask))
         with k.when(~inside), k.loop(channels, step=k.lanes) as start:
             (target + start).store(k.constant(0, "float32"))
+
+
+def _gather_planes(
+    k: Kernel, op: steps.Conv, corner: Pointer, top: Value, left: Value, row: Pointer
+) -> None:
+    """Most windows lie well inside the image, where whole vectors can be read without masks."""
+    (down, across), (_, line, _, plane) = op.spans, (k.size(stride) for stride in op.a.strides)
+    # A short vector for a short window spares most stores the crossing of a cache line.
+    lanes = min(k.lanes, max(4, 1 << (across.taps - 1).bit_length()))
+    vectors = -(-across.taps // lanes)
+
+    def places(c: Operand, y: Operand) -> tuple[Pointer, Pointer]:
+        source = corner + (k.value(c) * plane + k.value(y) * down.dilation * line)
+        return source, row + (k.value(c) * down.taps + y) * across.taps
+
+    is_clear = (top >= 0) & is_inside(k, down, top + (down.reach - 1))
+    is_clear &= (left >= 0) & is_inside(k, across, left + (vectors * lanes - 1))
+    with k.when(is_clear):
+        for c in k.repeat(op.channels):
+            for y in k.repeat(down.taps, 7):
+                source, target = places(c, y)
+                for i in k.repeat(vectors):
+                    (target + i * lanes).store((source + i * lanes).load(lanes=lanes))
+    stop = k.min(-left + k.size(across.size), across.taps)
+    with k.when(~is_clear), k.loop(op.channels) as c, k.loop(down.taps) as y:
+        source, target = places(c, y)
+        inside = is_inside(k, down, top + y * down.dilation)
+        with k.loop(across.taps, step=k.lanes) as x:
+            mask = k.lane_numbers("int32") >= k.max(-left - x, 0).cast("int32")
+            mask &= k.first_lanes(k.max(stop - x, 0))
+            (target + x).store((source + x).load(mask & inside))
 
 
 def padding(k: Kernel, op: steps.Conv) -> Value:
