@@ -3,6 +3,10 @@
 import ctypes
 import os
 import threading
+import weakref
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shoal.backends.cpu import runtime
 from shoal.backends.cpu.language import compile_module, host, link
@@ -14,6 +18,10 @@ _libc.calloc.restype = ctypes.c_void_p
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 
 
+class Workspaces(list[tuple[NDArray[np.uint8], int]]):
+    """Idle working memory, and its addresses: a block for each caller that has run at once."""
+
+
 class Pool:
     """The caller and `threads - 1` others, which start with the first job and sleep when idle."""
 
@@ -21,7 +29,15 @@ class Pool:
         self.threads = threads
         self._serve = addresses["serve"]
         self._run = _Run(addresses["run"])  # ctypes releases the GIL around the call.
+        self._workspaces = weakref.ref(Workspaces())
         self.forget_threads()
+
+    def workspaces(self) -> Workspaces:
+        """Shared by the pool's programs, and freed with the last of them."""
+        if (found := self._workspaces()) is None:
+            found = Workspaces()
+            self._workspaces = weakref.ref(found)
+        return found
 
     def forget_threads(self) -> None:
         self._starting = threading.Lock()

@@ -81,21 +81,13 @@ class _Launch:
 
 
 class Program:
-    """A program made `like` another shares its working memory."""
-
     def __init__(
-        self,
-        region: CompiledRegion,
-        choices: Choices,
-        machine: Machine,
-        weights: Weights,
-        like: Program | None = None,
+        self, region: CompiledRegion, choices: Choices, machine: Machine, weights: Weights
     ) -> None:
         self.region, self.choices, self.machine, self.weights = region, choices, machine, weights
         self.kernels = list(map(machine.kernel, region.operations, choices.configs))
         self.constants = weights.of(region, choices.configs, machine.cpu)
-        # Idle working memory. There is one block for each caller that has run at the same time.
-        self._workspaces: list[tuple[NDArray[np.uint8], int]] = like._workspaces if like else []
+        self._workspaces = machine.pool.workspaces()
         self._launches = Recent[_Launch]()
 
         first_buffer = frame.HEADER + len(region.slots)
@@ -131,7 +123,7 @@ class Program:
         region = region or self.region
         if choices == self.choices and region is self.region:
             return self
-        return Program(region, choices, self.machine, self.weights, like=self)
+        return Program(region, choices, self.machine, self.weights)
 
     def run(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], *, alone: bool = False
