@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MINILM := hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 TEXT := --text text --pool mean --max-length 128
+PARTS := job calls convolutions tolerance quantised images start trees table check shards
 
 # Nothing that the demo, tests or benchmarks use may report home. CI silences OpenVINO.
 export ORT_DISABLE_TELEMETRY := 1
@@ -10,7 +11,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export CI := true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint faults bench bench-group
+.PHONY: demo test lint faults kills bench bench-workers bench-group pipelines
 
 demo: .venv/installed build/paragraphs.csv
 	$(BIN)/shoal tune $(MINILM) build/paragraphs.csv $(TEXT) --budget 20 --log build/tuning.pb >/dev/null
@@ -29,9 +30,19 @@ lint: .venv/installed-dev
 faults: .venv/installed-dev
 	$(BIN)/python tests/group/simulator.py 10000
 
+kills: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python -m workers.kills 100
+
 # `make bench ONLY="calls job"` runs some of it.
 bench: .venv/installed-dev .venv/installed-bench build/paragraphs.csv build/models/exported
-	@for part in $(or $(ONLY),job calls start trees table check); do $(BIN)/python -m benchmarks.$$part || exit; done
+	@for part in $(or $(ONLY),$(PARTS)); do $(BIN)/python -m benchmarks.$$part || exit; done
+
+bench-workers: .venv/installed-dev
+	$(BIN)/python -m benchmarks.workers
+
+# Compares the image job with Hugging Face's pipelines.
+pipelines: .venv/installed build/models/exported
+	.venv-export/bin/python -m benchmarks.pipelines $(BIN)/python
 
 bench-group: .venv-export/installed
 	.venv-export/bin/pip install -q -e . mpich mpi4py
