@@ -36,14 +36,19 @@ def test_an_encoder_keeps_its_fusions_and_its_accuracy(float_edges):
 def test_casts_round_and_overflow():
     b = Case()
     half = b.Cast(b.given(5), to=HALF)
-    square = b.Mul(half, half)
-    x = np.float32([1.0004, 300, 7e4, -3e38, 1e-9])
-    rounded, squared, is_one = run(
-        b, b.Cast(half, to=FLOAT), b.Cast(square, to=FLOAT), b.Equal(square, np.float16(1)), x0=x
-    )
-    assert rounded.tolist() == [1, 300, np.inf, -np.inf, 0]
+    square, back = b.Mul(half, half), (b.Cast(x, to=FLOAT) for x in (half, b.Flatten(half)))
+    x = np.float32([1.0002, 300, 7e4, -3e38, 1e-9])
+    *rounded, squared, is_one = run(b, *back, square, b.Equal(square, np.float16(1)), x0=x)
+    assert [y.ravel().tolist() for y in rounded] == [[1, 300, np.inf, -np.inf, 0]] * 2
     assert squared.tolist() == [1, np.inf, np.inf, np.inf, 0]
     assert is_one.tolist() == [True, False, False, False, False]
+
+
+def test_casts_around_arithmetic_lose_nothing():
+    """Otherwise a model with float32 edges errs more than on ONNX Runtime, or overflows."""
+    b = Case()
+    half = b.Cast(b.given(20, values=[0.1, 1.0004, 300, 7e4]), to=HALF)
+    b.check(b.Cast(b.Mul(half, half), to=FLOAT))
 
 
 def test_a_mask_that_overflows_still_masks():

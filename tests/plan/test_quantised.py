@@ -141,6 +141,20 @@ def test_linear_operators(dtype):
     )
 
 
+def test_depthwise_sums_are_scaled_only_once_they_are_whole():
+    b, zero = Quantised(), np.uint8(128)
+    filters = (b.levels(8, 1, 3, 3) // 32, 1.0, np.int8(0))
+    b.check(b.QLinearConv(b.bytes(1, 8, 20, 20), 0.1, zero, *filters, 1.0, zero, group=8))
+
+
+@pytest.mark.parametrize(("depth", "bias"), [(8, 2**31 - 1), (140_000, 0)])
+def test_a_float_product_never_wraps(depth, bias):
+    b = Quantised()
+    x = b.DequantizeLinear(b.given(1, depth, dtype="uint8", values=[128]), 1.0)
+    weights = b.DequantizeLinear(np.full((depth, 2), -128, np.int8), 1.0)
+    b.check(b.Gemm(x, weights, b.DequantizeLinear(np.int32([bias, -bias]), 1.0)))
+
+
 def test_products_that_give_floats():
     b = Quantised()
     weights, scales, bias = b.levels(20, 9) // 2, b.scales(9), b.normal(9)

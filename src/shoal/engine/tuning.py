@@ -91,8 +91,8 @@ class Tuner:
         expected = self._ort.run(self._outputs, feed)
         ort_seconds, left = time.monotonic() - start, deadline - time.monotonic()
         ours, plan = [values[name] for name in self._outputs], self._default.plan
-        # Without VNNI its products of bytes can saturate, which would pass for roundings.
-        may_saturate = plan.is_quantised and not dots.has_vnni(self._machine.cpu)
+        # On x86 without VNNI its products of bytes can saturate, which would pass for roundings.
+        may_saturate = plan.is_quantised and dots.largest_byte(self._machine.cpu) < 128
         ort_may_win = not (may_saturate and difference(expected, ours))
         if plan.is_quantised or any(parts_of(plan, Forest)):
             # ONNX Runtime has too many quirks here to overrule our answer. It may still compete.

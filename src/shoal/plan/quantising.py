@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.plan.dims import product
+from shoal.plan.dims import Dim, product
 from shoal.plan.graph import Graph, Node, require, static, unrepeated
 
 BYTES = ("uint8", "int8")
@@ -116,7 +116,9 @@ def activation_behind(g: Graph, x: Node) -> Quantised | None:
 def weights_behind(x: Node, axis: int) -> Quantised | None:
     """The bytes that constant `x` was dequantised from, if only `axis` has scales of its own."""
     found: Quantised | None = x.attributes.get("quantised")
-    return found if found and found.is_weights and found.varies_only_along(axis) else None
+    if not (found and found.is_weights and found.varies_only_along(axis)):
+        return None
+    return found if _headroom(found, x.shape[axis]) > 0 else None
 
 
 def matrix_product(g: Graph, a: Quantised, b: Quantised) -> Node:
@@ -163,7 +165,7 @@ def rescaled(g: Graph, sums: Node, a: Quantised, w: Quantised, bias: Node | None
     """A product of dequantised tensors plus a float bias, from the sums of their integers."""
     scale = g.map("mul", a.scale, flat(g, w.scale))
     whole: Quantised | None = bias.attributes.get("quantised") if bias else None
-    if whole and not _counts_in(whole, scale):
+    if whole and not _can_join_sums(whole, scale, _headroom(w, sums.shape[-1])):
         whole = None
     y = with_bias(g, sums, whole.levels if whole else None)
     y = g.map("rescale", y, g.expand(scale, y.shape))
@@ -176,9 +178,17 @@ def flat(g: Graph, x: Node) -> Node:
     return g.reshape(x, () if count == 1 else (count,))
 
 
-def _counts_in(bias: Quantised, unit: Node) -> bool:
-    """Whether the bias is in the units of the sums, as quantisers make it."""
+def _headroom(w: Quantised, columns: Dim) -> int:
+    """What any sum leaves of 31 bits. The floats that it stands in for would never wrap."""
+    size, count = static([product(w.levels.shape), columns])
+    return 2**31 - size // count * 255**2
+
+
+def _can_join_sums(bias: Quantised, unit: Node, headroom: int) -> bool:
+    """Quantisers give a bias the units of the sums, which is vast where the weights are tiny."""
     own, wanted = bias.scale.known(), unit.known()
     if own is None or wanted is None or bias.levels.dtype != "int32" or bias.levels.rank != 1:
+        return False
+    if np.abs(np.asarray(bias.levels.array, np.int64)).max() >= headroom:
         return False
     return not np.any(bias.zero.known()) and np.allclose(own, wanted, rtol=3e-7, atol=0)

@@ -7,6 +7,7 @@ import onnx
 
 from shoal.plan.dims import product
 from shoal.plan.graph import DTYPES, Graph, Node, require, static
+from shoal.plan.lowering.halves import as_float32
 from shoal.plan.lowering.registry import Call, axis_in, lowers
 
 _SAME_NAME = (
@@ -118,7 +119,7 @@ def cast(g: Graph, call: Call) -> Node:
     else:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(call.attribute("to")).name
     require(dtype in DTYPES or dtype in ("float16", call[0].dtype), "element type")
-    return g.map("cast", call[0], dtype=dtype)
+    return g.map("cast", as_float32(g, call[0]) if dtype == "float32" else call[0], dtype=dtype)
 
 
 @lowers("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2")

@@ -2,16 +2,23 @@
 
 A result is wrapped in `halve`, which gives it the model's type. The next rule takes that off, so
 rounding happens only at a region's edge, and where the model could tell the difference at once.
+As in ONNX Runtime, a Cast next to arithmetic does not round either. Models rely on that, whose
+values outgrow float16 on their way to a norm in float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from shoal.plan.graph import Graph, Node, require, unrepeated
 
 # These see the very number that float16 holds, an infinity included.
 _DISCERNING = frozenset(
-    {"Cast", "CastLike", "Floor", "Ceil", "Equal", "Less", "LessOrEqual", "Greater"}
-    | {"GreaterOrEqual"}
+    {"Floor", "Ceil", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "QuantizeLinear"}
+)
+# These compute nothing, so a Cast to float16 and back still rounds with them in between.
+_MOVING = frozenset(
+    {"Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
+    | {"Tile", "Slice", "Split", "Concat", "Pad", "Trilu", "Where", "DepthToSpace"}
+    | {"Gather", "GatherElements", "GatherND"}
 )
 
 
@@ -22,7 +29,8 @@ def widened(g: Graph, op_type: str, inputs: Sequence[Node | None]) -> list[Node 
         return list(inputs)  # The table stays small.
     if op_type == "RMSNormalization":  # Its result has the type of its second input.
         require(len({x.dtype for x in inputs if x}) == 1, "operands of unlike types")
-    return [x and _as_float32(g, x, op_type in _DISCERNING) for x in inputs]
+    skipped = () if op_type in _DISCERNING else ("halve",) + ("cast",) * (op_type not in _MOVING)
+    return [x and as_float32(g, x, skipped) for x in inputs]
 
 
 def narrowed(
@@ -35,9 +43,10 @@ def narrowed(
     return [g.map("halve", y, dtype=first) if y.dtype == "float32" else y for y in outputs]
 
 
-def _as_float32(g: Graph, x: Node, rounded: bool) -> Node:
+def as_float32(g: Graph, x: Node, skipped: Container[str] = ("halve",)) -> Node:
+    """Halves as they were before any conversion that is `skipped`, and other types as they are."""
     if x.dtype != "float16":
         return x
-    if unrepeated(x).op == "halve" and not rounded:
-        return g.expand(unrepeated(x).inputs[0], x.shape)
+    if unrepeated(x).op in skipped:
+        x = g.expand(unrepeated(x).inputs[0], x.shape)
     return g.map("cast", x, dtype="float32")

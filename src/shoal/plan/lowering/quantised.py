@@ -113,10 +113,9 @@ def left(g: Graph, levels: Node, scale: Node | None, zero: Node | None) -> Quant
 
 
 def requantised(g: Graph, sums: Node, unit: Node, scale: Node, zero: Node | None) -> Node:
-    """Sums that count in `unit`, as bytes. One factor does for both scales, as in ONNX Runtime."""
-    factor = g.map("div", unit, g.reshape(scale, ()))
-    scaled = g.map("mul", sums, g.expand(factor, sums.shape))
-    return quantise(g, scaled, g.const(1, "float32"), zero and g.reshape(zero, ()))
+    """Sums that count in `unit`, as bytes. A plain product could be folded into the filters."""
+    y = g.map("rescale", sums, g.expand(unit, sums.shape))
+    return quantise(g, y, g.reshape(scale, ()), zero and g.reshape(zero, ()))
 
 
 def _filters(g: Graph, levels: Node, scale: Node | None, zero: Node | None) -> Quantised:
