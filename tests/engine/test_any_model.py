@@ -64,6 +64,13 @@ def test_a_dilated_average_does_not_count_what_ceil_mode_adds():
     assert shoal.InferenceSession(b.model(y=y)).run(None, {"x": x})[0].tolist() == [[[2, 5, 7]]]
 
 
+def test_a_crop_that_keeps_the_size_still_crops():
+    b, crop = Builder(), {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear"}
+    y = b.Resize(b.input("x", [1, "n"]), [0, 0.25, 1, 0.75], "", [1, 5], **crop)
+    (y,) = shoal.InferenceSession(b.model(y=y)).run(None, {"x": [[0, 2, 4, 6, 8]]})
+    assert y.tolist() == [[2, 3, 4, 5, 6]]
+
+
 def test_a_departure_inside_a_branch_is_corrected():
     pool = helper.make_node(
         "AveragePool", ["x"], ["pooled"], kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER"

@@ -102,6 +102,11 @@ _RULES: list[tuple[tuple[str, ...], Callable[[_Use], object], str]] = [
         "refuses more than three spatial axes",
     ),
     (
+        ("Resize",),
+        lambda use: use["coordinate_transformation_mode"] == b"tf_crop_and_resize",
+        "does not crop an axis that keeps its size",
+    ),
+    (
         ("ReduceMax", "ReduceMin"),
         lambda use: use.tensor(0).elem_type == TensorProto.BOOL,
         "refuses to reduce an empty set of booleans",
