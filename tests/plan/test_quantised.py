@@ -133,6 +133,7 @@ def test_linear_operators(dtype):
         b.QLinearSigmoid(*x, *odds, **MS),
         b.QLinearLeakyRelu(*x, *out, alpha=0.2, **MS),
         b.QLinearSoftmax(*y, *odds, axis=-1, opset=13, **MS),
+        b.QLinearSoftmax(*y, *odds, opset=11, **MS),
         b.QLinearGlobalAveragePool(*x, *out, channels_last=1, **MS),
         b.QLinearAveragePool(*x, *out, kernel_shape=[3, 3], pads=[1] * 4, **MS),
         b.QLinearConcat(*out, *x, *y, axis=1, **MS),

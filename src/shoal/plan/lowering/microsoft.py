@@ -99,7 +99,10 @@ def binary(g: Graph, call: Call) -> Node:
 @lowers(*_UNARY, domain=MICROSOFT)
 def unary(g: Graph, call: Call) -> Node:
     x, is_last = _operand(g, call, 0), call.attribute("channels_last")
-    inner = call.on([g.move_axis(x, -1, 1) if is_last else x], call.attribute("opset", 13))
+    opset = call.attribute("opset", 13)
+    # In any opset QLinearSoftmax defaults to the last axis, as Softmax does only from 13 on.
+    opset = opset if "axis" in call.unread else 13
+    inner = call.on([g.move_axis(x, -1, 1) if is_last else x], opset)
     y = _UNARY[call.op_type](g, inner)
     assert isinstance(y, Node)
     return _result(g, call, g.move_axis(y, 1, -1) if is_last else y, 3, call[0])
