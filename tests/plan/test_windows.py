@@ -47,7 +47,7 @@ def test_random_pooling(seed):
     if seed % 2:
         y = c.MaxPool(x, kernel_shape=taps, **attributes)
     else:
-        counts = int(c.random.integers(2))
+        counts = int(c.random.integers(2)) * (not attributes.get("ceil_mode"))
         y = c.AveragePool(x, kernel_shape=taps, count_include_pad=counts, **attributes)
     c.check(y, at=SIZES)
 

@@ -48,6 +48,12 @@ class _Use:
         return self.types().get(name, onnx.TypeProto()).tensor_type
 
 
+def _dilated_average(use: _Use) -> bool:
+    """ONNX's own example counts the taps that `ceil_mode` adds, if the window is dilated."""
+    is_padded = use["auto_pad"] in _SAME or (use["ceil_mode"] and use["count_include_pad"])
+    return bool(is_padded and any(step != 1 for step in use["dilations"] or ()))
+
+
 def _dilated_and_same(use: _Use) -> bool:
     return use["auto_pad"] in _SAME and any(step != 1 for step in use["dilations"] or ())
 
@@ -78,7 +84,7 @@ _RULES: list[tuple[tuple[str, ...], Callable[[_Use], object], str]] = [
         "refuses doubles",
     ),
     (("MaxPool",), _dilated_and_same, "pads a dilated window too little"),
-    (("AveragePool",), _dilated_and_same, "pads a dilated window wrongly"),
+    (("AveragePool",), _dilated_average, "pads a dilated window wrongly"),
     (
         ("Cast",),
         lambda use: use["to"] in _PACKED_INTEGERS,

@@ -34,6 +34,7 @@ class Windows:
     spans: list[Span]
     counts: list[Dim]
     ends: list[Dim]
+    rounds_up: bool = False
 
     def apply(
         self, g: Graph, op: str, inputs: Sequence[Node], features: Dim, **attributes: object
@@ -60,7 +61,7 @@ def windows_of(g: Graph, call: Call, sizes: Sequence[Dim], taps: Sequence[int]) 
     require(max(*taps, *strides, *dilations, *pads) < _LARGEST, "a huge window")
     require(len(pads) == 2 * rank, "too few pads")
     require(mode == "NOTSET" or not (any(pads) or rounds_up), "auto_pad beside other padding")
-    windows = Windows([], [], [])
+    windows = Windows([], [], [], rounds_up)
     for i, (size, *geometry) in enumerate(zip(sizes, taps, strides, dilations, strict=True)):
         span, end = Span(size, geometry[0], geometry[1], geometry[2], pads[i]), pads[rank + i]
         if mode in ("SAME_UPPER", "SAME_LOWER"):
@@ -216,6 +217,8 @@ def max_pool(g: Graph, call: Call) -> Node:
 def average_pool(g: Graph, call: Call) -> Node:
     total, windows = _pool(g, call, "sum")
     counts_padding, taps = call.attribute("count_include_pad", 0), g.const(1, "int64")
+    is_dilated = any(span.dilation > 1 for span in windows.spans)
+    require(not (counts_padding and is_dilated and windows.rounds_up), "dilations with ceil_mode")
     axes = zip(windows.spans, windows.counts, windows.ends, strict=True)
     for axis, (span, count, end) in enumerate(axes, 1):
         low, high = (0 - span.pad, span.size + end) if counts_padding else (0, span.size)
