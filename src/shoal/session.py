@@ -73,7 +73,7 @@ class InferenceSession:
             return int(count), _devices(providers, provider_options) if device is None else [device]
 
         if group is not None:
-            self._split(group, model, settings, cache_dir)
+            self._split(group, model, settings, cache_dir, sess_options)
             return
         count, devices = settings()
         if len(devices) == 1:
@@ -85,7 +85,12 @@ class InferenceSession:
         self._load(devices)
 
     def _split(
-        self, group: Any, model: Any, settings: Callable[[], tuple[int, list[str]]], cache_dir: Any
+        self,
+        group: Any,
+        model: Any,
+        settings: Callable[[], tuple[int, list[str]]],
+        cache_dir: Any,
+        ort_options: Any,
     ) -> None:
         from shoal.group import Group
         from shoal.sharding.engine import Settings, ShardedEngine
@@ -103,7 +108,7 @@ class InferenceSession:
 
         def checked() -> Settings:
             threads, devices[:] = settings()
-            return Settings(load, threads, cache_dir)
+            return Settings(load, threads, cache_dir, ort_options)
 
         self._sharded = ShardedEngine(group, model, checked)
 
@@ -125,7 +130,8 @@ class InferenceSession:
                 "a session with a `group` cannot be pickled or copied: it is one member's part",
                 hint="join the group in the other process, and make its own session there",
             )
-        return {"_handover": self._handover}
+        # A subclass may have attributes of its own.
+        return {name: value for name, value in vars(self).items() if name != "_engine"}
 
     def run(
         self,

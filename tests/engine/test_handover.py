@@ -51,6 +51,12 @@ def test_a_deleted_file_travels_whole_and_a_changed_one_is_an_error_at_first_use
         stale.run(None, FEED)
 
 
+def test_attributes_that_the_user_added_travel_too(model):
+    session = shoal.InferenceSession(model)
+    session.labels = ["no", "yes"]
+    assert pickle.loads(pickle.dumps(session)).labels == ["no", "yes"]
+
+
 def test_options_that_replace_weights_cannot_travel(model):
     weight, options = model.graph.initializer[-1], onnxruntime.SessionOptions()
     value = onnxruntime.OrtValue.ortvalue_from_numpy(onnx.numpy_helper.to_array(weight) + 1)

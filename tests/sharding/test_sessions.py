@@ -110,6 +110,17 @@ def test_one_member_that_cannot_load_stops_all(teams, model, arguments, message)
     assert all(message in error.message for error in teams(2).each(load))
 
 
+def test_options_that_replace_a_weight_are_refused_rather_than_ignored(teams):
+    options, members = shoal.SessionOptions(), teams(2)
+    succeeded(members.each(lambda g: shoal.InferenceSession(MLP, options, group=g)))
+    value = shoal.OrtValue.ortvalue_from_numpy(np.zeros((7, 12), np.float32))
+    options.add_initializer(MLP.graph.initializer[0].name, value)
+    errors = members.each(
+        lambda g: shoal.InferenceSession(MLP, options if g.rank else None, group=g)
+    )
+    assert all("replace some weights" in error.message for error in errors)
+
+
 def test_what_needs_the_whole_model_is_refused(pair):
     for use in (pickle.dumps, lambda session: session.io_binding()):
         with pytest.raises(shoal.ShoalError, match="`group`"):
@@ -180,6 +191,18 @@ def test_a_member_may_die_before_any_collective(size, victim):
     assert fatal == 7  # Four while loading, and three in a run.
 
 
+def test_a_member_that_is_interrupted_between_collectives_has_left():
+    def interrupt(feed):
+        raise KeyboardInterrupt
+
+    with team("auto", "auto") as members:
+        engines = succeeded(members.each(lambda g: split(g, MLP)))
+        engines[1]._run = interrupt
+        y, interruption = members.each(run, engines)
+        assert isinstance(interruption, KeyboardInterrupt)
+        assert_close(y, EXPECTED)
+
+
 def test_a_newcomer_gets_a_share_at_the_next_run():
     with team("auto", "auto") as members:
         engines = succeeded(members.each(lambda g: split(g, MLP)))
@@ -212,7 +235,9 @@ def test_survivors_say_so_if_the_model_no_longer_fits_and_recover_with_help(
 
 def test_members_on_one_machine_share_its_memory(teams, monkeypatch):
     monkeypatch.setattr(room, "free_memory", lambda rank: {"the machine": 400})
-    assert all("does not fit" in error.message for error in teams(2).each(lambda g: split(g, MLP)))
+    errors = teams(2).each(lambda g: split(g, MLP))
+    # A member that is a pool's worker passes its error on as a pickle.
+    assert all("does not fit" in error.message for error in pickle.loads(pickle.dumps(errors)))
 
 
 def test_a_control_groups_limit_counts_without_its_page_cache(tmp_path):

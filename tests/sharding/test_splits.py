@@ -75,6 +75,33 @@ def test_an_empty_batch_has_an_empty_answer(teams):
     checked(teams(2), layers.mlp(7, 11, 13, 1), {"x": np.zeros((0, 7), np.float32)})
 
 
+def test_an_axis_that_the_model_shortens_must_not_be_empty(teams):
+    b = Builder()
+    x = b.input("x", ["batch", "length", 8])
+    rest = b.Slice(b.MatMul(x, b.normal(8, 12)), [1], [2**63 - 1], [1])
+    model = b.model(y=b.MatMul(rest, b.normal(12, 8)), shape=b.Shape(rest))
+    checked(teams(2), model, {"x": np.zeros((0, 3, 8), np.float32)})
+    with pytest.raises(shoal.ShoalError, match="axis 1 of 'x' is empty"):
+        checked(teams(2), model, {"x": np.zeros((2, 0, 8), np.float32)})
+
+
+def test_a_vector_needs_no_batch_axis(teams):
+    b = Builder()
+    hidden = b.Relu(b.MatMul(b.input("x", [8]), b.normal(8, 12)))
+    assert exchanges(checked(teams(2), b.model(y=b.MatMul(hidden, b.normal(12, 8))))[0])[0] == 1
+
+
+def test_nodes_may_leave_out_their_first_output(teams):
+    b = Builder()
+    x = b.input("x", ["length", "batch", 8])
+    for _ in range(2):
+        x = b.MatMul(b.Relu(b.MatMul(x, b.normal(8, 12))), b.normal(12, 8))
+        last = b.LSTM(x, b.normal(1, 4, 8), b.normal(1, 4, 1), hidden_size=1)
+        b.nodes[-1].output.insert(0, "")
+        x = b.Add(x, last)
+    checked(teams(2), b.model(y=x))
+
+
 def test_a_value_from_within_a_block_may_be_an_output_or_be_read_by_a_subgraph(teams):
     b = Builder()
     hidden = b.Relu(b.MatMul(b.input("x", ["n", 8]), b.normal(8, 12)))
@@ -153,8 +180,16 @@ def weightless():
     return b.model(y=b.Relu(b.input("x", ["n", 8])))
 
 
+def shapeless():
+    b = Builder()
+    return b.model(y=b.MatMul(b.input("x", None), b.normal(8, 8)))
+
+
 @pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize(("make", "reason"), [(convolution, "only 3%"), (weightless, "it has no")])
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [(convolution, "only 3%"), (weightless, "it has no"), (shapeless, "its input 'x' has no")],
+)
 def test_a_model_that_cannot_be_split_is_refused(teams, size, make, reason):
     for error in teams(size).each(lambda g: shoal.InferenceSession(make(), group=g)):
         assert f"cannot be split: {reason}" in error.message and "--workers" in error.hint

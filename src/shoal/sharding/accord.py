@@ -66,9 +66,6 @@ def compared(
         _raise_failure(share(group, {"facts": {}, "failure": None}), error)
     except Exception as error:
         failure = error
-    except BaseException:  # As in the group's own calls, an interrupted member has left.
-        group.close()
-        raise
     try:
         is_alike = _all_alike(group, None if failure else believed)
     except DifferentCalls:

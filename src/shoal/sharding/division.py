@@ -9,7 +9,7 @@ from onnx import helper
 
 from shoal.backends.mixed import MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
-from shoal.errors import ModelError
+from shoal.errors import ModelError, UnsupportedError
 from shoal.model import tensors
 from shoal.model.inference import sizes
 from shoal.model.rows import prove
@@ -17,7 +17,7 @@ from shoal.model.signature import Signature
 from shoal.plurals import counted
 from shoal.sharding.annotations import Annotations
 from shoal.sharding.derivation import Placements, derive, split_bytes
-from shoal.sharding.graph import Graph
+from shoal.sharding.graph import RUN_IT_WHOLE, Graph
 from shoal.sharding.own_graph import OwnGraph
 from shoal.sharding.program import Program
 from shoal.sharding.rewriting import rewrite
@@ -38,6 +38,7 @@ def describe(graph: Graph) -> dict[str, Any]:
         "signature": asdict(_signature(graph)),
         "edges": list(map(asdict, graph.edges)),
         "weight_bytes": graph.weight_bytes,
+        "never_empty": graph.never_empty(),
     }
 
 
@@ -68,6 +69,12 @@ def place_nodes(graph: Graph, members: int) -> tuple[Placements, str, list[str]]
                 basis += f", as no annotations are for {counted(members, 'device')}"
             return placements, basis, ignored
         if not readings:
+            for name, value in graph.inputs.items():
+                if value.type.HasField("tensor_type") and graph.shape(name) is None:
+                    raise UnsupportedError(
+                        f"{graph.name} cannot be split: its input {name!r} has no declared shape",
+                        hint=f"declare its axes, which may have any size; or {RUN_IT_WHOLE}",
+                    )
             found = (
                 f"only {split / graph.weight_bytes:.0%} of its weights are in"
                 if split

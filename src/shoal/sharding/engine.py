@@ -37,12 +37,13 @@ _OUT_OF_MEMORY = ("bad_alloc", "Arena alloc failed", "Failed to serialize", "Fai
 class Settings:
     """`load` makes an engine of a segment and a number of threads.
 
-    Without `threads`, the members on one machine share its CPUs.
+    Without `threads`, the members on one machine share its CPUs. `ort_options` are the user's.
     """
 
     load: Callable[[Any, int], Engine]
     threads: int | None = None
     cache_dir: str | os.PathLike[str] | None = None
+    ort_options: Any = None
 
 
 class ShardedEngine:
@@ -146,6 +147,11 @@ class ShardedEngine:
                 except MembershipChanged as change:
                     left = counted(self._group.size, "member")
                     _log.warning("%s; dividing the model among %s", change.message, left)
+                except BaseException as error:
+                    # As in the group's own calls, an interrupted member has left.
+                    if not isinstance(error, Exception):
+                        self._group.close()
+                    raise
 
     def _divide(self) -> None:
         group, self._members = self._group, None
@@ -162,14 +168,17 @@ class ShardedEngine:
         )
         threads, shortage = room.claim(group, 0 if self._part else program.bytes)
         if shortage:
-            raise room.DoesNotFit(model.source.name, group.size, self._did_fit, shortage)
+            raise room.does_not_fit(model.source.name, group.size, self._did_fit, shortage)
         together(group, partial(self._load, program, self._settings.threads or threads))
         self._members, self._did_fit = group.members, True
 
     def _open_model(self, model: Any, settings: Callable[[], Settings]) -> StoredModel:
         if self._stored is None:
             self._settings = settings()
-            self._stored = StoredModel(model, Cache(self._settings.cache_dir))
+            stored = StoredModel(model, Cache(self._settings.cache_dir))
+            if self._settings.ort_options is not None:
+                stored.refuse_replaced_weights(self._settings.ort_options)
+            self._stored = stored
         return self._stored
 
     def _load(self, program: Program, threads: int) -> None:
@@ -191,7 +200,7 @@ class ShardedEngine:
         detail = (
             f"rank {group.rank} ran out while it loaded {program.bytes / 1e6:,.1f} MB of weights"
         )
-        raise room.DoesNotFit(self.model.source.name, group.size, self._did_fit, detail)
+        raise room.does_not_fit(self.model.source.name, group.size, self._did_fit, detail)
 
     def _checked(self, feed: Feed) -> Feed:
         checked = self.model.checked(feed)

@@ -105,6 +105,19 @@ class Graph:
         atoms = (atom for monomial, _ in terms_of(size) for atom in monomial)
         return sizes.is_whole(size) and all(atom.kind == "named" for atom in atoms)
 
+    def never_empty(self) -> list[str]:
+        """Sizes are inferred for inputs that are not empty. These symbols' must not be.
+
+        Otherwise a size such as `length - 1`, or what a slice leaves out, would be negative.
+        """
+        found = [size for name in self.producer for size in self.shape(name) or ()]
+        for node in (node for node in self.nodes if is_operator(node, "Slice")):
+            before, after = (self.shape(name) or () for name in (node.input[0], node.output[0]))
+            found += (whole - kept for whole, kept in zip(before, after, strict=False))
+        polynomials = (list(terms_of(size)) for size in set(found) if self.is_polynomial(size))
+        differences = (terms for terms in polynomials if any(factor < 0 for _, factor in terms))
+        return sorted({atom.args[0] for terms in differences for x, _ in terms for atom in x})
+
     def is_random(self, node: onnx.NodeProto) -> bool:
         if is_operator(node, "Dropout") and any(node.input[2:]):
             return self.integers(node.input[2]) != [False]

@@ -32,6 +32,11 @@ class Node:
     reads: list[str]
     repeats: bool
 
+    @property
+    def makes(self) -> list[str]:
+        """Its outputs, but for those that are left out."""
+        return [name for name in self.proto.output if name]
+
 
 class OwnGraph:
     """`weights` are the model's weights and their cuts, by their names here. `constants` are new.
@@ -74,7 +79,7 @@ class OwnGraph:
         measures_input = is_operator(node, "Shape") and reads[0] in self.whole.inputs
         repeats = measures_input or (may_repeat and all(map(self.is_repeated, reads)))
         self.steps.append(step := Node(node, reads, repeats))
-        self.makers |= dict.fromkeys(node.output, step)
+        self.makers |= dict.fromkeys(step.makes, step)
 
     def add(
         self, op_type: str, *inputs: str, kind: str = "tensor(int64)", **attributes: Any

@@ -24,15 +24,13 @@ class _Claim:
     free: dict[str, int]
 
 
-class DoesNotFit(ShoalError):
+def does_not_fit(name: str, members: int, did_fit: bool, detail: str) -> ShoalError:
     """Raised on every member. They may try again once there are more of them."""
-
-    def __init__(self, name: str, members: int, did_fit: bool, detail: str) -> None:
-        super().__init__(
-            f"{name} {'no longer fits' if did_fit else 'does not fit'} "
-            f"in the memory of {counted(members, 'member')}: {detail}",
-            "add members on other machines, or give these more memory",
-        )
+    return ShoalError(
+        f"{name} {'no longer fits' if did_fit else 'does not fit'} "
+        f"in the memory of {counted(members, 'member')}: {detail}",
+        "add members on other machines, or give these more memory",
+    )
 
 
 def claim(group: Group, needs: int) -> tuple[int, str | None]:

@@ -117,7 +117,7 @@ def summed_axes(graph: Graph, node: onnx.NodeProto) -> dict[int, int]:
     if graph.fact(node.output[0]).type not in _SUMMABLE:
         return {}
     ranks = [len(graph.shape(name) or ()) for name in node.input]
-    if is_operator(node, "MatMul") and min(ranks) > 1:
+    if is_operator(node, "MatMul") and ranks[0] and ranks[1] > 1:
         return {0: ranks[0] - 1, 1: ranks[1] - 2}
     if is_operator(node, "Gemm") and ranks[:2] == [2, 2]:
         return {0: 0 if attribute(node, "transA") else 1, 1: 1 if attribute(node, "transB") else 0}
@@ -184,7 +184,8 @@ def _expand(site: _Site, cut: Cut) -> Takes:
 
 @_rule("MatMul", "MatMulInteger")
 def _matmul(site: _Site, cut: Cut) -> Takes:
-    _require(min(len(site.shape(0)), len(site.shape(1))) > 1)
+    ranks = len(site.shape(0)), len(site.shape(1))
+    _require(min(ranks) > 1 or ranks == (1, 2))
     from_end = len(site.result) - cut.axis
     left = None if from_end == 1 else site.broadcast(0, cut)
     right = None if from_end == 2 else site.broadcast(1, cut)

@@ -85,7 +85,7 @@ class Segments:
             seen.add(name)
             maker = own.makers.get(name)
             if maker and (maker.repeats or self._stages[name] == stage):
-                seen.update(maker.proto.output)
+                seen.update(maker.makes)
                 stack += [maker.proto, *reversed(maker.reads)]
             elif name in own.constants:
                 draft.graph.initializer.append(own.constants[name])
@@ -144,7 +144,7 @@ def _schedule(
             earliest[step.target] = earliest.get(step.source, 0) + 1
         else:
             stage = max((earliest.get(name, 0) for name in step.reads), default=0)
-            earliest |= dict.fromkeys(step.proto.output, stage)
+            earliest |= dict.fromkeys(step.makes, stage)
     last = max(earliest.get(name, 0) for name in outputs)
     exchanges: list[list[Exchange]] = [[] for _ in range(last + 1)]
     needed, stages = dict.fromkeys(outputs, last), dict[str, int]()
@@ -154,9 +154,9 @@ def _schedule(
                 continue
             stage, reads = earliest[step.target] - 1, [step.source]
             exchanges[stage].insert(0, step)
-        elif uses := [needed[name] for name in step.proto.output if name in needed]:
+        elif uses := [needed[name] for name in step.makes if name in needed]:
             stage, reads = min(uses), step.reads
-            stages |= {} if step.repeats else dict.fromkeys(step.proto.output, stage)
+            stages |= {} if step.repeats else dict.fromkeys(step.makes, stage)
         else:
             continue
         for name in reads:
@@ -173,9 +173,9 @@ def _subdivide(
     for node in (step for step in own.steps if isinstance(step, Node)):
         if node.repeats:
             size = max((behind.get(name, 0) for name in node.reads), default=0)
-            behind |= dict.fromkeys(node.proto.output, size)
-        elif node.proto.output[0] in stages:
-            by_stage[stages[node.proto.output[0]]].append(node)
+            behind |= dict.fromkeys(node.makes, size)
+        elif node.makes[0] in stages:
+            by_stage[stages[node.makes[0]]].append(node)
     # From the end, so that what prepares a product stays with it.
     backwards: list[list[Exchange]] = []
     from_end: dict[str, int] = {}
@@ -188,7 +188,7 @@ def _subdivide(
                 backwards.append([])
                 held = 0
             held += size
-            from_end |= dict.fromkeys(node.proto.output, len(backwards))
+            from_end |= dict.fromkeys(node.makes, len(backwards))
     return backwards[::-1], {name: len(backwards) - count for name, count in from_end.items()}
 
 

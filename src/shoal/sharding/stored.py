@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from shoal.cache import Cache, digest_of_pieces, key_of
 from shoal.engine.feeds import Boundary, Feed
 from shoal.engine.maps import Edges
-from shoal.errors import InputError, ModelError
+from shoal.errors import InputError, ModelError, UnsupportedError
 from shoal.model.signature import Edge, Signature
 from shoal.model.skeleton import skeleton_of
 from shoal.model.source import ModelSource, Recipe
@@ -47,6 +47,18 @@ class StoredModel:
         self.edges = Edges([Edge(**edge) for edge in entry["edges"]], core)
         self.boundary, self.signature = Boundary(core), self.edges.signature
         self.weight_bytes: int = entry["weight_bytes"]
+        self._never_empty: list[str] = entry["never_empty"]
+
+    def refuse_replaced_weights(self, ort_options: Any) -> None:
+        """Parts are read from the model's files, so would give the old weights' answer."""
+        from shoal.backends.ort_options import replace_weights, weights_probe
+        from shoal.model import proto
+
+        if replace_weights(ort_options, weights_probe(proto.usable(self.source).model)):
+            raise UnsupportedError(
+                f"{self.source.name} cannot be split: its SessionOptions replace some weights",
+                hint="save the model with those weights, or leave out `group`",
+            )
 
     def program(self, rank: int, members: int) -> Program:
         key = self._key(rank, members)
@@ -81,6 +93,11 @@ class StoredModel:
                         f"axis {axis} of {arg.name!r} has size {size}, "
                         f"but {name} is {before} in {other!r}",
                         hint="give axes of one name one size, or rename one with `shoal edit`",
+                    )
+                if not size and name in self._never_empty:
+                    raise InputError(
+                        f"axis {axis} of {arg.name!r} is empty, but the model shortens that axis",
+                        hint="give it at least one entry, or run the model whole",
                     )
         return {name: size for name, (size, _) in sizes.items()}
 
