@@ -35,8 +35,8 @@ _LEAST_PATCHES = 12
 _BLOCK_BYTES = 384 << 10
 # Four times a sum of this many products of bytes fits 31 bits.
 _MOST_INTEGER_DEPTH = 8192
-# Against bytes the transformed weights are 3.6 times as large, which takes more pixels to repay.
-_LEAST_INTEGER_PIXELS = 100
+# With fewer pixels, the little time saved is not worth the larger weights unless tuning shows it.
+_LEAST_PIXELS = 100
 # Beside a larger result, the ordinary ones of its patch would lose their digits.
 _LARGEST = 1e6
 
@@ -55,7 +55,8 @@ def sizes(op: steps.Conv) -> list[int]:
         return [0]
     pixels = [size if isinstance(size, int) else 64 for size in op.shape[1:3]]
     paying = [m for m in (4, 2) if math.prod(-(-size // m) for size in pixels) >= _LEAST_PATCHES]
-    return list(dict.fromkeys([*paying, 0, 4, 2]))
+    is_small = op.arithmetic == "float32" and math.prod(pixels) < _LEAST_PIXELS
+    return list(dict.fromkeys([*[0] * is_small, *paying, 0, 4, 2]))
 
 
 def integer_sizes(op: steps.Conv, cpu: Cpu) -> list[int]:
@@ -63,7 +64,7 @@ def integer_sizes(op: steps.Conv, cpu: Cpu) -> list[int]:
     if 2 not in sizes(op) or op.depth > _MOST_INTEGER_DEPTH or dots.largest_byte(cpu) == 128:
         return [0]
     pixels = math.prod(size if isinstance(size, int) else 64 for size in op.shape[1:3])
-    return [2, 0] if pixels >= _LEAST_INTEGER_PIXELS else [0, 2]
+    return [2, 0] if pixels >= _LEAST_PIXELS else [0, 2]
 
 
 def blockings(op: steps.Conv, m: int, cpu: Cpu) -> Iterator[Winograd]:
