@@ -121,6 +121,16 @@ def vit():
     return b.model(logits=b.Gemm(b.Gather(x, 0, axis=1), b.normal(7, WIDTH), b.normal(7), transB=1))
 
 
+def einsum():
+    """Attention as JAX spells it, with a bias for each head."""
+    b = Builder()
+    x = b.input("x", ["batch", "length", WIDTH])
+    q, k, v = (b.Reshape(b.MatMul(x, b.normal(WIDTH, WIDTH)), [0, 0, 3, -1]) for _ in "qkv")
+    scores = b.Add(b.Einsum(q, k, equation="bqhd, bkhd -> bhqk"), b.normal(3, 5, 5))
+    y = b.Einsum(b.Softmax(scores), v, equation="bhqk,bkhd->bqhd")
+    return b.model(y=b.MatMul(b.Reshape(y, [0, 0, WIDTH]), b.normal(WIDTH, WIDTH)))
+
+
 def quantised():
     b = Builder()
     x = b.input("x", ["batch", WIDTH])

@@ -70,8 +70,12 @@ def test_a_job_outlives_shards_that_are_frozen_or_killed(monkeypatch):
         os.kill(senior, signal.SIGSTOP)
         assert_runs(engine)
         assert "was frozen; going on with the model divided among 1 shard" in engine.notes.pop()
+        # A job asks about tuning while a batch is under way.
+        batches = engine.run_batches([FEED] * 2)
+        next(batches)
         os.kill(junior, signal.SIGKILL)
-        assert_runs(engine)
+        engine.is_tuned(FEED)
+        assert_close(next(batches)[0], EXPECTED)
         assert "the last shard was killed by signal 9; starting 2 new shards" in engine.notes.pop()
         engine.tune([FEED], 0)
         assert not engine.is_tuned(FEED) and not engine.notes

@@ -23,6 +23,7 @@ MODELS = {
     "fused by Slice": (partial(layers.llama, "Slice"), [2, 1, 0]),
     "grouped Attention": (partial(layers.llama, operator=True), [2, 1, 0]),
     "vit": (layers.vit, [1, 1, 0]),
+    "einsum": (layers.einsum, [1, 0, 0]),
     "mlp": (partial(layers.mlp, 7, 11, 13, 1), [1, 1, 0]),
     "quantised": (layers.quantised, [1, 0, 0]),
 }

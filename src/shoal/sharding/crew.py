@@ -63,6 +63,8 @@ class Crew:
             try:
                 if not self._is_formed:
                     self._form()
+                # Another order may have started this crew, since this one was given.
+                if set(self._links).isdisjoint(pending.values()):
                     pending = self._ask_all(message)
                 return self._first_answer(pending)
             except Lost as loss:

@@ -201,6 +201,18 @@ def _gemm(site: _Site, cut: Cut) -> Takes:
     return [*([None, operand] if cut.axis else [operand, None]), site.broadcast(2, cut)]
 
 
+@_rule("Einsum")
+def _einsum(site: _Site, cut: Cut) -> Takes:
+    operands, _, result = attribute(site.node, "equation").decode().replace(" ", "").partition("->")
+    _require(result and "." not in operands + result)
+    letter, takes = result[cut.axis], list[Cut | None]()
+    for place, letters in enumerate(operands.split(",")):
+        axes = [axis for axis, each in enumerate(letters) if each == letter]
+        _require([site.shape(place)[axis] for axis in axes] in ([], [site.result[cut.axis]]))
+        takes.append(replace(cut, axis=axes[0]) if axes else None)
+    return takes
+
+
 @_rule("Transpose")
 def _transpose(site: _Site, cut: Cut) -> Takes:
     order = attribute(site.node, "perm") or range(len(site.result))[::-1]
