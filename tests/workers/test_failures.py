@@ -12,6 +12,7 @@ from workers.models import check, table
 from shoal.engine import Engine
 from shoal.errors import DataError, UnsupportedError
 from shoal.job.output import FileOutput
+from shoal.job.workers import messages
 from shoal.job.workers.schedule import Schedule
 
 RUN = "run net.onnx in.parquet -o out.parquet --keep id"
@@ -100,6 +101,26 @@ def test_an_error_on_a_worker_ends_the_job_after_the_rows_before_it(shoal, befor
     assert "error: this cannot be done\n\nhint: do something" in shoal(f"{RUN} --workers 2", 1)
     before_feed(crash_at())
     assert "resuming with" in shoal(RUN)
+
+
+def test_a_part_that_cannot_be_sent_is_sent_again(shoal, monkeypatch):
+    table(ROWS).to_pandas().to_json("in.jsonl", orient="records", lines=True)
+    faults, original = [MemoryError], messages.columns_body
+
+    def columns_body(columns):
+        if faults:
+            raise faults.pop()
+        return original(columns)
+
+    monkeypatch.setattr(messages, "columns_body", columns_body)
+    told = shoal(f"{RUN.replace('in.parquet', 'in.jsonl')} --workers 1")
+    assert "could not be sent its work: MemoryError" in told
+    check("out.parquet", ROWS)
+
+
+def test_workers_count_as_alive_even_if_the_job_is_over_before_they_are_ready(shoal):
+    pq.write_table(table(0), "in.parquet")
+    assert "3 workers alive, 0 lost" in shoal(f"{RUN} --workers 3")
 
 
 def test_another_version_of_shoal_is_refused(shoal, monkeypatch):

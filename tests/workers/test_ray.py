@@ -97,6 +97,7 @@ def test_a_private_ray_runs_a_job_and_ends_with_its_killed_driver(shoal, tmp_pat
 
 def test_addresses_at_which_there_is_no_ray(shoal):
     assert "is not the address" in shoal(f"{RUN} --ray head", status=1)
+    assert "is not the address" in shoal(f"{RUN} --ray=", status=1)
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
         answering = threading.Thread(target=lambda: server.accept()[0].close())

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.data import json_text
@@ -101,6 +100,8 @@ def distinct(array: pa.Array) -> tuple[NDArray[np.int32], list[Any]]:
 
 
 def _from_text(array: pa.Array, dtype: np.dtype[Any]) -> Cells:
+    import pyarrow.compute as pc  # Slow to import, and columns of numbers never need it.
+
     is_float = dtype.kind == "f"
     wide = np.dtype(np.float64 if is_float else np.uint64 if dtype == np.uint64 else np.int64)
     kind = pa.from_numpy_dtype(wide)

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shoal.data import json_text
@@ -203,6 +202,8 @@ def at_least(number: int, noun: str) -> str:
 
 
 def list_lengths(array: pa.Array) -> NDArray[np.int64]:
+    import pyarrow.compute as pc
+
     lengths = to_numbers(pc.list_value_length(array)).astype(np.int64)
     lengths[null_places(array)] = 0
     return lengths
@@ -227,6 +228,8 @@ def _from_arrow(array: pa.Array) -> Lists:
 
 
 def _from_json(array: pa.Array, dtype: np.dtype[Any]) -> Lists:
+    import pyarrow.compute as pc  # Slow to import, and columns of numbers never need it.
+
     if dtype.kind != "O" and pc.all(pc.match_substring_regex(array, _FLAT_LIST)).as_py():
         return _from_arrow(pc.split_pattern(pc.utf8_trim(array, "[] \t\r\n"), ","))
     shapes, values, broken = [], [], []

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import pyarrow as pa
 
-from shoal.errors import InputError
 from shoal.job.image_options import image_options
-from shoal.job.names import spell_columns
-from shoal.job.options import Job, Pool, TextOptions
+from shoal.job.keywords import (
+    Columns,
+    File,
+    Logged,
+    as_bindings,
+    as_names,
+    as_path,
+    check_counts,
+    log,
+    text_options,
+)
+from shoal.job.options import Job, Pool
 from shoal.job.run import run_job
 
-_log = logging.getLogger("shoal")
-File = str | os.PathLike[str]
-Columns = str | Sequence[str]
 Size = int | Sequence[int]
 
 
@@ -65,22 +69,17 @@ def run(
     rows is returned. Without, they come back as a data frame for a data frame, and otherwise as
     an Arrow table. Notes go to the logger "shoal".
     """
-    counts = {"threads": threads, "max_length": max_length, "workers": workers, "shards": shards}
-    for name, value in {**counts, "top": top}.items():
-        if value is not None and (not isinstance(value, int) or value < 1):
-            raise InputError(f"{name} is {value!r}", hint="give a whole number from 1 up, or None")
-    if not isinstance(bind, Mapping | None):
-        raise InputError(f"bind is {bind!r}", hint="give a dict, such as {'x': ['age', 'spend']}")
+    check_counts(threads=threads, max_length=max_length, workers=workers, shards=shards, top=top)
     job = Job(
         model,
         os.fspath(data) if isinstance(data, os.PathLike) else data,
-        _path(output),
-        _names(keep),
-        _text_options(text, pool, normalize, max_length, _path(tokenizer)),
+        as_path(output),
+        as_names(keep),
+        text_options(text, pool, normalize, max_length, as_path(tokenizer)),
         threads,
-        _path(cache_dir),
-        tuple(_binding(name, columns) for name, columns in (bind or {}).items()),
-        _path(rejects),
+        as_path(cache_dir),
+        as_bindings(bind),
+        as_path(rejects),
         tolerance=tolerance,
         device=device,
         workers=workers,
@@ -90,51 +89,14 @@ def run(
             image, preprocessor, resize, crop, resample, channels, layout, pixel_range, mean, std
         ),
         top=top or (1 if labels else None),
-        labels=_path(labels),
+        labels=as_path(labels),
     )
-    summary = run_job(job, _Logged())
+    summary = run_job(job, Logged())
     for remark in summary.remarks:
-        _log.info("%s", remark)
+        log.info("%s", remark)
     if summary.rejected:
-        _log.warning("%s", summary.rejected)
+        log.warning("%s", summary.rejected)
     return summary.rows if summary.table is None else _like(data, summary.table, summary.kept)
-
-
-class _Logged:
-    def note(self, message: str) -> None:
-        _log.info("%s", message)
-
-    def advance(self, done: float, total: int) -> None:
-        """A library draws no progress."""
-
-
-def _path(file: File | None) -> Path | None:
-    return None if file is None else Path(file)
-
-
-def _names(columns: Columns) -> tuple[str, ...]:
-    """A data frame's columns may be numbers."""
-    return (columns,) if isinstance(columns, str) else tuple(map(str, columns))
-
-
-def _binding(name: str, columns: Columns) -> str:
-    """As --bind spells it. A lone string is passed on as it is, and so may list several."""
-    return f"{name}={columns if isinstance(columns, str) else spell_columns(_names(columns))}"
-
-
-def _text_options(
-    column: str | None, pool: Pool | None, normalize: bool, limit: int | None, file: Path | None
-) -> TextOptions | None:
-    if pool not in (None, *get_args(Pool)):
-        raise InputError(f"pool is {pool!r}", hint="give 'mean', 'cls' or 'none'")
-    if column is not None:
-        return TextOptions(column, pool, normalize, limit, file)
-    if pool or normalize or limit or file:
-        raise InputError(
-            "pool, normalize, max_length and tokenizer apply to a column of text",
-            hint="name that column with text=",
-        )
-    return None
 
 
 def _like(data: Any, table: pa.Table, kept: Sequence[str]) -> Any:

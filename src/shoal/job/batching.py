@@ -20,6 +20,9 @@ COMPILED_FEED_TOKENS = 512
 SHARED_FEED_TOKENS = 2048
 # A row of a classical model costs about a microsecond, and a feed's handling some hundreds.
 CLASSICAL_FEED_TOKENS = 8192
+# With fewer bytes of weights, a usual feed of numbers is computed sooner than it is handled.
+_LIGHT_BYTES = 256 << 10
+_LIGHT_GROWTH = 4
 _ALONE = "running one row at a time, which is slower"
 
 
@@ -71,8 +74,21 @@ def choose_batching(
     # An image is work enough for ONNX Runtime too, so a larger feed would only take more memory.
     is_small = engine.rows_independent or reads_images(feeder)
     tokens = COMPILED_FEED_TOKENS if is_small else SHARED_FEED_TOKENS
-    tokens = CLASSICAL_FEED_TOKENS if feeder.classical else tokens
+    takes_numbers = not (trims or isinstance(feeder, TextFeeder) or reads_images(feeder))
+    if feeder.classical:
+        tokens = CLASSICAL_FEED_TOKENS
+    elif takes_numbers and engine.rows_independent and _weight_bytes(engine) < _LIGHT_BYTES:
+        tokens *= _LIGHT_GROWTH
     return Batching(1 if reason else tokens, rows, pads, trims)
+
+
+def _weight_bytes(engine: Engine) -> int:
+    from shoal.plan.dims import evaluate
+    from shoal.plan.steps import CompiledRegion
+
+    regions = (each for each in engine.plan.regions if isinstance(each, CompiledRegion))
+    weights = (each for region in regions for each in region.buffers if each.kind == "constant")
+    return sum(evaluate(each.bytes, {}) for each in weights)
 
 
 def _mixes_rows(engine: Engine, results: Sequence[Result]) -> str | None:

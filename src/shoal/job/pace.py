@@ -1,40 +1,11 @@
-"""Keeps feeds short in time, since a job that is stopped loses those that are running.
-
-Yet they must be long enough to outweigh their handling.
-"""
+"""Keeps feeds short in time, since a job that is stopped loses those that are running."""
 
 import math
 from collections import deque
-from dataclasses import replace
-
-from shoal.data.feeder import reads_images
-from shoal.data.text_feeder import TextFeeder
-from shoal.job.batching import Batching
-from shoal.job.setup import Setup
 
 FEED_SECONDS = 1.0
 # In tokens, for a model that has not been timed yet.
 CAUTIOUS_WORK = 128
-# With fewer bytes of weights, a usual feed of numbers is computed sooner than it is handled.
-_LIGHT_BYTES = 256 << 10
-# Choices that were tuned on the usual feeds still serve these.
-_LIGHT_GROWTH = 4
-
-
-def filling(setup: Setup) -> Batching:
-    """The set-up's batching, with larger feeds for a small compiled network."""
-    engine, feeder, batching = setup.engine, setup.feeder, setup.batching
-    if not engine.rows_independent or feeder.classical or batching.trims:
-        return batching
-    if isinstance(feeder, TextFeeder) or reads_images(feeder):
-        return batching
-    from shoal.plan.dims import evaluate
-    from shoal.plan.steps import CompiledRegion
-
-    regions = (each for each in engine.plan.regions if isinstance(each, CompiledRegion))
-    weights = (each for region in regions for each in region.buffers if each.kind == "constant")
-    is_light = sum(evaluate(each.bytes, {}) for each in weights) < _LIGHT_BYTES
-    return replace(batching, tokens=batching.tokens * _LIGHT_GROWTH) if is_light else batching
 
 
 class Pace:

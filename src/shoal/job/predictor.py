@@ -1,16 +1,28 @@
 """A job's handling of rows, for a framework that brings the batches itself, as Ray Data does."""
 
+import threading
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shoal.data.formats import open_source
+from shoal.data.readers.arrow_source import open_frame
 from shoal.data.readers.npy_source import as_column
+from shoal.data.source import Source
 from shoal.errors import DataError
-from shoal.job import api
+from shoal.job.keywords import (
+    Columns,
+    File,
+    Logged,
+    as_bindings,
+    as_names,
+    as_path,
+    check_counts,
+    text_options,
+)
 from shoal.job.options import ImageOptions, Job, Pool
 from shoal.job.rejects import describe
 from shoal.job.setup import Setup, remedy, set_up
@@ -30,55 +42,81 @@ class Predictor:
         self,
         model: Any,
         *,
-        keep: api.Columns = (),
-        bind: Mapping[str, api.Columns] | None = None,
+        keep: Columns = (),
+        bind: Mapping[str, Columns] | None = None,
         text: str | None = None,
         pool: Pool | None = None,
         normalize: bool = False,
         max_length: int | None = None,
-        tokenizer: api.File | None = None,
+        tokenizer: File | None = None,
         image: str | None = None,
         top: int | None = None,
-        labels: api.File | None = None,
+        labels: File | None = None,
         threads: int = 1,
-        cache_dir: api.File | None = None,
+        cache_dir: File | None = None,
         tolerance: float | None = None,
         device: str = "cpu",
     ) -> None:
+        check_counts(threads=threads, max_length=max_length, top=top)
         self._job = Job(
             model,
             None,
             None,
-            keep=api._names(keep),
-            text=api._text_options(text, pool, normalize, max_length, api._path(tokenizer)),
+            keep=as_names(keep),
+            text=text_options(text, pool, normalize, max_length, as_path(tokenizer)),
             threads=threads,
-            cache_dir=api._path(cache_dir),
-            bind=tuple(api._binding(name, columns) for name, columns in (bind or {}).items()),
+            cache_dir=as_path(cache_dir),
+            bind=as_bindings(bind),
             tolerance=tolerance,
             device=device,
             images=None if image is None else ImageOptions(image),
             top=top or (1 if labels else None),
-            labels=api._path(labels),
+            labels=as_path(labels),
         )
         self._loaded: tuple[Setup, Stream] | None = None
+        self._turn = threading.Lock()
+
+    def __getstate__(self) -> Job:
+        """A copy loads the model for itself."""
+        return self._job
+
+    def __setstate__(self, job: Job) -> None:
+        self._job, self._loaded, self._turn = job, None, threading.Lock()
 
     def __call__(self, batch: Any) -> pa.Table:
         """`batch` is a dict of NumPy arrays, an Arrow table or a data frame."""
-        if isinstance(batch, Mapping):
-            batch = pa.table({name: _as_arrow(np.asarray(each)) for name, each in batch.items()})
-        source, reporter = open_source(batch), api._Logged()
+        source = open_frame(_as_table(batch) if isinstance(batch, Mapping) else batch)
         source.path = "the batch"
+        with self._turn:  # A stream would mix up the rows of two threads.
+            return self._scored(source)
+
+    def _scored(self, source: Source) -> pa.Table:
         if self._loaded is None:
+            reporter = Logged()
             setup = set_up(self._job, source, reporter.note)
             self._loaded = setup, Stream(setup, reporter)
         setup, stream = self._loaded
+        # Types are often guessed batch by batch, so the first one's may not hold.
+        kept = [source.field(field.name, "typed") for field in setup.kept]
+        setup = replace(setup, source=source, kept=kept)
         schema, batches = output_schema(setup), []
-        for item in stream.run(openings(replace(setup, source=source), 0, [])):
-            if isinstance(item, Finished):
-                if item.rejects:
-                    raise DataError(describe(item.rejects[0], source), remedy(setup.feeder))
-                batches.append(pa.RecordBatch.from_arrays(item.columns, schema=schema))
+        with closing(stream.run(openings(setup, 0, []))) as items:
+            for item in items:
+                if isinstance(item, Finished):
+                    if item.rejects:
+                        raise DataError(describe(item.rejects[0], source), remedy(setup.feeder))
+                    batches.append(pa.RecordBatch.from_arrays(item.columns, schema=schema))
         return pa.Table.from_batches(batches, schema)
+
+
+def _as_table(batch: Mapping[str, Any]) -> pa.Table:
+    try:
+        return pa.table({name: _as_arrow(np.asarray(each)) for name, each in batch.items()})
+    except (pa.ArrowException, ValueError, TypeError) as error:
+        raise DataError(
+            f"cannot read the batch: {error}",
+            hint="give each column one type, and all the same number of rows",
+        ) from error
 
 
 def _as_arrow(values: np.ndarray[Any, Any]) -> pa.Array:

@@ -144,7 +144,7 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
 
 def _has_workers(job: Job) -> bool:
     """A job that has only shards runs in this process, and its engine sees to them."""
-    return bool(job.workers or (job.ray and not job.shards))
+    return bool(job.workers or (job.ray is not None and not job.shards))
 
 
 def _start_crew(job: Job, checkpoint: Checkpoint | None, running: ExitStack) -> Crew:

@@ -17,7 +17,7 @@ from shoal.data.feeder import Reject, Tensors
 from shoal.errors import InputError, ShoalError
 from shoal.job.early import Early, merged
 from shoal.job.options import Reporter
-from shoal.job.pace import CAUTIOUS_WORK, Pace, filling
+from shoal.job.pace import CAUTIOUS_WORK, Pace
 from shoal.job.payback import tuning_budget
 from shoal.job.refusals import Cells, Recording, Refusals
 from shoal.job.setup import Setup
@@ -64,7 +64,7 @@ def openings(setup: Setup, skip: int, early: Sequence[Early]) -> Iterator[Openin
     """The windows after `skip` rows, which are prepared only as they are taken."""
     feeder, first = Recording(setup.feeder), skip + 1
     for window in read_windows(
-        setup.source, setup.kept, feeder, setup.results, filling(setup), skip
+        setup.source, setup.kept, feeder, setup.results, setup.batching, skip
     ):
         own = [each for each in early if len(each.within(first, window.size))]
         yield Opening(first, window, feeder.cells, own)

@@ -71,7 +71,7 @@ class Crew:
             outbox = self._outboxes[worker] = queue.SimpleQueue()
             threads = [
                 threading.Thread(target=self._receive, args=(worker, link), daemon=True),
-                threading.Thread(target=self._send, args=(link, outbox), daemon=True),
+                threading.Thread(target=self._send, args=(worker, link, outbox), daemon=True),
             ]
             for thread in threads:
                 thread.start()
@@ -109,11 +109,23 @@ class Crew:
                 self._events.put((worker, Message.from_frames(link.receive())))
         except LinkLost as lost:
             self._events.put((worker, Message("crashed", cause=str(lost))))
+        except Exception as error:
+            self._lose(worker, "could not be heard", error)
 
-    def _send(self, link: Link, outbox: queue.SimpleQueue[Iterable[Message] | None]) -> None:
-        with suppress(LinkLost):  # The other thread tells of it.
+    def _send(
+        self, worker: int, link: Link, outbox: queue.SimpleQueue[Iterable[Message] | None]
+    ) -> None:
+        try:
             for message in itertools.chain.from_iterable(iter(outbox.get, None)):
                 link.send(message.frames())
+        except LinkLost:
+            pass  # The other thread tells of it.
+        except Exception as error:  # The worker would wait for ever, and seem well.
+            self._lose(worker, "could not be sent its work", error)
+
+    def _lose(self, worker: int, what: str, error: Exception) -> None:
+        cause = f"{what}: {type(error).__name__}: {error}".removesuffix(": ")
+        self._events.put((worker, Message("crashed", cause=cause.partition("\n")[0])))
 
 
 def most_local_workers() -> int:
@@ -130,7 +142,7 @@ def started_crew(job: Job, folder: Path | None) -> Iterator[Crew]:
     own = replace(job, threads=threads, workers=None, ray=None)
     with ExitStack() as stack:
         launcher: Launcher
-        if job.ray:
+        if job.ray is not None:
             from shoal.job.workers.on_ray import RayLauncher
             from shoal.ray_runtime import connected
 

@@ -72,7 +72,7 @@ class Driver:
         self._done = skip + count_after(skip, early)
         # Long rows go first, so an unfinished part has more of its work done than of its rows.
         self._ahead: dict[Span, float] = {}
-        self._redone = 0
+        self._alive = self._redone = 0
         self._told: set[str] = set()
         self._first_result: tuple[float, float] | None = None
         self._budget: float | None = None
@@ -82,10 +82,8 @@ class Driver:
         return self._remarks.all()
 
     def remarks_on_workers(self) -> list[str]:
-        roster, redone = self._roster, counted(self._redone, "row")
-        return [
-            f"{counted(len(roster.ready), 'worker')} alive, {roster.losses:,} lost, {redone} redone"
-        ]
+        alive, redone = counted(self._alive, "worker"), counted(self._redone, "row")
+        return [f"{alive} alive, {self._roster.losses:,} lost, {redone} redone"]
 
     def __iter__(self) -> Generator[Finished | Early | Packed, None, None]:
         last = time.monotonic()
@@ -277,13 +275,20 @@ class Driver:
     def _rows_done_in(self, span: Span) -> int:
         return sum(len(each.within(span.start + 1, span.size)) for each in self._early)
 
+    def _count_alive(self) -> int:
+        """Those that are still loading the model count too, but not those without a machine."""
+        if self._crew.launcher.queues:
+            return len(self._roster) - len(self._roster.waiting)
+        return len(self._crew.links)
+
     @property
     def _work_done(self) -> float:
         return self._done + sum(self._ahead.values())
 
     def _show_progress(self) -> None:
+        self._alive = self._count_alive()
         if isinstance(self._reporter, CountsWorkers):
-            self._reporter.count_workers(len(self._roster.ready), self._redone)
+            self._reporter.count_workers(self._alive, self._redone)
         self._reporter.advance(min(self._work_done, self._parts.total), self._parts.total)
 
 
