@@ -154,6 +154,15 @@ def test_a_dilated_max_pool_keeps_its_length(padding, expected):
     assert (-y).tolist() == [[expected]]
 
 
+def test_a_crop_that_ends_at_the_edge_stays_inside_the_image():
+    b, how = Builder(), {"coordinate_transformation_mode": "tf_crop_and_resize", "mode": "linear"}
+    y = b.Resize(b.input("x", [1, 1, 7, 11]), b.input("box", [8]), "", [1, 1, 5, 6], **how)
+    session, x = shoal.InferenceSession(b.model(y=y)), np.ones((1, 1, 7, 11), np.float32)
+    for start in np.arange(0, 0.9, 0.02):
+        box = np.array([0, 0, start, start, 1, 1, 1, 1], np.float32)
+        assert_close(session.run(None, {"x": x, "box": box})[0], np.ones((1, 1, 5, 6), np.float32))
+
+
 def test_a_stray_character_in_an_equation_is_refused_at_once():
     b = Builder()
     with pytest.raises(shoal.ShoalError, match="Einsum"):

@@ -65,6 +65,8 @@ class Evaluator(ReferenceEvaluator):
                 each.run = functools.partial(_flattened, node)
             if node.op_type == "STFT":
                 each.run = functools.partial(_with_channel, each.run)
+            if node.op_type == "Resize" and len(node.input) > 2:
+                each.run = functools.partial(_with_exact_box, each.run)
             if node.op_type in _SUMMING:
                 each.run = functools.partial(_widened, each.run)
 
@@ -81,6 +83,11 @@ def _flattened(node: onnx.NodeProto, x: Any, **_: Any) -> tuple[Any, ...]:
 def _with_channel(run: _Run, signal: Any, *others: Any, **keywords: Any) -> tuple[Any, ...]:
     """PyTorch exports a real signal without its last axis."""
     return run(signal[..., None] if signal.ndim == 2 else signal, *others, **keywords)
+
+
+def _with_exact_box(run: _Run, x: Any, box: Any, *others: Any, **keywords: Any) -> tuple[Any, ...]:
+    """In float32, a crop that ends at the image's edge can round past it, and be extrapolated."""
+    return run(x, box if box is None else box.astype(np.float64), *others, **keywords)
 
 
 def _widened(run: _Run, *inputs: Any, **keywords: Any) -> tuple[Any, ...]:
