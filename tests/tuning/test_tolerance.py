@@ -67,9 +67,9 @@ def test_unseen_rows_stay_within_the_tolerance(tmp_path, tolerance, summary):
 
 def test_layers_of_one_kernel_get_arithmetic_of_their_own(tmp_path):
     model = encoder(width=32)
-    session = tuned(model, [tokens(8, 12)], 2e-2, tmp_path)
+    session = tuned(model, [tokens(8, 12)], 1.2e-2, tmp_path)
     assert "in int8" in session.explain() and "in int16" in session.explain()
-    assert 1e-3 < error_of(session, model, tokens(20, 9)) <= 2e-2
+    assert 1e-3 < error_of(session, model, tokens(20, 9)) <= 1.2e-2
 
 
 def test_choices_serve_only_the_same_weights_and_tolerance(tmp_path):
