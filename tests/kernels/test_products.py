@@ -117,6 +117,7 @@ ZEN4 = x86("znver4", 16, "avx512bw", "avx512vnni", "avx512bf16")
     ("target", "name", "instruction"),
     [
         (ZEN4, "int16", r"vpdpwssd\s.*%zmm"),
+        (x86("icelake-server", 16, "avx512bw", "avx512vnni"), "int16", r"vpdpwssd\s.*%zmm"),
         (ZEN4, "int8", r"vpdpbusd\s.*%zmm"),
         (ZEN4, "bfloat16", r"vdpbf16ps\s.*%zmm"),
         (x86("skylake-avx512", 16, "avx512bw"), "int16", r"vpmaddwd\s.*%zmm"),
@@ -135,3 +136,4 @@ def test_narrow_kernels_compile_to_their_instructions(target, name, instruction)
     kernel = kernels.build(op, kernels.candidates(op, target)[0], target)
     listing = compile_module([kernel], target, assembly=True).decode()
     assert len(re.findall(instruction, listing)) > 30
+    assert not ("vpdpwssd" in listing and "vpmaddwd" in listing)

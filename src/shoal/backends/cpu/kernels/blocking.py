@@ -1,6 +1,7 @@
 """How a product over packed weights is cut into tasks, and one panel's sweep over a block."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from shoal.backends.cpu.kernels.arithmetic import Arithmetic
@@ -24,8 +25,9 @@ class Blocking(Tile):
     block_rows: int = 204  # rows of the left matrix that meet each panel
     block_depth: int = 0  # words of a panel's depth that meet those at a time; a divisor of it
     shares: int = 4  # tasks for each thread, where there is work enough
-    prefetches: int = 1  # lines of the next panel asked for in each pass of the tile's loop
+    prefetches: int = 1  # the most lines of the next panel asked for in a pass of the tile's loop
     level: int = 2
+    ahead: int = 0  # 1 also asks for the next tile of the left matrix
     direct: int = 0  # 1 finishes whole tiles straight from their registers, in more code
 
 
@@ -138,8 +140,17 @@ class Sweep:
             is_last = p.equals(self._words - depth)
 
             def prefetch(number: Value) -> None:
-                for line in range(blocking.prefetches):
-                    (upcoming + (number * stride + line * LINE)).prefetch(level=blocking.level)
+                # Many tiles need few lines each, and a prefetch costs more than skipping it.
+                with ExitStack() as only_if:
+                    for line in range(0, blocking.prefetches * LINE, LINE):
+                        if line in (LINE, 2 * LINE):
+                            only_if.enter_context(k.when(stride > line))
+                        (upcoming + (number * stride + line)).prefetch(level=blocking.level)
+                if blocking.ahead and not in_blocks and isinstance(pitch, int):
+                    tile_words = blocking.rows * pitch
+                    each = -(-tile_words // passes)
+                    for line in range(0, min(each, 2 * LINE), LINE):
+                        (left.start + (number * each + (tile_words + line))).prefetch()
 
             if expect:
                 with k.when(is_last):

@@ -27,6 +27,8 @@ from shoal.plan.formulas import merged
 # Weights of this size stay in the second-level cache, while a few rows at a time stream past.
 _RESIDENT_BYTES = 256 << 10
 _STREAMED_ROWS = 24
+# The default with AVX-512, whose wider panels leave less of that cache to the rows.
+_WIDE_BLOCK_ROWS = 108
 # Up to this many words deep, storing a tile and reading it back is a fair part of the work.
 _SHALLOW = 256
 _LONGEST_DIRECT_EPILOGUE = 16
@@ -38,28 +40,36 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
     words = arithmetic.words(op.depth)
     is_resident = 4 * words * op.columns <= _RESIDENT_BYTES
     is_direct = words <= _SHALLOW and len(op.epilogue) <= _LONGEST_DIRECT_EPILOGUE
+    is_wide = cpu.lanes >= 16
 
     def plain(tile: Tile, panel_bytes: int = PANEL_BYTES) -> Blocking:
         blocking = replace(
             blocking_for(tile, words, cpu, panel_bytes, arithmetic.span), direct=int(is_direct)
         )
+        if is_wide:
+            blocking = replace(blocking, block_rows=_WIDE_BLOCK_ROWS, ahead=int(not is_staged(op)))
         if is_resident:
-            return replace(blocking, block_rows=_STREAMED_ROWS, prefetches=0)
+            rows = blocking.block_rows if is_wide else _STREAMED_ROWS
+            return replace(blocking, block_rows=rows, prefetches=0)
         # Every task copies its rows, so fewer tasks copy less.
         return replace(blocking, shares=1) if is_staged(op) else blocking
 
     first, second, *others = tiles_for(cpu, arithmetic, op.columns)
     default, rival = plain(first), plain(second)
+    unrolled = replace(default, unroll=2 * default.unroll, prefetches=2 * default.prefetches)
+    other_rows = 204 if is_wide else 96
     yield from dict.fromkeys(
         [
             default,
-            replace(default, block_rows=96),
+            *[unrolled] * is_wide,
+            replace(default, block_rows=other_rows),
             replace(default, shares=2 if default.shares == 1 else 1),
             rival,
-            replace(rival, block_rows=96),
+            replace(rival, block_rows=other_rows),
             replace(rival, shares=1, level=1),
             replace(default, level=1),
-            replace(default, unroll=2 * default.unroll, prefetches=2 * default.prefetches),
+            unrolled,
+            replace(default, ahead=1 - default.ahead),
             replace(default, block_rows=first.rows if is_resident else 528),
             plain(first, PANEL_BYTES // 8),
             replace(default, prefetches=0),

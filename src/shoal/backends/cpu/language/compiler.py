@@ -118,9 +118,11 @@ def _target_machine(cpu: Cpu) -> Any:
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(cpu.triple)
-    return target.create_target_machine(
-        cpu.name, cpu.features, opt=3, reloc="pic", codemodel="small"
-    )
+    features = cpu.features
+    if cpu.has("avx512vnni") or cpu.has("avxvnni"):
+        # LLVM would split vpdpwssd in two to shorten its latency, which a tile's many sums hide.
+        features += ",+fast-dpwssd"
+    return target.create_target_machine(cpu.name, features, opt=3, reloc="pic", codemodel="small")
 
 
 @functools.cache
