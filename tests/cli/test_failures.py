@@ -34,7 +34,7 @@ def in_a_process(line, prelude="", **options):
         ("in.csv -o out.csv --keep id,[bold]name", "no column '[bold]name'"),
         ("in.csv -o out.csv --text text --tokenizer gone.json", "gone.json is not a file"),
         ("taken.csv -o out.csv --text text --pool cls --keep embedding", "same name as an output"),
-        ("in.csv -o out.csv --device cuda:1", "CUDA"),
+        ("in.csv -o out.csv --device cuda:9999", "CUDA"),
         ("in.csv -o out.csv", "'gone.onnx' does not exist"),
     ],
 )

@@ -67,7 +67,7 @@ def test_the_cache_can_be_found_pruned_and_cleaned(stdout, folder):
         ("tune model.onnx --log model.onnx", 1, "overwrite an input"),
         ("tune model.onnx --cache-dir in.csv", 1, "cannot write to the cache"),
         ("bench model.onnx missing.csv", 1, "missing.csv"),
-        ("bench model.onnx --device cuda", 1, "CUDA"),
+        ("bench model.onnx --device cuda:9999", 1, "CUDA"),
     ],
 )
 def test_mistakes(shoal, line, status, message):

@@ -141,7 +141,7 @@ def test_the_backend_runs_models_and_single_nodes():
     assert [x.tolist() for x in shoal.backend.run_node(node, [np.arange(4)])] == [[0, 1], [2, 3]]
     assert not shoal.backend.supports_device("CUDA")
     with pytest.raises(shoal.ShoalError, match="CUDA"):
-        shoal.backend.prepare(model, "CUDA")
+        shoal.backend.prepare(model, "CUDA:9999")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from onnx import TensorProto, helper
 
 import shoal
 
+ABSENT_GPU = ("CUDAExecutionProvider", {"device_id": 9999})
+
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_an_encoder_runs_wholly_on_generated_kernels(spelling, without_ort):
@@ -212,9 +214,9 @@ def test_a_bad_file_is_named_for_what_it_is(tmp_path, content, problem):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"device": "cuda:1"}, "CUDA"),
+        ({"device": "cuda:9999"}, "CUDA"),
         ({"device": "tpu"}, "no device 'tpu'"),
-        ({"providers": ["CUDAExecutionProvider"]}, "CUDA"),
+        ({"providers": [ABSENT_GPU]}, "CUDA"),
         ({"group": object()}, "group"),
         ({"threads": 0}, "threads is 0"),
         ({"thread": 2}, "no argument 'thread'"),
@@ -228,4 +230,4 @@ def test_what_cannot_be_done_is_refused(model, arguments, message):
 
 def test_a_provider_list_may_fall_back_to_the_cpu_aloud(model):
     with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
-        shoal.InferenceSession(model, None, [("CUDAExecutionProvider", {}), "CPUExecutionProvider"])
+        shoal.InferenceSession(model, None, [ABSENT_GPU, "CPUExecutionProvider"])
