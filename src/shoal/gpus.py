@@ -6,6 +6,7 @@ the `cuda` extra.
 
 import ctypes
 import importlib
+import os
 from dataclasses import dataclass
 from functools import cache
 
@@ -16,7 +17,12 @@ OLDEST_CUDNN = (9, 8, 0)
 _DRIVER, _CUDNN = "libcuda.so.1", "libcudnn.so.9"
 _NO_DEVICE = 100
 _CAPABILITY_ATTRIBUTES = (75, 76)
-_EXTRA = {"cupy": "CuPy", "cuda.bindings.nvrtc": "cuda-bindings", "cudnn": "nvidia-cudnn-frontend"}
+_EXTRA = {
+    "cupy": "CuPy",
+    "cuda.bindings.nvrtc": "cuda-bindings",
+    "cuda.pathfinder": "cuda-pathfinder",
+    "cudnn": "nvidia-cudnn-frontend",
+}
 _INSTALL = "run `pip install '.[cuda]'` in shoal's folder"
 
 
@@ -114,7 +120,7 @@ def _check(driver: ctypes.CDLL, status: int) -> None:
         )
 
 
-def _cudnn_version(driver_version: int) -> str:
+def _load_libraries() -> None:
     for module, package in _EXTRA.items():
         try:
             importlib.import_module(module)
@@ -123,6 +129,19 @@ def _cudnn_version(driver_version: int) -> str:
             raise UnsupportedError(
                 f"CUDA needs {package}, which cannot be imported: {reason}", _INSTALL
             ) from None
+    load = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib
+    try:
+        # The frontend does not look for the runtime where pip puts it, and prefers CUDA 12's.
+        if runtime := load("cudart").abs_path:
+            os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", runtime)
+        load("cublasLt")  # Without it cuDNN ends the process.
+    except (RuntimeError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UnsupportedError(f"CUDA needs its runtime and cuBLAS: {reason}", _INSTALL) from None
+
+
+def _cudnn_version(driver_version: int) -> str:
+    _load_libraries()
     wanted = f"cuDNN {OLDEST_CUDNN[0]}.{OLDEST_CUDNN[1]} or a later {OLDEST_CUDNN[0]}.x"
     remedy = f"{_INSTALL}, and take any other cuDNN off LD_LIBRARY_PATH"
     try:

@@ -1,9 +1,10 @@
 """What a user is told about a GPU that cannot be used. NVIDIA's libraries are stand-ins in C."""
 
 import ctypes
+import os
 import subprocess
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 from wire.programs import program
@@ -49,6 +50,15 @@ def machine(library, monkeypatch):
         for name in ("cupy", "cuda.bindings.nvrtc", "cudnn"):
             monkeypatch.setitem(sys.modules, name, None if name == missing else ModuleType(name))
 
+        def load(name):
+            if name == missing:
+                raise RuntimeError(f"Failure finding lib{name}.so")
+            return SimpleNamespace(abs_path=f"lib{name}.so.13")
+
+        finder = SimpleNamespace(load_nvidia_dynamic_lib=load)
+        monkeypatch.setitem(sys.modules, "cuda.pathfinder", finder)
+        monkeypatch.setattr(os, "environ", {})
+
     gpus.find_gpu.cache_clear()
     yield set_up
     gpus.find_gpu.cache_clear()
@@ -58,6 +68,7 @@ def test_a_gpu_is_described(machine):
     machine()
     assert gpus.find_gpu("cuda:1") == gpus.Gpu(1, "Card 1", "8.6", "0000:01:00.0", "9.19.1")
     assert device_count() == 2
+    assert os.environ["CUDNN_FRONTEND_CUDART_LIB_NAME"] == "libcudart.so.13"
 
 
 @pytest.mark.parametrize(
@@ -69,6 +80,8 @@ def test_a_gpu_is_described(machine):
         ({"count": 1}, "sees 1 GPU,", "a number below 1"),
         ({"missing": "cupy"}, "needs CuPy", ".[cuda]"),
         ({"missing": "cudnn"}, "needs nvidia-cudnn-frontend", ".[cuda]"),
+        ({"missing": "cudart"}, "libcudart", ".[cuda]"),
+        ({"missing": "cublasLt"}, "libcublasLt", ".[cuda]"),
         ({"missing": "_CUDNN"}, "there is none", ".[cuda]"),
         ({"cudnn": 8907}, "this is cuDNN 8.9.7", ".[cuda]"),
         ({"cudnn": 90100}, "this is cuDNN 9.1.0", ".[cuda]"),
