@@ -171,7 +171,20 @@ class _Describer:
             values[i] = result + len(nodes)
             nodes.append(Node(method, tuple(inputs)))
         _require(values.get(len(epilogue) - 1) == result + len(nodes) - 1)
-        return nodes
+        return self._bias_last(nodes) if self._kind == "conv" else nodes
+
+    def _bias_last(self, nodes: list[Node]) -> list[Node]:
+        """cuDNN's ready-made kernels add the residual first. Any other order has to be compiled."""
+        result = len(self._operands)
+        if [node.method for node in nodes[1:3]] != ["add", "add"]:
+            return nodes
+        (first, bias), (second, residual) = nodes[1].inputs, nodes[2].inputs
+        is_chain = (first, second) == (result, result + 1) and max(bias, residual) < result
+        if not is_chain or any(second in node.inputs for node in nodes[3:]):
+            return nodes
+        addends = sorted((bias, residual), key=lambda i: -math.prod(self._operands[i].dims))
+        adds = (Node("add", pair) for pair in zip((first, second), addends, strict=True))
+        return [nodes[0], *adds, *nodes[3:]]
 
     def _add(self, operand: Operand) -> int:
         self._operands.append(operand)
