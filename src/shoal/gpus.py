@@ -48,6 +48,15 @@ def device_count() -> int:
         return 0
 
 
+def is_in_use(number: int) -> bool:
+    """Whether this process has a context on that GPU."""
+    driver, flags = _driver(), ctypes.c_uint()
+    handle, is_active = _ask(driver, "cuDeviceGet", number), ctypes.c_int()
+    state = ctypes.byref(flags), ctypes.byref(is_active)
+    _check(driver, driver.cuDevicePrimaryCtxGetState(handle, *state))
+    return bool(is_active.value)
+
+
 @cache
 def find_gpu(device: str) -> Gpu:
     """The GPU that "cuda" or "cuda:N" names. Raises `UnsupportedError` if it cannot be used."""

@@ -32,6 +32,7 @@ def simulated(kernels, monkeypatch, tmp_path):
     monkeypatch.setattr("shoal.backends.cuda.nvrtc", compiler, raising=False)
     for module in (gpus, shoal.engine.gpu):
         monkeypatch.setattr(module, "find_gpu", lambda device: machine.card)
+    monkeypatch.setattr(gpus, "is_in_use", cupy.contexts.__contains__)
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path / "cache"))
     yield machine
     for name in THIN:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import numpy as np
+from gpu.simulated_cupy import CudaError
 
 from shoal.plan.folding import ELEMENTWISE
 
@@ -15,7 +16,7 @@ NOTES = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "N
 
 @dataclass
 class Engine:
-    """`fault` is "wrong", "overrun", "scribble", "rounded" or "refuses"."""
+    """`fault` is "wrong", "overrun", "scribble", "rounded", "refuses", "crashes" or "eager"."""
 
     number: int
     seconds: float = 1e-4
@@ -144,7 +145,7 @@ class Graph:
         self._cudnn.stored.append((self, self._selected))
         return json.dumps(len(self._cudnn.stored) - 1).encode()
 
-    def deserialize(self, handle, content):
+    def deserialize(self, handle, content, run_warmup):
         graph, i = self._cudnn.stored[json.loads(content)]
         self.get_workspace_size = lambda: graph.get_workspace_size_plan_at_index(i)
         self.execute = lambda at, scratch, handle: graph.execute_plan_at_index(
@@ -152,9 +153,14 @@ class Graph:
         )
 
     def execute_plan_at_index(self, addresses, scratch, i, handle):
-        engine = self._engines[i]
+        engine, stream = self._engines[i], self._cudnn.cupy.stream
+        if engine.fault == "eager" and stream.captured is not None:
+            stream.is_spoilt = True
+            raise RuntimeError("CUDNN_STATUS_EXECUTION_FAILED")
 
         def work():
+            if engine.fault == "crashes":
+                raise CudaError(700)
             self._cudnn.ran.append(engine.number)
             value, out = self._out.value(addresses), self._out.view(addresses)
             assert value.shape == out.shape

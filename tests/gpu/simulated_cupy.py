@@ -6,8 +6,11 @@ It runs the real kernels and all of shoal's logic. It says nothing about CuPy it
 import ctypes
 import re
 import subprocess
+import threading
 import weakref
+from collections import deque
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -58,7 +61,9 @@ class Array:
             setattr(self, name, getattr(values, name))
 
     def __getitem__(self, index):
-        return Array(self._values[index])
+        view = Array(self._values[index])
+        view.base = self
+        return view
 
     def __array__(self, *arguments, **settings):
         raise TypeError("implicit conversion to a NumPy array is not allowed")
@@ -76,65 +81,134 @@ class Array:
         return self._values.copy()
 
 
+class CudaError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
+        self.status = status
+
+
 class _Memory:
-    def __init__(self, size):
-        self.content = np.full(size, 0xFF, np.uint8)
-        self.ptr = self.content.ctypes.data
+    def __init__(self, content):
+        self.ptr = content.ctypes.data
+
+
+class Stream:
+    """It does nothing until it is waited for. An error in its work stays for good."""
+
+    ptr = 7
+
+    def __init__(self, cupy):
+        self._cupy, self.pending, self._error = cupy, deque(), None
+        self.captured, self.is_spoilt = None, False
+
+    def synchronize(self):
+        assert self.captured is None, "a capturing stream cannot be waited for"
+        while self.pending and not self._error:
+            work, seconds = self.pending.popleft()
+            self._cupy.now += seconds
+            try:
+                work()
+            except CudaError as error:
+                self._error = error.status
+        if self._error:
+            raise CudaError(self._error)
+
+    def begin_capture(self):
+        self.captured, self.is_spoilt = [], False
+
+    def end_capture(self):
+        works, self.captured = self.captured, None
+        if self.is_spoilt:
+            raise CudaError(901)
+
+        def launch(stream):
+            self._cupy.graph_launches += 1
+            stream.pending.extend(works)
+
+        return SimpleNamespace(launch=launch)
 
 
 class Cupy:
-    """`room` is the GPU's memory. Time passes only as work is queued."""
+    """`room` is the GPU's memory, of which CuPy's own pool has `idle` bytes to give back.
+
+    Time passes only as work is done. `contexts` are the devices that have been made current.
+    """
 
     def __init__(self, kernels):
-        self.room, self.used, self.now, self.graph_launches = 1 << 40, 0, 0.0, 0
-        self._kernels, self._captured = kernels, None
-        idle = {"ptr": 1, "synchronize": lambda: None}
-        stream = SimpleNamespace(**idle, begin_capture=self._begin, end_capture=self._end)
+        self.room, self.used, self.idle, self.now, self.graph_launches = 1 << 40, 0, 0, 0.0, 0
+        self.stream, self.contexts = Stream(self), set()
+        self._kernels, self._blocks, self._thread = kernels, {}, threading.local()
+        # Waiting for any other stream says nothing about shoal's, which is non-blocking.
+        other = SimpleNamespace(synchronize=lambda: None)
 
         def new_stream(non_blocking):
-            return stream
+            return self.stream
 
-        new_stream.ptds = nullcontext(stream)
-        error = type("CudaError", (RuntimeError,), {})
+        new_stream.ptds = nullcontext(other)
         self.cuda = SimpleNamespace(
-            Device=lambda number: nullcontext(),
             Stream=new_stream,
-            get_current_stream=lambda: stream,
+            get_current_stream=lambda: other,
             MemoryPool=lambda: SimpleNamespace(malloc=self._malloc, free_all_blocks=lambda: None),
             Module=self._module,
             Event=self._event,
             get_elapsed_time=lambda start, end: (end.at - start.at) * 1e3,
-            driver=SimpleNamespace(CUDADriverError=error),
+            driver=SimpleNamespace(CUDADriverError=CudaError),
             runtime=SimpleNamespace(
-                CUDARuntimeError=error,
+                CUDARuntimeError=CudaError,
+                getDevice=lambda: getattr(self._thread, "device", 0),
+                setDevice=self._set_device,
                 memcpyDefault=4,
-                memcpyAsync=lambda to, source, size, kind, stream: ctypes.memmove(to, source, size),
-                memsetAsync=lambda to, byte, size, stream: ctypes.memset(to, byte, size),
+                memcpyAsync=self._copy,
+                memsetAsync=lambda to, byte, n, _: self.queue(partial(ctypes.memset, to, byte, n)),
             ),
         )
 
     def empty(self, shape, dtype):
-        return Array(np.empty(shape, dtype))
+        values = np.zeros(shape, dtype)
+        return self._owning(Array(values), values)
 
     def asarray(self, values):
-        return Array(np.array(values, order="C"))
+        values = np.array(values)
+        return self._owning(Array(values), values)
 
     def from_dlpack(self, array):
         return array
 
-    def queue(self, work, seconds):
-        if self._captured is None:
-            self.now += seconds
-            work()
-        else:
-            self._captured.append((work, seconds))
+    def get_default_memory_pool(self):
+        return SimpleNamespace(free_all_blocks=lambda: setattr(self, "idle", 0))
+
+    def queue(self, work, seconds=0.0):
+        stream = self.stream
+        (stream.pending if stream.captured is None else stream.captured).append((work, seconds))
+
+    def _set_device(self, number):
+        self._thread.device = number
+        self.contexts.add(number)
+
+    def _copy(self, to, source, size, kind, stream):
+        """The host's memory is read at once, as CUDA does with pageable memory."""
+        if not any(start <= source < start + n for start, n in self._blocks.copy().items()):
+            source = ctypes.string_at(source, size)
+        self.queue(partial(ctypes.memmove, to, source, size))
 
     def _malloc(self, size):
-        if self.used + size > self.room:
+        if self.used + self.idle + size > self.room:
             raise MemoryError
-        memory, self.used = _Memory(size), self.used + size
+        content, self.used = np.full(size, 0xFF, np.uint8), self.used + size
+        memory = self._owning(_Memory(content), content)
         weakref.finalize(memory, lambda: setattr(self, "used", self.used - size))
         return memory
+
+    def _owning(self, owner, content):
+        """As in a pool, work that is already queued may still use what has been freed."""
+        self._blocks[content.ctypes.data] = content.nbytes
+
+        def free():
+            del self._blocks[content.ctypes.data]
+            self.stream.pending.append((lambda: content, 0.0))
+
+        weakref.finalize(owner, free)
+        return owner
 
     def _module(self):
         sources = []
@@ -150,19 +224,6 @@ class Cupy:
         return SimpleNamespace(load=load, get_function=lambda name: function)
 
     def _event(self):
-        event = SimpleNamespace()
-        event.record = lambda stream: setattr(event, "at", self.now)
+        event = SimpleNamespace(done=False)
+        event.record = lambda _: self.queue(lambda: vars(event).update(at=self.now, done=True))
         return event
-
-    def _begin(self):
-        self._captured = []
-
-    def _end(self):
-        works, self._captured = self._captured, None
-
-        def launch(stream):
-            self.graph_launches += 1
-            for work, seconds in works:
-                self.queue(work, seconds)
-
-        return SimpleNamespace(launch=launch)

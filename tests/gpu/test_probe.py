@@ -25,6 +25,7 @@ int cuDeviceGet(int *d, int i) { *d = i; return 0; }
 int cuDeviceGetName(char *s, int n, int d) { snprintf(s, n, "Card %d", d); return 0; }
 int cuDeviceGetPCIBusId(char *s, int n, int d) { snprintf(s, n, "0000:0%d:00.0", d); return 0; }
 int cuDeviceGetAttribute(int *v, int a, int d) { *v = a == 75 ? 8 : a == 76 ? 6 : -1; return 0; }
+int cuDevicePrimaryCtxGetState(int d, unsigned *flags, int *active) { *active = d; return 0; }
 size_t cudnnGetVersion(void) { return cudnn; }
 size_t cudnnGetCudartVersion(void) { return cudart; }
 """
@@ -68,6 +69,7 @@ def test_a_gpu_is_described(machine):
     machine()
     assert gpus.find_gpu("cuda:1") == gpus.Gpu(1, "Card 1", "8.6", "0000:01:00.0", "9.19.1")
     assert device_count() == 2
+    assert [gpus.is_in_use(number) for number in (0, 1)] == [False, True]
     assert os.environ["CUDNN_FRONTEND_CUDART_LIB_NAME"] == "libcudart.so.13"
 
 

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from gpu.models import STRICT, dense, on_gpu, relative_error, transformer
+from gpu.simulated_cudnn import Engine
 from gpu.simulated_cupy import Array
 from plan.support import Case, assert_same, unoptimised
 from typer.testing import CliRunner
@@ -41,6 +43,39 @@ def test_a_repeated_call_is_one_graph_launch(simulated):
     for _ in range(4):
         check(session, CASE.feed(n=2))
     assert simulated.cupy.graph_launches == 3
+
+
+def test_what_cannot_be_captured_runs_step_by_step(simulated):
+    simulated.cudnn.engines = [Engine(1, fault="eager")]
+    session = on_gpu(MODEL)
+    for _ in range(6):
+        check(session, CASE.feed(n=2))
+    assert "capture fails" in session.explain()
+
+
+def test_an_engine_that_crashes_is_named(simulated):
+    simulated.cudnn.engines = [Engine(14, fault="crashes")]
+    with pytest.raises(shoal.ShoalError, match=r"(?s)engine 14 for a conv.*SHOAL_CUDNN_DENYLIST"):
+        on_gpu(MODEL).run(None, CASE.feed(n=2))
+
+
+def test_a_cudnn_that_does_not_start_is_an_error(simulated):
+    def refuse():
+        raise RuntimeError("CUDNN_STATUS_NOT_INITIALIZED")
+
+    simulated.cudnn.create_handle = refuse
+    with pytest.raises(shoal.ShoalError, match=r"CUDA failed.*NOT_INITIALIZED"):
+        on_gpu(MODEL)
+
+
+def test_other_gpus_are_left_as_they_were(simulated):
+    simulated.card, runtime = replace(simulated.card, number=1), simulated.cupy.cuda.runtime
+    session = on_gpu(MODEL)
+    check(session, CASE.feed(n=2))
+    assert simulated.cupy.contexts == {1}
+    runtime.setDevice(0)
+    check(session, CASE.feed(n=2))
+    assert runtime.getDevice() == 0
 
 
 def test_new_sizes_soon_stop_waiting_for_cudnn(simulated):
@@ -142,6 +177,7 @@ def test_the_batch_shrinks_when_memory_runs_out(simulated):
     with pytest.raises(shoal.ShoalError, match="not enough CUDA memory"):
         session.run(None, CASE.feed(n=1))
     simulated.cupy.room += 4000
+    simulated.cupy.idle = 4000
     check(session, CASE.feed(n=101))
 
 

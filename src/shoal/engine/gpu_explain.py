@@ -43,7 +43,8 @@ def _on_gpu(checked: Checked) -> Iterator[str]:
     for launch in list(program.launches.values()):
         sizes = ", ".join(f"{name}={size}" for name, size in launch.sizes.items()) or "all feeds"
         state = "tuned" if program.tuned(launch.sizes) else "untuned"
-        yield f"  CUDA graph for {sizes}, {state}, in {launch.bytes:,} bytes:"
+        form = "CUDA graph" if launch.is_capturable else "separate launches, since capture fails,"
+        yield f"  {form} for {sizes}, {state}, in {launch.bytes:,} bytes:"
         for number, pick in enumerate(launch.picks):
             config = pick.result.config
             yield f"    kernel {number}: " + (

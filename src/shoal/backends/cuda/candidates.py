@@ -14,6 +14,7 @@ from shoal.backends.cuda.graphs import Graph, graphs_for
 from shoal.backends.cuda.lowering import ALIGNMENT, Problem
 from shoal.backends.cuda.rules import DENYLIST, Rules
 from shoal.backends.cuda.trial import Binder, Trial, generated
+from shoal.errors import UnsupportedError
 from shoal.tuning.log_records import CUDNN, Failure, Result
 
 if TYPE_CHECKING:
@@ -104,6 +105,12 @@ class Candidates:
             self._unsound = _MOST_UNSOUND
             failure = "disqualified", "there is too little GPU memory to check it"
         except RuntimeError as error:
+            if not self._device.survives():
+                raise UnsupportedError(
+                    f"CUDA failed while cuDNN's engine {plan.engine} for a {graph.kind} graph was "
+                    f"being checked: {error}",
+                    hint=f"ban the engine in a file that {DENYLIST} names, and start again",
+                ) from error
             failure = "disqualified", str(error)
         if failure is None:
             return Candidate(result, bind)
@@ -118,8 +125,11 @@ class Candidates:
         tensors = (*graph.operands, graph.out)
         # The graph's literals are tensors too, each on a boundary of its own.
         values = np.repeat(np.array([x.value for x in tensors], np.float32), ALIGNMENT // 4)
-        literals = self._device.allocate(values.nbytes)
-        self._device.write(literals.ptr, values)
+        literals: Any = None
+        if any(x.buffer is None for x in tensors):
+            self._device.trim()  # Cut from a large idle block, they would keep all of it.
+            literals = self._device.allocate(values.nbytes)
+            self._device.write(literals.ptr, values)
 
         def bind(buffers: Sequence[int], scratch: int, _: int) -> Call:
             addresses = [

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,22 +13,23 @@ from numpy.typing import NDArray
 
 from shoal.backends.cuda import nvrtc
 from shoal.backends.cuda.kernels import THREADS
-from shoal.backends.cuda.libcudnn import Cudnn
+from shoal.backends.cuda.libcudnn import Cudnn, CudnnError
 from shoal.cache import Cache, key_of
 from shoal.errors import InputError, UnsupportedError
-from shoal.gpus import Gpu
+from shoal.gpus import Gpu, is_in_use
 
 Call = Callable[[], None]
 
 _DLPACK_CUDA = 2
 _OUT_OF_MEMORY = 2
+_ERRORS = (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError, CudnnError)
 # Keeps the stream busy while Python queues a timed pass, so that the gaps between launches are
 # not taken for the kernels' own time.
 _HOLD = """extern "C" __global__ void step(i64 cycles) {
     for (const i64 start = clock64(); clock64() - start < cycles;) {}
 }
 """
-_HOLD_CYCLES_A_CALL = 150_000
+_HOLD_CYCLES_A_CALL = (150_000, 300_000, 600_000, 1_200_000)
 
 
 class Device:
@@ -38,6 +39,7 @@ class Device:
         self.gpu, self._cache, self.compiler = gpu, cache, nvrtc.version()
         self._lock = threading.RLock()
         self._kernels: dict[str, Any] = {}
+        self._holds = list(_HOLD_CYCLES_A_CALL)
         with self._current():
             self._stream = cupy.cuda.Stream(non_blocking=True)
             self._pool = cupy.cuda.MemoryPool()
@@ -49,16 +51,36 @@ class Device:
         with self._lock, self._current():
             try:
                 yield
-            finally:
-                self._stream.synchronize()
+            except BaseException:
+                self.survives()
+                raise
+            self.wait()
+
+    def wait(self) -> None:
+        """Until all that has been queued is done. No other stream waits for it."""
+        self._stream.synchronize()
+
+    def survives(self) -> bool:
+        """As `wait`. After a kernel has crashed, CUDA fails until the process ends."""
+        with suppress(*_ERRORS):
+            self.wait()
+            return True
+        return False
 
     @contextmanager
     def _current(self) -> Iterator[None]:
+        runtime = cupy.cuda.runtime
         try:
-            with cupy.cuda.Device(self.gpu.number):
+            before = runtime.getDevice()
+            runtime.setDevice(self.gpu.number)
+            try:
                 yield
-        except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
-            if error.status == _OUT_OF_MEMORY:
+            finally:
+                # Going back makes a context there: every worker would hold memory on GPU 0.
+                if before != self.gpu.number and is_in_use(before):
+                    runtime.setDevice(before)
+        except _ERRORS as error:
+            if getattr(error, "status", None) == _OUT_OF_MEMORY:
                 raise MemoryError(str(error)) from None
             raise UnsupportedError(
                 f"CUDA failed on GPU {self.gpu.number}: {error}",
@@ -67,6 +89,9 @@ class Device:
 
     def allocate(self, size: int) -> Any:
         """Memory at `.ptr`, for as long as it is kept. Raises `MemoryError`."""
+        with suppress(MemoryError):
+            return self._pool.malloc(max(1, size))
+        cupy.get_default_memory_pool().free_all_blocks()  # It keeps what feeds once took.
         return self._pool.malloc(max(1, size))
 
     def trim(self) -> None:
@@ -85,13 +110,13 @@ class Device:
         self.copy(address, _address_of(array), array.nbytes)
 
     def read(self, address: int, shape: Sequence[int], dtype: str, *, keep: bool = False) -> Any:
-        """A new array: on the host, or with `keep` on the GPU once the turn is over."""
+        """A new array: on the host, or with `keep` on the GPU after the next `wait`."""
         array = (cupy if keep else np).empty(shape, dtype)
         if keep:  # The caller's stream may still be at work on what last had this memory.
             cupy.cuda.get_current_stream().synchronize()
         self.copy(_address_of(array), address, array.nbytes)
         if not keep:
-            self._stream.synchronize()
+            self.wait()
         return array
 
     def kernel(self, source: str, threads: int, arguments: Sequence[int]) -> Call:
@@ -105,24 +130,33 @@ class Device:
         grid, words = (max(1, -(-threads // THREADS)),), tuple(map(np.int64, arguments))
         return partial(self._kernels[source], grid, (THREADS,), words, stream=self._stream)
 
-    def capture(self, calls: Sequence[Call]) -> Call:
-        """What queues all the calls as one CUDA graph. They must have run once before."""
-        self._stream.begin_capture()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph = self._stream.end_capture()
-        return partial(graph.launch, self._stream)
+    def capture(self, calls: Sequence[Call]) -> Call | None:
+        """What queues all the calls as one CUDA graph. They must have run once before.
+
+        It fails if an engine refuses, or if another thread waits for the whole GPU meanwhile.
+        """
+        with suppress(*_ERRORS):
+            self._stream.begin_capture()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph = self._stream.end_capture()
+            return partial(graph.launch, self._stream)
+        return None
 
     def timed(self, calls: Sequence[Call]) -> list[float]:
         """Run the calls in order, and give the seconds that the GPU spent on each."""
         events = [cupy.cuda.Event() for _ in range(len(calls) + 1)]
-        hold = self.kernel(_HOLD, 1, [_HOLD_CYCLES_A_CALL * len(calls)])
+        hold = self.kernel(_HOLD, 1, [self._holds[0] * len(calls)])
         for call, event in zip([hold, *calls], events, strict=True):
             call()
             event.record(self._stream)
-        self._stream.synchronize()
+        was_too_short = events[0].done
+        self.wait()
+        if was_too_short and len(self._holds) > 1:
+            del self._holds[0]
+            return self.timed(calls)
         return [max(1e-9, cupy.cuda.get_elapsed_time(*pair) / 1e3) for pair in pairwise(events)]
 
     def adopt(self, name: str, value: Any) -> Any:

@@ -1,8 +1,8 @@
 """Builds and runs the graphs of `graphs`. Only this module touches cuDNN's frontend."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,18 @@ from shoal.gpus import Gpu
 _FIRST_FOREIGN_ENGINE = 10_000
 _ERRORS = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
 _ROUNDING = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
+
+
+class CudnnError(RuntimeError):
+    pass
+
+
+@contextmanager
+def _asking() -> Iterator[None]:
+    try:
+        yield
+    except _ERRORS as error:
+        raise CudnnError(str(error).strip().partition("\n")[0] or type(error).__name__) from None
 
 
 @dataclass(frozen=True)
@@ -35,8 +47,9 @@ class Plan:
 class Cudnn:
     def __init__(self, gpu: Gpu, stream: int, cache: Cache) -> None:
         self._gpu, self._cache = gpu, cache
-        self._handle = cudnn.create_handle()
-        cudnn.set_stream(handle=self._handle, stream=stream)
+        with _asking():
+            self._handle = cudnn.create_handle()
+            cudnn.set_stream(handle=self._handle, stream=stream)
         # At exit CUDA may have gone first.
         weakref.finalize(self, cudnn.destroy_handle, self._handle).atexit = False
 
@@ -45,7 +58,7 @@ class Cudnn:
         barred = ("REDUCED_PRECISION_REDUCTION", *_ROUNDING * graph.is_exact)
         barred += ("NONDETERMINISTIC",) * deterministic
         plans = []
-        try:
+        with _asking():
             g = frontend_graph(graph, self._handle)
             g.build_operation_graph()
             g.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
@@ -58,8 +71,6 @@ class Cudnn:
                     key = key_of(self._gpu.kind, cudnn.__version__, graph, barred, engine, knobs)
                     if engine < _FIRST_FOREIGN_ENGINE:
                         plans.append(Plan(engine, knobs, partial(self._build, g, i, key)))
-        except _ERRORS as error:
-            raise RuntimeError(_first_line(error)) from None
         return plans
 
     def _build(self, g: Any, i: int, key: str) -> tuple[int, Callable[[Sequence[int], int], None]]:
@@ -67,13 +78,12 @@ class Cudnn:
         if (stored := self._cache.get("kernels", key)) is not None:
             with suppress(TypeError, *_ERRORS):
                 loaded = cudnn.pygraph(handle=self._handle)
-                loaded.deserialize(self._handle, bytes(stored))
+                # Its warm-up would allocate and capture, and the plan is about to be tried anyway.
+                loaded.deserialize(self._handle, bytes(stored), run_warmup=False)
                 return loaded.get_workspace_size(), partial(self._run, loaded.execute, ())
-        try:
+        with _asking():
             g.build_plan_at_index(i)
             scratch = g.get_workspace_size_plan_at_index(i)
-        except _ERRORS as error:
-            raise RuntimeError(_first_line(error)) from None
         with suppress(TypeError, *_ERRORS):  # Not every engine can be stored.
             self._cache.put("kernels", key, g.serialize(as_bytes=True))
         return scratch, partial(self._run, g.execute_plan_at_index, (i,))
@@ -81,10 +91,8 @@ class Cudnn:
     def _run(
         self, execute: Any, index: tuple[int, ...], addresses: Sequence[int], scratch: int
     ) -> None:
-        try:
+        with _asking():
             execute(dict(enumerate(addresses, 1)), scratch, *index, handle=self._handle)
-        except _ERRORS as error:
-            raise RuntimeError(_first_line(error)) from None
 
 
 def frontend_graph(graph: Graph, handle: Any) -> Any:
@@ -113,7 +121,3 @@ def frontend_graph(graph: Graph, handle: Any) -> Any:
     out.set_uid(len(graph.operands) + 1)
     g.validate()
     return g
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -29,6 +29,7 @@ Sizes = Mapping[str, int]
 MOST_GRAPHS = 32
 # cuDNN may compile for seconds at each new size, which a stream of new sizes cannot afford.
 MOST_UNTUNED_RANGES = 4
+_MOST_FAILED_CAPTURES = 3
 
 
 class IndexFault(Exception):
@@ -75,6 +76,7 @@ class Launch:
         self.bytes = ALIGNMENT + self._end + aligned(max(p.result.scratch_bytes for p in picks))
         self._base: int | None = None
         self._graph: Call | None = None
+        self._failed_captures = 0
 
     def address(self, base: int, buffer: int) -> int:
         constant = self._program.constants.get(buffer)
@@ -90,16 +92,19 @@ class Launch:
             for step in self._program.lowered.steps
         ]
 
+    @property
+    def is_capturable(self) -> bool:
+        return self._failed_captures < _MOST_FAILED_CAPTURES
+
     def run(self, base: int) -> None:
         """Step by step the first time, which loads the kernels, and from then on as one graph."""
-        device = self._program.machine.device
         if base != self._base:
             self._base, self._graph = base, None
-            for call in self.calls(base):
-                call()
-        else:
-            self._graph = self._graph or device.capture(self.calls(base))
-            self._graph()
+        elif not self._graph and self.is_capturable:
+            self._graph = self._program.machine.device.capture(self.calls(base))
+            self._failed_captures += not self._graph
+        for call in [self._graph] if self._graph else self.calls(base):
+            call()
 
 
 class Program:
@@ -162,7 +167,7 @@ class Program:
         return dict(sizes)
 
     def run_launch(self, launch: Launch, inputs: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
-        """Call within a turn."""
+        """Call within a turn. The work is done when it returns."""
         device, base, keep = self.machine.device, self.memory_for(launch), False
         for i, buffer in self._edges:
             if buffer.kind == "input":
@@ -184,6 +189,7 @@ class Program:
         }
         if self._gathers and device.read(base, [], "int32"):
             raise IndexFault
+        device.wait()
         return outputs
 
     def memory_for(self, launch: Launch) -> int:
