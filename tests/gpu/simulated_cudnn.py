@@ -85,7 +85,8 @@ def conv_fprop(x, w, stride, dilation, padding=None, pre_padding=None, post_padd
 def sdpa(q, k, v, bias=0.0, *, attn_scale):
     scores = q @ k.swapaxes(-1, -2) * attn_scale + bias
     p = np.exp(scores - scores.max(-1, keepdims=True))
-    return p / p.sum(-1, keepdims=True) @ v
+    # A query with no key gets zeros, which no check of finiteness would notice.
+    return p / p.sum(-1, keepdims=True) @ v * (scores.max(-1, keepdims=True) > -1e30)
 
 
 METHODS = ELEMENTWISE | {

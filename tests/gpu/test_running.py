@@ -85,6 +85,22 @@ def test_new_sizes_soon_stop_waiting_for_cudnn(simulated):
     assert simulated.cudnn.built == program.MOST_UNTUNED_RANGES
 
 
+def test_a_size_in_much_use_gets_cudnn_after_all(simulated, monkeypatch):
+    monkeypatch.setattr(program, "MOST_UNTUNED_RANGES", 0)
+    monkeypatch.setattr(program, "PATIENCE_SECONDS", 1e-9)
+    session = on_gpu(MODEL)
+    for built in (0, 0, 0, 1, 1, 1, 1):
+        check(session, CASE.feed(n=2))
+        assert simulated.cudnn.built == built
+
+
+def test_explain_says_why_cudnn_is_not_used(simulated):
+    simulated.cudnn.engines = [Engine(1, fault="wrong")]
+    session = on_gpu(MODEL)
+    check(session, CASE.feed(n=2))
+    assert "generated, since cuDNN failed: relative error" in session.explain()
+
+
 def test_arrays_come_from_the_gpu_and_stay_there(gpu):
     session, feed = on_gpu(MODEL), CASE.feed(n=3)
     resident, expected = {"x0": gpu.cupy.asarray(feed["x0"])}, session.run(None, feed)
@@ -129,10 +145,22 @@ def test_values_past_float16_are_redone_in_float32(gpu):
     session, feed = on_gpu(MODEL, tolerance=1e-2), CASE.feed(n=8)
     session.tune([feed], 600)
     assert "1 layer in float16" in session.explain()
+    session.run(None, feed)
     large = {"x0": feed["x0"] * 1e6}
-    assert (
-        relative_error(session.run(None, large)[0], unoptimised(MODEL).run(None, large)[0]) < 1e-5
-    )
+    (expected,) = unoptimised(MODEL).run(None, large)
+    assert relative_error(session.run(None, large)[0], expected) < 1e-5
+    assert relative_error(session.run(None, large, keep_on_device=True)[0].get(), expected) < 1e-5
+
+
+def test_attention_with_every_key_masked_is_redone_in_float32(gpu):
+    c, model = transformer()
+    session, feed = on_gpu(model, tolerance=1e-2), c.feed(n=4, s=16)
+    session.tune([feed], 20)
+    assert '"graph": "attention"' in session.explain()
+    for row, least, most in ((np.arange(16) == 15, 1e-5, 1e-2), (0, 0, 1e-5)):
+        feed["x1"][2] = row
+        (expected,) = unoptimised(model).run(None, feed)
+        assert least <= relative_error(session.run(None, feed)[0], expected) < most
 
 
 def test_a_tight_tolerance_rules_float16_out(simulated):

@@ -4,6 +4,7 @@ import importlib
 import json
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from gpu.models import convolutional, transformer
@@ -11,7 +12,8 @@ from gpu.test_kernels import elementwise, products, rows, windows
 from plan.support import Case, plan_of
 
 from shoal import gpus
-from shoal.backends.cuda.graphs import graphs_for
+from shoal.backends.cuda import alarms
+from shoal.backends.cuda.graphs import Operand, graphs_for
 from shoal.backends.cuda.kernels import generate
 from shoal.backends.cuda.lowering import lower
 from shoal.cache import Cache
@@ -69,8 +71,12 @@ def test_nvrtc_compiles_every_kind_of_kernel_for_hopper():
         pytest.skip(error.message)
     kinds = {type(problem.op): problem for problem in problems("float16")}
     assert len(kinds) == 11
-    for problem in kinds.values():
-        source = generate(problem.op, problem.dtypes).source
+    device = SimpleNamespace(kernel=lambda source, *_: source)
+    for source in (
+        *(generate(problem.op, problem.dtypes).source for problem in kinds.values()),
+        alarms.if_not_finite(device, 0, "float32", 1, 0),
+        alarms.if_all_masked(device, 0, Operand(0, 0, (1,) * 4, (1,) * 4, "float16"), 0),
+    ):
         assert nvrtc.compile_kernel(source, "9.0").startswith(b"\x7fELF")
     with pytest.raises(UnsupportedError, match="cannot build a kernel"):
         nvrtc.compile_kernel(source, "1.0")

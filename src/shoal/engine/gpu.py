@@ -14,7 +14,7 @@ import numpy as np
 from shoal.backends.cpu.program import Choices
 from shoal.backends.cuda import tuner
 from shoal.backends.cuda.checked import Checked
-from shoal.backends.cuda.program import IndexFault, Machine, Sizes, needing_memory
+from shoal.backends.cuda.program import Doubt, IndexFault, Machine, Sizes, needing_memory
 from shoal.backends.cuda.rules import Rules
 from shoal.engine.engine import CALIBRATION_SHARE, Engine
 from shoal.engine.execution import Execution
@@ -124,7 +124,7 @@ class GpuEngine(Engine):
                     now, left = time.monotonic(), left - 1
                     if (share := (start + budget - now) / (left + 1)) > 0:
                         expected = program.cpu.run(values, sizes)
-                        with suppress(MemoryError, IndexFault):
+                        with suppress(MemoryError, Doubt, IndexFault):
                             records += tuner.tune(
                                 program.gpu, values, sizes, expected, program.bound, now + share
                             )

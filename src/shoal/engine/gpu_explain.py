@@ -47,6 +47,6 @@ def _on_gpu(checked: Checked) -> Iterator[str]:
         yield f"  {form} for {sizes}, {state}, in {launch.bytes:,} bytes:"
         for number, pick in enumerate(launch.picks):
             config = pick.result.config
-            yield f"    kernel {number}: " + (
-                f"cuDNN {json.dumps(config)}" if config else "generated"
-            )
+            kind = f"cuDNN {json.dumps(config)}" if config else "generated"
+            excuse = f", since cuDNN failed: {pick.excuse}" if pick.excuse else ""
+            yield f"    kernel {number}: {kind}{excuse}"

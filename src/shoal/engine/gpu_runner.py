@@ -13,7 +13,7 @@ from shoal.backends.cpu import program as on_cpu
 from shoal.backends.cuda.candidates import GENERATED
 from shoal.backends.cuda.checked import Checked
 from shoal.backends.cuda.lowering import NARROW_ARITHMETICS, obstacle
-from shoal.backends.cuda.program import IndexFault, Machine, Program
+from shoal.backends.cuda.program import Doubt, IndexFault, Machine, Program
 from shoal.engine.execution import Execution
 from shoal.engine.feeds import Feed
 from shoal.engine.precision import Change, Precision, Precisions, worst_error
@@ -140,7 +140,7 @@ class GpuTolerance(Tolerance):
             runner = self.runner.of(precision.applied_to(self._plan))
             execution = runner.unchecked()
             return runner, max(worst_error(self._run(execution, x), y) for x, y in samples)
-        except (OutsidePlan, IndexFault, ShoalError):
+        except (OutsidePlan, Doubt, IndexFault, ShoalError):
             return self.runner, math.inf
 
     def _run(self, execution: Execution, feed: Feed) -> list[Any]:

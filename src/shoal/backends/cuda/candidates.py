@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shoal.backends.cuda.graphs import Graph, graphs_for
+from shoal.backends.cuda.graphs import Graph, Operand, graphs_for
 from shoal.backends.cuda.lowering import ALIGNMENT, Problem
 from shoal.backends.cuda.rules import DENYLIST, Rules
 from shoal.backends.cuda.trial import Binder, Trial, generated
@@ -31,10 +31,15 @@ _MOST_UNSOUND = 4
 
 @dataclass(frozen=True)
 class Candidate:
-    """A sound way to run a step."""
+    """A sound way to run a step, as long as no row of `mask` hides all its keys.
+
+    `excuse` is why it is not one of cuDNN's engines.
+    """
 
     result: Result
     bind: Binder
+    mask: Operand | None = None
+    excuse: str = ""
 
 
 class Candidates:
@@ -65,8 +70,11 @@ class Candidates:
 
     def first(self) -> Candidate:
         """What runs untuned, or what tuning chose if that still passes."""
-        chose_generated = self._preferred == self.generated.result.config
-        return self.generated if chose_generated else self.next_engine() or self.generated
+        if self._preferred == self.generated.result.config:
+            return self.generated
+        if engine := self.next_engine():
+            return engine
+        return replace(self.generated, excuse=self.failures[0].message if self.failures else "")
 
     def next_engine(self) -> Candidate | None:
         """The next one that passes its checks."""
@@ -113,7 +121,7 @@ class Candidates:
                 ) from error
             failure = "disqualified", str(error)
         if failure is None:
-            return Candidate(result, bind)
+            return Candidate(result, bind, graph.mask)
         self._unsound += failure[0] != "disqualified"
         self._fail(result, *failure)
         return None

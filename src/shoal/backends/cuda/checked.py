@@ -5,10 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from shoal.backends.cpu.program import Program as CpuProgram
-from shoal.backends.cuda.program import IndexFault, Program, Sizes
+from shoal.backends.cuda.program import Doubt, IndexFault, Program, Sizes
 from shoal.recent import Recent
 
 # From some outputs, the exact ones, and those of all rows: the worst relative error.
@@ -48,8 +46,7 @@ class Checked:
             outputs = self._overlapped(inputs, sizes) if alone else self.gpu.run(inputs, sizes)
         except IndexFault:
             return self._on_cpu(inputs, sizes)  # Which says what index it was.
-        # Past 65,504 float16 has only infinity.
-        if self._stricter and not all(map(_is_finite, outputs.values())):
+        except Doubt:
             return self._instead(inputs, sizes)
         if (key := tuple(sizes.items())) not in self._agreed:
             if (error := self._against_cpu(inputs, sizes, outputs)) > self.bound:
@@ -91,8 +88,3 @@ class Checked:
     def _on_cpu(self, inputs: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
         names = (tensor.name for tensor in self.gpu.region.inputs)
         return self.cpu.run({name: self._device.get(inputs[name]) for name in names}, sizes)
-
-
-def _is_finite(x: Any) -> bool:
-    """An output that stays on the GPU is not looked at."""
-    return not isinstance(x, np.ndarray) or bool(np.isfinite(x).all())

@@ -54,6 +54,11 @@ class Graph:
     out: Operand
     is_exact: bool
 
+    @property
+    def mask(self) -> Operand | None:
+        """What attention adds to its scores."""
+        return self.operands[3] if self.kind == "attention" and len(self.operands) > 3 else None
+
 
 class _Inexpressible(Exception):
     pass

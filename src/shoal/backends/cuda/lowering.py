@@ -67,6 +67,11 @@ class Lowered:
     buffers: tuple[Buffer, ...]
     constants: dict[int, Constant]
 
+    @property
+    def has_halves(self) -> bool:
+        ops = (problem.op for problem in self.problems)
+        return any(isinstance(op, steps.Product) and op.arithmetic == "float16" for op in ops)
+
     def places(self, sizes: Mapping[str, int]) -> tuple[dict[int, int], int]:
         """Where each buffer but the constants starts in one block of memory, and that block's size.
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.backends.cuda import alarms
 from shoal.backends.cuda.candidates import Candidate, Candidates
 from shoal.backends.cuda.lowering import ALIGNMENT, aligned, lower
 from shoal.backends.cuda.rules import Rules
 from shoal.cache import Cache, key_of
 from shoal.errors import InputError, UnsupportedError
-from shoal.plan.dims import evaluate
+from shoal.plan.dims import evaluate, product
 from shoal.plan.steps import CompiledRegion, Term, parts_of
 from shoal.tuning.log_records import Record, Result
 
@@ -29,11 +32,17 @@ Sizes = Mapping[str, int]
 MOST_GRAPHS = 32
 # cuDNN may compile for seconds at each new size, which a stream of new sizes cannot afford.
 MOST_UNTUNED_RANGES = 4
+# Another range gets cuDNN once it has run for about as long as that may take.
+PATIENCE_SECONDS = 5.0
 _MOST_FAILED_CAPTURES = 3
 
 
 class IndexFault(Exception):
     """A gather's index was out of range."""
+
+
+class Doubt(Exception):
+    """One of the `alarms` went off, so the feed has to be run in float32."""
 
 
 @contextmanager
@@ -67,7 +76,8 @@ class Machine:
 class Launch:
     """The region at one range's sizes, with a candidate for each problem.
 
-    Its memory is the word for faults, then the buffers, then the scratch.
+    Its memory is the words for faults and for alarms, then the buffers, then the scratch.
+    It is made again, with cuDNN, when its replays have used up the seconds of `patience`.
     """
 
     def __init__(self, program: Program, sizes: Sizes, picks: Sequence[Candidate]) -> None:
@@ -76,7 +86,8 @@ class Launch:
         self.bytes = ALIGNMENT + self._end + aligned(max(p.result.scratch_bytes for p in picks))
         self._base: int | None = None
         self._graph: Call | None = None
-        self._failed_captures = 0
+        self._failed_captures, self.patience = 0, math.inf
+        self.has_alarms = program.lowered.has_halves or any(pick.mask for pick in picks)
 
     def address(self, base: int, buffer: int) -> int:
         constant = self._program.constants.get(buffer)
@@ -93,6 +104,10 @@ class Launch:
         ]
 
     @property
+    def is_warm(self) -> bool:
+        return self._graph is not None or not self.is_capturable
+
+    @property
     def is_capturable(self) -> bool:
         return self._failed_captures < _MOST_FAILED_CAPTURES
 
@@ -101,10 +116,26 @@ class Launch:
         if base != self._base:
             self._base, self._graph = base, None
         elif not self._graph and self.is_capturable:
-            self._graph = self._program.machine.device.capture(self.calls(base))
+            self._graph = self._program.machine.device.capture(list(self._guarded(base)))
             self._failed_captures += not self._graph
-        for call in [self._graph] if self._graph else self.calls(base):
+        for call in [self._graph] if self._graph else self._guarded(base):
             call()
+
+    def _guarded(self, base: int) -> Iterator[Call]:
+        """The steps, and the alarms."""
+        device, lowered, alarm = self._program.machine.device, self._program.lowered, base + 4
+        seen = set()
+        for step, call in zip(lowered.steps, self.calls(base), strict=True):
+            yield call
+            if mask := self.picks[step.operation].mask:
+                buffer = step.operands[mask.buffer or 0]
+                if (view := (buffer, mask.offset, mask.dims, mask.strides)) not in seen:
+                    seen.add(view)
+                    yield alarms.if_all_masked(device, self.address(base, buffer), mask, alarm)
+        for i, x in enumerate(lowered.buffers if lowered.has_halves else ()):
+            if x.kind == "output" and "float" in x.dtype:
+                count = evaluate(product(x.shape), self.sizes)
+                yield alarms.if_not_finite(device, self.address(base, i), x.dtype, count, alarm)
 
 
 class Program:
@@ -177,8 +208,9 @@ class Program:
                 # Rows that fill the range repeat the first ones, so their indices are valid.
                 if spare := evaluate(buffer.bytes, launch.sizes) - array.nbytes:
                     device.copy(address + array.nbytes, address, spare)
-        if self._gathers:
-            device.fill(base, 0, 4)
+        if is_watched := self._gathers or launch.has_alarms:
+            device.fill(base, 0, 8)
+        is_warm, start = launch.is_warm, time.monotonic()
         launch.run(base)
         addresses = {b.name: launch.address(base, i) for i, b in self._edges if b.kind == "output"}
         outputs = {
@@ -187,9 +219,12 @@ class Program:
             )
             for t in self.region.outputs
         }
-        if self._gathers and device.read(base, [], "int32"):
-            raise IndexFault
+        fault, alarm = device.read(base, [2], "int32") if is_watched else (0, 0)
         device.wait()
+        if is_warm:
+            launch.patience -= time.monotonic() - start
+        if fault or alarm:
+            raise IndexFault if fault else Doubt
         return outputs
 
     def memory_for(self, launch: Launch) -> int:
@@ -234,14 +269,19 @@ class Program:
         key = tuple(sizes.items())
         if key in self.launches:
             self.launches.move_to_end(key)
-            return self.launches[key]
+            if self.launches[key].patience > 0:
+                return self.launches[key]
+            self._with_cudnn.add(key)
         is_tuned = self.tuned(sizes) is not None
         if not is_tuned and len(self._with_cudnn) < MOST_UNTUNED_RANGES:
             self._with_cudnn.add(key)
         with_cudnn = is_tuned or key in self._with_cudnn or self.machine.rules.deterministic
         picks = [each.first() if with_cudnn else each.generated for each in self.candidates(sizes)]
         self.machine.device.trim()
-        return self._keep(Launch(self, sizes, picks))
+        launch = Launch(self, sizes, picks)
+        if not with_cudnn:
+            launch.patience = PATIENCE_SECONDS
+        return self._keep(launch)
 
     def _keep(self, launch: Launch) -> Launch:
         self.launches[tuple(launch.sizes.items())] = launch

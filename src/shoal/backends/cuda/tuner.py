@@ -38,7 +38,7 @@ class _Rehearsal:
         self._program, self._sizes = program, sizes
         self.sources = program.candidates(sizes)
         firsts = [(each.first(), each.generated) for each in self.sources]
-        self.sound = [[a] if a is b else [a, b] for a, b in firsts]
+        self.sound = [[a] if a.result == b.result else [a, b] for a, b in firsts]
         self.candidate_counts = [1 + _MOST_ENGINES * bool(each.graphs) for each in self.sources]
 
     def check(self, problem: int, candidate: int) -> Result:
