@@ -17,7 +17,7 @@ from shoal.errors import DataError
 from shoal.job import Job, TextOptions, run_job, sample_feeds
 from shoal.job.batching import Batching
 from shoal.job.pace import Pace
-from shoal.job.payback import tuning_budget
+from shoal.job.payback import Gauge, tuning_budget
 from shoal.job.windows import group
 
 TEXTS = [" ".join("abcdefgh"[: 1 + number % 7]) for number in range(100)]
@@ -113,6 +113,26 @@ def test_tuning_happens_once_on_an_idle_engine(job, events, monkeypatch, tuned, 
 )
 def test_tuning_must_repay_its_budget(seconds, done, left, budget):
     assert tuning_budget(seconds, done, left) == budget
+
+
+@pytest.mark.parametrize(
+    ("pauses", "rate"),
+    [
+        ([0.01, 15] + [0.01] * 400, 100),
+        ([15, 0.01, 4] + [0.01] * 400, 100),
+        ([5] * 9, 0.2),
+        ([0, 0, 0, 8] * 9, 0.5),
+    ],
+    ids=["a stall", "and a restart", "slow rows", "bursts"],
+)
+def test_the_rate_that_decides_on_tuning_leaves_out_stalls(pauses, rate):
+    gauge = Gauge()
+    for done, now in enumerate(np.cumsum([30, *pauses])):
+        gauge.note_result(now, done)
+        if tuning_budget(gauge.seconds, gauge.done, 1000) is not None:
+            break
+    assert gauge.seconds < 30
+    assert gauge.done / gauge.seconds == pytest.approx(rate)
 
 
 @given(st.lists(st.sampled_from([0, 3, 100, 200, 700]), max_size=400))

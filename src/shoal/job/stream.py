@@ -18,7 +18,7 @@ from shoal.errors import InputError, ShoalError
 from shoal.job.early import Early, merged
 from shoal.job.options import Reporter
 from shoal.job.pace import CAUTIOUS_WORK, Pace
-from shoal.job.payback import tuning_budget
+from shoal.job.payback import Gauge, tuning_budget
 from shoal.job.refusals import Cells, Recording, Refusals
 from shoal.job.setup import Setup
 from shoal.job.windows import Part, Window, read_windows
@@ -121,7 +121,7 @@ class Stream:
         self._total = total or 0
         self._read = self._finished = skip
         self._done = float(skip + early)
-        self._first_result: tuple[float, float] | None = None
+        self._gauge = Gauge()
         self._budget: float | None = 0.0 if total is None else None
         self._samples: list[Tensors] = []
 
@@ -298,10 +298,9 @@ class Stream:
         self._reporter.advance(min(self._done, self._total), self._total)
 
     def _consider_tuning(self, window: Window) -> None:
-        # The first result may have waited for compilation, so the rate is measured from it.
-        now = time.monotonic()
-        start, done_then = self._first_result = self._first_result or (now, self._done)
-        self._budget = tuning_budget(now - start, self._done - done_then, self._total - self._done)
+        gauge = self._gauge
+        gauge.note_result(time.monotonic(), self._done)
+        self._budget = tuning_budget(gauge.seconds, gauge.done, self._total - self._done)
         if self._budget and not self._exhausted:
             samples = window.samples()
             if not all(map(self._engine.is_tuned, samples)):

@@ -16,7 +16,7 @@ from shoal.data.text_feeder import TextFeeder
 from shoal.job.early import Early, count_after
 from shoal.job.options import Reporter
 from shoal.job.output import Packed
-from shoal.job.payback import tuning_budget
+from shoal.job.payback import Gauge, tuning_budget
 from shoal.job.setup import Setup
 from shoal.job.stream import Finished, output_schema
 from shoal.job.workers import choices, messages, results
@@ -74,7 +74,7 @@ class Driver:
         self._ahead: dict[Span, float] = {}
         self._alive = self._redone = 0
         self._told: set[str] = set()
-        self._first_result: tuple[float, float] | None = None
+        self._gauge = Gauge()
         self._budget: float | None = None
         self._tuning: set[int] = set()
 
@@ -187,8 +187,7 @@ class Driver:
 
     def _note_progress(self) -> None:
         self._roster.note_progress()
-        # The first result has waited for compilation, so the rate is measured from it.
-        self._first_result = self._first_result or (self._now, self._work_done)
+        self._gauge.note_result(self._now, self._work_done)
 
     def _take_news(self, worker: int, news: Message) -> None:
         if (note := news.head.get("note")) and note not in self._told:
@@ -233,21 +232,22 @@ class Driver:
         for worker, entries in self._choices.updates():
             self._crew.send(worker, [Message("adopt", entries=entries)])
         available = [worker for worker in self._choices.may_work() if worker not in self._tuning]
+        fresh = None
         for worker, span, is_repeat in self._schedule.hand_out(
             self._now, available, len(self._roster)
         ):
             if is_repeat:
                 self._redone += span.size - self._rows_done_in(span)
+            else:
+                fresh = span
             self._dispatch.send_rows("part", worker, span, self._early_of(span))
-            if self._budget is None:
-                self._consider_tuning(span)
+        # A repeat may be a scrap, or hold a row that would crash every tuner.
+        if fresh and self._budget is None:
+            self._consider_tuning(fresh)
 
     def _consider_tuning(self, span: Span) -> None:
-        if self._first_result is None:
-            return
-        start, done_then = self._first_result
         left = self._parts.total - self._work_done
-        self._budget = tuning_budget(self._now - start, self._work_done - done_then, left)
+        self._budget = tuning_budget(self._gauge.seconds, self._gauge.done, left)
         for group in self._choices.alike() if self._budget else ():
             for place, worker in enumerate(tuners := group[:_MOST_TUNERS]):
                 share = [place, len(tuners)]
