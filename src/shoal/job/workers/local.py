@@ -1,7 +1,6 @@
 """Workers as processes on this machine. Run as a program, this module is one of them."""
 
 import ctypes
-import gc
 import os
 import signal
 import socket
@@ -20,6 +19,7 @@ from shoal.gpus import device_count
 from shoal.job.options import Job
 from shoal.job.workers.crew import LinkLost
 from shoal.job.workers.messages import Frames
+from shoal.job.workers.start import SETTINGS, open_station
 
 _COUNT = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
@@ -102,7 +102,7 @@ class Process:
 
 
 def _environment() -> dict[str, str]:
-    own = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"} | os.environ
+    own = SETTINGS | os.environ
     home = Path(shoal.__file__).parent.parent
     if home.name not in ("site-packages", "dist-packages"):  # It may be on this path only.
         own["PYTHONPATH"] = os.pathsep.join(filter(None, [own.get("PYTHONPATH"), str(home)]))
@@ -133,10 +133,7 @@ def _serve() -> None:
     """Until the driver's end closes, however that comes about."""
     if sys.platform == "linux":  # Which also ends a worker that is frozen.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    gc.set_threshold(50_000)
-    from shoal.job.workers.station import Station
-
-    link, station = socket.socket(fileno=os.dup(0)), Station()
+    link, station = socket.socket(fileno=os.dup(0)), open_station()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def speak() -> None:

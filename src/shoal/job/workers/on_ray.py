@@ -8,22 +8,13 @@ import time
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from shoal.errors import ShoalError
 from shoal.job.options import Job
 from shoal.job.workers.crew import MOST_RAY_WORKERS, LinkLost
 from shoal.job.workers.messages import Frames, error_message
-from shoal.job.workers.station import Station
+from shoal.job.workers.start import ShoalWorker, as_arrays
 
 _CENSUS_SECONDS = 2.0
-
-
-class ShoalWorker(Station):
-    """Ray names the actor's process after this class."""
-
-    def take(self) -> Frames:
-        return _as_arrays(super().take())
 
 
 class RayLauncher:
@@ -66,7 +57,7 @@ class Actor:
         self._is_ended = False
 
     def send(self, frames: Frames) -> None:
-        self._call(self._handle.give, _as_arrays(frames))
+        self._call(self._handle.give, as_arrays(frames))
 
     def receive(self) -> Frames:
         try:
@@ -100,11 +91,6 @@ class Actor:
         except self._ray.exceptions.RayError as error:
             raise LinkLost(_cause(error)) from error
         raise LinkLost
-
-
-def _as_arrays(frames: Frames) -> Frames:
-    """Ray passes arrays without copying them."""
-    return [np.frombuffer(frame, np.uint8) for frame in frames]
 
 
 def _cause(error: Exception) -> str:
