@@ -33,6 +33,7 @@ class Simulation:
         self.now, self.poisoned, self.started = 0.0, set(poisoned), 0
         self.rates, self.queues, self.progress = {}, {}, {}
         self.written, self.blamed, self.repeats, self.most_open = [], [], 0, 0
+        self.coming = 0
         for rate in rates:
             self.add(rate)
 
@@ -48,7 +49,7 @@ class Simulation:
 
     def step(self):
         for worker, span, is_repeat in self.schedule.hand_out(
-            self.now, self.rates, len(self.rates)
+            self.now, self.rates, len(self.rates) + self.coming
         ):
             self.queues[worker].append(span)
             self.repeats += is_repeat * span.size
@@ -89,6 +90,22 @@ def test_workers_finish_together_and_redo_nothing(rates):
     simulation = Simulation(16_000, rates)
     assert simulation.run(16_000) < 1.03 * 16_000 / sum(rates)
     assert simulation.repeats == 0
+
+
+def test_rows_are_left_for_a_worker_that_starts_a_moment_later():
+    simulation = Simulation(60_000, [40_000])
+    simulation.coming = 1
+    for _ in range(4):
+        simulation.step()
+    simulation.coming = 0
+    simulation.add(40_000)
+    assert simulation.run(60_000) < 1.05
+
+
+def test_workers_that_never_come_cost_little():
+    simulation = Simulation(60_000, [1000])
+    simulation.coming = 100
+    assert simulation.run(60_000) < 62
 
 
 def test_a_slow_workers_part_goes_to_an_idle_one():

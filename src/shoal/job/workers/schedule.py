@@ -211,7 +211,7 @@ class Schedule:
             return None
         if expected > 1 and left < 2 * expected * most:
             least = max(1.0, rate * _LEAST_SECONDS) if rate else _LEAST_UNTIMED_ROWS
-            share = self._share(worker, left, now) if rate else left / expected
+            share = self._share(worker, left, now, expected) if rate else left / expected
             if worker.parts and share < least / 2:
                 return None  # Another worker will be free sooner.
             rows = min(rows, math.ceil(max(least, share * _TAPER)))
@@ -220,12 +220,14 @@ class Schedule:
             self._parts[span] = _Part()
         return span
 
-    def _share(self, worker: _Worker, left: float, now: float) -> float:
+    def _share(self, worker: _Worker, left: float, now: float, expected: int) -> float:
         """The rows with which this worker would finish as all the others do."""
         assert self._typical
         working = [w for w in self._workers.values() if w is worker or not self._is_late(w, now)]
         rows = left + sum(self._rows_left(each, now) for each in working)
-        seconds = rows / sum(each.rate or self._typical for each in working)
+        # Some rows are left for workers that are starting, but they may never get a machine.
+        coming = min(expected - len(self._workers), len(self._workers))
+        seconds = rows / (sum(w.rate or self._typical for w in working) + coming * self._typical)
         return seconds * (worker.rate or self._typical) - self._rows_left(worker, now)
 
     def _rows_left(self, worker: _Worker, now: float) -> float:
