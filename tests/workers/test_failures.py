@@ -7,12 +7,14 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 from job.conftest import Stop
+from workers.conftest import Thread
 from workers.models import check, table
 
 from shoal.engine import Engine
 from shoal.errors import DataError, UnsupportedError
 from shoal.job.output import FileOutput
 from shoal.job.workers import messages
+from shoal.job.workers.crew import LinkLost
 from shoal.job.workers.schedule import Schedule
 
 RUN = "run net.onnx in.parquet -o out.parquet --keep id"
@@ -115,6 +117,19 @@ def test_a_part_that_cannot_be_sent_is_sent_again(shoal, monkeypatch):
     monkeypatch.setattr(messages, "columns_body", columns_body)
     told = shoal(f"{RUN.replace('in.parquet', 'in.jsonl')} --workers 1")
     assert "could not be sent its work: MemoryError" in told
+    check("out.parquet", ROWS)
+
+
+def test_a_worker_that_speaks_but_cannot_be_reached_is_replaced(shoal, said, monkeypatch):
+    faults, original = [LinkLost("was out of reach")], Thread.send
+
+    def send(link, frames):
+        if faults and said("done"):
+            raise faults.pop()
+        original(link, frames)
+
+    monkeypatch.setattr(Thread, "send", send)
+    assert "was out of reach" in shoal(f"{RUN} --workers 1")
     check("out.parquet", ROWS)
 
 

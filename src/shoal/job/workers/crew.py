@@ -118,9 +118,10 @@ class Crew:
         try:
             for message in itertools.chain.from_iterable(iter(outbox.get, None)):
                 link.send(message.frames())
-        except LinkLost:
-            pass  # The other thread tells of it.
-        except Exception as error:  # The worker would wait for ever, and seem well.
+        # Unless it is given up, a worker that can still speak would wait for ever, and seem well.
+        except LinkLost as lost:
+            self._events.put((worker, Message("crashed", cause=str(lost))))
+        except Exception as error:
             self._lose(worker, "could not be sent its work", error)
 
     def _lose(self, worker: int, what: str, error: Exception) -> None:

@@ -74,7 +74,8 @@ class Process:
         try:
             _send(self._socket, frames)
         except OSError as error:
-            raise LinkLost from error
+            self.end()
+            raise LinkLost(self._cause) from error
 
     def receive(self) -> Frames:
         try:
