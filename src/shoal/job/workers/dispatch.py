@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from shoal.cache import Cache, key_of
+from shoal.cache import Cache
 from shoal.data.feeder import reads_images
 from shoal.job.checkpoint import to_arrow
 from shoal.job.early import Early
@@ -44,7 +44,7 @@ class Dispatch:
         # The driver has to see the paths of images, to tell whether a worker can follow them.
         is_shared = not self._images or self._images.are_in_table
         self._briefing = {
-            "code": key_of("workers"),
+            "code": messages.code_version(),
             "items": self._bundle.items,
             "outline": sketch,
             "table": self.parts.address(job.data) if is_shared else None,

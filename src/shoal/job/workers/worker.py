@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from shoal.cache import Cache, key_of
+from shoal.cache import Cache
 from shoal.data.feeder import Tensors, reads_images
 from shoal.data.source import Source
 from shoal.errors import ShoalError
@@ -115,7 +115,7 @@ class Worker:
         self._advanced = done
 
     def _start(self, start: Message) -> None:
-        if start["code"] != key_of("workers"):
+        if start["code"] != messages.code_version():
             raise ShoalError(
                 f"{socket.gethostname()} has another version of shoal than the driver has",
                 hint="install the same version on every node",
