@@ -8,13 +8,14 @@ import pyarrow.parquet as pq
 import pytest
 from job.conftest import Stop
 from workers.conftest import Thread
-from workers.models import check, table
+from workers.models import check, table, write_network
 
 from shoal import errors
 from shoal.engine import Engine
 from shoal.errors import DataError, UnsupportedError
 from shoal.job.output import FileOutput
 from shoal.job.workers import messages
+from shoal.job.workers.choices import Choices
 from shoal.job.workers.crew import LinkLost
 from shoal.job.workers.schedule import Schedule
 
@@ -233,6 +234,21 @@ def test_the_tuning_is_done_once_and_every_worker_adopts_it(shoal, said, monkeyp
     assert sorted(order["share"] for order in said("tune")) == [[0, 3], [1, 3], [2, 3]]
     assert tuned == [12.0]
     assert [each["entries"] for each in said("adopt")] == [{"0" * 32: "the best"}] * 2
+
+
+def test_a_worker_that_reloads_never_runs_a_model_that_has_changed(shoal, said, monkeypatch):
+    changes = [lambda: write_network(width=8)]
+
+    def updates(choices):
+        if changes and said("done"):
+            changes.pop()()
+            yield 1, {}
+
+    monkeypatch.setattr(Choices, "updates", updates)
+    assert "error: the model or its tokenizer changed" in shoal(f"{RUN} --workers 1", status=1)
+    write_network()
+    assert "resuming with" in shoal(RUN)
+    check("out.parquet", ROWS)
 
 
 @pytest.mark.parametrize("workers", ["", "--workers 2"])

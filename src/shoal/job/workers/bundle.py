@@ -22,6 +22,7 @@ from shoal.job.workers.messages import Message
 from shoal.model.hub import fetch_relative, find_beside, locate
 from shoal.model.source import ModelSource
 
+CHANGED = "the model or its tokenizer changed while the job was running"
 _PIECE_BYTES = 8 << 20
 _TOKENIZER = "tokenizer.json"
 
@@ -95,6 +96,13 @@ def unpack(
     return replace(job, model=str(folder / items[0].name))
 
 
+def is_unchanged(job: Job, items: Sequence[Item], setup: Setup) -> bool:
+    """Whether a set-up of the job from `unpack` has found the driver's files still there."""
+    tokenizer = job.text and job.text.tokenizer
+    found = [*setup.engine.digests, *([_digest(tokenizer)] if tokenizer else [])]
+    return found == [item.digest for item in items]
+
+
 def _receive(folder: Path, items: Sequence[Item], pieces: Iterator[Message]) -> None:
     for left in folder.glob("*.partial"):
         shutil.rmtree(left, ignore_errors=True)
@@ -107,9 +115,7 @@ def _receive(folder: Path, items: Sequence[Item], pieces: Iterator[Message]) -> 
         with (aside / items[piece["item"]].name).open("ab") as file:
             file.write(piece.bodies[0])
     if not _is_whole(aside, items):
-        raise ModelError(
-            "the model or its tokenizer changed while the job was running", hint="run the job again"
-        )
+        raise ModelError(CHANGED, hint="run the job again")
     for item in items:
         (aside / item.name).replace(folder / item.name)
     shutil.rmtree(aside)

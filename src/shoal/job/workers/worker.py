@@ -98,10 +98,7 @@ class Worker:
         while True:
             message = self._inbox.take()
             if message.kind == "adopt":
-                choices.store(message["entries"], Cache(self._job.cache_dir))
-                self._setup.engine.close()
-                del self._setup, self._stream, self._watch  # Or the weights are held twice.
-                self._load()
+                self._adopt(message["entries"])
             elif message.kind == "tune":
                 self._tune(message)
             else:
@@ -123,8 +120,8 @@ class Worker:
         job: Job = messages.restored(start["job"])
         if job.cache_dir and not job.cache_dir.is_dir():
             job = replace(job, cache_dir=None)  # That one is on the driver's machine.
-        cache, items = Cache(job.cache_dir), [bundle.Item(*item) for item in start["items"]]
-        self._job = bundle.unpack(job, items, cache, self._fetch)
+        cache, self._items = Cache(job.cache_dir), [bundle.Item(*item) for item in start["items"]]
+        self._job = bundle.unpack(job, self._items, cache, self._fetch)
         self._folder = start["folder"] and Path(start["folder"])
         self._source = StandIn(start["outline"], start.bodies[1:])
         choices.store(start["entries"], cache)
@@ -157,6 +154,15 @@ class Worker:
         self._stream = Stream(self._setup, self)
         self._watch = Watch(self._setup.feeder)
         self._advanced = 0.0
+
+    def _adopt(self, entries: choices.Entries) -> None:
+        choices.store(entries, Cache(self._job.cache_dir))
+        self._setup.engine.close()
+        del self._setup, self._stream, self._watch  # Or the weights are held twice.
+        self._load()
+        # This ends only the worker, as the next may be able to fetch the files from the driver.
+        if not bundle.is_unchanged(self._job, self._items, self._setup):
+            raise ShoalError(bundle.CHANGED)
 
     def _run_parts(self) -> None:
         """One unbroken run of feeds, for as long as the next part is at hand."""
