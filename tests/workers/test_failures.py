@@ -7,14 +7,13 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 from job.conftest import Stop
-from workers.conftest import Thread
 from workers.models import check, table, write_network
 
 from shoal import errors
 from shoal.engine import Engine
 from shoal.errors import DataError, UnsupportedError
 from shoal.job.output import FileOutput
-from shoal.job.workers import messages
+from shoal.job.workers import local, messages
 from shoal.job.workers.choices import Choices
 from shoal.job.workers.crew import LinkLost
 from shoal.job.workers.schedule import Schedule
@@ -123,14 +122,16 @@ def test_a_part_that_cannot_be_sent_is_sent_again(shoal, monkeypatch):
 
 
 def test_a_worker_that_speaks_but_cannot_be_reached_is_replaced(shoal, said, monkeypatch):
-    faults, original = [LinkLost("was out of reach")], Thread.send
+    links = [local.Process(), deaf := local.Process()]
+    original = deaf.send
 
-    def send(link, frames):
-        if faults and said("done"):
-            raise faults.pop()
-        original(link, frames)
+    def send(frames):
+        if said("done"):
+            raise LinkLost("was out of reach")
+        original(frames)
 
-    monkeypatch.setattr(Thread, "send", send)
+    deaf.send = send
+    monkeypatch.setattr(local, "Process", links.pop)
     assert "was out of reach" in shoal(f"{RUN} --workers 1")
     check("out.parquet", ROWS)
 
