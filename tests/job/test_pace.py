@@ -8,7 +8,7 @@ import shoal
 from shoal.engine import Engine
 
 
-@pytest.mark.parametrize(("width", "rows"), [(64, 2048), (1100, 512)])
+@pytest.mark.parametrize(("width", "rows"), [(64, 4096), (300, 2048), (1100, 512)])
 def test_only_a_small_network_gets_large_feeds(tmp_path, monkeypatch, width, rows):
     sizes, original = set(), Engine.run_batches
 
@@ -20,5 +20,5 @@ def test_only_a_small_network_gets_large_feeds(tmp_path, monkeypatch, width, row
     nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
     model = write_model(tmp_path / "m.onnx", nodes, [x], [y], w=np.ones((64, width), np.float32))
     monkeypatch.setattr("shoal.job.windows.WINDOW_BYTES", 1 << 30)
-    shoal.run(model, pa.table({"x": [[1.0] * 64] * 2048}))
+    shoal.run(model, pa.table({"x": [[1.0] * 64] * 4096}))
     assert sizes == {rows}

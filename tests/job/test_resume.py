@@ -184,7 +184,7 @@ def test_a_file_system_without_locks_gets_no_checkpoint(shoal, monkeypatch):
 )
 def test_a_real_process_resumes(shoal, event, status, message):
     prelude = f"""
-import resource, signal, shoal.job.windows
+import resource, signal, shoal.job.stream, shoal.job.windows
 from shoal.cli.display import Progress
 signal.signal(signal.SIGINT, signal.default_int_handler)
 shoal.job.windows.WINDOW_BYTES = 160

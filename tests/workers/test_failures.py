@@ -32,7 +32,8 @@ def data(net, parts_of):
 @pytest.fixture
 def before_feed(monkeypatch):
     """Has a function called with the engine and the rows' numbers, ahead of each small feed."""
-    monkeypatch.setattr("shoal.job.batching.COMPILED_FEED_TOKENS", 5)
+    monkeypatch.setattr("shoal.job.batching.COMPILED_FEED_TOKENS", 20)
+    monkeypatch.setattr("shoal.job.batching._LIGHT_GROWTH", 1)
     monkeypatch.setattr("shoal.job.batching.SHARED_FEED_TOKENS", 20)
     original = Engine.run_batches
 

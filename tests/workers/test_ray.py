@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -70,6 +70,11 @@ def test_a_cluster_that_loses_an_actor_and_a_node_and_gains_one(shoal, tmp_path_
         )
         [found] = scored.iter_batches(batch_size=1000, batch_format="pyarrow")
         check(found.sort_by("id"), 1000)
+    # Ray's agent on the node that was removed would look for the head for another minute.
+    for pid, command in processes_with(f"SHOAL_TEST_FAULTS={site}").items():
+        if "agent" in command.lower():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
     eventually(lambda: not processes_with(f"SHOAL_TEST_FAULTS={site}"))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ CLASSICAL_FEED_TOKENS = 8192
 # With fewer bytes of weights, a usual feed of numbers is computed sooner than it is handled.
 _LIGHT_BYTES = 256 << 10
 _LIGHT_GROWTH = 4
+# If a row also takes no more memory than this on its way through, feeds grow as much again.
+_NARROW_BYTES = 1 << 10
 _ALONE = "running one row at a time, which is slower"
 
 
@@ -77,18 +80,29 @@ def choose_batching(
     takes_numbers = not (trims or isinstance(feeder, TextFeeder) or reads_images(feeder))
     if feeder.classical:
         tokens = CLASSICAL_FEED_TOKENS
-    elif takes_numbers and engine.rows_independent and _weight_bytes(engine) < _LIGHT_BYTES:
-        tokens *= _LIGHT_GROWTH
+    elif takes_numbers and engine.rows_independent:
+        tokens *= _growth(engine)
     return Batching(1 if reason else tokens, rows, pads, trims)
 
 
-def _weight_bytes(engine: Engine) -> int:
-    from shoal.plan.dims import evaluate
+def _growth(engine: Engine) -> int:
+    """How many usual feeds make one, for a model that is a single compiled region."""
+    from shoal.plan.dims import evaluate, symbols_of
     from shoal.plan.steps import CompiledRegion
 
-    regions = (each for each in engine.plan.regions if isinstance(each, CompiledRegion))
-    weights = (each for region in regions for each in region.buffers if each.kind == "constant")
-    return sum(evaluate(each.bytes, {}) for each in weights)
+    [region] = engine.plan.regions
+    assert isinstance(region, CompiledRegion) and region.batch
+    weights = row = 0.0
+    for buffer in region.buffers:
+        is_known = symbols_of(buffer.bytes) <= {region.batch}
+        size = evaluate(buffer.bytes, {region.batch: 1}) if is_known else math.inf
+        if buffer.kind == "constant":
+            weights += size
+        else:
+            row += size
+    if weights >= _LIGHT_BYTES:
+        return 1
+    return _LIGHT_GROWTH * (_LIGHT_GROWTH if row <= _NARROW_BYTES else 1)
 
 
 def _mixes_rows(engine: Engine, results: Sequence[Result]) -> str | None:
