@@ -20,5 +20,6 @@ def test_only_a_small_network_gets_large_feeds(tmp_path, monkeypatch, width, row
     nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
     model = write_model(tmp_path / "m.onnx", nodes, [x], [y], w=np.ones((64, width), np.float32))
     monkeypatch.setattr("shoal.job.windows.WINDOW_BYTES", 1 << 30)
+    monkeypatch.setattr("shoal.data.source.BATCH_ROWS", 1 << 20)
     shoal.run(model, pa.table({"x": [[1.0] * 64] * 4096}))
     assert sizes == {rows}
