@@ -29,6 +29,7 @@ H100 = {
     "isTccDriver": 0,
     "supportCoopLaunch": 1,
     "multiProcessorCount": 132,
+    "smCountOrigin": 0,  # The whole device.
     "warpSize": 32,
     "maxCtasPerSM": 32,
     "maxThreadsPerSM": 2048,
@@ -39,11 +40,13 @@ H100 = {
     "regsPerBlock": 65536,
     "maxSharedMemoryPerBlock": 48 << 10,
     "maxSharedMemoryPerBlockOptin": 227 << 10,
+    "oversizedSharedMemoryPerBlock": 0,
     "reservedSharedMemoryPerBlock": 1 << 10,
     "l2CacheSize": 50 << 20,
     "totalGlobalMem": 80 << 30,
     "smClockRateKHz": 1_980_000,
     "memClockRateKHz": 2_619_000,
+    "memoryBusWidth": 5120,
 }
 
 
