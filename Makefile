@@ -42,6 +42,7 @@ bench-workers: .venv/installed-dev
 
 # Compares the image job with Hugging Face's pipelines.
 pipelines: .venv/installed build/models/exported
+	.venv-export/bin/pip install -q pillow
 	.venv-export/bin/python -m benchmarks.pipelines $(BIN)/python
 
 bench-group: .venv-export/installed
