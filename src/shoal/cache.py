@@ -31,6 +31,7 @@ _FORMAT = b"shoal cache 1"
 _CHECKSUM_BYTES = 16
 _OURS = re.compile(r"[0-9a-f]{32}(\..+\.partial)?")
 _DAY = 24 * 3600
+_COMPUTING = ("model", "plan", "backends", "engine")
 
 
 def digest(content: Any) -> str:
@@ -46,13 +47,14 @@ def digest_of_pieces(pieces: Iterable[bytes]) -> str:
 
 def key_of(*parts: object) -> str:
     """A key for whatever follows from `parts` and from this version of shoal's code."""
-    return digest(repr((_code_digest(), parts)).encode())
+    return digest(repr((code_digest(*_COMPUTING), parts)).encode())
 
 
 @functools.cache
-def _code_digest() -> str:
-    parts = (Path(__file__).parent / part for part in ("model", "plan", "backends", "engine"))
-    files = sorted(file for part in parts for file in part.rglob("*.py"))
+def code_digest(*packages: str) -> str:
+    """Of the source of these packages of shoal."""
+    home = Path(__file__).parent
+    files = sorted(file for package in packages for file in (home / package).rglob("*.py"))
     return digest_of_pieces(file.read_bytes() for file in files)
 
 

@@ -1,9 +1,26 @@
-"""Checks of the settings that the commands, sessions and jobs share."""
+"""The settings that the commands, sessions and jobs share, and their checks."""
 
+import gc
+import os
 import re
 from numbers import Real
 
 from shoal.errors import InputError
+
+ENVIRONMENT = {
+    # NumPy's BLAS is never used, yet would start a spinning thread on each core.
+    "OPENBLAS_NUM_THREADS": "1",
+    # Arrow's own allocators hold on to tens of megabytes that they have freed.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
+
+
+def configure_process() -> None:
+    """Only for a process that runs nothing but shoal, and before it imports NumPy or Arrow."""
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    # Importing makes many objects and no garbage, so the default looks for it far too often.
+    gc.set_threshold(50_000)
 
 
 def check_device(device: object) -> None:

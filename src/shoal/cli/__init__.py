@@ -20,6 +20,7 @@ from shoal.cli.log import log
 from shoal.cli.run import run
 from shoal.cli.tune import tune
 from shoal.errors import ShoalError
+from shoal.settings import configure_process
 
 # Some versions of typer use click's class and others their own copy, and none exports it.
 _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
@@ -87,12 +88,7 @@ def invoke(args: Sequence[str]) -> int:
 
 def main() -> int:
     """The process's entry point: `invoke`, with the settings that belong to a whole process."""
-    # NumPy's BLAS is never used, yet would start a spinning thread on each core.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Arrow's own allocators hold on to tens of megabytes that they have freed.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    # Importing makes many objects and no garbage, so the default looks for it far too often.
-    gc.set_threshold(50_000)
+    configure_process()
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         number = getattr(signal, name, None)
         # A signal that the parent ignores, as under nohup, stays ignored.

@@ -6,11 +6,10 @@ Everything here comes from the cache if it can, and then imports neither onnx no
 from __future__ import annotations
 
 from dataclasses import asdict
-from functools import cache, cached_property, partial
-from pathlib import Path
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from shoal.cache import Cache, digest_of_pieces, key_of
+from shoal.cache import Cache, code_digest, key_of
 from shoal.engine.feeds import Boundary, Feed
 from shoal.engine.maps import Edges
 from shoal.errors import InputError, ModelError, UnsupportedError
@@ -32,7 +31,7 @@ class StoredModel:
         self.source = skeleton_of(self.original)
         self._division: tuple[tuple[int, int], Division] | None = None
         self._made: tuple[tuple[int, int, int], bytes] | None = None
-        key = key_of(self.original.digest, _code_digest())
+        key = key_of(self.original.digest, code_digest("sharding"))
         entry = cache.get_json("plans", key)
         files = entry["files"] if entry else self._graph.external_files
         self._stamps = self._stamp(files)
@@ -132,11 +131,4 @@ class StoredModel:
         return {name: (s.st_ino, s.st_size, s.st_mtime_ns) for name, s in statuses.items()}
 
     def _key(self, *parts: int) -> str:
-        return key_of(self.digests, _code_digest(), parts)
-
-
-@cache
-def _code_digest() -> str:
-    return digest_of_pieces(
-        file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))
-    )
+        return key_of(self.digests, code_digest("sharding"), parts)

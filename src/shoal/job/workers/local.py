@@ -19,7 +19,8 @@ from shoal.gpus import device_count
 from shoal.job.options import Job
 from shoal.job.workers.crew import LinkLost
 from shoal.job.workers.messages import Frames
-from shoal.job.workers.start import SETTINGS, open_station
+from shoal.job.workers.start import open_station
+from shoal.settings import ENVIRONMENT
 
 _COUNT = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
@@ -103,7 +104,7 @@ class Process:
 
 
 def _environment() -> dict[str, str]:
-    own = SETTINGS | os.environ
+    own = ENVIRONMENT | os.environ
     home = Path(shoal.__file__).parent.parent
     if home.name not in ("site-packages", "dist-packages"):  # It may be on this path only.
         own["PYTHONPATH"] = os.pathsep.join(filter(None, [own.get("PYTHONPATH"), str(home)]))

@@ -16,7 +16,6 @@ Both ends run the same code, which a worker checks first, so the format has no v
 """
 
 import dataclasses
-import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -27,7 +26,7 @@ from typing import Any
 import pyarrow as pa
 
 from shoal import errors
-from shoal.cache import digest_of_pieces, key_of
+from shoal.cache import code_digest, key_of
 from shoal.data.feeder import Reject
 from shoal.errors import ShoalError
 from shoal.job.checkpoint import from_arrow, to_arrow
@@ -58,12 +57,9 @@ class Message:
         return cls(bodies=frames[1:], **json.loads(bytes(frames[0])))
 
 
-@functools.cache
 def code_version() -> str:
     """The cache's keys cover the code that computes, but not that which handles rows."""
-    home = Path(errors.__file__).parent
-    files = sorted(file for part in ("data", "job") for file in (home / part).rglob("*.py"))
-    return key_of(digest_of_pieces(file.read_bytes() for file in files))
+    return key_of(code_digest("data", "job"))
 
 
 def plain(value: Any) -> Any:

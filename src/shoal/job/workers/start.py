@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import gc
-import os
 from typing import TYPE_CHECKING
+
+from shoal.settings import configure_process
 
 if TYPE_CHECKING:
     from shoal.job.workers.messages import Frames
     from shoal.job.workers.station import Station
 
-# The command has the same ones, and gives the reasons.
-SETTINGS = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
-
 
 def open_station() -> Station:
     """Only for a process that does nothing else."""
-    for name, value in SETTINGS.items():
-        os.environ.setdefault(name, value)
-    gc.set_threshold(50_000)
+    configure_process()
     from shoal.job.workers.station import Station
 
     return Station()
