@@ -21,7 +21,7 @@ from shoal.base.sizes import (
     symbols_of,
     unknown,
 )
-from shoal.plan.ir import codec
+from shoal.ir import codec
 
 a, b = symbol("a", low=1), symbol("b", low=1)
 # This one may be 0.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 
-from shoal.plan.lowering.registry import _CHECKED, _RULES
+from shoal.operators.registry import CHECKED, OPERATORS
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "models" / "operators.md"
 HEAD = """\
@@ -25,14 +25,14 @@ given model.
 def standard_operators(domain):
     """Those of the operator sets that the rules know, so that a new onnx changes nothing."""
     schemas = sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version)
-    newest = {s.name: s for s in schemas if s.domain == domain and s.since_version in _CHECKED}
+    newest = {s.name: s for s in schemas if s.domain == domain and s.since_version in CHECKED}
     return {name for name, schema in newest.items() if not schema.deprecated}
 
 
 def page():
-    text = HEAD
-    for domain in sorted({domain for domain, _ in _RULES}):
-        compiled = {name for owner, name in _RULES if owner == domain}
+    text, lowered = HEAD, [key for key, operator in OPERATORS.items() if operator.lowering]
+    for domain in sorted({domain for domain, _ in lowered}):
+        compiled = {name for owner, name in lowered if owner == domain}
         others = ", ".join(sorted(standard_operators(domain) - compiled)) or "All others"
         text += f"| `{domain or 'ai.onnx'}` | {', '.join(sorted(compiled))} | {others} |\n"
     return text

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 from gpu.simulated_cupy import CudaError
 
-from shoal.plan.ir.folding import ELEMENTWISE
+from shoal.ir.folding import ELEMENTWISE
 
 NOTES = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION", "NONDETERMINISTIC")
 NOTES += ("WINOGRAD", "FFT")

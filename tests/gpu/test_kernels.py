@@ -9,7 +9,7 @@ from plan.random_graphs import SIZES, RandomGraph
 from plan.support import Case, assert_same, plan_of, unoptimised
 
 import shoal
-from shoal.plan.ir.steps import OutsidePlan
+from shoal.ir.steps import OutsidePlan
 
 pytestmark = pytest.mark.filterwarnings(STRICT)
 SPECIAL = [0.0, -0.0, 1.5, -2.5, 3e-39, 90.0, -200.0, np.inf, -np.inf, np.nan]

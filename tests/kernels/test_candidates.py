@@ -13,7 +13,7 @@ from shoal.backends.cpu.program import Choices
 from shoal.backends.cpu.runtime import functions
 from shoal.backends.cpu.workload import RegionWorkload
 from shoal.base.cache import digest
-from shoal.plan.ir import steps
+from shoal.ir import steps
 from shoal.plan.planner import make_plan
 from shoal.runtime.feeds import bind
 

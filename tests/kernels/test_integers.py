@@ -17,7 +17,7 @@ from shoal.backends.cpu.kernels.products import winograd
 from shoal.backends.cpu.language import Cpu, compile_module, host
 from shoal.backends.cpu.program import Choices
 from shoal.backends.cpu.workload import RegionWorkload
-from shoal.plan.ir.steps import OutsidePlan
+from shoal.ir.steps import OutsidePlan
 
 # Each kind of weights: the least and the greatest level, and the zero point.
 LEVELS = {"u8s7": (64, 192, 128), "u8s8": (0, 255, 128), "u8u7": (0, 128, 200), "u8u8": (0, 255, 3)}

@@ -12,7 +12,7 @@ from shoal.backends.cpu import kernels
 from shoal.backends.cpu.kernels.products.winograd import Winograd
 from shoal.backends.cpu.language import host
 from shoal.backends.cpu.program import Choices
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 SHAPE = (1, 16, 18, 23)
 TRAINED = np.random.default_rng(0).standard_normal((20, 16, 3, 3), np.float32)

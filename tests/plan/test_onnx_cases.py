@@ -9,10 +9,10 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from plan.support import assert_same, on_plan, plan_of, unoptimised
 
-from shoal.plan.lowering.registry import _RULES
+from shoal import operators
 from shoal.runtime.engine import Engine
 
-OPERATORS = {op_type for domain, op_type in _RULES if not domain}
+OPERATORS = {name for (domain, name), x in operators.OPERATORS.items() if x.lowering and not domain}
 # Their examples are in forms that have no kernel, or do not come as arrays.
 WITHOUT_EXAMPLE = {
     "Cast",

@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 from plan.support import Case, kinds, on_plan, plan_of, unoptimised
 
-from shoal.plan.ir.steps import OutsidePlan, Product
+from shoal.ir.steps import OutsidePlan, Product
 from shoal.runtime.engine import Engine
 
 MS = {"domain": "com.microsoft"}

@@ -7,7 +7,7 @@ import pytest
 from plan.random_graphs import SIZES, RandomGraph
 from plan.support import assert_same, on_plan, unoptimised
 
-from shoal.plan.ir.steps import OutsidePlan
+from shoal.ir.steps import OutsidePlan
 from shoal.runtime.engine import Engine
 
 

@@ -8,8 +8,8 @@ from encoders import encoder
 from onnx import TensorProto, helper
 from plan.support import Case, assert_same, on_plan, plan_of, unoptimised
 
-from shoal.plan.ir import codec
-from shoal.plan.ir.steps import OrtRegion, OutsidePlan
+from shoal.ir import codec
+from shoal.ir.steps import OrtRegion, OutsidePlan
 from shoal.runtime.engine import Engine
 
 

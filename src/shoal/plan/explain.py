@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from shoal.base.sizes import Shape, product
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 _WIDTH = 100
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Collection
 
+from shoal.ir.graph import require
 from shoal.model import trees
-from shoal.plan.ir.graph import require
 from shoal.plan.survey import OnnxGraph, Survey
 
 _HEAVY = (

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from shoal.ir.graph import Graph, Node, NoKernel, require
+from shoal.ir.steps import CompiledRegion, OrtRegion, Plan, Tensor, symbols_in
 from shoal.model.workarounds.resizing import with_exact_resizes
 from shoal.model.workarounds.summing import inexact_sums, with_exact_sums
-from shoal.plan.ir.graph import Graph, Node, NoKernel, require
-from shoal.plan.ir.steps import CompiledRegion, OrtRegion, Plan, Tensor, symbols_in
 from shoal.plan.partition import partition, summarise
 from shoal.plan.rounding import discerned_convolutions, mark_rounding
 from shoal.plan.scheduling.rows import leading_symbol

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.ir.graph import Graph, Node, in_order, rewrite
 from shoal.model.graph.discerning import BLURRING, discerns
-from shoal.plan.ir.graph import Graph, Node, in_order, rewrite
 from shoal.plan.survey import OnnxGraph
 
 _WINDOWS = ("conv", "sliding")

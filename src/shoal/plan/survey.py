@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from shoal.base.sizes import Dim, name_of, symbol
+from shoal.ir.folding import MAX_SIZES
+from shoal.ir.graph import DTYPES, NARROW, Graph, Node, NoKernel, require
+from shoal.ir.steps import Tensor
 from shoal.model.graph.nodes import label_of, needed_nodes
 from shoal.model.graph.opsets import domain_of, imports
 from shoal.model.reading.proto import names_read, subgraphs
-from shoal.plan.ir.folding import MAX_SIZES
-from shoal.plan.ir.graph import DTYPES, NARROW, Graph, Node, NoKernel, require
-from shoal.plan.ir.steps import Tensor
+from shoal.operators.movement.constants import constant
 from shoal.plan.lowering import lower
-from shoal.plan.lowering.movement import constant
 
 _QUANTISED = re.compile("Quantize|QLinear|QGemm|QAttention|Integer|NBits")
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from shoal.base.sizes import evaluate, name_of
 from shoal.errors import InputError
+from shoal.ir.steps import OutsidePlan, Tensor
 from shoal.model.signature import NodeArg, Signature, numpy_dtype
-from shoal.plan.ir.steps import OutsidePlan, Tensor
 
 Feed = Mapping[str, Any]
 

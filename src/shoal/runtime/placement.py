@@ -11,11 +11,11 @@ from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSettings
 from shoal.base.cache import Cache
 from shoal.base.threads import available_threads
+from shoal.ir.steps import CompiledRegion
 from shoal.model.graph.nodes import label_of
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
 from shoal.plan.explain import title
-from shoal.plan.ir.steps import CompiledRegion
 from shoal.runtime.execution.variants import Variants
 from shoal.runtime.loading.loaded import Loaded, load
 from shoal.runtime.tuning.mismatches import KnownMismatches

@@ -6,7 +6,7 @@ from encoders import Builder, assert_close, encoder, on_ort, tokens
 
 import shoal
 from shoal.backends.cpu import kernels
-from shoal.plan.ir import steps
+from shoal.ir import steps
 from shoal.runtime.engine import Engine
 from shoal.tuning.contest import contest
 from shoal.tuning.log_records import Result

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from shoal.backends.cpu.program import Array
 from shoal.base.sizes import evaluate
-from shoal.plan.ir.steps import Conv, Product
+from shoal.ir.steps import Conv, Product
 
 # A channel that matters less than this share of the mean is scaled by its weights alone, so one
 # that the samples left idle still has room.

@@ -13,8 +13,8 @@ from shoal.backends.cpu.kernels.products.arithmetic import MOST_NARROW_DEPTH, Ar
 from shoal.backends.cpu.program import Array, Choices, Program
 from shoal.backends.cpu.workload import BACKEND, RegionWorkload
 from shoal.base.sizes import evaluate
+from shoal.ir.steps import Product
 from shoal.plan.arithmetics import NarrowedRegion, computed_in
-from shoal.plan.ir.steps import Product
 from shoal.tuning.log_records import Result
 
 # A kernel with less of the time than this is not worth compiling again.

@@ -28,8 +28,8 @@ from shoal.backends.cpu.language import Cpu, Function, Operand, Pointer, Value, 
 from shoal.backends.cpu.weights import channel_scales
 from shoal.base.memory import address_of
 from shoal.base.sizes import Dim, divide, floor_divide, product, symbol
+from shoal.ir.steps import Buffer, CompiledRegion, Operation
 from shoal.plan.arithmetics import NarrowedRegion, gauged_steps, is_narrowed, notes_of
-from shoal.plan.ir.steps import Buffer, CompiledRegion, Operation
 
 MEASURES = 4
 # The operands of both steps. The frame's word for each page's address follows. After the word for

@@ -7,8 +7,8 @@ from shoal.backends.cpu import kernels
 from shoal.backends.cpu.language import Cpu, compile_module, compiler_version, link
 from shoal.base.cache import Cache, key_of
 from shoal.base.sizes import Dim
-from shoal.plan.ir import codec
-from shoal.plan.ir.steps import Operation
+from shoal.ir import codec
+from shoal.ir.steps import Operation
 
 
 @dataclass(frozen=True)

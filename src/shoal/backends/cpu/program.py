@@ -22,8 +22,7 @@ from shoal.base.memory import address_of, allocate
 from shoal.base.recent import Recent
 from shoal.base.sizes import Dim, evaluate, symbol
 from shoal.errors import InputError
-from shoal.plan.arithmetics import gauged_steps, takes_lengths
-from shoal.plan.ir.steps import (
+from shoal.ir.steps import (
     Buffer,
     CompiledRegion,
     Operation,
@@ -32,6 +31,7 @@ from shoal.plan.ir.steps import (
     Tensor,
     symbols_in,
 )
+from shoal.plan.arithmetics import gauged_steps, takes_lengths
 from shoal.tuning.log_records import Record, Result
 
 Array = NDArray[Any]

@@ -18,8 +18,8 @@ from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.winograd import Winograd, matrices, transformed_filter
 from shoal.backends.cpu.language import Cpu
 from shoal.base.memory import allocate
+from shoal.ir import steps
 from shoal.plan.arithmetics import NarrowedRegion, is_narrowed
-from shoal.plan.ir import steps
 
 Reader = Callable[[str], NDArray[np.uint8]]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from shoal.backends.cuda.lowering import Problem
 from shoal.base.sizes import Dim, evaluate
-from shoal.plan.ir import steps
-from shoal.plan.ir.steps import Access, Formula
+from shoal.ir import steps
+from shoal.ir.steps import Access, Formula
 
 Numbers = tuple[int, ...]
 

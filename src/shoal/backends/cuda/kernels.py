@@ -16,7 +16,7 @@ from shoal.backends.cuda.expressions import (
     run_time_sizes,
 )
 from shoal.base.sizes import Dim, floor_divide, product
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 THREADS = 256
 _WARP = 32

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from shoal.backends.cuda.kernels import generate
 from shoal.backends.cuda.lowering import Problem
 from shoal.base.sizes import evaluate, product, symbol
-from shoal.plan.ir import steps
-from shoal.plan.ir.steps import Access, Formula, Term
+from shoal.ir import steps
+from shoal.ir.steps import Access, Formula, Term
 from shoal.plan.scheduling import formulas
 from shoal.tuning.log_records import Failure
 

@@ -7,8 +7,8 @@ where the network starts and ends.
 
 from collections.abc import Sequence
 
-from shoal.plan.ir.folding import ELEMENTWISE
-from shoal.plan.ir.graph import Graph, Node, in_order, rewrite
+from shoal.ir.folding import ELEMENTWISE
+from shoal.ir.graph import Graph, Node, in_order, rewrite
 
 
 def keep_channels_last(g: Graph, outputs: Sequence[Node]) -> list[Node]:

@@ -7,8 +7,8 @@ treats tokens separately spares the layer most of its work, and changes no outpu
 from collections.abc import Sequence
 
 from shoal.base.sizes import Dim, product
-from shoal.plan.ir.folding import ELEMENTWISE
-from shoal.plan.ir.graph import Graph, Node, has_weights, in_order, replaced, rewrite
+from shoal.ir.folding import ELEMENTWISE
+from shoal.ir.graph import Graph, Node, has_weights, in_order, replaced, rewrite
 
 # An axis and the one position along it; None asks for the whole tensor.
 Demand = tuple[int, Dim] | None

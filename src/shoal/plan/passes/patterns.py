@@ -7,7 +7,7 @@ product with any elementwise work between them.
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from shoal.plan.ir.graph import VIEWS, Graph, Node, has_weights, in_order, rewrite, unrepeated
+from shoal.ir.graph import VIEWS, Graph, Node, has_weights, in_order, rewrite, unrepeated
 
 # A polynomial in x and in one function of x: {(power of x, power of the function): coefficient}.
 Terms = dict[tuple[int, int], float]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.plan.ir.graph import Graph, Node, in_order, rewrite, users_of
+from shoal.ir.graph import Graph, Node, in_order, rewrite, users_of
 
 
 def fold_scales(g: Graph, outputs: Sequence[Node]) -> list[Node]:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from shoal.base.sizes import Dim, product
-from shoal.plan.ir.folding import ELEMENTWISE
-from shoal.plan.ir.graph import (
+from shoal.ir.folding import ELEMENTWISE
+from shoal.ir.graph import (
     VIEWS,
     Graph,
     Node,

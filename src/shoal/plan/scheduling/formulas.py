@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shoal.base.sizes import Dim, Shape, divide, product
-from shoal.plan.ir.graph import Node, replaced
-from shoal.plan.ir.guards import is_modest
-from shoal.plan.ir.steps import Access, Formula, Term
+from shoal.ir.graph import Node, replaced
+from shoal.ir.guards import is_modest
+from shoal.ir.steps import Access, Formula, Term
 
 RESULT: Formula = (Term("result", "float32"),)
 SUMS: Formula = (Term("result", "int32"),)

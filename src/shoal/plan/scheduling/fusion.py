@@ -14,11 +14,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shoal.base.sizes import Dim, Shape, at_most, product
-from shoal.plan.ir import steps
-from shoal.plan.ir.folding import ELEMENTWISE
-from shoal.plan.ir.graph import VIEWS, Node, has_weights, in_order, static, users_of
-from shoal.plan.ir.quantising import arithmetic_for
-from shoal.plan.ir.steps import Access, Buffer, Formula, Operation, Term, parts_of, with_accesses
+from shoal.ir import steps
+from shoal.ir.folding import ELEMENTWISE
+from shoal.ir.graph import VIEWS, Node, has_weights, in_order, static, users_of
+from shoal.ir.quantising import arithmetic_for
+from shoal.ir.steps import Access, Buffer, Formula, Operation, Term, parts_of, with_accesses
 from shoal.plan.scheduling import formulas
 from shoal.plan.scheduling.formulas import RESULT, SUMS, contiguous, load, plain
 from shoal.plan.scheduling.saturation import room_for_spills

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shoal.base.sizes import divide, name_of, product, symbol, symbols_of
-from shoal.plan.ir.graph import replaced
-from shoal.plan.ir.guards import Guard
-from shoal.plan.ir.steps import Access, Buffer, Operation, Tensor, parts_of, symbols_in
+from shoal.ir.graph import replaced
+from shoal.ir.guards import Guard
+from shoal.ir.steps import Access, Buffer, Operation, Tensor, parts_of, symbols_in
 
 
 def batch_symbol(

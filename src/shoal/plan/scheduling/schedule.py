@@ -7,8 +7,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shoal.base.sizes import Dim, at_most, product
-from shoal.plan.ir.graph import Graph, Node
-from shoal.plan.ir.steps import (
+from shoal.ir.graph import Graph, Node
+from shoal.ir.steps import (
     Access,
     Buffer,
     CompiledRegion,

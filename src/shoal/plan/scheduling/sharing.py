@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from shoal.plan.ir.folding import ELEMENTWISE
-from shoal.plan.ir.graph import Node
+from shoal.ir.folding import ELEMENTWISE
+from shoal.ir.graph import Node
 
 
 def shared_nodes(

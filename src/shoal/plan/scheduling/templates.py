@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shoal.base.sizes import Dim, name_of, symbol
-from shoal.plan.ir.steps import Access, Operation, Product, Term
+from shoal.ir.steps import Access, Operation, Product, Term
 
 Sizes: TypeAlias = tuple[tuple[str, Dim], ...]
 

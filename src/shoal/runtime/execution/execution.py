@@ -14,7 +14,7 @@ from shoal.backends.cpu.weights import Weights
 from shoal.backends.mixed import General
 from shoal.base.recent import Recent
 from shoal.errors import ShoalError
-from shoal.plan.ir.steps import CompiledRegion, OrtRegion, OutsidePlan, Plan
+from shoal.ir.steps import CompiledRegion, OrtRegion, OutsidePlan, Plan
 from shoal.runtime.feeds import Feed, bind
 from shoal.runtime.loading.loaded import Loaded
 

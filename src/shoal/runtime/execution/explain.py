@@ -6,8 +6,8 @@ from shoal.backends.cpu.kernels import describe
 from shoal.backends.cpu.program import Machine
 from shoal.backends.mixed import General, MixedSession
 from shoal.base.plurals import counted
+from shoal.ir.steps import CompiledRegion, Plan
 from shoal.plan.explain import compiled_lines, listing
-from shoal.plan.ir.steps import CompiledRegion, Plan
 from shoal.runtime.execution.variants import Variant, Variants
 
 

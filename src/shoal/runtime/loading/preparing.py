@@ -9,6 +9,8 @@ import onnx
 from shoal.backends.ort import OrtSettings
 from shoal.backends.ort_options import weights_probe
 from shoal.errors import ModelError
+from shoal.ir import codec
+from shoal.ir.steps import Plan
 from shoal.model.edges import strip_edges
 from shoal.model.graph import opsets
 from shoal.model.graph.value_types import is_narrow
@@ -19,8 +21,6 @@ from shoal.model.workarounds import rewrites
 from shoal.model.workarounds.departures import departures
 from shoal.model.workarounds.resizing import inexact_resizes
 from shoal.model.workarounds.summing import inexact_sums
-from shoal.plan.ir import codec
-from shoal.plan.ir.steps import Plan
 from shoal.plan.planner import make_plan
 from shoal.runtime.loading.fallback import core_of, fallback_session, normalised
 

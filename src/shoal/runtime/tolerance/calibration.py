@@ -19,9 +19,9 @@ import numpy as np
 from shoal.backends.cpu.formats import FormatTrials
 from shoal.backends.cpu.kernels.products.arithmetic import ARITHMETICS, Arithmetic, narrow_formats
 from shoal.backends.cpu.program import Choices, Machine
+from shoal.ir.steps import CompiledRegion, OutsidePlan
 from shoal.plan.arithmetics import float_products
 from shoal.plan.explain import title
-from shoal.plan.ir.steps import CompiledRegion, OutsidePlan
 from shoal.plan.scheduling.rows import leading_symbol
 from shoal.runtime.execution.execution import Execution
 from shoal.runtime.feeds import Feed

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.ledger import MEASURES, weigh
+from shoal.ir.steps import Plan
 from shoal.plan.arithmetics import NarrowedPlan, NarrowedRegion, notes_of
-from shoal.plan.ir.steps import Plan
 
 Floats = NDArray[np.floating]
 

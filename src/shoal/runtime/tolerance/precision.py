@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from shoal.backends.cpu.objects import cache_key
 from shoal.backends.cpu.program import Machine
+from shoal.ir.steps import Plan
 from shoal.plan.arithmetics import NarrowedPlan, NarrowedRegion, with_arithmetics
-from shoal.plan.ir.steps import Plan
 
 # A row with fewer values than this may well be all but zero, so it is judged beside the others.
 _LEAST_OWN_SCALE = 16

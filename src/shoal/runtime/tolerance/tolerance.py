@@ -12,9 +12,9 @@ import numpy as np
 from shoal.backends.cpu.program import Machine
 from shoal.base.plurals import counted
 from shoal.errors import InputError
+from shoal.ir.steps import CompiledRegion, OutsidePlan, Plan
 from shoal.plan.arithmetics import NarrowedPlan, float_products
 from shoal.plan.explain import listing
-from shoal.plan.ir.steps import CompiledRegion, OutsidePlan, Plan
 from shoal.plan.scheduling.rows import leading_symbol
 from shoal.runtime.execution.execution import Execution, Loader
 from shoal.runtime.execution.runner import Runner

@@ -18,8 +18,7 @@ from shoal.backends.cpu.workload import BACKEND, RegionWorkload
 from shoal.backends.mixed import General
 from shoal.base.memory import tuning_memory_errors
 from shoal.errors import ShoalError
-from shoal.plan.explain import title
-from shoal.plan.ir.steps import (
+from shoal.ir.steps import (
     DRIFTING_SUM,
     Forest,
     Operation,
@@ -30,6 +29,7 @@ from shoal.plan.ir.steps import (
     longest_sum,
     parts_of,
 )
+from shoal.plan.explain import title
 from shoal.runtime.execution.execution import Execution
 from shoal.runtime.execution.runner import Runner
 from shoal.runtime.execution.variants import Variant

@@ -9,7 +9,7 @@ from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products import linear, matmul, packed, winograd
 from shoal.backends.cpu.kernels.products.blocking import Blocking
 from shoal.backends.cpu.language import Cpu
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 Config = Blocking | matmul.Tile | sliding.Strip | forest.Traversal | None
 

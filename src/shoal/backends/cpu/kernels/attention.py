@@ -14,7 +14,7 @@ from shoal.backends.cpu.kernels.products.matmul import (
 from shoal.backends.cpu.kernels.rowwise import exponentiate, normalizer, store_scores
 from shoal.backends.cpu.language import Lanes, Value
 from shoal.base.sizes import floor_divide, product
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 _LONGEST_PREFETCH = 256
 

@@ -1,4 +1,4 @@
-"""Forests. The trees are data (see `plan.ir.forest_tables`), so the code does not grow with them.
+"""Forests. The trees are data (see `ir.forest_tables`), so the code does not grow with them.
 
 Both ways through a forest add the votes in the trees' order, so they agree to the bit.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 _INT32_MIN = -(2**31)
 _NO_VOTE = {"sum": 0.0, "min": float("inf"), "max": float("-inf")}

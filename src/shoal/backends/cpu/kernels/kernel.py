@@ -10,7 +10,7 @@ from shoal.backends.cpu import frame
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, quantise
 from shoal.backends.cpu.language import Cpu, Function, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import Dim, Shape, evaluate, product
-from shoal.plan.ir.steps import Access, Formula, Operation, Term, parts_of, symbols_in
+from shoal.ir.steps import Access, Formula, Operation, Term, parts_of, symbols_in
 
 LINE = 16  # floats in a cache line
 

@@ -9,7 +9,7 @@ from shoal.backends.cpu.kernels.scalar import exp_nonpositive, maximum, minimum
 from shoal.backends.cpu.kernels.sums import may_be_long, runs, vectors_in_runs
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
 from shoal.base.sizes import floor_divide
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "sum": (Value.__add__, 0),

@@ -10,7 +10,7 @@ from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.kernels.windows import origin, taps_inside
 from shoal.backends.cpu.language import Cpu, Value
 from shoal.base.sizes import floor_divide
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 # Pixels of one row in a task, so that a long signal still uses every thread.
 _PIECE = 256

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 
 def origin(k: Kernel, span: steps.Span, output: Operand) -> Value:

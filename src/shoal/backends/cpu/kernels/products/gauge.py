@@ -12,8 +12,8 @@ from shoal.backends.cpu.kernels.products.arithmetic import Arithmetic
 from shoal.backends.cpu.kernels.products.blocking import Blocking, Share, most_rows
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
 from shoal.base.sizes import product
+from shoal.ir import steps
 from shoal.plan.arithmetics import is_narrowed, takes_lengths
-from shoal.plan.ir import steps
 
 
 class Gauge:

@@ -17,7 +17,7 @@ from shoal.backends.cpu.kernels.products.arithmetic import (
     Int16,
 )
 from shoal.backends.cpu.language import Cpu, Pointer, Value, dots
-from shoal.plan.ir import steps
+from shoal.ir import steps
 from shoal.plan.scheduling import saturation
 
 

@@ -22,7 +22,7 @@ from shoal.backends.cpu.kernels.products.matmul import Tile, tiles_for
 from shoal.backends.cpu.kernels.products.staging import is_staged, staged
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value
 from shoal.base.sizes import evaluate, product
-from shoal.plan.ir import steps
+from shoal.ir import steps
 from shoal.plan.scheduling.formulas import merged
 
 # Weights of this size stay in the second-level cache, while a few rows at a time stream past.

@@ -8,7 +8,7 @@ from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
 from shoal.backends.cpu.kernels.sums import cut, may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import Dim, floor_divide
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 Cell = tuple[int, int]
 

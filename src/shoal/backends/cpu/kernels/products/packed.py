@@ -1,4 +1,4 @@
-"""A product over weights of a few bits, which stay packed in memory. See `plan.ir.packing`."""
+"""A product over weights of a few bits, which stay packed in memory. See `ir.packing`."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from shoal.backends.cpu.kernels.scalar import quantise
 from shoal.backends.cpu.kernels.sums import runs
 from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value, dots
 from shoal.base.sizes import product
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 _VECTORS = 2
 _GROUP = steps.Packing.GROUP

@@ -7,7 +7,7 @@ from shoal.backends.cpu.kernels.products.gauge import Gauge
 from shoal.backends.cpu.kernels.products.integers import Exact, arithmetic_of
 from shoal.backends.cpu.kernels.windows import copy_bytes, gather_bytes, gather_window
 from shoal.backends.cpu.language import Pointer
-from shoal.plan.ir import steps
+from shoal.ir import steps
 from shoal.plan.scheduling.formulas import plain
 
 

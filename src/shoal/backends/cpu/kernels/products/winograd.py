@@ -35,7 +35,7 @@ from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply, t
 from shoal.backends.cpu.kernels.windows import gather_window, is_inside, padding
 from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value, dots
 from shoal.base.sizes import Shape, floor_divide, product
-from shoal.plan.ir import steps
+from shoal.ir import steps
 
 # By m. With ⅝ and 1½, rounding errors grow less than with the textbook's 1 and 2.
 _PAIRS = {2: (1.0,), 4: (0.625, 1.5)}

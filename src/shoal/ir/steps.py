@@ -1,0 +1,451 @@
+"""A plan, as data. It holds no ONNX, so running a cached plan imports none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from shoal.base.sizes import Dim, Polynomial, Shape, evaluate, product, symbols_of
+from shoal.ir.guards import Guard
+from shoal.model.reading import limits
+
+T = TypeVar("T")
+
+# Added one by one in float32, this many equal terms stay within 1e-4. More are a long sum.
+LONGEST_SUM = 4096
+DRIFTING_SUM = limits.DRIFTING_SUM
+
+
+class OutsidePlan(Exception):
+    """A feed breaks one of the plan's assumptions. The model itself may still define a result."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """Element (i, j, ...) lies at `offset + i·strides[0] + j·strides[1] + ...` in a buffer."""
+
+    buffer: int | None
+    offset: Dim
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Term:
+    """One line of a formula. `args` are positions of earlier lines.
+
+    literal   `value`, kept as text because NaN equals nothing
+    given     a literal that each step has its own of: the offset of `access` holds its bits
+    index     the position that `access` gives, as a number
+    load      the element at `access`, moved along `gathers` by one checked index in each arg
+    result    what the operation around the formula has computed
+    others    see `folding.ELEMENTWISE`
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    value: str = ""
+    access: Access | None = None
+    gathers: tuple[tuple[Dim, Dim], ...] = ()  # (stride, number of positions)
+
+
+# An elementwise computation whose value is its last term's.
+Formula = tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """What one kernel computes. All but the last `core` axes of `shape` are independent rows.
+
+    `extremes` are two floats, a least and a greatest, which widen to hold all that is written.
+    """
+
+    core: ClassVar[int] = 1
+    shape: Shape
+    out: Access
+    extremes: Access | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Map(Operation):
+    """out = formula."""
+
+    core: ClassVar[int] = 0
+    formula: Formula
+
+
+@dataclass(frozen=True)
+class Reduce(Operation):
+    """out = the sum, max or min of formula along the last axis."""
+
+    formula: Formula
+    kind: str
+
+
+@dataclass(frozen=True)
+class ReduceColumns(Reduce):
+    """The same along the last axis but one, so that vectors still run along the last."""
+
+    core: ClassVar[int] = 2
+
+
+@dataclass(frozen=True)
+class CumSum(Operation):
+    """out = the running sum of formula along the last axis."""
+
+    formula: Formula
+
+
+@dataclass(frozen=True)
+class Norm(Operation):
+    """out = epilogue(x / sqrt(mean(x²) + epsilon)), for x = formula, less its mean if `center`."""
+
+    formula: Formula
+    epilogue: Formula
+    center: bool
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Softmax(Operation):
+    """out = epilogue(softmax(formula)).
+
+    `zeros` says which rows get zeros: "never" any, those all at −∞ ("masked"), or all that
+    would be "nan".
+    """
+
+    formula: Formula
+    epilogue: Formula
+    zeros: str
+
+
+class Levels(NamedTuple):
+    """Integer weights within `reach` of 0 if they are int8, or else of their column's middle."""
+
+    dtype: str
+    reach: int
+
+
+# The arithmetics of quantised models: exact int32 sums of unsigned bytes times such weights.
+INTEGER_WEIGHTS = {
+    "u8s7": Levels("int8", 64),
+    "u8s8": Levels("int8", 128),
+    "u8u7": Levels("int16", 64),
+    "u8u8": Levels("int16", 128),
+}
+
+
+@dataclass(frozen=True)
+class Product(Operation):
+    """out = epilogue(rows of `depth` numbers from a @ weights), computed in `arithmetic`.
+
+    Each of the `groups` has an equal share of the channels of `a`, and of the weights' columns.
+    An integer product has a `source` of bytes: a linear one's rows, in place of `a`, or the value
+    of a convolution's padding. Its weights need room for `spills` (see `saturation`), if not 0.
+    """
+
+    depth: int
+    a: Access
+    weights: Access
+    epilogue: Formula
+    groups: int = field(default=1, kw_only=True)
+    arithmetic: str = field(default="float32", kw_only=True)
+    source: Formula = field(default=(), kw_only=True)
+    spills: int = field(default=0, kw_only=True)
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(self.source)
+
+    @property
+    def columns(self) -> int:
+        """Of one group."""
+        features = self.shape[-1]
+        assert isinstance(features, int)
+        return features // self.groups
+
+
+@dataclass(frozen=True)
+class Linear(Product):
+    """The rows are those of `a`, which are evenly spaced and contiguous."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Windows along an axis of `size`. Tap t of window i reads i·stride + t·dilation − pad."""
+
+    size: Dim
+    taps: int
+    stride: int
+    dilation: int
+    pad: Dim
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class Conv(Product):
+    """The rows are windows, padded with zeros, of batch × height × width × channels.
+
+    The weights' depth runs over height, then width, then channels. If `rounding_shows` (see
+    `rounding`), only the plain sum will do.
+    """
+
+    core: ClassVar[int] = 3
+    spans: tuple[Span, Span]
+    rounding_shows: bool = field(default=False, kw_only=True)
+
+    @property
+    def channels(self) -> int:
+        """Of one group."""
+        return self.depth // (self.spans[0].taps * self.spans[1].taps)
+
+    @property
+    def is_planar(self) -> bool:
+        """Whether a window is read along the width, as in a model's input, not the channels."""
+        return not self.is_integer and reads_planes(self.a, self.spans[1], self.channels)
+
+
+def reads_planes(a: Access, across: Span, channels: int) -> bool:
+    return a.strides[2] == 1 and across.dilation == 1 and channels < 8
+
+
+@dataclass(frozen=True)
+class Sliding(Operation):
+    """out = epilogue(the "max" or "sum" of each channel's window), leaving padding out.
+
+    With `weights`, which are taps × channels, the sum is a depthwise convolution.
+    """
+
+    core: ClassVar[int] = 3
+    kind: str
+    spans: tuple[Span, Span]
+    a: Access
+    weights: Access | None
+    epilogue: Formula
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Weights of `bits` bits, with a scale for each `block` of the depth. See `packing`."""
+
+    GROUP: ClassVar[int] = 16
+    bits: int
+    block: int
+    has_zeros: bool  # If not, 0 is the middle level.
+
+    @property
+    def lines(self) -> int:
+        return 1 + self.has_zeros + self.block * self.bits // 32
+
+
+@dataclass(frozen=True)
+class PackedLinear(Operation):
+    """out = epilogue(source @ table). If it `rounds_rows`, each of their blocks becomes bytes."""
+
+    depth: int
+    source: Formula
+    table: Access
+    packing: Packing
+    rounds_rows: bool
+    epilogue: Formula
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.depth // self.packing.block)
+
+
+@dataclass(frozen=True)
+class MatMul(Operation):
+    """out = epilogue(a @ b), for each index of the leading axes."""
+
+    core: ClassVar[int] = 2
+    depth: Dim
+    a: Access
+    b: Access
+    epilogue: Formula
+
+
+@dataclass(frozen=True)
+class Attention(Operation):
+    """out = softmax(scores(q @ k)) @ v, where `shape` is that of the scores."""
+
+    core: ClassVar[int] = 2
+    depth: Dim
+    width: Dim
+    q: Access
+    k: Access
+    v: Access
+    scores: Formula
+    zeros: str
+
+
+# A byte holds a rank among this many thresholds, and a rank above all for NaN.
+RANKS = 254
+SCALE_WORDS = 32 + 256
+
+
+@dataclass(frozen=True)
+class ForestLayout:
+    """The sizes of a forest's tables, and the word at which each starts. See `forest_tables`."""
+
+    trees: int
+    columns: int
+    width: int
+    depth: int
+    combine: str
+    scales: int  # 0 if the forest cannot be swept
+    moves: int
+    starts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Forest(Operation):
+    """out = the trees' votes for each row of x and each target."""
+
+    x: Access
+    tables: Access
+    layout: ForestLayout
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named tensor at a region's edge."""
+
+    name: str
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that steps use: an "input", "output" or "constant" by name, or "temporary"."""
+
+    kind: str
+    name: str
+    dtype: str
+    shape: Shape
+    slot: int = -1  # Temporaries that are never alive together share one.
+
+    @property
+    def bytes(self) -> Dim:
+        return product(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of `operations[operation]`, whose buffer i is `buffers[operands[i]]`.
+
+    `sizes` are the values of the symbols that the operation leaves to its steps (see `templates`).
+    """
+
+    operation: int
+    operands: tuple[int, ...]
+    nodes: tuple[str, ...]
+    sizes: tuple[tuple[str, Dim], ...] = ()
+
+
+@dataclass(frozen=True)
+class CompiledRegion:
+    """Steps on generated kernels. `batch` is the symbol along which they treat rows separately."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    guards: tuple[Guard, ...]
+    operations: tuple[Operation, ...]
+    steps: tuple[Step, ...]
+    buffers: tuple[Buffer, ...]
+    slots: tuple[Dim, ...]  # bytes
+    batch: str | None
+
+
+@dataclass(frozen=True)
+class OrtRegion:
+    """Nodes left to ONNX Runtime, stored as a model under the digest `model`.
+
+    `expected` are the outputs whose types and shapes later regions count on.
+    """
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    expected: tuple[Tensor, ...]
+    model: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Regions in running order. With none, ONNX Runtime runs the whole model.
+
+    A model that `is_quantised` rounds to bytes or float16 on the way. One such rounding that falls
+    the other way spreads, so two right answers can differ by far more than float32's error.
+    """
+
+    inputs: tuple[Tensor, ...]
+    regions: tuple[CompiledRegion | OrtRegion, ...]
+    notes: tuple[str, ...]  # why nodes were left to ONNX Runtime
+    is_quantised: bool = False
+
+    @property
+    def rows_independent(self) -> bool:
+        first = self.regions[0] if len(self.regions) == 1 else None
+        return isinstance(first, CompiledRegion) and first.batch is not None
+
+
+def longest_sum(piece: Plan | Operation, sizes: Mapping[str, int]) -> int:
+    """The most terms that any one sum has, at these sizes."""
+    return max((evaluate(length, sizes) for length in sum_lengths(piece)), default=0)
+
+
+def sum_lengths(piece: Plan | Operation) -> set[Dim]:
+    return {length for op in parts_of(piece, Operation) for length in _sum_lengths(op)}
+
+
+def _sum_lengths(op: Operation) -> Shape:
+    match op:
+        case Attention():
+            return op.depth, op.shape[-1]
+        case Product(is_integer=False) | PackedLinear() | MatMul():
+            return (op.depth,)
+        case Reduce(kind="sum") | CumSum() | Norm() | Softmax():
+            return (op.shape[-op.core],)
+        case Sliding(kind="sum"):
+            return (op.spans[0].taps * op.spans[1].taps,)
+        case Forest():
+            return (op.layout.trees,)
+    return ()
+
+
+def parts_of(value: object, kind: type[T]) -> Iterator[T]:
+    """Everything of a given class inside a piece of a plan."""
+    waiting = [value]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, kind):
+            yield part
+        elif isinstance(part, tuple):
+            waiting += part[::-1]
+        elif hasattr(part, "__dataclass_fields__"):
+            waiting += reversed(vars(part).values())
+
+
+def with_accesses(value: T, change: Callable[[Access], Access]) -> T:
+    """A piece of a plan with every access in it changed."""
+    changed: Any = value
+    if isinstance(value, Access):
+        changed = change(value)
+    elif isinstance(value, tuple):
+        changed = tuple(with_accesses(item, change) for item in value)
+    elif isinstance(value, Term | Operation):
+        changed = type(value)(**{name: with_accesses(x, change) for name, x in vars(value).items()})
+    result: T = changed
+    return result
+
+
+def symbols_in(value: object) -> list[str]:
+    return sorted({name for dim in parts_of(value, Polynomial) for name in symbols_of(dim)})

@@ -1,0 +1,1 @@
+"""The operators of `ai.onnx.ml`, which classical pipelines are written in, and those on text."""

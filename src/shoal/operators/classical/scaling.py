@@ -1,0 +1,29 @@
+"""Operators that rescale or replace each feature."""
+
+import math
+
+from shoal.ir.call import Call
+from shoal.ir.graph import Graph, Node, require
+from shoal.operators.registry import ML, lowers
+
+
+@lowers("Scaler", domain=ML, versions=(1,))
+def scaler(g: Graph, call: Call) -> Node:
+    require(call[0].dtype == "float32" and call[0].rank == 2, "element type or rank")
+    offset, scale = (_by_column(g, call, name) for name in ("offset", "scale"))
+    return g.map("mul", g.map("sub", call[0], offset), scale)
+
+
+@lowers("Imputer", domain=ML, versions=(1,))
+def imputer(g: Graph, call: Call) -> Node:
+    x, replaced = call[0], call.attribute("replaced_value_float", 0.0)
+    require(x.dtype == "float32" and x.rank == 2, "element type or rank")
+    call.attribute("replaced_value_int64")
+    is_missing = g.map("isnan", x) if math.isnan(replaced) else g.map("eq", x, replaced)
+    return g.map("where", is_missing, _by_column(g, call, "imputed_value_floats"), x)
+
+
+def _by_column(g: Graph, call: Call, name: str) -> Node:
+    values = call.attribute(name)
+    require(values, f"no {name}")
+    return g.expand(g.const(values, "float32"), call[0].shape)

@@ -1,0 +1,59 @@
+"""Activation functions."""
+
+import numpy as np
+
+from shoal.ir.call import Call
+from shoal.ir.graph import Graph, Node
+from shoal.operators.elementwise.broadcasting import same_name
+from shoal.operators.registry import lowers
+
+
+@lowers("Relu")
+def relu(g: Graph, call: Call) -> Node:
+    return g.map("max", 0, call[0])  # In this order −0 stays −0, as in ONNX Runtime.
+
+
+@lowers("LeakyRelu")
+def leaky_relu(g: Graph, call: Call) -> Node:
+    x = call[0]
+    return g.map("where", g.map("lt", x, 0), g.map("mul", x, call.attribute("alpha", 0.01)), x)
+
+
+@lowers("PRelu")
+def parametric_relu(g: Graph, call: Call) -> Node:
+    x = call[0]
+    return g.map("where", g.map("lt", x, 0), g.map("mul", x, g.expand(call[1], x.shape)), x)
+
+
+@lowers("HardSigmoid", "HardSwish")
+def hard_sigmoid(g: Graph, call: Call) -> Node:
+    x, is_gate = call[0], call.op_type == "HardSwish"
+    slope, offset = call.attribute("alpha", 1 / 6 if is_gate else 0.2), call.attribute("beta", 0.5)
+    line = g.map("min", 1, g.map("max", 0, g.map("add", g.map("mul", x, slope), offset)))
+    return g.map("mul", x, line) if is_gate else line
+
+
+@lowers("Gelu")
+def gelu(g: Graph, call: Call) -> Node:
+    return g.map("gelu_tanh" if call.attribute("approximate") == "tanh" else "gelu", call[0])
+
+
+@lowers("Swish")
+def swish(g: Graph, call: Call) -> Node:
+    gate = g.map("sigmoid", g.map("mul", call[0], call.attribute("alpha", 1.0)))
+    return g.map("mul", call[0], gate)
+
+
+@lowers("Clip")
+def clip(g: Graph, call: Call) -> Node:
+    x = call[0]
+    limits = np.finfo(x.dtype) if x.dtype.startswith("float") else np.iinfo(x.dtype)
+    low = call.optional(1) or g.const(call.attribute("min", limits.min), x.dtype)
+    high = call.optional(2) or g.const(call.attribute("max", limits.max), x.dtype)
+    low, high = g.reshape(low, ()), g.reshape(high, ())
+    # Unlike Min and Max, Clip ignores a bound that is NaN.
+    x = g.map("where", g.map("lt", x, low), low, x)
+    return g.map("where", g.map("lt", high, x), high, x)
+
+
+lowers("Sigmoid")(same_name)

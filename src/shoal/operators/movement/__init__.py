@@ -1,0 +1,1 @@
+"""Operators that make, reshape and index tensors."""

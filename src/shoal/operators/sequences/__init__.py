@@ -1,0 +1,1 @@
+"""Layers that look along a sequence."""

@@ -1,0 +1,157 @@
+"""Resizing, as gathers along one axis at a time."""
+
+from functools import reduce
+
+import numpy as np
+
+from shoal.base.sizes import Dim, floor_divide
+from shoal.ir.call import Call, axis_in
+from shoal.ir.graph import Graph, Node, replaced, require
+from shoal.model.workarounds.resizing import ROUNDINGS, line
+from shoal.operators.registry import lowers
+
+_TRANSFORMS = ("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel")
+
+
+@lowers("Resize", versions=range(11, 29))
+def resize(g: Graph, call: Call) -> Node:
+    x, mode = call[0], call.attribute("mode", "nearest")
+    transform = call.attribute("coordinate_transformation_mode", "half_pixel")
+    rounding = call.attribute("nearest_mode", "round_prefer_floor")
+    sharpness = call.attribute("cubic_coeff_a", -0.75)
+    call.attribute("extrapolation_value")  # It concerns a transform that is refused.
+    require(x.dtype == "float32" and mode in ("nearest", "linear", "cubic"), "type or mode")
+    # These leave alone an axis that keeps its size. A crop, for one, would not.
+    require(transform in _TRANSFORMS, f"the transform {transform}")
+    require(not call.attribute("antialias") and not call.attribute("exclude_outside"), "filtering")
+    require(call.attribute("keep_aspect_ratio_policy", "stretch") == "stretch", "aspect ratio")
+    require(rounding in ROUNDINGS, f"the rounding {rounding}")
+    for axis, count, scale in _targets(g, call):
+        size = x.shape[axis]
+        if scale is None:
+            floor, past = _exact_positions(g, transform, size, count, mode, rounding)
+        else:
+            floor, past = _float_positions(g, transform, size, count, scale, mode, rounding)
+        if mode == "nearest":
+            x = _along(g, x, axis, floor)
+            continue
+        weights = _tap_weights(g, past, mode, sharpness)
+        terms = (
+            g.map("mul", _along(g, x, axis, g.map("add", floor, tap)), _on_axis(g, weight, x, axis))
+            for tap, weight in weights.items()
+        )
+        x = reduce(lambda a, b: g.map("add", a, b), list(terms))
+    return x
+
+
+def _targets(g: Graph, call: Call) -> list[tuple[int, Dim, Node | None]]:
+    """Each axis that changes, its new size, and any scale that is given, innermost first."""
+    x, scales = call[0], call.optional(2)
+    axes = [axis_in(x.rank, axis) for axis in call.attribute("axes", range(x.rank))]
+    require(len(set(axes)) == len(axes), "an axis is repeated")
+    targets: list[tuple[int, Dim, Node | None]] = []
+    if scales is None or 0 in scales.shape:
+        for axis, count in zip(axes, call.sizes(3) or [], strict=True):
+            if count != x.shape[axis]:
+                g.assume_at_most(1, count)
+                targets.append((axis, count, None))
+        return sorted(targets, key=lambda target: -target[0])
+    factors = scales.known()
+    require(factors is not None and call.optional(3) is None, "the scales depend on the data")
+    for axis, factor in zip(axes, np.asarray(factors), strict=True):
+        size = x.shape[axis]
+        require(0 < factor < 2**16, "a scale out of range")
+        if isinstance(size, int):
+            count = int(np.float32(size) * factor)
+            # Engines differ on whether the scale or the ratio of the sizes then counts.
+            require(count == float(factor) * size, "a scale that gives no whole size")
+        elif factor >= 1:
+            require(factor == int(factor), "a fractional scale on a symbolic size")
+            count = size * int(factor)
+        else:
+            divisor = round(1 / factor)
+            require(float(factor) * divisor == 1, "a fractional scale on a symbolic size")
+            count = floor_divide(size, divisor, low=1)
+            g.assume_equal(count * divisor, size)
+        if factor != 1:
+            targets.append((axis, count, g.const(factor)))
+    return sorted(targets, key=lambda target: -target[0])
+
+
+def _exact_positions(
+    g: Graph, transform: str, size: Dim, count: Dim, mode: str, rounding: str
+) -> tuple[Node, Node]:
+    """For each output, the nearest pixel or the one before it, and how far past that it lies."""
+    if count != 1 and transform in ("align_corners", "pytorch_half_pixel"):
+        g.assume_at_most(2, count)
+    a, b, half = line(transform, size, count, count, size, int(count != 1))
+    if mode == "nearest":
+        halves, units = ROUNDINGS[rounding]
+        b += half * halves + units
+    # One pixel is added and taken off again, since division rounds toward zero.
+    top = g.map("add", g.map("mul", g.positions(count), g.size(a)), g.size(b + 2 * half))
+    if mode == "linear":
+        top = g.map("min", g.map("max", top, g.size(2 * half)), g.size(2 * half * size))
+    whole = g.map("div", top, g.size(2 * half))
+    rest = g.map("sub", top, g.map("mul", whole, g.size(2 * half)))
+    past = g.map("div", g.map("cast", rest, dtype="float32"), _float(g, 2 * half))
+    return g.map("sub", whole, 1), past
+
+
+def _float_positions(
+    g: Graph, transform: str, size: Dim, count: Dim, scale: Node, mode: str, rounding: str
+) -> tuple[Node, Node]:
+    """The same by a scale. That is a float32, and the steps are ONNX Runtime's."""
+    i = g.map("cast", g.positions(count), dtype="float32")
+    if transform == "pytorch_half_pixel":
+        g.assume_at_most(2, count)
+    if transform == "asymmetric":
+        source = g.map("div", i, scale)
+    elif transform == "align_corners":
+        last = g.map("max", _float(g, count - 1), 1)
+        source = g.map("div", g.map("mul", i, _float(g, size - 1)), last)
+    else:
+        source = g.map("sub", g.map("div", g.map("add", i, 0.5), scale), 0.5)
+    if mode == "linear":
+        source = g.map("min", g.map("max", source, 0), _float(g, size - 1))
+    floor = _rounded(g, source, rounding if mode == "nearest" else "floor")
+    return floor, g.map("sub", source, floor)
+
+
+def _rounded(g: Graph, x: Node, rounding: str) -> Node:
+    if rounding in ("floor", "ceil"):
+        return g.map(rounding, x)
+    if rounding == "round_prefer_floor":
+        return g.map("ceil", g.map("sub", x, 0.5))
+    return g.map("floor", g.map("add", x, 0.5))
+
+
+def _tap_weights(g: Graph, t: Node, mode: str, a: float) -> dict[int, Node]:
+    """By distance from the pixel before the position, which lies `t` past it."""
+    rest = g.map("sub", 1, t)
+    if mode == "linear":
+        return {0: rest, 1: t}
+
+    def cubic(x: Node, *coefficients: float) -> Node:
+        first, *others = (g.const(each, "float32") for each in coefficients)
+        return reduce(lambda total, c: g.map("add", g.map("mul", total, x), c), others, first)
+
+    # Keys' kernel, within one pixel and from one to two.
+    near, far = (a + 2, -a - 3, 0, 1), (a, -2 * a, a, 0)
+    return {-1: cubic(t, *far), 0: cubic(t, *near), 1: cubic(rest, *near), 2: cubic(rest, *far)}
+
+
+def _along(g: Graph, x: Node, axis: int, positions: Node) -> Node:
+    """The pixels at whole `positions`, or at the nearest edge."""
+    index = g.map("cast", g.map("max", positions, 0), dtype="int64")
+    index = _on_axis(g, g.map("min", index, g.size(x.shape[axis] - 1)), x, axis)
+    shape = replaced(x.shape, axis, positions.shape[0])
+    return g.take(x, shape, [index if i == axis else i for i in range(x.rank)])
+
+
+def _on_axis(g: Graph, line: Node, x: Node, axis: int) -> Node:
+    return g.reshape(line, (*line.shape, *[1] * (x.rank - 1 - axis)))
+
+
+def _float(g: Graph, size: Dim) -> Node:
+    return g.map("cast", g.size(size), dtype="float32")
