@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LIBRARIES := .venv-libraries/bin
 MINILM := hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
 TEXT := --text text --pool mean --max-length 128
 PARTS := job calls convolutions tolerance quantised images start trees table check shards
@@ -11,7 +12,8 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export CI := true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-lowest test-arm lint faults kills bench bench-workers bench-group pipelines
+.PHONY: demo test test-long test-libraries test-lowest test-arm lint faults kills pipelines
+.PHONY: bench bench-zoo bench-workers bench-group
 
 demo: .venv/installed build/paragraphs.csv
 	$(BIN)/shoal tune $(MINILM) build/paragraphs.csv $(TEXT) --budget 20 --log build/tuning.pb
@@ -23,6 +25,10 @@ test: lint
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m long
+
+# Against sentence-transformers, optimum and others, on real models.
+test-libraries: .venv-libraries/installed
+	$(LIBRARIES)/pytest -q -n 2 --dist loadfile tests/libraries
 
 # The tests again, with every dependency at the lowest version that pyproject.toml allows.
 test-lowest: .venv-lowest/installed
@@ -48,6 +54,11 @@ kills: .venv/installed-dev
 bench: .venv/installed-dev .venv/installed-bench build/paragraphs.csv build/models/exported
 	@for part in $(or $(ONLY),$(PARTS)); do $(BIN)/python -m benchmarks.$$part || exit; done
 
+# `make bench-zoo ONLY="silero smollm2"` runs some of it.
+bench-zoo: .venv/installed .venv-libraries/installed
+	$(LIBRARIES)/python -m benchmarks.zoo.feeds $(ONLY)
+	$(BIN)/python -m benchmarks.zoo $(ONLY)
+
 bench-workers: .venv/installed-dev
 	$(BIN)/python -m benchmarks.workers
 
@@ -71,6 +82,11 @@ build/models/exported: benchmarks/export.py | .venv-export/installed
 .venv-export/installed:
 	$(PYTHON) -m venv .venv-export
 	.venv-export/bin/pip install -q torch==2.13.0 'transformers>=4.57,<6' 'onnxscript>=0.5,<1'
+	touch $@
+
+.venv-libraries/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-libraries
+	$(LIBRARIES)/pip install -q -e '.[libraries]'
 	touch $@
 
 .venv-lowest/installed: pyproject.toml

@@ -9,9 +9,18 @@ import numpy as np
 import openvino
 
 import shoal
-from benchmarks.common import BUILD, MINILM, THREADS, heading, on_ort, require_close
+from benchmarks.common import (
+    BUILD,
+    MINILM,
+    THREADS,
+    Gain,
+    heading,
+    milliseconds,
+    on_ort,
+    require_close,
+)
 from shoal.model.reading.hub import locate
-from shoal.tuning.turns import median_seconds
+from shoal.tuning.turns import in_turns
 
 ROUNDS = 11
 Feed = dict[str, np.ndarray]
@@ -44,14 +53,13 @@ def compare(name: str, model: Path, feed: Feed) -> None:
         session.tune([feed], budget=15)
         runs = [partial(session.run, None, feed), on_ort(model, feed), on_openvino(model, feed)]
         error = require_close(runs[0]()[0], runs[1]()[0])
-        ours, *peers = median_seconds(runs, ROUNDS)
-    times = "".join(f"{seconds * 1e3:11.2f}" for seconds in (ours, *peers))
-    print(f"  {name:22}{times}{min(peers) / ours:11.2f}×{error:10.0e}", flush=True)
+        ours, *peers = in_turns(runs, ROUNDS)
+    print(f"  {name:22}{milliseconds(ours, *peers)}   {Gain.over(ours, *peers)}{error:10.0e}")
 
 
 def table(title: str) -> None:
     heading(f"{title}, median milliseconds")
-    print(f"  {'':22}{'shoal':>11}{'ORT':>11}{'OpenVINO':>11}{'best peer':>12}{'error':>10}")
+    print(f"  {'':22}{'shoal':>11}{'ORT':>11}{'OpenVINO':>11}   gain on the better, error")
 
 
 def main() -> None:

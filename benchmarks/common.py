@@ -3,11 +3,12 @@
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,31 @@ class Finished:
     seconds: float
     peak_megabytes: float
     stdout: str
+
+
+@dataclass(frozen=True)
+class Gain:
+    """How many times as fast shoal was in each round. It prints as the median and the range."""
+
+    rounds: list[float]
+
+    @classmethod
+    def over(cls, ours: Sequence[float], *peers: Sequence[float]) -> "Gain":
+        """From the seconds of each round, against the peer whose median is the best."""
+        best = min(peers, key=statistics.median)
+        return cls([theirs / own for own, theirs in zip(ours, best, strict=True)])
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rounds)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f}× ({min(self.rounds):.2f} to {max(self.rounds):.2f})"
+
+
+def milliseconds(*engines: Sequence[float]) -> str:
+    """Columns with the median of each one's rounds."""
+    return "".join(f"{statistics.median(seconds) * 1e3:11.4g}" for seconds in engines)
 
 
 def measure(*command: object, cache: str | None = None) -> Finished:
@@ -62,12 +88,16 @@ def on_ort(model: Path | bytes, feed: dict[str, Any]) -> Callable[[], list[Any]]
     return partial(onnxruntime.InferenceSession(model, options).run, None, feed)
 
 
-def require_close(ours: object, theirs: object, tolerance: float = 1e-4) -> float:
-    """The relative error. A fast wrong answer ends the benchmark."""
+def relative_error(ours: object, theirs: object) -> float:
     import numpy as np
 
     a, b = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-    error = float(np.sqrt(np.square(a - b).sum() / np.square(b).sum()))
+    return float(np.sqrt(np.square(a - b).sum() / np.square(b).sum()))
+
+
+def require_close(ours: object, theirs: object, tolerance: float = 1e-4) -> float:
+    """The relative error. A fast wrong answer ends the benchmark."""
+    error = relative_error(ours, theirs)
     if not error <= tolerance:
         sys.exit(f"the outputs differ from ONNX Runtime's by {error:.1e}")
     return error

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import heading
+from benchmarks.common import Gain, heading
 from shoal import group
 
 SECRET = os.environ.setdefault("SHOAL_BENCHMARK_SECRET", os.urandom(16).hex())
@@ -39,13 +39,13 @@ def seconds_per_call(g, call, calls):
 
 
 def race(g, *contenders):
-    """Each contender's median over the rounds, in microseconds."""
+    """Each contender's microseconds in each round."""
     calls = [max(3, int(ROUND_SECONDS / seconds_per_call(g, call, 5))) for call in contenders]
     rounds = [
         [seconds_per_call(g, *pair) for pair in zip(contenders, calls, strict=True)]
         for _ in range(ROUNDS)
     ]
-    return np.median(rounds, axis=0) * 1e6
+    return np.transpose(rounds) * 1e6
 
 
 def pair(folder):
@@ -83,7 +83,8 @@ def pair(folder):
             if not np.array_equal(out, parts[0] + parts[1]):
                 sys.exit("the sum is wrong")
             if g.rank == 0:
-                print(f"{name:14}{ours:10.1f}{theirs:10.1f} µs {theirs / ours:6.2f}×", flush=True)
+                medians = f"{np.median(ours):10.1f}{np.median(theirs):10.1f} µs"
+                print(f"{name:14}{medians}   {Gain.over(ours, theirs)}", flush=True)
         g.close()
     gloo.destroy_process_group()
 

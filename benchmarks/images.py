@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import BUILD, SHOAL, THREADS, Finished, heading, measure, require_close
+from benchmarks.common import BUILD, SHOAL, THREADS, Finished, Gain, heading, measure, require_close
 
 REPOSITORY = "hf://microsoft/resnet-50/model.onnx"
 # The peer gets whichever of these is fastest on a few images.
@@ -55,14 +55,14 @@ def fastest_batch(folder: Path, photos: Path) -> int:
     return min(trials, key=lambda batch: trials[batch].seconds)
 
 
-def show(label: str, runs: list[Finished]) -> float:
-    seconds = statistics.median(run.seconds for run in runs)
+def show(label: str, runs: list[Finished]) -> list[float]:
+    seconds = [run.seconds for run in runs]
     peak = max(run.peak_megabytes for run in runs)
-    print(f"  {label:28}{seconds:6.1f} s {peak:6.0f} MB", flush=True)
+    print(f"  {label:28}{statistics.median(seconds):6.1f} s {peak:6.0f} MB", flush=True)
     return seconds
 
 
-def main(count: int = 1000, rounds: int = 1) -> None:
+def main(count: int = 1000, rounds: int = 3) -> None:
     few, photos = (BUILD / "photos" / str(each) for each in (TRIAL, count))
     for each in (few, photos):
         measure(sys.executable, "-m", "benchmarks.photos", each, each.name)
@@ -77,8 +77,8 @@ def main(count: int = 1000, rounds: int = 1) -> None:
         for _ in range(rounds):
             theirs.append(run_peer(folder, photos, batch))
             ours.append(run_shoal(folder, photos))
-        gain = show(f"Pillow and ORT, batch {batch}", theirs) / show("shoal", ours)
-        print(f"  shoal is {gain:.2f}× as fast")
+        gain = Gain.over(show("shoal", ours), show(f"Pillow and ORT, batch {batch}", theirs))
+        print(f"  shoal's gain is {gain}")
         check_labels(folder)
 
 

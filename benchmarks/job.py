@@ -13,6 +13,7 @@ from benchmarks.common import (
     SHOAL,
     THREADS,
     Finished,
+    Gain,
     heading,
     measure,
     require_close,
@@ -42,12 +43,12 @@ def compare(folder: Path, cache: str | None, rounds: int) -> float:
         runs["shoal"].append(run_shoal(PARAGRAPHS, folder, cache))
         for order in ORDERS:
             runs[order].append(run_ort(order, folder))
-    seconds = {name: statistics.median(run.seconds for run in each) for name, each in runs.items()}
+    seconds = {name: [run.seconds for run in each] for name, each in runs.items()}
     peaks = {name: max(run.peak_megabytes for run in each) for name, each in runs.items()}
-    for name in runs:
+    for name, own in seconds.items():
         label = f"ONNX Runtime, {ORDERS[name]}" if name in ORDERS else "shoal, whole process"
-        gain = f"   shoal is {seconds[name] / seconds['shoal']:.2f}× as fast" * (name in ORDERS)
-        print(f"  {label:32}{seconds[name]:6.1f} s {peaks[name]:6.0f} MB{gain}", flush=True)
+        gain = f"   shoal's gain is {Gain.over(seconds['shoal'], own)}" if name in ORDERS else ""
+        print(f"  {label:32}{statistics.median(own):6.1f} s {peaks[name]:6.0f} MB{gain}")
     return peaks["shoal"]
 
 

@@ -17,9 +17,9 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import shoal
 from benchmarks.calls import ROUNDS, Feed, images, tokens
-from benchmarks.common import BUILD, MINILM, THREADS, heading, on_ort
+from benchmarks.common import BUILD, MINILM, THREADS, Gain, heading, milliseconds, on_ort
 from shoal.model.reading.hub import locate
-from shoal.tuning.turns import median_seconds
+from shoal.tuning.turns import in_turns
 
 RESNET = BUILD / "models/resnet.onnx"
 # How much further from the float model's outputs than ONNX Runtime's ours may lie.
@@ -84,9 +84,9 @@ def compare(
         error, *errors = (
             np.sqrt(np.square(run()[0] - truth).sum() / np.square(truth).sum()) for run in runs
         )
-        ours, *times = median_seconds(runs, ROUNDS if tuned else ROUNDS // 2)
+        ours, *times = in_turns(runs, ROUNDS if tuned else ROUNDS // 2)
     for title, theirs, their_error in zip(peers, times, errors, strict=True):
-        speed = f"{ours * 1e3:9.2f}{theirs * 1e3:9.2f}{theirs / ours:8.2f}×"
+        speed = f"{milliseconds(ours, theirs)}   {Gain.over(ours, theirs)}"
         print(f"  {title:38}{speed}{error:13.2e}{their_error:13.2e}", flush=True)
     if not error <= LEEWAY * errors[-1]:
         sys.exit("the outputs lie further from the float model's than ONNX Runtime's do")
@@ -96,7 +96,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     heading("Quantised models, median milliseconds")
     errors = "".join(f"{name:>13}" for name in ("shoal error", "ORT error"))
-    print(f"  {'':38}{'shoal':>9}{'ORT':>9}{'':9}{errors}")
+    print(f"  {'':38}{'shoal':>11}{'ORT':>11}{'':23}{errors}")
     original = locate(MINILM)
     dynamic = locate(MINILM.replace("model.onnx", "model_quantized.onnx"))
     feed = tokens(32, 128, types=True)

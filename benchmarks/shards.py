@@ -8,13 +8,12 @@ import argparse
 import multiprocessing
 import re
 import secrets
-import statistics
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from benchmarks.common import BUILD, heading, on_ort, require_close
+from benchmarks.common import BUILD, Gain, heading, milliseconds, on_ort, require_close
 
 MODEL = BUILD / "models" / "bert.onnx"
 TOKENS, ROUNDS, CALLS = 128, 9, 3
@@ -101,8 +100,8 @@ def report_loading(name: str, pipes: list) -> list:
 
 def compare(name: str, whole: list, shards: list) -> None:
     rounds = [[max(ask(pipes, "time")) for pipes in (whole, shards)] for _ in range(ROUNDS)]
-    one, two = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
-    print(f"{name:10}one process {one:6.1f} ms, two shards {two:6.1f} ms: {one / two:.2f}×")
+    one, two = zip(*rounds, strict=True)
+    print(f"{name:10}one process, two shards: {milliseconds(one, two)} ms, {Gain.over(two, one)}")
 
 
 def main() -> None:

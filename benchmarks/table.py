@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import BUILD, SHOAL, THREADS, Finished, heading, measure, require_close
+from benchmarks.common import BUILD, SHOAL, THREADS, Finished, Gain, heading, measure, require_close
 
 ROUNDS = 3
 ROWS = 1_000_000
@@ -155,12 +155,12 @@ def main() -> None:
         show("shoal, empty cache", first.seconds, first.peak_megabytes)
         turns = [(run_shoal(DATA, folder), run_pandas(folder)) for _ in range(ROUNDS)]
         (ours, our_peak), (theirs, their_peak) = (
-            (statistics.median(r.seconds for r in runs), max(r.peak_megabytes for r in runs))
+            ([run.seconds for run in runs], max(run.peak_megabytes for run in runs))
             for runs in zip(*turns, strict=True)
         )
-        show("shoal, whole process", ours, our_peak)
-        gain = f"shoal is {theirs / ours:.1f}× as fast"
-        show("pandas with ONNX Runtime", theirs, their_peak, gain)
+        show("shoal, whole process", statistics.median(ours), our_peak)
+        gain = f"shoal's gain is {Gain.over(ours, theirs)}"
+        show("pandas with ONNX Runtime", statistics.median(theirs), their_peak, gain)
         timed = run_shoal(DATA, folder, (sys.executable, "-c", _TIMING_CHECKPOINTS))
         spent = float(timed.stdout)
         print(f"  {'checkpoints':32}{spent:6.2f} s, {spent / timed.seconds:.1%} of the job")

@@ -13,9 +13,18 @@ from onnx import helper, numpy_helper
 
 import shoal
 from benchmarks.calls import ROUNDS, Feed, images, on_openvino, tokens
-from benchmarks.common import BUILD, MINILM, THREADS, heading, on_ort, require_close
+from benchmarks.common import (
+    BUILD,
+    MINILM,
+    THREADS,
+    Gain,
+    heading,
+    milliseconds,
+    on_ort,
+    require_close,
+)
 from shoal.model.reading.hub import locate
-from shoal.tuning.turns import median_seconds
+from shoal.tuning.turns import in_turns
 
 
 def compare(name: str, model: Path, tolerance: float, sample: Feed, unseen: Feed) -> None:
@@ -31,12 +40,11 @@ def compare(name: str, model: Path, tolerance: float, sample: Feed, unseen: Feed
         if "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
             runs.append(on_openvino(model, unseen, "bf16"))
         error = require_close(runs[0]()[0], runs[1]()[0], tolerance)
-        ours, *peers = median_seconds(runs, ROUNDS)
+        ours, *peers = in_turns(runs, ROUNDS)
     print(f"  {name}, {re.findall('tolerance .*', session.explain())[0]}; error {error:.1e}")
-    times = zip(("shoal", "ORT", "OpenVINO", "OpenVINO bf16"), (ours, *peers), strict=False)
-    print(f"    {', '.join(f'{engine} {seconds * 1e3:.1f}' for engine, seconds in times)}")
-    against_bf16 = "".join(f", {seconds / ours:.2f}× OpenVINO bf16" for seconds in peers[2:])
-    print(f"    {min(peers[:2]) / ours:.2f}× the best peer{against_bf16}", flush=True)
+    print(f"    shoal, ORT, OpenVINO, and that in bf16 if it can: {milliseconds(ours, *peers)}")
+    against_bf16 = "".join(f", {Gain.over(ours, each)} OpenVINO bf16" for each in peers[2:])
+    print(f"    {Gain.over(ours, *peers[:2])} the best peer{against_bf16}", flush=True)
 
 
 def perceptron(path: Path, widths: tuple[int, ...] = (64, 512, 512, 32)) -> Path:

@@ -16,14 +16,14 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks import paragraphs
-from benchmarks.common import MINILM, SHOAL, heading, measure, require_close
+from benchmarks.common import MINILM, SHOAL, Gain, heading, measure, require_close
 
 ROWS, FEATURES, FILES = 2_000_000, 16, 8
 ROUNDS = 3
 TEXT = {"text": "text", "pool": "mean", "max_length": 128}
 
 
-def scaling(folder: Path, copies: int = 10) -> None:
+def scaling(folder: Path, copies: int = 3) -> None:
     heading(f"Embedding job on {copies} times the paragraphs, whole command, 1-thread workers")
     rows, cache = paragraphs.write(data := folder / "many.csv", copies), folder / "cache"
     options = ("--text", "text", "--pool", "mean", "--max-length", 128, "--threads", 1)
@@ -35,10 +35,11 @@ def scaling(folder: Path, copies: int = 10) -> None:
         rest = ("-o", folder / f"{workers}.parquet", "--keep", "id", "--workers", workers)
         return measure(*SHOAL, "run", MINILM, data, *options, *rest, cache=str(cache)).seconds
 
-    two = seconds(2)
-    print(f"  two workers {two:6.1f} s", flush=True)
-    one = seconds(1)
-    print(f"  one worker  {one:6.1f} s   two are {one / two:.2f}× as fast")
+    two, one = zip(*[(seconds(2), seconds(1)) for _ in range(ROUNDS)], strict=True)
+    print(f"  two workers {statistics.median(two):6.1f} s")
+    print(
+        f"  one worker  {statistics.median(one):6.1f} s   the gain of two is {Gain.over(two, one)}"
+    )
     if set(cache.glob("tuning/*")) != tuned:
         print("  a job paused for more tuning, so these do not compare")
     vectors = [_column(folder / f"{workers}.parquet", "embedding") for workers in (1, 2)]
@@ -93,10 +94,13 @@ def cluster(folder: Path, model: Path, data: Path, address: str) -> None:
             times[name].append(time.perf_counter() - start)
             if not np.array_equal(_column(ours if name == "shoal" else theirs, "id"), range(ROWS)):
                 sys.exit(f"{name} did not keep the rows in order")
-    medians = {name: statistics.median(each[1:]) for name, each in times.items()}
-    for name, seconds in medians.items():
-        gain = f"   shoal is {seconds / medians['shoal']:.2f}× as fast" * (name != "shoal")
-        print(f"  {name:18}{seconds:6.2f} s (first {times[name][0]:5.2f} s){gain}")
+    for name, (first, *seconds) in times.items():
+        gain = (
+            ""
+            if name == "shoal"
+            else f"   shoal's gain is {Gain.over(times['shoal'][1:], seconds)}"
+        )
+        print(f"  {name:18}{statistics.median(seconds):6.2f} s (first {first:5.2f} s){gain}")
     error = require_close(_column(ours, "y"), _column(theirs, "y"))
     print(f"  all in order, and within {error:.1e} of ONNX Runtime's")
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from shoal.base.options import NO_OPTIONS, Options
@@ -56,7 +57,7 @@ def bench(
 
 def _compare(engine: "Engine", feeds: "list[Feed]") -> None:
     from shoal.tuning.checks import difference
-    from shoal.tuning.turns import median_seconds
+    from shoal.tuning.turns import in_turns
 
     peer, names = engine.fallback.baseline(), engine.info.boundary.names
     print(f"{engine.machine.cpu}, threads={engine.threads}; median time of one call")
@@ -64,7 +65,7 @@ def _compare(engine: "Engine", feeds: "list[Feed]") -> None:
     for feed, expected in zip(feeds, _standard_answers(engine, feeds), strict=True):
         ours, theirs = partial(engine.run, feed), partial(peer.run, names, feed)
         allowed = _allowed_difference(engine, ours(), expected) if expected else ""
-        shoal, ort = median_seconds([ours, theirs])
+        shoal, ort = map(median, in_turns([ours, theirs]))
         print(
             printable(", ".join(f"{name} {getattr(x, 'shape', 'map')}" for name, x in feed.items()))
         )

@@ -9,18 +9,24 @@ _TURN_SECONDS = 0.2
 _REST_SECONDS = 0.1
 
 
-def median_seconds(runs: Sequence[Callable[[], object]], rounds: int = 5) -> list[float]:
-    """Each takes `rounds` turns: a rest, a call to warm up, then calls for a fifth of a second."""
+def in_turns(runs: Sequence[Callable[[], object]], rounds: int = 5) -> list[list[float]]:
+    """For each of them, the median seconds of a call in each round."""
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(rounds):
         for run, seconds in zip(runs, times, strict=True):
-            time.sleep(_REST_SECONDS)
-            run()
-            now = time.perf_counter()
-            stop = now + _TURN_SECONDS
-            while now < stop:
-                start = now
-                run()
-                now = time.perf_counter()
-                seconds.append(now - start)
-    return [statistics.median(seconds) for seconds in times]
+            seconds.append(_turn(run))
+    return times
+
+
+def _turn(run: Callable[[], object]) -> float:
+    """A rest, a call to warm up, then calls for a fifth of a second."""
+    time.sleep(_REST_SECONDS)
+    run()
+    seconds, now = [], time.perf_counter()
+    stop = now + _TURN_SECONDS
+    while now < stop:
+        start = now
+        run()
+        now = time.perf_counter()
+        seconds.append(now - start)
+    return statistics.median(seconds)
