@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from shoal.ir.graph import require
 from shoal.model import trees
-from shoal.plan.survey import OnnxGraph, Survey
+from shoal.model.graph.view import OnnxGraph
+from shoal.plan.survey import Lowering, Survey
 
 _HEAVY = (
     *("MatMul", "Gemm", "Conv", "ConvTranspose", *trees.OPERATORS),
@@ -19,14 +20,15 @@ _FEW_TENSORS = 16
 
 def partition(graph: OnnxGraph) -> tuple[Survey, list[int]]:
     """The survey, and each node's stage. Raises `NoKernel` if compiling part would not pay."""
-    survey = Survey(graph, (), {})
+    lowering = Lowering(graph.opsets)
+    survey = Survey(graph, lowering, (), {})
     _require_gain(survey, ())
     # Exporters leave each input's batch unnamed. Under one name, what is done to each is alike.
     same, joining = survey.equal_batches(), _before_many_crossings(survey)
     same, declined = same if len(same) > _FEW_TENSORS else {}, set(joining)
     for attempt in range(_MOST_ROUNDS):
         if attempt or same or declined:
-            survey = Survey(graph, declined, same)
+            survey = Survey(graph, lowering, declined, same)
             _require_gain(survey, joining)
         stages = _stages(survey)
         paying = {stages[i] for i in _heavy(survey)}
@@ -67,9 +69,9 @@ def _before_many_crossings(survey: Survey) -> set[int]:
     Each costs more to hand over than a column's arithmetic does, so these are better left there.
     """
     graph, early, crossing = survey.graph, set[int](), set[str]()
-    for i, reads in enumerate(graph.reads):
-        sources = {name: graph.producer[name] for name in reads if name in graph.producer}
-        if graph.nodes[i].op_type not in _HEAVY and early.issuperset(sources.values()):
+    for i, node in enumerate(graph.nodes):
+        sources = {name: graph.producer[name] for name in node.reads if name in graph.producer}
+        if node.op_type not in _HEAVY and early.issuperset(sources.values()):
             early.add(i)
             if i not in survey.foreign and i not in survey.folded:
                 crossing |= {name for name, j in sources.items() if j in survey.foreign}
@@ -79,8 +81,10 @@ def _before_many_crossings(survey: Survey) -> set[int]:
 def _stages(survey: Survey) -> list[int]:
     graph = survey.graph
     stages: list[int] = []
-    for i, reads in enumerate(graph.reads):
-        stage = max((stages[graph.producer[x]] for x in reads if x in graph.producer), default=0)
+    for i, node in enumerate(graph.nodes):
+        stage = max(
+            (stages[graph.producer[x]] for x in node.reads if x in graph.producer), default=0
+        )
         if i not in survey.folded and stage % 2 == (i in survey.foreign):
             stage += 1
         stages.append(stage)
@@ -90,8 +94,8 @@ def _stages(survey: Survey) -> list[int]:
 def _weights(survey: Survey, i: int) -> int:
     """How many constant numbers a node reads, counting those in its attributes by their bytes."""
     graph = survey.graph
-    total = graph.nodes[i].ByteSize() // 4
-    for name in graph.reads[i]:
+    total = graph.nodes[i].proto.ByteSize() // 4
+    for name in graph.nodes[i].reads:
         if name in graph.weights:
             total += math.prod(graph.weights[name].dims)
         elif name in survey.values and (array := survey.values[name].array) is not None:

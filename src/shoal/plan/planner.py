@@ -10,13 +10,14 @@ from onnx import helper, numpy_helper
 
 from shoal.ir.graph import Graph, Node, NoKernel, require
 from shoal.ir.steps import CompiledRegion, OrtRegion, Plan, Tensor, symbols_in
+from shoal.model.graph.view import OnnxGraph, read_from_outside
 from shoal.model.workarounds.resizing import with_exact_resizes
 from shoal.model.workarounds.summing import inexact_sums, with_exact_sums
 from shoal.plan.partition import partition, summarise
 from shoal.plan.rounding import discerned_convolutions, mark_rounding
 from shoal.plan.scheduling.rows import leading_symbol
 from shoal.plan.scheduling.schedule import schedule
-from shoal.plan.survey import OnnxGraph, Survey
+from shoal.plan.survey import Survey
 
 # Keeps some bytes for the plan, and returns the name to find them by.
 Store = Callable[[memoryview], str]
@@ -27,7 +28,10 @@ _MOST_PROTOBUF_BYTES = 2**31 - 2**24
 def make_plan(model: onnx.ModelProto, store: Store) -> Plan:
     """The model must be valid, with its functions inlined and its external data read."""
     try:
-        return _Planner(*partition(OnnxGraph(model)), store).plan()
+        require(not model.graph.sparse_initializer, "the model has sparse weights")
+        graph = OnnxGraph(model).pruned()
+        require(all(name in graph.producer for name in graph.outputs), "an output is not computed")
+        return _Planner(*partition(graph), store).plan()
     except NoKernel as reason:
         return Plan((), (), (str(reason),))
 
@@ -42,7 +46,7 @@ class _Planner:
         for stage, members in self._members.items():
             if stage % 2 == 0:
                 members[:] = self._with_size_arithmetic(members)
-        self._reads = {stage: self._read_by(members) for stage, members in self._members.items()}
+        self._reads = {stage: read_from_outside(self._protos(stage)) for stage in self._members}
 
     def plan(self) -> Plan:
         expected = self._survey.expected
@@ -54,7 +58,7 @@ class _Planner:
         regions: list[CompiledRegion | OrtRegion] = []
         for stage, members in self._members.items():
             own = (i for i in members if i not in self._survey.folded)
-            outputs = [name for i in own for name in self._graph.nodes[i].output if name in wanted]
+            outputs = [name for i in own for name in self._graph.nodes[i].outputs if name in wanted]
             if stage % 2 == 0:
                 regions.append(region := self._ort_region(stage, outputs))
                 bound |= set(symbols_in(region.expected))
@@ -88,8 +92,10 @@ class _Planner:
                 values[name] = g.node("input", (), x.shape, x.dtype, name=name)
                 inputs.append(Tensor(name, x.dtype, x.shape))
         for i in members:
-            arguments = [values[name] if name else None for name in self._graph.nodes[i].input]
-            for name, node in self._graph.lower(g, i, arguments).items():
+            arguments = [values[name] if name else None for name in self._graph.nodes[i].inputs]
+            for name, node in self._survey.lowering.lower(
+                g, self._graph.nodes[i], arguments
+            ).items():
                 require(node.shape == self._survey.values[name].shape, "a shape is in doubt")
                 node.origins.add(i)
                 values[name] = node
@@ -109,58 +115,51 @@ class _Planner:
         first_use: dict[int, int] = {}
         for i in reversed(members):
             home.setdefault(i, first_use.get(i, len(origins) - 1))
-            for name in self._graph.reads[i]:
+            for name in self._graph.nodes[i].reads:
                 source = self._graph.producer.get(name, -1)
                 first_use[source] = min(home[i], first_use.get(source, home[i]))
         labels: list[list[str]] = [[] for _ in origins]
         for i in members:
-            labels[home[i]].append(self._graph.label(i))
+            labels[home[i]].append(self._graph.nodes[i].label)
         return [tuple(names) for names in labels]
 
     def _ort_region(self, stage: int, outputs: Sequence[str]) -> OrtRegion:
-        source, members = self._graph.model, self._members[stage]
-        graph = onnx.GraphProto(name=f"stage {stage}", node=[self._graph.nodes[i] for i in members])
-        for name in self._reads[stage]:
-            if name in self._graph.weights:
-                graph.initializer.append(self._graph.weights[name])
-            elif self._is_constant(name):
+        reads = self._reads[stage]
+        inputs = {name: self._edge(name) for name in reads if not self._is_constant(name)}
+        model = self._graph.cut(self._protos(stage), inputs, outputs, f"stage {stage}")
+        for name in reads:
+            if name not in inputs and name not in self._graph.weights:
                 array = np.asarray(self._survey.values[name].known())
-                graph.initializer.append(numpy_helper.from_array(array, name))
-            else:
-                graph.input.append(self._edge(name))
-        size = sum(len(tensor.raw_data) for tensor in graph.initializer)
+                model.graph.initializer.append(numpy_helper.from_array(array, name))
+        size = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
         require(size < _MOST_PROTOBUF_BYTES, "the nodes without kernels have over 2 GiB of weights")
-        graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-        model = helper.make_model(
-            graph, opset_imports=source.opset_import, ir_version=max(4, source.ir_version)
-        )
         model = with_exact_resizes(with_exact_sums(model, self._inexact_sums))
         expected = self._survey.expected
         return OrtRegion(
-            tuple(value.name for value in graph.input),
+            tuple(inputs),
             tuple(outputs),
             tuple(expected[name] for name in outputs if name in expected),
             self._store(memoryview(model.SerializeToString())),
-            tuple(map(self._graph.label, members)),
+            tuple(self._graph.nodes[i].label for i in self._members[stage]),
         )
 
     @cached_property
     def _inexact_sums(self) -> set[str]:
         return inexact_sums(self._graph.model)
 
-    def _edge(self, name: str) -> onnx.ValueInfoProto:
+    def _edge(self, name: str) -> onnx.TypeProto:
         """A tensor's type and rank. ONNX Runtime would optimise on sizes that are only guesses."""
         kind = self._survey.type_of(name)
         tensor = kind.tensor_type if kind is not None else onnx.TypeProto.Tensor()
         require(tensor.elem_type, f"the type of {name!r} is unknown, or no tensor")
         shape = [None] * len(tensor.shape.dim) if tensor.HasField("shape") else None
-        return helper.make_tensor_value_info(name, tensor.elem_type, shape)
+        return helper.make_tensor_type_proto(tensor.elem_type, shape)
 
     def _with_size_arithmetic(self, members: Sequence[int]) -> list[int]:
         """Add the folded nodes whose symbolic results these need, for ONNX Runtime to repeat."""
         found, waiting = set(members), list(members)
         while waiting:
-            for name in self._graph.reads[waiting.pop()]:
+            for name in self._graph.nodes[waiting.pop()].reads:
                 i = self._graph.producer.get(name, -1)
                 is_new = i in self._survey.folded and i not in found
                 if is_new and np.asarray(self._survey.values[name].known()).dtype == object:
@@ -168,11 +167,8 @@ class _Planner:
                     waiting.append(i)
         return sorted(found)
 
-    def _read_by(self, members: Sequence[int]) -> list[str]:
-        """What these nodes read from outside."""
-        inside = set(members)
-        names = dict.fromkeys(name for i in members for name in self._graph.reads[i])
-        return [name for name in names if self._graph.producer.get(name) not in inside]
+    def _protos(self, stage: int) -> list[onnx.NodeProto]:
+        return [self._graph.nodes[i].proto for i in self._members[stage]]
 
     def _is_constant(self, name: str) -> bool:
         return name in self._graph.weights or self._graph.producer.get(name) in self._survey.folded

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shoal.ir.graph import Graph, Node, in_order, rewrite
 from shoal.model.graph.discerning import BLURRING, discerns
-from shoal.plan.survey import OnnxGraph
+from shoal.model.graph.view import OnnxGraph
 
 _WINDOWS = ("conv", "sliding")
 # Multiples of this, times whole numbers, add up exactly.
@@ -26,11 +26,11 @@ def discerned_convolutions(graph: OnnxGraph) -> set[int]:
     names: set[str] = set()
     found = set()
     for i, node in reversed(list(enumerate(graph.nodes))):
-        is_seen = not names.isdisjoint(node.output)
-        if discerns(node) or (is_seen and node.op_type not in BLURRING):
-            names.update(graph.reads[i])
+        is_seen = not names.isdisjoint(node.outputs)
+        if discerns(node.proto) or (is_seen and node.op_type not in BLURRING):
+            names.update(node.reads)
         elif node.op_type == "Div":
-            names.add(node.input[1])
+            names.add(node.inputs[1])
         elif is_seen and node.op_type in ("Conv", "ConvTranspose"):
             found.add(i)
     return found

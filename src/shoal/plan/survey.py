@@ -19,44 +19,30 @@ from shoal.base.sizes import Dim, name_of, symbol
 from shoal.ir.folding import MAX_SIZES
 from shoal.ir.graph import DTYPES, NARROW, Graph, Node, NoKernel, require
 from shoal.ir.steps import Tensor
-from shoal.model.graph.nodes import label_of, needed_nodes
-from shoal.model.graph.opsets import domain_of, imports
-from shoal.model.reading.proto import names_read, subgraphs
+from shoal.model.graph.view import OnnxGraph, OnnxNode, OnnxValue
 from shoal.operators.movement.constants import constant
 from shoal.plan.lowering import lower
 
 _QUANTISED = re.compile("Quantize|QLinear|QGemm|QAttention|Integer|NBits")
 
 
-class OnnxGraph:
-    """A model's needed nodes in running order, and its weights."""
+class Lowering:
+    """Lowers the nodes of one model, which happens several times, but parses each only once."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = model
-        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.inputs = [value for value in model.graph.input if value.name not in self.weights]
-        self.outputs = [value.name for value in model.graph.output]
-        self.opsets = imports(model)
-        require(not model.graph.sparse_initializer, "the model has sparse weights")
-        self.nodes = needed_nodes(model.graph.node, self.outputs)
-        self.reads = [names_read(node) for node in self.nodes]
-        self.producer = {name: i for i, node in enumerate(self.nodes) for name in node.output}
-        require(all(name in self.producer for name in self.outputs), "an output is not computed")
-        self._memos: dict[int, dict[str, Any]] = {}
-        self._arrays: dict[str, NDArray[Any]] = {}
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self._opsets = opsets
+        self._memos: dict[OnnxNode, dict[str, Any]] = {}
+        self._arrays: dict[OnnxValue, NDArray[Any]] = {}
 
-    def array(self, name: str) -> NDArray[Any]:
-        if name not in self._arrays:
-            self._arrays[name] = numpy_helper.to_array(self.weights[name])
-        return self._arrays[name]
+    def weight(self, graph: OnnxGraph, name: str) -> NDArray[Any]:
+        if (value := graph.values[name]) not in self._arrays:
+            self._arrays[value] = numpy_helper.to_array(graph.weights[name])
+        return self._arrays[value]
 
-    def label(self, i: int) -> str:
-        return label_of(self.nodes[i])
-
-    def lower(self, g: Graph, i: int, inputs: Sequence[Node | None]) -> dict[str, Node]:
-        node, g.reason = self.nodes[i], self.label(i)
-        outputs = lower(g, node, inputs, self.opsets, self._memos.setdefault(i, {}))
-        return dict(zip(node.output, outputs, strict=False))
+    def lower(self, g: Graph, node: OnnxNode, inputs: Sequence[Node | None]) -> dict[str, Node]:
+        g.reason = node.label
+        outputs = lower(g, node.proto, inputs, self._opsets, self._memos.setdefault(node, {}))
+        return dict(zip(node.outputs, outputs, strict=False))
 
 
 class Survey:
@@ -66,16 +52,17 @@ class Survey:
     """
 
     def __init__(
-        self, graph: OnnxGraph, declined: Collection[int], same: Mapping[str, Dim]
+        self,
+        graph: OnnxGraph,
+        lowering: Lowering,
+        declined: Collection[int],
+        same: Mapping[str, Dim],
     ) -> None:
-        self.graph, self.g = graph, Graph()
+        self.graph, self.lowering, self.g = graph, lowering, Graph()
         self.values: dict[str, Node] = {}
         self.folded: set[int] = set()
         self.foreign: dict[int, str] = {}
         self.expected: dict[str, Tensor] = {}
-        self._noted = {
-            v.name: v.type for v in (*graph.model.graph.value_info, *graph.model.graph.output)
-        }
         self._types = {value.name: _named(value.name, value.type) for value in graph.inputs}
         self._dims = dict(same)
         for i, node in enumerate(graph.nodes):
@@ -94,7 +81,7 @@ class Survey:
     def is_quantised(self) -> bool:
         """Quantised weights alone count too, since ONNX Runtime may then round the activations."""
         nodes = self.graph.nodes
-        computed = (name for i, x in enumerate(nodes) if i not in self.folded for name in x.output)
+        computed = (name for i, x in enumerate(nodes) if i not in self.folded for name in x.outputs)
         has_halves = any(self.values[x].dtype == "float16" for x in computed if x in self.values)
         return has_halves or any(_QUANTISED.search(node.op_type) for node in nodes)
 
@@ -126,8 +113,8 @@ class Survey:
         )
 
     def _lower(self, i: int) -> None:
-        inputs = [self._value(name) if name else None for name in self.graph.nodes[i].input]
-        outputs = self.graph.lower(self.g, i, inputs)
+        inputs = [self._value(name) if name else None for name in self.graph.nodes[i].inputs]
+        outputs = self.lowering.lower(self.g, self.graph.nodes[i], inputs)
         if all(map(_is_known, outputs.values())) and outputs.keys().isdisjoint(self.graph.outputs):
             self.folded.add(i)
         else:
@@ -143,7 +130,7 @@ class Survey:
             self.values[name] = self.g.node("input", (), tensor.shape, tensor.dtype, name=name)
             self.expected[name] = tensor
         elif name in self.graph.weights and name not in self.values:
-            self.values[name] = constant(self.g, self.graph.array(name))
+            self.values[name] = constant(self.g, self.lowering.weight(self.graph, name))
         require(name in self.values, "an input of unknown type")
         return self.values[name]
 
@@ -158,28 +145,31 @@ class Survey:
         )
         return Tensor(name, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, shape)
 
-    def _infer(self, node: onnx.NodeProto) -> None:
+    def _infer(self, node: OnnxNode) -> None:
         inferred: dict[str, onnx.TypeProto] = {}
         # Of a node that was declined, our own rule knows more than ONNX may.
-        lowered = {x: kind for x in node.output if x in self.values and (kind := self.type_of(x))}
-        types = {name: kind for name in node.input if (kind := self.type_of(name)) is not None}
-        domain = domain_of(node.domain)
-        if types.keys() >= set(filter(None, node.input)) and not any(subgraphs(node)):
+        lowered = {x: kind for x in node.outputs if x in self.values and (kind := self.type_of(x))}
+        types = {name: kind for name in node.inputs if (kind := self.type_of(name)) is not None}
+        if types.keys() >= set(filter(None, node.inputs)) and not node.graphs:
             with suppress(
                 onnx.defs.SchemaError,
                 onnx.checker.ValidationError,
                 onnx.shape_inference.InferenceError,
             ):
-                schema = onnx.defs.get_schema(
-                    node.op_type, self.graph.opsets.get(domain, 1), domain
-                )
+                schema = onnx.defs.get_schema(node.op_type, node.opset or 1, node.domain)
                 data = {name: t for name in types if (t := self._small_constant(name)) is not None}
                 inferred = onnx.shape_inference.infer_node_outputs(
-                    schema, node, types, data, opset_imports=list(self.graph.model.opset_import)
+                    schema,
+                    node.proto,
+                    types,
+                    data,
+                    opset_imports=list(self.graph.model.opset_import),
                 )
-        for name in filter(None, node.output):
+        for name in filter(None, node.outputs):
             self.values.pop(name, None)
-            known = [kinds[name] for kinds in (inferred, self._noted, lowered) if name in kinds]
+            known = [
+                kinds[name] for kinds in (inferred, self.graph.types, lowered) if name in kinds
+            ]
             if known:
                 self._types[name] = _named(name, max(known, key=_detail))
 
