@@ -13,7 +13,7 @@ NODES = 10_000
 # A tiny model goes first, so that fixed costs do not flatter the ratio.
 SCALING = """
 import resource, sys, time
-from shoal.model.check import faults
+from shoal.analysis.check import faults
 from shoal.model.reading.source import ModelSource
 
 def usage():
@@ -60,7 +60,7 @@ def write_pipeline(path: Path) -> None:
 
 def resolved(path: object) -> tuple[int, int]:
     """How many of the nodes' tensors have every size in terms of the inputs, and of how many."""
-    from shoal.model import analysis
+    from shoal.analysis import inference
     from shoal.model.reading import proto
     from shoal.model.reading.source import ModelSource
 
@@ -68,7 +68,7 @@ def resolved(path: object) -> tuple[int, int]:
     del model.graph.value_info[:]
     for output in model.graph.output:
         output.ClearField("type")
-    values = analysis.analyse(model).values
+    values = inference.analyse(model).values
     names = [
         name for node in model.graph.node if node.op_type != "Constant" for name in node.output
     ]

@@ -8,9 +8,9 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVR
 
+from shoal.analysis.inference import analyse
 from shoal.inspection.counting import count_arithmetic
 from shoal.inspection.wording import formula
-from shoal.model.analysis import analyse
 
 ORT = "com.microsoft"
 ONE, ZERO = np.float32(1), np.uint8(0)

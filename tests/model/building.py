@@ -2,7 +2,7 @@
 
 import onnx.parser
 
-from shoal.model.check import faults
+from shoal.analysis.check import faults
 from shoal.model.reading.source import ModelSource
 
 

@@ -2,7 +2,7 @@ import pytest
 from encoders import Builder
 from model.building import findings, only_fault
 
-from shoal.model.analysis import analyse
+from shoal.analysis.inference import analyse
 
 B, C, T, F = "DATA_BATCH", "DATA_CHANNEL", "DATA_TIME", "DATA_FEATURE"
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]

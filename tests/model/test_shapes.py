@@ -14,8 +14,8 @@ from onnx.backend.test.loader import load_model_tests
 from skl2onnx import to_onnx
 from sklearn import ensemble, linear_model, pipeline, preprocessing, svm
 
+from shoal.analysis.inference import analyse
 from shoal.base import sizes
-from shoal.model.analysis import analyse
 from shoal.model.inference.dimensions import published
 
 FUNCTIONS = {"floor": math.floor, "Max": max, "Min": min}

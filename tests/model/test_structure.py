@@ -5,7 +5,7 @@ from encoders import on_ort
 from model.building import findings, only_fault, parse
 from onnx import TensorProto, helper
 
-from shoal.model.analysis import analyse
+from shoal.analysis.inference import analyse
 from shoal.model.graph import opsets
 
 SOFTMAX = "(float[2, 3, 4] x) => (y) { y = Softmax(x) }"

@@ -14,12 +14,12 @@ from onnx.reference import ReferenceEvaluator
 from plan.support import Case, on_plan, unoptimised
 
 import shoal
+from shoal.analysis.check import faults
+from shoal.analysis.inference import analyse
 from shoal.backends.mixed import MixedSession
 from shoal.backends.reference import ReferenceSession
-from shoal.model.analysis import analyse
-from shoal.model.check import faults
 from shoal.model.reading.source import ModelSource
-from shoal.model.workarounds.resizing import TRANSFORMS, inexact_resizes
+from shoal.operators.spatial.exact_resize import TRANSFORMS, inexact_resizes
 from shoal.runtime.engine import Engine
 
 HALF = Fraction(1, 2)

@@ -10,10 +10,10 @@ from encoders import encoder
 from plan.support import assert_same, unoptimised
 
 import shoal
+from shoal.analysis.check import faults
+from shoal.analysis.workarounds.rewrites import ALWAYS_OFF, to_turn_off
 from shoal.backends.ort import OrtSession, OrtSettings
-from shoal.model.check import faults
 from shoal.model.reading.source import ModelSource
-from shoal.model.workarounds.rewrites import ALWAYS_OFF, to_turn_off
 
 CONSTANTS = """
     float one = {1}, float two = {2}, float four = {4}, float half = {0.5}, float tiny = {1e-30},

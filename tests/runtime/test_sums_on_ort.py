@@ -7,7 +7,7 @@ import pytest
 from encoders import encoder
 
 import shoal
-from shoal.model.workarounds.summing import inexact_sums
+from shoal.analysis.workarounds.summing import inexact_sums
 
 N = 200_000
 TENTH = float(np.float32(0.1))

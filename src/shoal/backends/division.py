@@ -13,6 +13,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from shoal.analysis.workarounds.departures import ONLY_ROUNDING, departure_of
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.backends.reference_repairs import flaw_of
 from shoal.errors import ModelError
@@ -21,7 +22,6 @@ from shoal.model.graph.opsets import imports
 from shoal.model.graph.value_types import is_narrow, value_types
 from shoal.model.reading.proto import names_read, subgraphs
 from shoal.model.types import element_of
-from shoal.model.workarounds.departures import ONLY_ROUNDING, departure_of
 
 # Past this, a piece's large weights are fed to it, since no message can hold 2 GiB.
 _MOST_INLINE_BYTES = 3 << 29
@@ -170,7 +170,7 @@ def _types_of(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     """ONNX's inference stops at some operators, where shoal's own slower analysis goes on."""
     types = value_types(model)
     if any(name and name not in types for node in model.graph.node for name in node.output):
-        from shoal.model.analysis import analyse
+        from shoal.analysis.inference import analyse
 
         for name, value in analyse(model).values.items():
             if name not in types and (element := element_of(value.type)):

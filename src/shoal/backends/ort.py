@@ -174,7 +174,7 @@ class OrtSession:
 
 
 def _wrong_for(model: bytes | str) -> list[str]:
-    from shoal.model.workarounds.rewrites import to_turn_off_in
+    from shoal.analysis.workarounds.rewrites import to_turn_off_in
 
     return to_turn_off_in(ModelSource(model))
 

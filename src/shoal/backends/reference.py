@@ -8,7 +8,7 @@ import onnx
 
 from shoal.backends.reference_repairs import Evaluator
 from shoal.errors import InputError, ModelError
-from shoal.model.workarounds.resizing import with_exact_resizes
+from shoal.operators.spatial.exact_resize import with_exact_resizes
 
 
 class ReferenceSession:

@@ -36,7 +36,17 @@ _FORMAT = b"shoal cache 1"
 _CHECKSUM_BYTES = 16
 _OURS = re.compile(r"[0-9a-f]{32}(\..+\.partial)?")
 _DAY = 24 * 3600
-_COMPUTING = ("base", "model", "ir", "operators", "plan", "tuning", "backends", "runtime")
+_COMPUTING = (
+    "base",
+    "model",
+    "ir",
+    "operators",
+    "analysis",
+    "plan",
+    "tuning",
+    "backends",
+    "runtime",
+)
 
 
 def digest(content: Any) -> str:

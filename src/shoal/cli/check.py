@@ -20,7 +20,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """List a model's faults, with their remedies. Warnings alone leave the exit status at 0."""
-    from shoal.model.check import fault_of, faults_in
+    from shoal.analysis.check import fault_of, faults_in
     from shoal.model.reading import proto
     from shoal.model.reading.source import ModelSource
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper
 
+from shoal.analysis.rows import prove
 from shoal.editing import graphs
 from shoal.editing.dimensions import Axis, restate_nested, set_size
 from shoal.editing.graphs import Names, Nodes, copy_of, dims_of, fed_inputs, operator
@@ -16,7 +17,6 @@ from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.walk import Step, rows_to_try, walk
 from shoal.model.graph.nodes import constant_tensor, needed_nodes
 from shoal.model.graph.opsets import imports
-from shoal.model.rows import prove
 
 
 def free_batch(

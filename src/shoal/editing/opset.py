@@ -14,11 +14,11 @@ from pathlib import Path
 import onnx
 from onnx import helper, numpy_helper, version_converter
 
+from shoal.analysis.inference import analyse
 from shoal.editing import graphs
 from shoal.editing.downgrades import DowngradeSite, Impossible, downgraded, expanded, schema_at
 from shoal.editing.graphs import Array, Body, Names, described, operator, parts
 from shoal.errors import UnsupportedError
-from shoal.model.analysis import analyse
 from shoal.model.graph.opsets import domain_of, imports, normalise
 from shoal.model.reading.proto import subgraphs
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from shoal.analysis.inference import analyse
 from shoal.base.plurals import counted
 from shoal.editing import denotations, dimensions, opset, verification
 from shoal.editing.batch import free_batch
@@ -17,7 +18,6 @@ from shoal.editing.output import staged
 from shoal.editing.running import Runner
 from shoal.editing.zipmap import replace_zipmaps
 from shoal.errors import InputError
-from shoal.model.analysis import analyse
 from shoal.model.graph.opsets import imports
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
+from shoal.analysis.inference import analyse
 from shoal.editing.dimensions import set_size
 from shoal.editing.graphs import attributes_of, described, operator, parts, reads, rewrite
 from shoal.errors import UnsupportedError
-from shoal.model.analysis import analyse
 from shoal.model.graph.opsets import imports, normalise
 
 Labels = Sequence[int | str]

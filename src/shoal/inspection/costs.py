@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from shoal.base.sizes import Dim
-from shoal.model.analysis import Value
+from shoal.model.inference.values import Value
 
 Shape = tuple[Dim | None, ...]
 Products = Iterator[Shape]

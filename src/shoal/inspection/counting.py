@@ -7,10 +7,11 @@ from fractions import Fraction
 
 import onnx
 
+from shoal.analysis.inference import analyse
 from shoal.base.sizes import terms_of
 from shoal.inspection import costs
-from shoal.model.analysis import Value, analyse
 from shoal.model.inference.dimensions import size_text
+from shoal.model.inference.values import Value
 from shoal.model.reading.nesting import domain_of
 from shoal.model.reading.proto import names_read, subgraphs
 

@@ -9,16 +9,17 @@ from pathlib import Path
 import onnx
 import onnx.inliner
 
+from shoal.analysis.check import faults_in
+from shoal.analysis.inference import analyse
+from shoal.analysis.rows import prove
 from shoal.errors import ShoalError
 from shoal.inspection.counting import Arithmetic, count_arithmetic
 from shoal.inspection.parameters import Parameters, count_parameters
-from shoal.model.analysis import Value, analyse
-from shoal.model.check import faults_in
 from shoal.model.faults import Fault
 from shoal.model.graph import opsets
+from shoal.model.inference.values import Value
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
-from shoal.model.rows import prove
 from shoal.runtime.placement import Placement, placement
 
 JSON_VERSION = 1

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from shoal.analysis.rows.padding import NO_SEQUENCE
 from shoal.base.plurals import counted
 from shoal.inspection.costs import TREES
 from shoal.inspection.counting import Arithmetic, Term
 from shoal.inspection.parameters import Parameters
 from shoal.inspection.report import Finding, Output, Port, Report
-from shoal.model.rows.padding import NO_SEQUENCE
 from shoal.runtime.placement import PlacedRegion, PlacedStep, Placement
 
 UNTUNED = "Not tuned for this machine and thread count. Times appear after shoal tune."

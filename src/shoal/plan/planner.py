@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from shoal.analysis.workarounds.summing import inexact_sums, with_exact_sums
 from shoal.ir.graph import Graph, Node, NoKernel, require
 from shoal.ir.steps import CompiledRegion, OrtRegion, Plan, Tensor, symbols_in
 from shoal.model.graph.view import OnnxGraph, read_from_outside
-from shoal.model.workarounds.resizing import with_exact_resizes
-from shoal.model.workarounds.summing import inexact_sums, with_exact_sums
+from shoal.operators.spatial.exact_resize import with_exact_resizes
 from shoal.plan.partition import partition, summarise
 from shoal.plan.rounding import discerned_convolutions, mark_rounding
 from shoal.plan.scheduling.rows import leading_symbol

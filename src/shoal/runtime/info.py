@@ -59,8 +59,8 @@ class ModelInfo:
         key = key_of(self.source.digest, "rows")
         entry = self.cache.get_json("plans", key)
         if entry is None:
+            from shoal.analysis.rows import prove
             from shoal.model.reading import proto
-            from shoal.model.rows import prove
 
             proofs = prove(proto.load(self.source)).items()
             entry = {name: asdict(Proven(p.mixes_rows, p.reads_padding)) for name, p in proofs}

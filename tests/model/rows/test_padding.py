@@ -6,7 +6,7 @@ from encoders import SPELLINGS, Builder, encoder, on_ort
 from model.rows.test_batch import MICROSOFT, outputs
 from onnx import TensorProto, helper
 
-from shoal.model.rows import NO_SEQUENCE, Proof, prove
+from shoal.analysis.rows import NO_SEQUENCE, Proof, prove
 
 FLOAT, INT32, INT64, BOOL = (getattr(TensorProto, n) for n in ("FLOAT", "INT32", "INT64", "BOOL"))
 WIDTH = 6

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from model.rows.random_graphs import FIXED, RandomGraph
 
-from shoal.model.rows import prove
+from shoal.analysis.rows import prove
 
 SEEDS = range(30)
 

@@ -7,7 +7,7 @@ from model.trees.forests import AGGREGATES, TRANSFORMS, Leaf, Split
 from onnx import TensorProto
 
 import shoal
-from shoal.model.check import faults
+from shoal.analysis.check import faults
 from shoal.model.reading.source import ModelSource
 from shoal.runtime.engine import Engine
 

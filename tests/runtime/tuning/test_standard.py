@@ -41,7 +41,7 @@ def rows(count):
 @pytest.mark.parametrize("is_known", [True, False])
 def test_a_fault_of_orts_optimiser_overrules_nothing(tmp_path, monkeypatch, is_known):
     if not is_known:
-        monkeypatch.setattr("shoal.model.workarounds.rewrites.to_turn_off", lambda model: [])
+        monkeypatch.setattr("shoal.analysis.workarounds.rewrites.to_turn_off", lambda model: [])
     model = false_norm()
     first = Engine(model, cache_dir=tmp_path, threads=1)
     ours, theirs, *_ = first.tune([X], 5)[-1].results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,10 @@ from shoal.base.sizes import (
     Shape,
     atoms_in,
 )
-from shoal.model.analysis import analyse
 from shoal.model.graph import opsets
 from shoal.model.graph.nodes import NodeView, constant_tensor
 from shoal.model.inference.dimensions import is_known
+from shoal.model.inference.values import Analysis
 from shoal.model.rows.outline import Body, Outline, Unproven
 
 _BATCH, _LENGTH = "B", "L"
@@ -42,7 +42,9 @@ class NoRule(Exception):
 class FlatGraph:
     """`batched` are the inputs with rows on axis 0, and `padded` those with tokens on axis 1."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, analyse: Callable[[onnx.ModelProto], Analysis]
+    ) -> None:
         self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
         weights = {*self._constants, *(t.values.name for t in model.graph.sparse_initializer)}
         inputs = [value for value in model.graph.input if value.name not in weights]

@@ -7,8 +7,8 @@ import numpy as np
 from shoal.base.sizes import Dim, floor_divide
 from shoal.ir.call import Call, axis_in
 from shoal.ir.graph import Graph, Node, replaced, require
-from shoal.model.workarounds.resizing import ROUNDINGS, line
 from shoal.operators.registry import lowers
+from shoal.operators.spatial.exact_resize import ROUNDINGS, line
 
 _TRANSFORMS = ("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel")
 

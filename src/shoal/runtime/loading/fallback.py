@@ -53,8 +53,8 @@ def fallback_session(
             )
 
     def respelled() -> "onnx.ModelProto":
-        from shoal.model.workarounds.resizing import with_exact_resizes
-        from shoal.model.workarounds.summing import with_exact_sums
+        from shoal.analysis.workarounds.summing import with_exact_sums
+        from shoal.operators.spatial.exact_resize import with_exact_resizes
 
         check_files()
         return with_exact_resizes(with_exact_sums(normalised(source)))

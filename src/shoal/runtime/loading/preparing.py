@@ -6,6 +6,9 @@ from typing import Any
 
 import onnx
 
+from shoal.analysis.workarounds import rewrites
+from shoal.analysis.workarounds.departures import departures
+from shoal.analysis.workarounds.summing import inexact_sums
 from shoal.backends.ort import OrtSettings
 from shoal.backends.ort_options import weights_probe
 from shoal.errors import ModelError
@@ -17,10 +20,7 @@ from shoal.model.graph.value_types import is_narrow
 from shoal.model.reading import proto, tensors
 from shoal.model.reading.source import ModelSource
 from shoal.model.signature import Edge
-from shoal.model.workarounds import rewrites
-from shoal.model.workarounds.departures import departures
-from shoal.model.workarounds.resizing import inexact_resizes
-from shoal.model.workarounds.summing import inexact_sums
+from shoal.operators.spatial.exact_resize import inexact_resizes
 from shoal.plan.planner import make_plan
 from shoal.runtime.loading.fallback import core_of, fallback_session, normalised
 
@@ -96,7 +96,7 @@ def _has_narrow_edge(model: onnx.ModelProto) -> bool:
 
 def _require_sound(source: ModelSource) -> None:
     """The reference evaluator would run nonsense that ONNX Runtime refuses."""
-    from shoal.model.check import faults
+    from shoal.analysis.check import faults
 
     found = [fault for fault in faults(source) if not fault.is_warning]
     if found:

@@ -7,13 +7,13 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from shoal.analysis.rows import prove
 from shoal.backends.mixed import MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.base.plurals import counted
 from shoal.errors import ModelError, UnsupportedError
 from shoal.model.inference.dimensions import shape_text
 from shoal.model.reading import tensors
-from shoal.model.rows import prove
 from shoal.model.signature import Signature
 from shoal.sharding.split.annotations import Annotations
 from shoal.sharding.split.derivation import Placements, derive, split_bytes

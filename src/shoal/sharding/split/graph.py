@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from shoal.analysis import inference
 from shoal.base import sizes
 from shoal.base.sizes import Size
 from shoal.errors import ModelError, UnsupportedError
@@ -15,7 +16,6 @@ from shoal.model.edges import strip_edges
 from shoal.model.graph import opsets
 from shoal.model.graph.nodes import needed_nodes
 from shoal.model.graph.structure import Structure
-from shoal.model.inference import walk
 from shoal.model.inference.facts import Fact, Shape, stored
 from shoal.model.reading import proto, tensors
 from shoal.model.reading.foreign import refuse_foreign
@@ -170,7 +170,7 @@ class UnsplitGraph:
         for value in (*model.graph.value_info, *model.graph.output):
             if value.type.HasField("tensor_type"):  # Stored shapes are often stale.
                 value.type.tensor_type.ClearField("shape")
-        self._facts, faults = walk.infer(structure := Structure(model))
+        self._facts, faults = inference.infer(structure := Structure(model))
         for fault in (each for each in structure.faults + faults if not each.is_warning):
             place = f"node {fault.node!r} ({fault.operator}): " if fault.node else ""
             hint = f"{fault.remedy}; `shoal check` lists every fault"

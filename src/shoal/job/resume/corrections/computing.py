@@ -6,13 +6,13 @@ from functools import cached_property
 
 import onnx
 
+from shoal.analysis.workarounds import departures, rewrites, summing
 from shoal.backends.cpu.kernels.products import winograd
 from shoal.ir import steps
 from shoal.job.options import Job
 from shoal.job.setup import Setup
 from shoal.model.graph import wiring
 from shoal.model.reading.source import ModelSource
-from shoal.model.workarounds import departures, rewrites, summing
 from shoal.runtime.engine import Engine
 from shoal.runtime.loading.fallback import normalised
 from shoal.tasks.images.task import ImageTask

@@ -6,16 +6,16 @@ from contextlib import suppress
 import numpy as np
 import onnx
 
+from shoal.analysis.inference import analyse
+from shoal.analysis.workarounds.departures import departures
+from shoal.analysis.workarounds.rewrites import hazards
 from shoal.errors import ModelError
 from shoal.model import trees
-from shoal.model.analysis import analyse
 from shoal.model.faults import Fault, Place
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
 from shoal.model.trees.reading import read
-from shoal.model.workarounds.departures import departures
-from shoal.model.workarounds.resizing import inexact_resizes
-from shoal.model.workarounds.rewrites import hazards
+from shoal.operators.spatial.exact_resize import inexact_resizes
 
 # Shapes, axes and scales are this small, and some exporters move even those out of the file.
 _SMALL_TENSOR_BYTES = 1024

@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto
 
 from shoal.model.reading.limits import DRIFTING_SUM
-from shoal.model.workarounds.spelling import Use, Value, Writer, spell_out
+from shoal.model.spelling import Use, Value, Writer, spell_out
 
 _INTEGER_SUMS = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare")
 _REDUCTIONS = (*_INTEGER_SUMS, "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")

@@ -16,7 +16,7 @@ import onnx
 from onnx import TensorProto
 
 from shoal.model.graph.opsets import imports
-from shoal.model.workarounds.spelling import Use, Value, Writer, spell_out
+from shoal.model.spelling import Use, Value, Writer, spell_out
 
 TRANSFORMS = (
     *("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel"),

@@ -8,17 +8,17 @@ be shown to ignore the padded places: they add zero to a sum, or lie far below a
 
 from __future__ import annotations
 
+from shoal.analysis.rows.batch import Rows
+from shoal.analysis.rows.follow import Follower, Tracks
+from shoal.analysis.rows.regions import ATTENTIONS, At, Region, Regions, has_window, witnesses
+from shoal.analysis.rows.result_bounds import PRODUCTS, SUMS
 from shoal.model.rows import bounds as b
-from shoal.model.rows.batch import Rows
 from shoal.model.rows.bounds import UNIT, ZERO, Bounds
 from shoal.model.rows.flow import Flow, Operand, Track
-from shoal.model.rows.follow import Follower, Tracks
 from shoal.model.rows.graph import FlatGraph, NoRule
 from shoal.model.rows.movement import slices
 from shoal.model.rows.outline import Unproven
 from shoal.model.rows.ramps import Ramps
-from shoal.model.rows.regions import ATTENTIONS, At, Region, Regions, has_window, witnesses
-from shoal.model.rows.result_bounds import PRODUCTS, SUMS
 
 NO_SEQUENCE = "no input is a sequence that could be padded"
 _SOFTMAXES = {"Softmax", "LogSoftmax"}

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
+from shoal.analysis import declarations
 from shoal.base import sizes
-from shoal.base.sizes import Size
+from shoal.base.sizes import Dim, Size
 from shoal.model import types
 from shoal.model.faults import Fault, Place, listed
 from shoal.model.graph.schemas import Schema
@@ -18,12 +19,11 @@ from shoal.model.inference import (
     containers,
     contents,
     control,
-    declarations,
     denotations,
     gaps,
     movement,
 )
-from shoal.model.inference.dimensions import settled, shape_text
+from shoal.model.inference.dimensions import is_known, settled, shape_text
 from shoal.model.inference.facts import (
     FIX_SHAPES,
     Call,
@@ -33,8 +33,9 @@ from shoal.model.inference.facts import (
     blank_axes,
     stored,
 )
+from shoal.model.inference.values import Analysis, Value
 from shoal.model.reading import limits
-from shoal.model.reading.nesting import FunctionKey, domain_of
+from shoal.model.reading.nesting import FunctionKey, domain_of, measure
 
 _RULES = computation.RULES | movement.RULES | classical.RULES | containers.RULES | gaps.RULES
 
@@ -253,3 +254,25 @@ def _settle(fact: Fact, call: Call) -> None:
         shape = [None if isinstance(size, int) and size < 0 else size for size in shape]
     is_kept = len(shape) <= limits.RANK
     fact.shape = tuple(sizes.unknown() if x is None else x for x in shape) if is_kept else None
+
+
+def analyse(model: onnx.ModelProto) -> Analysis:
+    """Changes nothing and reads no external data. Raises only for a model past the limits."""
+    measure(model, "the model")
+    structure = Structure(model)
+    facts, faults = infer(structure)
+    return Analysis({name: _value(x) for name, x in facts.items()}, structure.faults + faults)
+
+
+def _value(fact: Fact) -> Value:
+    if fact.shape is None or "seq(" in fact.type:
+        return Value(fact.type, None, (), None)
+    contents = None
+    if fact.contents is not None and "int" in fact.type:
+        contents = tuple(map(_if_known, fact.contents.flat))
+    denotations = tuple(axis.denotation for axis in fact.axes) or ("",) * len(fact.shape)
+    return Value(fact.type, tuple(map(_if_known, fact.shape)), denotations, contents)
+
+
+def _if_known(size: Dim | None) -> Dim | None:
+    return size if is_known(size) else None

@@ -13,13 +13,13 @@ from functools import lru_cache
 import numpy as np
 import onnx
 
+from shoal.analysis.workarounds import rewrites_quantised as quantised
 from shoal.errors import ModelError
 from shoal.model.graph.discerning import BLURRING, discerns
 from shoal.model.graph.wiring import Site, Wire, sites
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
 from shoal.model.types import declared_shape
-from shoal.model.workarounds import rewrites_quantised as quantised
 
 ALWAYS_OFF = frozenset(
     {
@@ -297,7 +297,7 @@ def _by_stale_sizes(model: onnx.ModelProto, everywhere: Sequence[Site]) -> Itera
     folding = ("ConstantFolding",) * any(x.op in ("Shape", "Size") for x in everywhere)
     if not ((is_dynamic or folding) and any(x.node for x in fixed.values())):
         return
-    from shoal.model.analysis import analyse
+    from shoal.analysis.inference import analyse
 
     values = analyse(model).values
     for name, wire in fixed.items():

@@ -15,13 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from shoal.analysis.rows import result_bounds
+from shoal.analysis.rows.follow import Tracks
 from shoal.base.sizes import Dim, Shape
 from shoal.model.rows import bounds as b
-from shoal.model.rows import result_bounds
 from shoal.model.rows.bounds import EITHER, NOT_NEGATIVE, ORDINARY, UNIT, ZERO, Bounds, Interval
 from shoal.model.rows.control import LOOPS
 from shoal.model.rows.flow import Flow, Operand, Track
-from shoal.model.rows.follow import Tracks
 from shoal.model.rows.graph import FlatGraph
 from shoal.model.rows.ramps import Ramp, Ramps
 
