@@ -1,4 +1,5 @@
 import hashlib
+import json
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from huggingface_hub import __version__, constants, file_download, utils
 
 from shoal.base.notes import warn_once
 from shoal.errors import ModelError
-from shoal.model.reading.hub import fetch_relative, find_beside, locate
+from shoal.model.reading.hub import fetch_relative, find_beside, find_relative, locate, onnx_files
 from shoal.tasks.text.tokenizer import default_limit
 
 COMMIT = "c0ffee" + "0" * 34
@@ -37,6 +38,9 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.requests.append(self.path)
+        if self.path.startswith("/api/models/"):
+            self._list()
+            return
         _, owner, repo, _, revision, path = self.path.split("/", 5)
         body = FILES.get(path, b"")
         if failures := self.failures.get((self.command, path)):
@@ -62,6 +66,14 @@ class Hub(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     do_GET = do_HEAD
+
+    def _list(self):
+        files = [{"rfilename": path} for path in FILES]
+        body = json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": files}).encode()
+        self.send_response(200 if "/acme/tiny/" in self.path else 404)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -111,10 +123,78 @@ def test_a_local_model_keeps_its_symbolic_link(tmp_path):
     assert locate(tmp_path / "model.onnx") == tmp_path / "model.onnx"
 
 
-def test_a_folder_or_missing_file_is_not_a_model(tmp_path):
-    (tmp_path / "model.onnx").touch()
-    with pytest.raises(ModelError, match=r"(?s)is a folder.*model\.onnx"):
-        locate(tmp_path)
+@pytest.fixture(params=["folder", "repository"])
+def holding(request, tmp_path, monkeypatch):
+    """Gives a model that consists of these files, each of which holds its own path."""
+
+    def make(*paths):
+        files = {path: path.encode() for path in paths}
+        if request.param == "repository":
+            monkeypatch.setitem(globals(), "FILES", files)
+            return "hf://acme/tiny"
+        for path, content in files.items():
+            (file := tmp_path / "tiny" / path).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        return str(tmp_path / "tiny")
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["model.onnx", "onnx/model.onnx"],
+        ["onnx/model.onnx", "onnx/model_O4.onnx", "other.onnx"],
+        ["net.onnx", "net_int8.onnx", "net.fp16.onnx"],
+        ["export/net.onnx"],
+    ],
+)
+def test_a_folder_stands_for_its_plain_file(holding, files, requests):
+    model = holding(*files, "config.json")
+    assert locate(model).read_text() == files[0]
+    assert find_beside(model, "config.json").read_text() == "config.json"
+    requests.clear()
+    assert locate(f"{model}/").read_text() == files[0]
+    assert requests == []
+
+
+def test_a_subfolder_stands_for_its_plain_file(holding):
+    model = holding("model.onnx", "onnx/model.onnx", "config.json")
+    assert locate(f"{model}/onnx").read_text() == "onnx/model.onnx"
+    assert find_beside(f"{model}/onnx", "config.json")
+
+
+def test_several_graphs_are_listed_and_still_have_neighbours(holding):
+    graphs = ["onnx/decoder.onnx", "onnx/encoder.onnx"]
+    model = holding(*graphs, "config.json")
+    with pytest.raises(ModelError, match=r"(?s)decoder\.onnx, onnx/encoder\.onnx.*tiny/onnx/dec"):
+        locate(model)
+    assert onnx_files(model) == graphs
+    assert find_beside(model, "config.json").read_text() == "config.json"
+
+
+def test_a_model_without_a_graph_gets_the_command_that_exports_it(holding):
+    with pytest.raises(ModelError, match=r"optimum-cli export onnx --model \S*tiny FOLDER"):
+        locate(holding("model.safetensors"))
+
+
+def test_a_file_that_another_names_is_found_from_that_one(holding):
+    model = holding("onnx/model.onnx", "modules.json", "pool/config.json")
+    modules = find_beside(model, "modules.json")
+    assert find_relative(model, modules, "pool/config.json").read_text() == "pool/config.json"
+    assert find_relative(model, modules, "dense/config.json") is None
+    with pytest.raises(ModelError, match="outside its folder"):
+        find_relative(model, modules, "../config.json")
+
+
+def test_a_folder_takes_no_files_from_above(tmp_path):
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny" / "model.onnx").touch()
+    (tmp_path / "config.json").touch()
+    assert find_beside(tmp_path / "tiny", "config.json") is None
+
+
+def test_a_missing_file_is_not_a_model(tmp_path):
     with pytest.raises(ModelError, match="does not exist"):
         locate(tmp_path / "other.onnx")
 
@@ -158,10 +238,13 @@ def test_a_cached_model_needs_no_hub_library():
     assert result.stdout.decode().strip() == str(path)
 
 
-def test_a_mirror_that_gives_no_error_codes_is_understood(monkeypatch):
+def test_a_mirror_that_gives_no_error_codes_is_understood(monkeypatch, requests):
     monkeypatch.setattr(Hub, "names_errors", False)
     assert find_beside(MODEL, "tokenizer.json").read_bytes() == b"root tokenizer"
     assert find_beside(MODEL, "config.json") is None
+    requests.clear()
+    assert find_beside(MODEL, "config.json") is None
+    assert requests == []
 
 
 def test_a_subfolder_keeps_its_own_tokenizer_when_the_root_one_is_cached():
@@ -181,8 +264,9 @@ def test_neighbours_come_from_the_commit_of_the_model(requests):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ("hf://acme/tiny", "does not name a file"),
-        ("hf://acme/tiny/../other/model.onnx", "does not name a file"),
+        ("hf://acme", "does not name a model"),
+        ("hf://acme/tiny/../other/model.onnx", "does not name a model"),
+        ("hf://acme/tinny", "does not exist on the Hub"),
         ("hf://acme/tiny/model.onnx", "has no file 'model.onnx'"),
         ("hf://acme/tinny/model.onnx", "does not exist on the Hub"),
         ("hf://acme/tiny@v9/onnx/model.onnx", "has no revision 'v9'"),

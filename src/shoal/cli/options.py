@@ -10,7 +10,8 @@ from shoal.base.settings import check_device, check_tolerance
 from shoal.errors import InputError
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/PATH.")
+    str,
+    typer.Argument(metavar="MODEL", help="An .onnx file or its folder, or hf://OWNER/REPO[/PATH]."),
 ]
 _DATA = typer.Argument(
     metavar="DATA",

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _STANDARD_INPUT = 0
 _BESIDE_MODELS = (
     *("tokenizer.json", "tokenizer_config.json"),
-    *("config.json", "preprocessor_config.json"),
+    *("config.json", "preprocessor_config.json", "processor_config.json"),
 )
 
 # The files that a command writes, by the flag that names each.

@@ -32,6 +32,13 @@ def no_config(folder):
     os.remove("preprocessor_config.json")
 
 
+def test_the_settings_may_be_part_of_a_larger_processors(fed):
+    alone = fed()
+    os.remove("preprocessor_config.json")
+    write_json("processor_config.json", {"image_processor": VIT, "processor_class": "CLIP"})
+    np.testing.assert_array_equal(fed(), alone)
+
+
 def recipe_of(model_type=None, **config):
     return read_processor(config, "the file", lambda: model_type)[0]
 

@@ -1,30 +1,37 @@
 """Finds a model, and the files that go with it, on disk or on the Hugging Face Hub.
 
-Importing huggingface_hub's downloader takes longer than a small job, so its cache, whose
-layout is documented and stable, is read directly. The library is used only on a miss.
+A model is named by its file, or by a folder or repository, which stands for its plain ONNX file.
+A folder with several graphs that belong together has no such file. `onnx_files` lists them, and
+`find_beside` serves it all the same.
 """
 
 import os
 import posixpath
-import re
-from dataclasses import dataclass, replace
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
 
 from shoal.base.notes import warn_once
 from shoal.errors import ModelError
-
-# One slash is accepted too, because `Path` collapses the two.
-_SCHEME = re.compile(r"hf://?")
-_ADDRESS = re.compile(
-    r"(?:models/)?+(?P<repo>[\w.-]+/[\w.-]+)"
-    r"(?:@(?P<revision>refs/pr/\d+|[^/]+))?/(?P<path>.*[^/])"
+from shoal.model.reading.hub_files import (
+    FORM,
+    HubFile,
+    OfflineError,
+    fetch,
+    from_cache_path,
+    list_repository,
+    parse_address,
+    require,
+    stays_inside,
 )
-_FORM = "hf://OWNER/REPO/PATH or hf://OWNER/REPO@REVISION/PATH"
+
+# Exporters write the first, and publishers add the second. This is sentence-transformers' order.
+_USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 
 
-class _Offline(ModelError):
-    """The file is not in the cache, and the Hub may not be asked whether it exists."""
+class _NoPlainFileError(ModelError):
+    """A folder has no ONNX file, or several of which none is clearly the model."""
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
@@ -33,19 +40,28 @@ def locate(model: str | os.PathLike[str]) -> Path:
     Symbolic links are left as they are: the Hub's cache keeps neighbours beside the link.
     """
     name = os.fspath(model)
-    if remote := _parse(name):
-        return _require(remote)
-    path = Path(name)
-    if os.path.isdir(path):
-        inside = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
-        example = f", such as {inside[0]}" if inside else ""
-        raise ModelError(f"model {name!r} is a folder", hint=f"name an .onnx file{example}")
-    if not os.path.exists(path):
+    if remote := parse_address(name):
+        return require(_remote_model(remote))
+    if not os.path.exists(name):
         raise ModelError(
             f"model {name!r} does not exist",
-            hint=f"give the path of an .onnx file, or a model on the Hub as {_FORM}",
+            hint=f"give an .onnx file or its folder, or a model on the Hub as {FORM}",
         )
-    return path
+    return _local_model(Path(name))
+
+
+def onnx_files(folder: str | os.PathLike[str]) -> list[str]:
+    """The ONNX files in a folder or repository and one level down, as paths from there."""
+    if remote := parse_address(os.fspath(folder)):
+        paths = map(PurePosixPath, list_repository(remote))
+        inside = [
+            each.relative_to(remote.path) for each in paths if each.is_relative_to(remote.path)
+        ]
+        return sorted(
+            str(each) for each in inside if each.suffix == ".onnx" and len(each.parts) < 3
+        )
+    found = [*Path(folder).glob("*.onnx"), *Path(folder).glob("*/*.onnx")]
+    return sorted(each.relative_to(folder).as_posix() for each in found if each.is_file())
 
 
 def find_beside(model: str | os.PathLike[str], filename: str) -> Path | None:
@@ -54,11 +70,13 @@ def find_beside(model: str | os.PathLike[str], filename: str) -> Path | None:
     On disk the search ends at the folder's parent; on the Hub, at the repository's root. A failed
     download is an error, never a sign that there is no such file. Offline, only the cache counts.
     """
-    remote = _parse(os.fspath(model))
+    remote = parse_address(os.fspath(model))
     if remote is None:
-        folder = Path(os.path.abspath(model)).parent
-        nearby = (folder / filename, folder.parent / filename)
-        return next(filter(os.path.isfile, nearby), None)
+        return next(filter(os.path.isfile, (x / filename for x in _local_folders(model))), None)
+    try:
+        remote = _remote_model(remote)
+    except _NoPlainFileError:
+        remote = _inside(remote, _USUAL_FILES[-1])
     is_unknown = False
     for parent in PurePosixPath(remote.path).parents:
         candidate = remote.neighbour(str(parent / filename))
@@ -68,9 +86,9 @@ def find_beside(model: str | os.PathLike[str], filename: str) -> Path | None:
             if above:
                 return above
         try:
-            if found := _fetch(candidate):
+            if found := fetch(candidate):
                 return found
-        except _Offline:
+        except OfflineError:
             is_unknown = True
     if is_unknown:
         warn_once(
@@ -80,6 +98,70 @@ def find_beside(model: str | os.PathLike[str], filename: str) -> Path | None:
     return None
 
 
+def find_relative(model: str | os.PathLike[str], file: Path, relative: str) -> Path | None:
+    """A file that is named by `file`, which `find_beside` gave for this model."""
+    if not stays_inside(relative):
+        raise ModelError(
+            f"{file} refers to {relative!r}, which is outside its folder",
+            hint="correct the file, or fetch it again",
+        )
+    if parse_address(os.fspath(model)) and (remote := from_cache_path(str(file))):
+        return fetch(remote.neighbour(str(PurePosixPath(remote.path).parent / relative)))
+    return path if os.path.isfile(path := file.parent / relative) else None
+
+
+def _local_model(path: Path) -> Path:
+    if not os.path.isdir(path):
+        return path
+    usual = next(filter(os.path.isfile, (path / name for name in _USUAL_FILES)), None)
+    return usual or path / _plain_file(str(path), onnx_files(path), export=str(path))
+
+
+def _local_folders(model: str | os.PathLike[str]) -> Iterator[Path]:
+    given = Path(os.path.abspath(model))
+    try:
+        folder = _local_model(given).parent
+    except _NoPlainFileError:
+        folder = given / "onnx"
+    yield folder
+    # A folder that is named as the model is all of it, unless it is only the export.
+    if folder != given or folder.name == "onnx":
+        yield folder.parent
+
+
+def _remote_model(remote: HubFile) -> HubFile:
+    if not remote.is_folder:
+        return remote
+    usual = [_inside(remote, name) for name in _USUAL_FILES]
+    if found := next(filter(HubFile.cached, usual), None) or next(filter(fetch, usual), None):
+        return found
+    if remote.path and fetch(remote):  # It is a file after all, with no extension.
+        return remote
+    return _inside(remote, _plain_file(str(remote), onnx_files(str(remote)), export=remote.repo))
+
+
+def _inside(folder: HubFile, path: str) -> HubFile:
+    return replace(folder, path=posixpath.join(folder.path, path))
+
+
+def _plain_file(folder: str, files: Sequence[str], export: str) -> str:
+    """The only one, or the one of which all others are variants, as `net_int8` is of `net`."""
+    if not files:
+        raise _NoPlainFileError(
+            f"{folder} has no ONNX file",
+            hint="install optimum-onnx, export it with "
+            f"`optimum-cli export onnx --model {shlex.quote(export)} FOLDER`, and give that folder",
+        )
+    plain = min(files, key=len)
+    variants = tuple(plain.removesuffix(".onnx") + mark for mark in "._-")
+    if all(each.startswith(variants) for each in files):
+        return plain
+    raise _NoPlainFileError(
+        f"{folder} has several ONNX files, and none is clearly the model: {', '.join(files)}",
+        hint=f"name one, such as {shlex.quote(f'{folder}/{files[0]}')}",
+    )
+
+
 def fetch_relative(model: str | os.PathLike[str], relative: str) -> Path:
     """A file that the model names, such as its external weights, downloaded if need be.
 
@@ -87,15 +169,15 @@ def fetch_relative(model: str | os.PathLike[str], relative: str) -> Path:
     """
     name = os.fspath(model)
     outside = f"model {name!r} refers to {relative!r}, which is outside its folder"
-    if not _stays_inside(relative):
+    if not stays_inside(relative):
         raise ModelError(outside, hint="export the model again with its external data beside it")
-    own = locate(name) if _parse(name) else Path(name)
+    own = locate(name) if parse_address(name) else _local_model(Path(name))
     local = own.parent / relative
     missing = f"model {name!r} is missing external data"
-    if not os.path.isfile(local) and (remote := _parse(name) or _from_cache_path(name)):
+    if not os.path.isfile(local) and (remote := from_cache_path(str(own))):
         path = posixpath.normpath(posixpath.join(posixpath.dirname(remote.path), relative))
         try:
-            local = _require(remote.neighbour(path))
+            local = require(remote.neighbour(path))
         except ModelError as error:
             raise ModelError(f"{missing}: {error.message}", error.hint) from error
     if not os.path.isfile(local):
@@ -126,131 +208,4 @@ def _belongs_with(target: Path, model: Path) -> bool:
             and target.parent.parent == repository.parent / "blobs"
         )
         for repository in repositories
-    )
-
-
-@dataclass(frozen=True)
-class _HubFile:
-    repo: str
-    revision: str
-    path: str
-
-    def __str__(self) -> str:
-        revision = "" if self.revision == "main" else f"@{self.revision}"
-        return f"hf://{self.repo}{revision}/{self.path}"
-
-    def neighbour(self, path: str) -> "_HubFile":
-        """Another file of the same commit, even if the branch has moved since."""
-        return replace(self, revision=self._commit(), path=path)
-
-    def cached(self) -> Path | None:
-        path = self._folder() / "snapshots" / self._commit() / self.path
-        return path if os.path.isfile(path) else None
-
-    def known_absent(self) -> bool:
-        return os.path.isfile(self._folder() / ".no_exist" / self._commit() / self.path)
-
-    def _folder(self) -> Path:
-        return _cache_root() / f"models--{self.repo.replace('/', '--')}"
-
-    def _commit(self) -> str:
-        try:
-            return (self._folder() / "refs" / self.revision).read_text().strip() or self.revision
-        except (OSError, ValueError):
-            return self.revision
-
-
-def _parse(name: str) -> _HubFile | None:
-    scheme = _SCHEME.match(name)
-    if scheme is None:
-        return None
-    if address := _ADDRESS.fullmatch(name, scheme.end()):
-        file = _HubFile(address["repo"], unquote(address["revision"] or "main"), address["path"])
-        if _stays_inside(file.path) and _stays_inside(file.revision):
-            return file
-    raise ModelError(f"{name!r} does not name a file on the Hub", hint=f"write it as {_FORM}")
-
-
-def _from_cache_path(name: str) -> _HubFile | None:
-    path, root = Path(os.path.abspath(name)), _cache_root()
-    inside = path.relative_to(root).as_posix() if path.is_relative_to(root) else ""
-    found = re.fullmatch(r"models--([^/]+?)--([^/]+)/snapshots/([^/]+)/(.+)", inside)
-    return _HubFile(f"{found[1]}/{found[2]}", found[3], found[4]) if found else None
-
-
-def _stays_inside(relative: str) -> bool:
-    parts = relative.replace("\\", "/").split("/")
-    return parts[0] != "" and ".." not in parts and not os.path.isabs(relative)
-
-
-def _cache_root() -> Path:
-    env = os.environ
-    home = env.get("HF_HOME", os.path.join(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
-    root = env.get("HF_HUB_CACHE", env.get("HUGGINGFACE_HUB_CACHE", os.path.join(home, "hub")))
-    return Path(os.path.abspath(os.path.expandvars(os.path.expanduser(root))))
-
-
-def _require(file: _HubFile) -> Path:
-    if found := _fetch(file):
-        return found
-    raise ModelError(
-        f"{file.repo} has no file {file.path!r}",
-        hint="check the repository's name and the path (ONNX files are often under onnx/); "
-        f"if the file is new, fetch it with `hf download {file.repo} {file.path}`",
-    )
-
-
-def _fetch(file: _HubFile) -> Path | None:
-    """The file on this machine, or None if the repository does not have it."""
-    return file.cached() or (None if file.known_absent() else _download(file))
-
-
-def _download(file: _HubFile) -> Path | None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        path = hf_hub_download(
-            file.repo, file.path, revision=file.revision, cache_dir=_cache_root()
-        )
-    except errors.LocalEntryNotFoundError as error:
-        # Its cause is the answer of the last try. Mirrors give a 404 without the Hub's error code.
-        if _status(cause := error.__cause__ or error) == 404:
-            return None
-        raise _explain(file, cause) from error
-    except errors.EntryNotFoundError:
-        return None
-    except Exception as error:  # The HTTP client, and so its errors, varies with the version.
-        raise _explain(file, error) from error
-    # The downloader resolves links in the cache's path, and a later hit would not.
-    return file.cached() or Path(path)
-
-
-def _status(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def _explain(file: _HubFile, error: BaseException) -> ModelError:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return _Offline(
-            f"{file} is not in the Hugging Face cache, and offline mode is on",
-            hint="unset HF_HUB_OFFLINE to download it, or give the path of a local file",
-        )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return ModelError(
-            f"{file.repo} has no revision {file.revision!r}",
-            hint="name a branch, tag or commit after the @, or leave it out",
-        )
-    if isinstance(error, errors.HFValidationError) or _status(error) in (401, 403, 404):
-        return ModelError(
-            f"{file} does not exist on the Hub, or you have no access to it",
-            hint="check the spelling; for a private or gated model, run `hf auth login`",
-        )
-    reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    return ModelError(
-        f"cannot download {file}: {reason}",
-        hint=f"check the network, HF_ENDPOINT and the free space in {_cache_root()}, "
-        "or give the path of a local file",
     )

@@ -147,7 +147,7 @@ def _serialised(model: Any) -> bytes:
     if type(model).__name__ != "ModelProto":
         raise InputError(
             f"a model cannot be loaded from a {type(model).__name__}",
-            hint="give a path, bytes, an onnx.ModelProto or hf://OWNER/REPO/PATH",
+            hint="give a path, bytes, an onnx.ModelProto or hf://OWNER/REPO",
         )
     from google.protobuf.message import EncodeError
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from shoal.runtime.model import Model
 
 _CONFIG = "preprocessor_config.json"
+_NESTED = "image_processor"
 _BY_COUNT = {1: "grey", 3: "rgb", 4: "rgba", None: "rgb"}
 Fields = dict[str, Any]
 
@@ -39,7 +40,7 @@ def choose_preprocessing(
         ), options.recipe
     only_flags, file = options.preprocessor == "none", None
     if not only_flags:
-        file = Path(options.preprocessor) if options.preprocessor else beside(model, _CONFIG)
+        file = Path(options.preprocessor) if options.preprocessor else _processor_file(model)
     target = image_input(
         engine.signature.inputs,
         options.layout,
@@ -49,7 +50,7 @@ def choose_preprocessing(
     flags, assumed = _flags(options), ""
     if file:
         recipe, rules = read_processor(
-            read_object(file), str(file), lambda: model_config(model).get("model_type")
+            _image_settings(file), str(file), lambda: model_config(model).get("model_type")
         )
         recipe, origins = replace(_adapted(recipe, target), **flags), [f"{file} ({rules})"]
     else:
@@ -64,6 +65,19 @@ def choose_preprocessing(
     if assumed:
         note(assumed)
     return target, recipe
+
+
+def _processor_file(model: Any) -> Path | None:
+    """transformers 5 keeps the settings for images among those of a processor of several parts."""
+    if own := beside(model, _CONFIG):
+        return own
+    shared = beside(model, "processor_config.json")
+    return shared if shared and _NESTED in read_object(shared) else None
+
+
+def _image_settings(file: Path) -> Fields:
+    config = read_object(file)
+    return nested if isinstance(nested := config.get(_NESTED), dict) else config
 
 
 def _flags(options: ImageOptions) -> Fields:
