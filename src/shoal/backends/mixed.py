@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from shoal.backends.ort import OrtSession, OrtSettings
@@ -45,6 +46,7 @@ class MixedSession:
     ) -> None:
         self._model, self._name, self._settings = model, name, settings
         self._loaded: _Loaded | None = None
+        self.seconds = 0.0
 
     def load(self) -> _Loaded:
         loaded = self._loaded = self._loaded or self._create()
@@ -62,7 +64,7 @@ class MixedSession:
     def run(
         self, outputs: Sequence[str], feed: Mapping[str, Any], options: Any = None
     ) -> list[Any]:
-        loaded = self.load()
+        loaded, start = self.load(), perf_counter()
         absent = (arg.name for arg in loaded.signature.inputs if arg.name not in feed)
         values = {name: array.copy() for name, array in loaded.constant_outputs.items()}
         values |= {**dict.fromkeys(absent), **feed}
@@ -70,6 +72,7 @@ class MixedSession:
             given = {name: values[name] for name in part.inputs if name in values}
             results = part.session.run(part.outputs, {**given, **part.fed_weights}, options)
             values |= zip(part.outputs, results, strict=True)
+        self.seconds += perf_counter() - start
         return [values[name] for name in outputs]
 
     def plain(self) -> Any:

@@ -9,9 +9,10 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any
 
-from shoal.backends.ort_options import changed, own_options, turn_off
+from shoal.backends.ort_options import changed, own_options, turn_off, unpatched_session
 from shoal.base.memory import release_freed
 from shoal.errors import InputError, ModelError, OutOfMemoryError, ShoalError, lacks_memory
 from shoal.model.reading.source import ModelSource
@@ -41,10 +42,14 @@ class OrtSettings:
 
 
 class OrtSession:
-    """Loads on first use. `model` gives the bytes or the path, and `name` is for messages."""
+    """Loads on first use. `model` gives the bytes or the path, and `name` is for messages.
+
+    `seconds` is how long its runs have taken.
+    """
 
     def __init__(self, model: Callable[[], bytes | str], name: str, settings: OrtSettings) -> None:
         self._model, self._name, self._settings = model, name, settings
+        self.seconds = 0.0
         self._session: Any = None
         self._spare: OrtSession | None = None
         self._pinned = self._feeds_are_bad = False
@@ -100,9 +105,12 @@ class OrtSession:
     def run(
         self, outputs: Sequence[str], feed: Mapping[str, Any], options: Any = None
     ) -> list[Any]:
-        session = self._session or self.load()
+        session, start = self._session or self.load(), perf_counter()
         try:
-            return list(session.run(outputs, feed, options))
+            # The wrapper around it would check the feed once more.
+            answer: list[Any] = session._sess.run(outputs, feed, options)
+            self.seconds += perf_counter() - start
+            return answer
         except MemoryError:
             raise
         except Exception as error:  # Its exceptions share no narrower base.
@@ -149,9 +157,7 @@ class OrtSession:
             with changed(
                 options, intra_op_num_threads=settings.threads, graph_optimization_level=level
             ):
-                return onnxruntime.InferenceSession(
-                    model, options, ["CPUExecutionProvider"], **arguments
-                )
+                return unpatched_session(model, options, **arguments)
         except Exception as error:
             if lacks_memory(error):
                 raise OutOfMemoryError(

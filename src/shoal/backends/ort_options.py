@@ -1,5 +1,6 @@
 """The user's `SessionOptions`, which can be neither copied nor asked what they hold."""
 
+import inspect
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,16 @@ _MARK = -7.25e11
 # Without these, fused products of bytes saturate on x86 without VNNI, and a product with quantised
 # weights rounds its floats to bytes. They have no name to turn off, so `rewrites` makes one up.
 _NO_SHORTCUTS = {"session.x64quantprecision": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
+
+
+def unpatched_session(model: bytes | str, options: Any, **arguments: Any) -> Any:
+    """ONNX Runtime's own, even after `shoal.patch()` or an assignment to the class's usual name."""
+    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
+    session = InferenceSession.__new__(InferenceSession)
+    initialise = inspect.unwrap(InferenceSession.__init__)
+    initialise(session, model, options, ["CPUExecutionProvider"], **arguments)
+    return session
 
 
 def own_options(like: Any = None) -> Any:
@@ -95,7 +106,7 @@ def replace_weights(options: Any, probe: bytes) -> bool:
         intra_op_num_threads=1,
     ):
         try:
-            session = onnxruntime.InferenceSession(probe, options, ["CPUExecutionProvider"])
+            session = unpatched_session(probe, options)
             return not (session.run(None, {})[0] == np.float32(_MARK)).all()
         except Exception:  # A replacement of another type or shape does not fit.
             return True

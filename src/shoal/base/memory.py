@@ -13,6 +13,9 @@ from shoal.errors import OutOfMemoryError, lacks_memory
 
 _LINE = 64
 _HUGE_PAGE = 2 << 20
+# NumPy's binary interface fixes the address of the data as an array's first field.
+_DATA = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
 
 
 def allocate(size: int, *, dense: bool = True) -> NDArray[np.uint8]:
@@ -58,4 +61,6 @@ def release_freed() -> None:
 
 
 def address_of(array: NDArray[Any]) -> int:
-    return array.ctypes.data
+    """As `array.ctypes.data`, which takes a microsecond, for each input and output of each call."""
+    assert isinstance(array, np.ndarray)
+    return _word_at(id(array) + _DATA).value

@@ -190,6 +190,19 @@ def evaluate(size: Dim, sizes: Mapping[str, Any]) -> Any:
 _FUNCTIONS: dict[Kind, Callable[..., Any]] = {"floor": operator.floordiv, "Min": min, "Max": max}
 
 
+class Dims:
+    """Many sizes, of which few differ, as in equal layers. Each of those is evaluated once."""
+
+    def __init__(self, dims: Iterable[Dim]) -> None:
+        places: dict[Dim, int] = {}
+        self._places = [places.setdefault(dim, len(places)) for dim in dims]
+        self._distinct = list(places)
+
+    def at(self, sizes: Mapping[str, int]) -> list[int]:
+        values = [evaluate(dim, sizes) for dim in self._distinct]
+        return [values[place] for place in self._places]
+
+
 def total(sizes: Iterable[Size]) -> Size:
     return _collect(term for size in sizes for term in terms_of(size))
 

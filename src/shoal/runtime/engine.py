@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shoal.backends.cpu.language import host
 from shoal.backends.cpu.pool import shared_pool
 from shoal.backends.cpu.program import Machine
-from shoal.backends.mixed import General
+from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSettings
 from shoal.base.cache import Cache
 from shoal.base.memory import release_freed, tuning_memory_errors
@@ -60,6 +60,7 @@ class Engine(Model):
         check_tolerance(tolerance)
         self.tolerance, self.threads = float(tolerance or 0), threads or available_threads()
         self.report = Report()
+        self._calls = self.report.calls
         source, cache = ModelSource(model), Cache(cache_dir)
         self.machine = Machine(host(), cache, shared_pool(self.threads, cache))
         settings = OrtSettings(self.threads, ort_options, ort_arguments or {})
@@ -72,6 +73,7 @@ class Engine(Model):
         self.fallback = Fallback(loaded.general, original, has_edges=bool(loaded.edges))
         self.is_quantised = loaded.plan.is_quantised
         self._overridable = frozenset(arg.name for arg in self.signature.overridable)
+        self._region_sessions = loaded.region_sessions
         self._mismatches = known = KnownMismatches(self.machine, loaded.digests)
         if known.of_optimiser:
             self.fallback.stop_optimising()
@@ -87,6 +89,15 @@ class Engine(Model):
     def _use(self, plan: Plan, load: Loader) -> None:
         self._arithmetic = self._arithmetic_for(plan, load)
         self._online = OnlineCalibration(self._arithmetic, self.report)
+        self._is_direct = not (plan.regions or self.info.edges.inputs)
+        self._calls.place = self._place()
+
+    def _place(self) -> str:
+        if self.plan.regions:
+            return "on generated kernels" + " and ONNX Runtime" * bool(self._region_sessions)
+        is_mixed = isinstance(self.fallback.session, MixedSession)
+        where = "on ONNX Runtime" + " and the reference evaluator" * is_mixed
+        return where + "".join(f" ({note})" for note in self.plan.notes[:1])
 
     def _arithmetic_for(self, plan: Plan, load: Loader) -> Tolerance:
         return Tolerance(self.tolerance, plan, self.machine, self.info, load)
@@ -106,15 +117,21 @@ class Engine(Model):
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
     ) -> list[Any]:
+        info = self.info
+        if self._is_direct and options is None:  # With no plan there is nothing to choose.
+            names = info.boundary.outputs(outputs)
+            answer = self.fallback.session.run(names, info.boundary.feed(feed))
+            self._calls.total += 1
+            return info.outputs_from_core(names, answer)
         needs_ort = options is not None and self._needs_ort(options)
         key = None if needs_ort else key_of_call(feed, outputs)
         replays = self._arithmetic.runner.replays
         results = replays.run(key, feed)
         if results is not None:
-            if self.info.edges.outputs:
-                self.info.edges.from_core(outputs or self.info.boundary.names, results, dicts=True)
+            self._calls.total += 1
+            if info.edges.outputs:
+                info.edges.from_core(outputs or info.boundary.names, results, dicts=True)
             return results
-        info = self.info
         names, core_feed = info.boundary.outputs(outputs), info.checked(feed)
         # The model takes one map, so a list of them is a batch only if that changes nothing.
         rows = info.edges.rows_in(core_feed) if info.edges.inputs else 0
@@ -183,18 +200,41 @@ class Engine(Model):
         alone: bool = False,
         options: Any = None,
     ) -> list[Any]:
+        self._calls.total += 1
         if execution is None:
-            return self.fallback.session.run(names, feed, options)
+            results = self.fallback.session.run(names, feed, options)
+            if self.plan.regions:
+                self._calls.left_plan(self._why_not_planned(feed, options))
+            return results
         try:
             return self._arithmetic.run(execution, feed, names, alone)
         except OutsidePlan as outside:
             reason = str(outside)
         try:
-            return OffPlan(self.fallback.session.run(names, feed, options))
+            results = OffPlan(self.fallback.session.run(names, feed, options))
         except InputError as error:
             self._unload_idle_fallback()  # It would keep all the memory that the attempt took.
             hint = f"{error.hint}. In ONNX Runtime, {error.message}"
             raise InputError(f"the model cannot take this feed: {reason}", hint) from error
+        self._calls.left_plan(reason)
+        return results
+
+    def _why_not_planned(self, feed: Feed, options: Any) -> str:
+        if not self._overridable.isdisjoint(feed):
+            return "the feed replaces a weight"
+        if options is not None and self._overridable:
+            return "run options may replace a weight"
+        return "tuning found ONNX Runtime faster for feeds of this size"
+
+    def share_on_kernels(self, feed: Feed) -> float:
+        """Runs the feed. The share of that time that was spent outside the general back ends."""
+        sessions, off_plan = list(self._region_sessions), self._calls.off_plan
+        before, start = sum(session.seconds for session in sessions), time.perf_counter()
+        self.run(feed)
+        seconds = time.perf_counter() - start
+        if not self.plan.regions or self._calls.off_plan > off_plan:
+            return 0.0
+        return 1 - (sum(session.seconds for session in sessions) - before) / seconds
 
     def _unload_idle_fallback(self) -> None:
         tuned = list(self.runner.variants.tuned.values())
@@ -248,7 +288,8 @@ class Engine(Model):
     def explain(self) -> str:
         sessions = self.runner.loaded.sessions if self.plan.regions else {}
         lines = self._explain_regions(sessions or {0: self.fallback.session})
-        return "\n".join([*lines, *self._arithmetic.explain(), *self.info.edges.notes])
+        notes = [*self._arithmetic.explain(), *self.info.edges.notes, *self._calls.explain()]
+        return "\n".join([*lines, *notes])
 
     def _explain_regions(self, sessions: Mapping[int, General]) -> Iterable[str]:
         from shoal.runtime.execution.explain import explain

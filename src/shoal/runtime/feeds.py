@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.base.sizes import evaluate, name_of
+from shoal.base.sizes import Shape, evaluate, name_of
 from shoal.errors import InputError
 from shoal.ir.steps import OutsidePlan, Tensor
 from shoal.model.signature import NodeArg, Signature, numpy_dtype
@@ -25,32 +24,37 @@ class Boundary:
         self._required = [a.name for a in signature.inputs if not a.type.startswith("optional")]
         self._takes = f"the model takes {_listed(self._required)}"
         self.names = [arg.name for arg in signature.outputs]
+        self._known = frozenset(self.names)
 
     def outputs(self, names: Sequence[str] | None) -> Sequence[str]:
-        if isinstance(names, str):
-            raise InputError("the outputs must be a list of names", hint=f"write [{names!r}]")
-        listed = list(names) if isinstance(names, Iterable) else [] if names is None else [names]
-        for name in listed:
-            if name not in self.names:
+        if names is None:
+            return self.names
+        if type(names) is not list:
+            if isinstance(names, str):
+                raise InputError("the outputs must be a list of names", hint=f"write [{names!r}]")
+            names = list(names) if isinstance(names, Iterable) else [names]
+        for name in names:
+            if not isinstance(name, str) or name not in self._known:
                 raise InputError(
                     f"the model has no output {name!r}",
                     hint=f"choose from {_listed(self.names)}",
                 )
-        return listed or self.names
+        return names or self.names
 
     def feed(self, feed: Feed) -> dict[str, Any]:
         """The feed with each tensor contiguous, aligned and in this machine's byte order."""
-        takes = self._takes
-        if not isinstance(feed, dict | Mapping):
-            raise InputError(f"the feed is a {type(feed).__name__}, not a dict by name", hint=takes)
-        checked = {}
+        if type(feed) is not dict and not isinstance(feed, Mapping):
+            message = f"the feed is a {type(feed).__name__}, not a dict by name"
+            raise InputError(message, hint=self._takes)
+        accepted, checked = self._accepted, {}
         for name, value in feed.items():
-            if name not in self._accepted:
-                raise InputError(f"the model has no input {name!r}", hint=takes)
-            checked[name] = self._accepted[name](value)
-        for name in self._required:
-            if name not in checked:
-                raise InputError(f"input {name!r} is missing", hint=takes)
+            if name not in accepted:
+                raise InputError(f"the model has no input {name!r}", hint=self._takes)
+            checked[name] = accepted[name](value)
+        if len(checked) < len(accepted):
+            for name in self._required:
+                if name not in checked:
+                    raise InputError(f"input {name!r} is missing", hint=self._takes)
         return checked
 
 
@@ -71,8 +75,13 @@ def checked_samples(feeds: Any, budget: Any) -> tuple[list[Feed], float]:
 
 def bind(tensors: Iterable[Tensor], values: Mapping[str, Any], sizes: dict[str, int]) -> None:
     """Learn the symbols' sizes from the tensors' shapes, which must be as the plan has them."""
+    bound: dict[tuple[int, ...], Shape] = {}
     for tensor in tensors:
         array = values[tensor.name]
+        # Every layer's cache has the same shape.
+        if bound.get(array.shape) == tensor.shape and array.dtype == tensor.dtype:
+            continue
+        bound[array.shape] = tensor.shape
         if array.ndim != len(tensor.shape) or array.dtype != tensor.dtype or not array.size:
             empty = "" if array.size else ", so empty"
             raise OutsidePlan(f"{tensor.name!r} is {array.dtype} of shape {array.shape}{empty}")
@@ -90,7 +99,7 @@ def _checker(arg: NodeArg) -> Callable[[Any], Any]:
     """What checks a value of this input's type. Maps are left to ONNX Runtime."""
     kind, _, rest = arg.type.partition("(")
     if kind == "tensor":
-        return partial(_tensor, arg, numpy_dtype(arg) or _narrow_dtype(rest[:-1]))
+        return _tensor_checker(arg, numpy_dtype(arg) or _narrow_dtype(rest[:-1]))
     if kind not in ("optional", "seq"):
         return lambda value: value
     inner = _checker(replace(arg, type=rest[:-1], shape=arg.shape if kind == "optional" else []))
@@ -114,6 +123,28 @@ def _narrow_dtype(element: str) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(element.upper()))
 
 
+def _tensor_checker(arg: NodeArg, dtype: np.dtype[Any]) -> Callable[[Any], NDArray[Any]]:
+    """As `_tensor`, but quick for an array that is right as it is."""
+    last_fitting, is_numeric = None, dtype.kind != "O"
+
+    def check(value: Any) -> NDArray[Any]:
+        nonlocal last_fitting
+        if type(value) is np.ndarray and value.dtype == dtype:
+            shape, flags = value.shape, value.flags
+            fits = shape == last_fitting or _fits(shape, arg.shape)
+            if (
+                fits
+                and flags.c_contiguous
+                and flags.aligned
+                and (is_numeric or _are_strings(value))
+            ):
+                last_fitting = shape
+                return value
+        return _tensor(arg, dtype, value)
+
+    return check
+
+
 def _tensor(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
     array = value if type(value) is np.ndarray else _as_array(arg, dtype, value)
     if dtype.kind == "O":
@@ -123,8 +154,7 @@ def _tensor(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
             f"input {arg.name!r} is {array.dtype.name}, but the model takes {dtype}",
             hint=f"convert it with `.astype('{dtype}')`",
         )
-    # An empty shape also stands for an unknown rank.
-    if arg.shape and not _fits(array.shape, arg.shape):
+    if not _fits(array.shape, arg.shape):
         spelled = ", ".join("?" if dim is None else str(dim) for dim in arg.shape)
         lacks_batch = array.ndim == len(arg.shape) - 1
         raise InputError(
@@ -139,9 +169,9 @@ def _tensor(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
 
 def _fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
     if len(shape) != len(declared):
-        return False
-    for have, want in zip(shape, declared, strict=True):
-        if type(want) is int and want != have and want >= 0:
+        return not declared  # An empty shape also stands for an unknown rank.
+    for axis, want in enumerate(declared):
+        if type(want) is int and want != shape[axis] and want >= 0:
             return False
     return True
 
@@ -170,11 +200,19 @@ def _as_array(arg: NodeArg, dtype: np.dtype[Any], value: Any) -> NDArray[Any]:
     )
 
 
+def _are_strings(array: NDArray[Any]) -> bool:
+    try:
+        "".join(array.ravel().tolist())  # Far quicker than asking each for its type.
+    except TypeError:
+        return False
+    return True
+
+
 def _strings(arg: NodeArg, array: NDArray[Any]) -> NDArray[Any]:
     """ONNX Runtime misreads fixed-width bytes, and would spell None or NaN out as words."""
-    items = array.ravel().tolist()
-    if set(map(type, items)) <= {str}:
+    if array.dtype.kind == "U" or _are_strings(array):
         return array.astype(object, copy=False)
+    items = array.ravel().tolist()
     try:
         texts = [item.decode() if isinstance(item, bytes) else item for item in items]
     except UnicodeDecodeError as error:

@@ -42,12 +42,13 @@ class ModelInfo:
 
     def checked(self, feed: Feed) -> dict[str, Any]:
         """The feed for the core."""
-        return self.boundary.feed(self.edges.to_core(feed))
+        return self.boundary.feed(self.edges.to_core(feed) if self.edges.inputs else feed)
 
     def outputs_from_core(self, names: Sequence[str], results: list[Any]) -> list[Any]:
         """As ONNX Runtime gives them: maps are dicts, and an output named twice is two arrays."""
-        results = [copy.copy(x) if names[i] in names[:i] else x for i, x in enumerate(results)]
-        return self.edges.from_core(names, results, dicts=True)
+        if len(names) > 1 and len(set(names)) < len(names):
+            results = [copy.copy(x) if names[i] in names[:i] else x for i, x in enumerate(results)]
+        return self.edges.from_core(names, results, dicts=True) if self.edges.outputs else results
 
     @cached_property
     def proofs(self) -> dict[str, Proven]:

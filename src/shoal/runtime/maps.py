@@ -21,7 +21,11 @@ class MapColumns:
     values: NDArray[Any]
 
     def dicts(self) -> list[dict[Any, Any]]:
-        return list(map(dict, map(zip, repeat(self.keys), self.values.tolist())))
+        return _dicts(self.keys, self.values)
+
+
+def _dicts(keys: Sequence[Any], values: NDArray[Any]) -> list[dict[Any, Any]]:
+    return list(map(dict, map(zip, repeat(keys), values.tolist())))
 
 
 class Edges:
@@ -76,8 +80,8 @@ class Edges:
                         f"output {name!r} has {len(keys)} keys, but values of shape {scores.shape}",
                         hint="check the feed's shape; `shoal check` says if the model is at fault",
                     )
-                columns = MapColumns(keys, scores if scores.ndim == 2 else scores[None])
-                values[i] = columns.dicts() if dicts else columns
+                rows = scores if scores.ndim == 2 else scores[None]
+                values[i] = _dicts(keys, rows) if dicts else MapColumns(keys, rows)
         return values
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shoal.errors import InputError
+from shoal.runtime.execution.calls import Calls
 
 if TYPE_CHECKING:
     from shoal.model.signature import Signature
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Report:
-    """What has happened in `run_batches`, for the caller to take and tell.
+    """What has happened in `calls` and in `run_batches`, for the caller to take and tell.
 
     `error_seen` is the worst among the rows that were checked against a tolerance, if one applies.
     """
@@ -26,6 +27,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     error_seen: float | None = None
     rows_redone: int = 0
+    calls: Calls = field(default_factory=Calls)
 
 
 class Model(Protocol):

@@ -20,7 +20,7 @@ from shoal.backends.cpu.weights import Weights
 from shoal.base.cache import Cache
 from shoal.base.memory import address_of, allocate
 from shoal.base.recent import Recent
-from shoal.base.sizes import Dim, evaluate, symbol
+from shoal.base.sizes import Dim, Dims, Shape, evaluate, symbol
 from shoal.errors import InputError
 from shoal.ir.steps import (
     Buffer,
@@ -91,10 +91,15 @@ class Machine:
 
 @dataclass(frozen=True)
 class _Launch:
-    """All of a run that follows from its sizes. `job` lacks only the addresses of memory."""
+    """All of a run that follows from its sizes. `job` lacks only the addresses of memory.
+
+    `frames` are where each frame starts in the job, and `edges` the words of each for its edges.
+    """
 
     job: NDArray[np.int64]
-    outputs: list[tuple[str, list[int], str]]  # each one's name, shape and type
+    frames: range
+    edges: NDArray[np.int64]
+    shapes: list[list[int]]
     workspace_bytes: int
 
 
@@ -150,6 +155,22 @@ class Program:
             (kernel for kernel, _ in calls), map(address_of, self._operands), strict=True
         )
         self._table = np.array(list(addresses), np.int64)
+        self._index_edges_and_sizes()
+
+    def _index_edges_and_sizes(self) -> None:
+        """Whatever spares a call some work: a decoder brings dozens of tensors, and a new size."""
+        tensors: list[Buffer | Tensor] = [self._ledger.result] if self._first_step else []
+        tensors += self.region.outputs
+        shapes: dict[Shape, int] = {}
+        self._results = [
+            (t.name, shapes.setdefault(t.shape, len(shapes)), np.dtype(t.dtype)) for t in tensors
+        ]
+        self._shapes = list(shapes)
+        self._edge_names = [(b.name, b.kind == "input") for _, b in self._edges]
+        self._edge_words = np.array([word for word, _ in self._edges], np.int64)
+        self._size_words = np.array(list(self._sizes), np.int64)
+        self._size_dims, self._slot_dims = Dims(self._sizes.values()), Dims(self._slots)
+        self._scratch_dims = list({kernel.scratch_bytes for kernel in self.kernels})
 
     def _with_ledger(self, calls: list[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:
         """Make room for what narrowed steps note, and put the ledger's steps around the others."""
@@ -180,14 +201,18 @@ class Program:
         outputs = self._outputs(launch)
         workspace = self._workspace(launch.workspace_bytes)
         try:
-            job, frames = self._job(launch, inputs, outputs, workspace[1])
+            job = self._job(launch, inputs, outputs, workspace[1])
             self.machine.pool.run(address_of(job), threads)
         finally:
             self._workspaces.append(workspace)
-        if any(frames[:, frame.FAULTS].tolist()):
-            raise self._index_error(frames[frames[:, frame.FAULTS].argmax()])
-        if any(frames[:, frame.GAVE_UP].tolist()):
-            raise OutsidePlan("it leads to NaN, or to values too large or too small for a kernel")
+        for start in launch.frames:
+            if job[start + frame.FAULTS]:
+                raise self._index_error(job[start:])
+        for start in launch.frames:
+            if job[start + frame.GAVE_UP]:
+                raise OutsidePlan(
+                    "it leads to NaN, or to values too large or too small for a kernel"
+                )
         return outputs
 
     def replay(self, sizes: Mapping[str, int], outputs: Sequence[str]) -> Replay | None:
@@ -206,10 +231,11 @@ class Program:
         }
         # Scratch has room for any size, and a small run touches little of it.
         results, workspace = self._outputs(launch), allocate(launch.workspace_bytes, dense=False)
-        job, frames = self._job(launch, inputs, results, address_of(workspace))
+        job = self._job(launch, inputs, results, address_of(workspace))
         start = partial(pool.run, address_of(job), pool.threads)
         wanted = [results[name] for name in outputs]
-        return Replay(inputs, wanted, start, frames[0].data, keep=(self, results, workspace))
+        words = job[launch.frames.start :].data
+        return Replay(inputs, wanted, start, words, keep=(self, results, workspace))
 
     def cuts(self, sizes: Mapping[str, int], threads: int) -> list[int] | None:
         return chunks.cuts(self.region, self.choices.chunk, sizes, threads)
@@ -218,12 +244,11 @@ class Program:
         """A frame that lacks only the addresses of inputs, outputs and slots."""
         words = self._blank.copy()
         words[frame.THREADS] = threads
-        for word, dim in self._sizes.items():
-            words[word] = evaluate(dim, sizes)
+        words[self._size_words] = self._size_dims.at(sizes)
         return words
 
     def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
-        return _whole_lines(max(evaluate(kernel.scratch_bytes, sizes) for kernel in self.kernels))
+        return _whole_lines(max([evaluate(dim, sizes) for dim in self._scratch_dims]))
 
     def step_job(
         self, number: int, frames: NDArray[np.int64], scratch: NDArray[np.uint8]
@@ -239,7 +264,8 @@ class Program:
         return self._launches.get(key) or self._launches.put(key, self._prepare(sizes, threads))
 
     def _outputs(self, launch: _Launch) -> dict[str, Array]:
-        return {name: np.empty(shape, dtype) for name, shape, dtype in launch.outputs}
+        shapes = launch.shapes
+        return {name: np.empty(shapes[i], dtype) for name, i, dtype in self._results}
 
     def _job(
         self,
@@ -247,23 +273,22 @@ class Program:
         inputs: Mapping[str, Array],
         outputs: Mapping[str, Array],
         workspace: int,
-    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The job with every address filled in, and a view of its frames."""
+    ) -> NDArray[np.int64]:
+        """The job with every address filled in."""
         job = launch.job.copy()
         job[runtime.WORKSPACE] = workspace
-        frames = job[runtime.JOB_WORDS + len(self._table) + 1 :].reshape(-1, len(self._blank))
-        for word, buffer in self._edges:
-            arrays = inputs if buffer.kind == "input" else outputs
-            frames[:, word] += address_of(arrays[buffer.name])
-        return job, frames
+        addresses = [
+            address_of(inputs[name] if is_input else outputs[name])
+            for name, is_input in self._edge_names
+        ]
+        if len(launch.frames) == 1:
+            job[launch.edges] = addresses
+        else:  # Each frame holds how far into the edges its chunk starts.
+            job[launch.edges] += np.tile(addresses, len(launch.frames))
+        return job
 
     def _prepare(self, sizes: Mapping[str, int], threads: int) -> _Launch:
-        tensors: list[Buffer | Tensor] = [self._ledger.result] if self._first_step else []
-        tensors += self.region.outputs
-        outputs = [
-            (tensor.name, [evaluate(dim, sizes) for dim in tensor.shape], tensor.dtype)
-            for tensor in tensors
-        ]
+        shapes = [[evaluate(dim, sizes) for dim in shape] for shape in self._shapes]
         batch, cuts = self.region.batch, self.cuts(sizes, threads)
         if batch is None or cuts is None:
             frames = self.frame(sizes, threads)[None]
@@ -272,7 +297,7 @@ class Program:
             frames, sizes = np.stack([self.frame(piece, 1) for piece in pieces]), pieces[0]
             for word, buffer in self._edges:
                 frames[:, word] = np.array(cuts[:-1]) * evaluate(buffer.bytes, {**sizes, batch: 1})
-        slots = (_whole_lines(evaluate(dim, sizes)) for dim in self._slots)
+        slots = map(_whole_lines, self._slot_dims.at(sizes))
         *offsets, slot_bytes = accumulate(slots, initial=0)
         frames[:, frame.HEADER : frame.HEADER + len(offsets)] = offsets
         # With chunks each thread has slots of its own; otherwise only its scratch.
@@ -280,7 +305,10 @@ class Program:
         job = runtime.job(self._table, frames)
         job[runtime.SLOTS], job[runtime.SCRATCH] = len(offsets), slot_bytes
         job[runtime.THREAD_BYTES] = thread_bytes
-        return _Launch(job, outputs, thread_bytes * threads + (0 if cuts else slot_bytes))
+        starts = range(len(job) - frames.size, len(job), len(self._blank))
+        edges = np.add.outer(starts, self._edge_words).ravel()
+        workspace_bytes = thread_bytes * threads + (0 if cuts else slot_bytes)
+        return _Launch(job, starts, edges, shapes, workspace_bytes)
 
     def _workspace(self, size: int) -> tuple[NDArray[np.uint8], int]:
         """Memory and its address."""

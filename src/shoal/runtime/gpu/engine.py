@@ -55,6 +55,9 @@ class GpuEngine(Engine):
     def _arithmetic_for(self, plan: Plan, load: Loader) -> GpuTolerance:
         return GpuTolerance(self.tolerance, plan, self.machine, self.info, load, self._gpu)
 
+    def _place(self) -> str:
+        return f"on {self._device_name}" if self._runner.on_gpu else super()._place()
+
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
     ) -> list[Any]:
@@ -94,6 +97,7 @@ class GpuEngine(Engine):
                 given = {name: self._gpu.device.put(checked[name]) for name in missing}
                 with suppress(OutsidePlan):
                     values = runner.loaded.run({**given, **resident})
+                    self._calls.total += 1
                     return [values[name] for name in names]
         return super().run(self._on_host(feed, resident), outputs, options)
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,6 +78,7 @@ class Loaded:
 
     `digests` are the original file's, then those of its external data in order of their names.
     `probe` names the model of `weights_probe`, and `rewrites_off` are as in `OrtSettings`.
+    `region_sessions` are those from `session_of` that are still in use.
     """
 
     original: ModelSource
@@ -90,16 +92,21 @@ class Loaded:
     probe: str | None
     reread: Rereader
     rewrites_off: list[str] | None = None
+    region_sessions: WeakSet[General] = field(default_factory=WeakSet)
 
     def session_of(self, region: OrtRegion, threads: int) -> General:
         """Not yet loaded. A region needs no more than ONNX Runtime unless the whole model does."""
         content, name = bytes(self.constants.read(region.model)), "a region of the model"
         settings = OrtSettings(threads, rewrites_off=self.rewrites_off)
+        session: General
         if isinstance(self.general, OrtSession):
-            return OrtSession(lambda: content, name, settings)
-        import onnx
+            session = OrtSession(lambda: content, name, settings)
+        else:
+            import onnx
 
-        return MixedSession(lambda: onnx.ModelProto.FromString(content), name, settings)
+            session = MixedSession(lambda: onnx.ModelProto.FromString(content), name, settings)
+        self.region_sessions.add(session)
+        return session
 
 
 def load(source: ModelSource, cache: Cache, settings: OrtSettings, use: Callable[[Loaded], T]) -> T:
