@@ -5,7 +5,7 @@ import onnxruntime
 from encoders import Builder
 from onnx import helper
 
-from shoal.ir.steps import CompiledRegion
+from shoal.ir.regions import CompiledRegion
 from shoal.plan.planner import make_plan
 from shoal.runtime.engine import Engine
 

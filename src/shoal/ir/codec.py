@@ -4,12 +4,12 @@ import dataclasses
 from typing import Any
 
 from shoal.base.sizes import Atom, Polynomial
-from shoal.ir import steps
+from shoal.ir import regions, steps
 
 _SIZES = {"Polynomial": Polynomial, "Atom": Atom}
 _CLASSES = {
     name: value
-    for name, value in vars(steps).items()
+    for name, value in (vars(steps) | vars(regions)).items()
     if isinstance(value, type) and dataclasses.is_dataclass(value)
 }
 

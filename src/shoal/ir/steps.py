@@ -1,4 +1,4 @@
-"""A plan, as data. It holds no ONNX, so running a cached plan imports none."""
+"""What a compiled region is made of: operations, the steps that call them, and their buffers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from shoal.base.sizes import Dim, Polynomial, Shape, evaluate, product, symbols_of
-from shoal.ir.guards import Guard
 from shoal.model.reading import limits
 
 T = TypeVar("T")
@@ -350,59 +349,12 @@ class Step:
     sizes: tuple[tuple[str, Dim], ...] = ()
 
 
-@dataclass(frozen=True)
-class CompiledRegion:
-    """Steps on generated kernels. `batch` is the symbol along which they treat rows separately."""
-
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    guards: tuple[Guard, ...]
-    operations: tuple[Operation, ...]
-    steps: tuple[Step, ...]
-    buffers: tuple[Buffer, ...]
-    slots: tuple[Dim, ...]  # bytes
-    batch: str | None
-
-
-@dataclass(frozen=True)
-class OrtRegion:
-    """Nodes left to ONNX Runtime, stored as a model under the digest `model`.
-
-    `expected` are the outputs whose types and shapes later regions count on.
-    """
-
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    expected: tuple[Tensor, ...]
-    model: str
-    nodes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Regions in running order. With none, ONNX Runtime runs the whole model.
-
-    A model that `is_quantised` rounds to bytes or float16 on the way. One such rounding that falls
-    the other way spreads, so two right answers can differ by far more than float32's error.
-    """
-
-    inputs: tuple[Tensor, ...]
-    regions: tuple[CompiledRegion | OrtRegion, ...]
-    notes: tuple[str, ...]  # why nodes were left to ONNX Runtime
-    is_quantised: bool = False
-
-    @property
-    def rows_independent(self) -> bool:
-        first = self.regions[0] if len(self.regions) == 1 else None
-        return isinstance(first, CompiledRegion) and first.batch is not None
-
-
-def longest_sum(piece: Plan | Operation, sizes: Mapping[str, int]) -> int:
-    """The most terms that any one sum has, at these sizes."""
+def longest_sum(piece: object, sizes: Mapping[str, int]) -> int:
+    """The most terms that any one sum in a piece of a plan has, at these sizes."""
     return max((evaluate(length, sizes) for length in sum_lengths(piece)), default=0)
 
 
-def sum_lengths(piece: Plan | Operation) -> set[Dim]:
+def sum_lengths(piece: object) -> set[Dim]:
     return {length for op in parts_of(piece, Operation) for length in _sum_lengths(op)}
 
 

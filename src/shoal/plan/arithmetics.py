@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from shoal.ir.steps import CompiledRegion, Norm, Operation, Plan, Product, Reduce, symbols_in
+from shoal.ir.regions import CompiledRegion, Plan
+from shoal.ir.steps import Norm, Operation, Product, Reduce, symbols_in
 
 # A region's position in the plan, and a step's in that region.
 Layer = tuple[int, int]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from shoal.base.sizes import Shape, product
 from shoal.ir import steps
+from shoal.ir.regions import CompiledRegion
 
 _WIDTH = 100
 
@@ -42,7 +43,7 @@ def title(operation: steps.Operation) -> str:
     return f"{name} {shape}" + (f", with {' '.join(fused)}" if fused else "")
 
 
-def compiled_lines(region: steps.CompiledRegion) -> Iterator[str]:
+def compiled_lines(region: CompiledRegion) -> Iterator[str]:
     for number, operation in enumerate(region.operations):
         yield f"  kernel {number}: {title(operation)}"
     temporaries = sum(buffer.kind == "temporary" for buffer in region.buffers)

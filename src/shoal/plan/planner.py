@@ -10,7 +10,8 @@ from onnx import helper, numpy_helper
 
 from shoal.analysis.workarounds.summing import inexact_sums, with_exact_sums
 from shoal.ir.graph import Graph, Node, NoKernel, require
-from shoal.ir.steps import CompiledRegion, OrtRegion, Plan, Tensor, symbols_in
+from shoal.ir.regions import CompiledRegion, OrtRegion, Plan
+from shoal.ir.steps import Tensor, symbols_in
 from shoal.model.graph.view import OnnxGraph, read_from_outside
 from shoal.operators.spatial.exact_resize import with_exact_resizes
 from shoal.plan.partition import partition, summarise

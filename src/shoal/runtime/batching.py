@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shoal.base.sizes import evaluate, symbols_of
-from shoal.ir.steps import CompiledRegion, Plan
+from shoal.ir.regions import CompiledRegion, Plan
 from shoal.runtime.info import ModelInfo
 
 

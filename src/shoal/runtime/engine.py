@@ -18,7 +18,8 @@ from shoal.base.memory import release_freed, tuning_memory_errors
 from shoal.base.settings import check_tolerance
 from shoal.base.threads import available_threads
 from shoal.errors import InputError, ModelError
-from shoal.ir.steps import OutsidePlan, Plan
+from shoal.ir.regions import Plan
+from shoal.ir.steps import OutsidePlan
 from shoal.model.reading.source import ModelSource
 from shoal.runtime.batching import Batching
 from shoal.runtime.execution.execution import Execution, Loader

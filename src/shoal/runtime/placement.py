@@ -11,7 +11,7 @@ from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSettings
 from shoal.base.cache import Cache
 from shoal.base.threads import available_threads
-from shoal.ir.steps import CompiledRegion
+from shoal.ir.regions import CompiledRegion
 from shoal.model.graph.nodes import label_of
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource

@@ -122,7 +122,10 @@ def test_bench_checks_against_the_standard_and_times_the_optimiser(tmp_path, mon
 @pytest.mark.parametrize(
     ("place", "error"),
     [
-        ("shoal.backends.ort.unpatched_session", RuntimeError("during initialization: std::bad_alloc")),
+        (
+            "shoal.backends.ort.unpatched_session",
+            RuntimeError("during initialization: std::bad_alloc"),
+        ),
         ("shoal.backends.ort.own_options", ImportError("failed to map segment from shared object")),
     ],
 )

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from itertools import accumulate
 
 from shoal.base.sizes import evaluate, product
-from shoal.ir.steps import CompiledRegion, Product
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import Product
 
 # How often a chunk uses each weight, the default first. 0 never cuts.
 CHUNKS = (384, 0, 192, 768)

@@ -28,7 +28,8 @@ from shoal.backends.cpu.language import Cpu, Function, Operand, Pointer, Value, 
 from shoal.backends.cpu.weights import channel_scales
 from shoal.base.memory import address_of
 from shoal.base.sizes import Dim, divide, floor_divide, product, symbol
-from shoal.ir.steps import Buffer, CompiledRegion, Operation
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import Buffer, Operation
 from shoal.plan.arithmetics import NarrowedRegion, gauged_steps, is_narrowed, notes_of
 
 MEASURES = 4

@@ -22,15 +22,8 @@ from shoal.base.memory import address_of, allocate
 from shoal.base.recent import Recent
 from shoal.base.sizes import Dim, Dims, Shape, evaluate, symbol
 from shoal.errors import InputError
-from shoal.ir.steps import (
-    Buffer,
-    CompiledRegion,
-    Operation,
-    OutsidePlan,
-    Product,
-    Tensor,
-    symbols_in,
-)
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import Buffer, Operation, OutsidePlan, Product, Tensor, symbols_in
 from shoal.plan.arithmetics import gauged_steps, takes_lengths
 from shoal.tuning.log_records import Record, Result
 

@@ -19,6 +19,7 @@ from shoal.backends.cpu.kernels.products.winograd import Winograd, matrices, tra
 from shoal.backends.cpu.language import Cpu
 from shoal.base.memory import allocate
 from shoal.ir import steps
+from shoal.ir.regions import CompiledRegion
 from shoal.plan.arithmetics import NarrowedRegion, is_narrowed
 
 Reader = Callable[[str], NDArray[np.uint8]]
@@ -94,7 +95,7 @@ class _Layout:
 
 
 def channel_scales(
-    region: steps.CompiledRegion, configs: Sequence[Config], number: int, cpu: Cpu
+    region: CompiledRegion, configs: Sequence[Config], number: int, cpu: Cpu
 ) -> NDArray[np.float32]:
     """What a narrowed step multiplies each group's rows by. Winograd's end after one tap."""
     i = region.steps[number].operation
@@ -103,7 +104,7 @@ def channel_scales(
     return _Layout.of(op, config, cpu).scales(_shifts(region, number))
 
 
-def _shifts(region: steps.CompiledRegion, number: int) -> bytes:
+def _shifts(region: CompiledRegion, number: int) -> bytes:
     op = region.operations[region.steps[number].operation]
     shifts = region.shifts if isinstance(region, NarrowedRegion) and is_narrowed(op) else {}
     return shifts.get(number, b"")
@@ -120,7 +121,7 @@ class Weights:
         self._held = WeakValueDictionary[tuple[_Source, _Layout | None], NDArray[Any]]()
 
     def of(
-        self, region: steps.CompiledRegion, configs: Sequence[Config], cpu: Cpu
+        self, region: CompiledRegion, configs: Sequence[Config], cpu: Cpu
     ) -> dict[int, NDArray[Any]]:
         """Arrays by buffer."""
         wanted: dict[_Layout | None, dict[int, _Source]] = {}

@@ -15,7 +15,8 @@ from shoal.backends.cuda.expressions import C_TYPES
 from shoal.backends.cuda.kernels import has_kernel
 from shoal.base.sizes import Shape, evaluate
 from shoal.ir import steps
-from shoal.ir.steps import Access, Buffer, CompiledRegion, Step, Term
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import Access, Buffer, Step, Term
 from shoal.plan.explain import title
 from shoal.plan.scheduling import formulas
 from shoal.plan.scheduling.templates import filled

@@ -21,7 +21,8 @@ from shoal.backends.cuda.rules import Rules
 from shoal.base.cache import Cache, key_of
 from shoal.base.sizes import evaluate, product
 from shoal.errors import InputError, UnsupportedError
-from shoal.ir.steps import CompiledRegion, Term, parts_of
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import Term, parts_of
 from shoal.tuning.log_records import Record, Result
 
 if TYPE_CHECKING:

@@ -8,17 +8,8 @@ from numpy.typing import NDArray
 
 from shoal.base.sizes import Dim, at_most, product
 from shoal.ir.graph import Graph, Node
-from shoal.ir.steps import (
-    Access,
-    Buffer,
-    CompiledRegion,
-    Map,
-    Operation,
-    Step,
-    Tensor,
-    parts_of,
-    with_accesses,
-)
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import Access, Buffer, Map, Operation, Step, Tensor, parts_of, with_accesses
 from shoal.plan.passes.layouts import keep_channels_last
 from shoal.plan.passes.narrowing import narrow
 from shoal.plan.passes.patterns import recognise

@@ -14,7 +14,8 @@ from shoal.backends.cpu.weights import Weights
 from shoal.backends.mixed import General
 from shoal.base.recent import Recent
 from shoal.errors import ShoalError
-from shoal.ir.steps import CompiledRegion, OrtRegion, OutsidePlan, Plan
+from shoal.ir.regions import CompiledRegion, OrtRegion, Plan
+from shoal.ir.steps import OutsidePlan
 from shoal.runtime.feeds import Feed, bind
 from shoal.runtime.loading.loaded import Loaded
 

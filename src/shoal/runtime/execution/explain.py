@@ -6,7 +6,7 @@ from shoal.backends.cpu.kernels import describe
 from shoal.backends.cpu.program import Machine
 from shoal.backends.mixed import General, MixedSession
 from shoal.base.plurals import counted
-from shoal.ir.steps import CompiledRegion, Plan
+from shoal.ir.regions import CompiledRegion, Plan
 from shoal.plan.explain import compiled_lines, listing
 from shoal.runtime.execution.variants import Variant, Variants
 

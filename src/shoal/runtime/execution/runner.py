@@ -6,7 +6,8 @@ from functools import cached_property
 
 from shoal.backends.cpu.program import Machine
 from shoal.base.sizes import Dim, evaluate
-from shoal.ir.steps import DRIFTING_SUM, OutsidePlan, Plan, sum_lengths
+from shoal.ir.regions import Plan
+from shoal.ir.steps import DRIFTING_SUM, OutsidePlan, sum_lengths
 from shoal.runtime.execution.execution import Execution, Loader
 from shoal.runtime.execution.replays import Replays
 from shoal.runtime.execution.variants import Variant, Variants

@@ -12,7 +12,7 @@ from shoal.backends.cpu import kernels
 from shoal.backends.cpu.objects import cache_key
 from shoal.backends.cpu.program import Choices, Machine
 from shoal.base.cache import key_of
-from shoal.ir.steps import CompiledRegion, Plan
+from shoal.ir.regions import CompiledRegion, Plan
 from shoal.runtime.feeds import Feed
 
 _CLASSES = range(40)

@@ -17,7 +17,8 @@ from shoal.backends.cuda.program import Doubt, IndexFault, Machine, Sizes, needi
 from shoal.backends.cuda.rules import Rules
 from shoal.backends.mixed import General
 from shoal.base.gpus import find_gpu
-from shoal.ir.steps import OutsidePlan, Plan
+from shoal.ir.regions import Plan
+from shoal.ir.steps import OutsidePlan
 from shoal.runtime.engine import Engine
 from shoal.runtime.execution.execution import Loader
 from shoal.runtime.feeds import Feed

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from shoal.backends.cuda.checked import Checked
 from shoal.backends.cuda.program import Machine
 from shoal.backends.mixed import General
-from shoal.ir.steps import CompiledRegion
+from shoal.ir.regions import CompiledRegion
 from shoal.plan.explain import compiled_lines, listing, title
 from shoal.runtime.execution.explain import general_lines
 from shoal.runtime.gpu.runner import GpuRunner

@@ -9,7 +9,8 @@ from shoal.backends.cpu import program as on_cpu
 from shoal.backends.cuda.checked import Checked
 from shoal.backends.cuda.lowering import obstacle
 from shoal.backends.cuda.program import Machine, Program
-from shoal.ir.steps import CompiledRegion, Plan, Term, parts_of
+from shoal.ir.regions import CompiledRegion, Plan
+from shoal.ir.steps import Term, parts_of
 from shoal.runtime.execution.execution import Execution
 from shoal.runtime.execution.replays import Replays
 from shoal.runtime.execution.runner import Runner

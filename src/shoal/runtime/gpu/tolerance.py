@@ -13,7 +13,8 @@ from shoal.backends.cuda.candidates import GENERATED
 from shoal.backends.cuda.lowering import NARROW_ARITHMETICS
 from shoal.backends.cuda.program import Doubt, IndexFault, Machine
 from shoal.errors import ShoalError
-from shoal.ir.steps import OutsidePlan, Plan
+from shoal.ir.regions import Plan
+from shoal.ir.steps import OutsidePlan
 from shoal.plan.arithmetics import float_products
 from shoal.runtime.execution.execution import Execution, Loader
 from shoal.runtime.feeds import Feed

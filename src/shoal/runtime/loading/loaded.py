@@ -15,7 +15,7 @@ from shoal.base.cache import Cache, digest, key_of
 from shoal.base.memory import allocate, release_freed
 from shoal.errors import ModelError
 from shoal.ir import codec
-from shoal.ir.steps import OrtRegion, Plan
+from shoal.ir.regions import OrtRegion, Plan
 from shoal.model.reading.source import ModelSource
 from shoal.model.signature import Edge, Signature
 from shoal.runtime.loading.fallback import core_of, fallback_session

@@ -13,7 +13,7 @@ from shoal.backends.ort import OrtSettings
 from shoal.backends.ort_options import weights_probe
 from shoal.errors import ModelError
 from shoal.ir import codec
-from shoal.ir.steps import Plan
+from shoal.ir.regions import Plan
 from shoal.model.edges import strip_edges
 from shoal.model.graph import opsets
 from shoal.model.graph.value_types import is_narrow

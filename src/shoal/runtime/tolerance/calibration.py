@@ -19,7 +19,8 @@ import numpy as np
 from shoal.backends.cpu.formats import FormatTrials
 from shoal.backends.cpu.kernels.products.arithmetic import ARITHMETICS, Arithmetic, narrow_formats
 from shoal.backends.cpu.program import Choices, Machine
-from shoal.ir.steps import CompiledRegion, OutsidePlan
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import OutsidePlan
 from shoal.plan.arithmetics import float_products
 from shoal.plan.explain import title
 from shoal.plan.scheduling.rows import leading_symbol

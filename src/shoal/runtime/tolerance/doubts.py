@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.ledger import MEASURES, weigh
-from shoal.ir.steps import Plan
+from shoal.ir.regions import Plan
 from shoal.plan.arithmetics import NarrowedPlan, NarrowedRegion, notes_of
 
 Floats = NDArray[np.floating]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shoal.backends.cpu.objects import cache_key
 from shoal.backends.cpu.program import Machine
-from shoal.ir.steps import Plan
+from shoal.ir.regions import Plan
 from shoal.plan.arithmetics import NarrowedPlan, NarrowedRegion, with_arithmetics
 
 # A row with fewer values than this may well be all but zero, so it is judged beside the others.

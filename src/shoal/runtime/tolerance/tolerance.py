@@ -12,7 +12,8 @@ import numpy as np
 from shoal.backends.cpu.program import Machine
 from shoal.base.plurals import counted
 from shoal.errors import InputError
-from shoal.ir.steps import CompiledRegion, OutsidePlan, Plan
+from shoal.ir.regions import CompiledRegion, Plan
+from shoal.ir.steps import OutsidePlan
 from shoal.plan.arithmetics import NarrowedPlan, float_products
 from shoal.plan.explain import listing
 from shoal.plan.scheduling.rows import leading_symbol

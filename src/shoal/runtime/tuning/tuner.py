@@ -18,11 +18,11 @@ from shoal.backends.cpu.workload import BACKEND, RegionWorkload
 from shoal.backends.mixed import General
 from shoal.base.memory import tuning_memory_errors
 from shoal.errors import ShoalError
+from shoal.ir.regions import OrtRegion
 from shoal.ir.steps import (
     DRIFTING_SUM,
     Forest,
     Operation,
-    OrtRegion,
     OutsidePlan,
     Reduce,
     Sliding,

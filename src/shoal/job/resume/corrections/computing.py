@@ -9,6 +9,7 @@ import onnx
 from shoal.analysis.workarounds import departures, rewrites, summing
 from shoal.backends.cpu.kernels.products import winograd
 from shoal.ir import steps
+from shoal.ir.regions import OrtRegion, Plan
 from shoal.job.options import Job
 from shoal.job.setup import Setup
 from shoal.model.graph import wiring
@@ -38,7 +39,7 @@ class ModelTests:
         return list(wiring.sites(self._model.graph))
 
     @cached_property
-    def _plan(self) -> steps.Plan:
+    def _plan(self) -> Plan:
         """Shards run the same kernels as the whole model would."""
         job = self._job
         return self._engine.batching.plan or Engine(job.model, cache_dir=job.cache_dir).plan
@@ -46,7 +47,7 @@ class ModelTests:
     @property
     def _uses_ort(self) -> bool:
         regions = self._plan.regions
-        return not regions or any(isinstance(each, steps.OrtRegion) for each in regions)
+        return not regions or any(isinstance(each, OrtRegion) for each in regions)
 
     def is_narrowed(self) -> bool:
         job = self._job
