@@ -168,7 +168,6 @@ def test_sizes_wrap_around_like_any_integer():
         lambda c: c.Neg(c.given(3, dtype="float64")),
         lambda c: c.Cast(c.given(3), to=TensorProto.DOUBLE),
         lambda c: c.several("Dropout", 2, c.given(3))[1],
-        lambda c: c.Slice(c.given(3), [2], [1]),
     ],
 )
 def test_what_has_no_kernel_is_left_to_onnx_runtime(build):

@@ -1,5 +1,6 @@
 """Random models give ONNX Runtime's answers, whole and, where that is claimed, row by row."""
 
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
@@ -10,22 +11,28 @@ from plan.support import assert_same, on_plan, unoptimised
 from shoal.ir.steps import OutsidePlan
 from shoal.runtime.engine import Engine
 
+EMPTY = ({"n": 0, "m": 5}, {"n": 3, "m": 0})
+
 
 @pytest.mark.parametrize("kind", [{}, {"mixed": True}, {"rowwise": True}], ids=str)
 def test_random_graphs(kind):
-    compared = 0
+    compared = Counter()
     for seed in range(20):
         graph = RandomGraph(seed, **kind)
         engine, reference = Engine(graph.result, threads=1), unoptimised(graph.result)
-        for sizes in SIZES if engine.plan.regions else ():
+        for sizes in (*SIZES, *EMPTY) if engine.plan.regions else ():
             feed = graph.feed(**sizes)
-            with suppress(OutsidePlan):
+            try:
                 expected = reference.run(None, feed)
+            except Exception:  # ONNX Runtime's exceptions share no narrower base.
+                assert sizes in EMPTY
+                continue
+            with suppress(OutsidePlan):
                 assert_same(on_plan(engine, feed), expected, f"seed {seed}")
-                compared += 1
-                if engine.batching.rows_independent:
+                compared[sizes in EMPTY] += 1
+                if engine.batching.rows_independent and len(feed["x0"]):
                     assert_same(row_by_row(engine, feed), expected, f"seed {seed}")
-    assert compared >= 20
+    assert min(compared[False], compared[True]) >= 20
 
 
 def row_by_row(engine, feed):

@@ -71,7 +71,7 @@ def test_a_size_that_depends_on_the_data():
     rows = c.Compress(layer(c, c.given("n", 16)), c.given("n", dtype="bool"), axis=0)
     model, feed = c.giving(layer(c, rows)), c.feed(n=9)
     check(model, feed, "own ort own")
-    check_fallback(model, feed | {"x1": np.zeros(9, bool)})
+    check(model, feed | {"x1": np.zeros(9, bool)}, "own ort own")
 
 
 def test_a_subgraph_reads_a_compiled_value():
@@ -110,10 +110,9 @@ def test_nodes_may_come_in_any_order():
         (lambda c, x: c.Add(x, c.given("m")), {"n": 1, "m": 1}, {"n": 1, "m": 3}),
         (lambda c, x: c.Slice(x, [0], [4]), {"n": 4}, {"n": 3}),
         (lambda c, x: c.Slice(x, [-4], [-1]), {"n": 4}, {"n": 2}),
-        (lambda c, x: c.Slice(x, [2], [-1], [0], [2]), {"n": 4}, {"n": 3}),
+        (lambda c, x: c.Slice(x, [2], [-1], [0], [2]), {"n": 3}, {"n": 2}),
         (lambda c, x: c.Shape(c.Slice(x, [0], [4])), {"n": 9}, {"n": 3}),
         (lambda c, x: c.Range(3, c.Size(x), 1), {"n": 4}, {"n": 2}),
-        (lambda c, x: c.Neg(x), {"n": 1}, {"n": 0}),
     ],
 )
 def test_sizes_outside_the_plan_run_on_onnx_runtime(build, inside, outside):

@@ -28,15 +28,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.base.sizes import Dim, Polynomial, Shape, at_most, product
+from shoal.base.sizes import Dim, Polynomial, Shape, at_most, name_of, product
 from shoal.ir import folding
-from shoal.ir.guards import Guard, is_modest
+from shoal.ir.guards import Guard, factors_of, is_modest
 
 VIEWS = frozenset({"reshape", "transpose", "expand", "slice"})
 DTYPES = frozenset({"float32", "int64", "int32", "bool"})
 # These are only moved, converted, or multiplied by weights.
 NARROW = frozenset({"uint8", "int8", "int16", "float16"})
 _ON_NARROW = VIEWS | {"input", "concat", "take", "matmul", "conv"} | folding.CONVERSIONS
+_ON_EMPTY = VIEWS | {"concat", "take", *folding.ELEMENTWISE}
 _MOST_POSITIONS = 1 << 16
 
 
@@ -111,7 +112,11 @@ class Graph:
     def assume_at_most(self, left: Dim, right: Dim) -> None:
         if not at_most(left, right):
             require(not at_most(right + 1, left), f"{left} exceeds {right}")
-            self.guards.setdefault((left, "<=", right), Guard(left, "<=", right, self.reason))
+            # That a product is not 0 is said of each factor, so that the batch stands alone.
+            factors = factors_of(right + 1 - left)
+            is_product = factors != [right + 1 - left] or name_of(factors[0])
+            for low, high in [(1, x) for x in factors] if is_product else [(left, right)]:
+                self.guards.setdefault((low, "<=", high), Guard(low, "<=", high, self.reason))
 
     def assume_broadcasts(self, shape: Shape, to: Shape) -> None:
         require(len(shape) <= len(to), "too many axes to broadcast")
@@ -124,7 +129,8 @@ class Graph:
     ) -> Node:
         allowed = DTYPES | NARROW if op in _ON_NARROW else DTYPES
         require(allowed >= {dtype, *(x.dtype for x in inputs)}, "element type")
-        require(0 not in shape and all(0 not in x.shape for x in inputs), "an empty tensor")
+        is_empty = any(0 in x.shape for x in inputs)
+        require(not is_empty or op in _ON_EMPTY, "a tensor that is always empty")
         require(all(map(is_modest, shape)), "a size that is too intricate")
         key = (op, tuple(inputs), shape, dtype, tuple(sorted(attributes.items())))
         return self._nodes.setdefault(key, Node(op, tuple(inputs), shape, dtype, attributes))
@@ -230,6 +236,7 @@ class Graph:
                 replaced(x.shape, axis, 0), replaced(first.shape, axis, 0), strict=True
             ):
                 self.assume_equal(have, want)
+        parts = [x for x in parts if x.shape[axis] != 0] or [first]
         parts = [self.expand(x, replaced(first.shape, axis, x.shape[axis])) for x in parts]
         shape = replaced(first.shape, axis, sum(x.shape[axis] for x in parts))
         return (
@@ -243,6 +250,9 @@ class Graph:
         axes = tuple(c if isinstance(c, int) else None for c in coordinates)
         indices = [self.expand(c, shape) for c in coordinates if isinstance(c, Node)]
         require(all(x.dtype in ("int32", "int64") for x in indices), "indices must be integers")
+        for size, axis in zip(data.shape, axes, strict=True):
+            if axis is None:  # A wild index is reported, and reads the first entry meanwhile.
+                self.assume_at_most(1, size)
         return self.node("take", [data, *indices], shape, data.dtype, axes=axes)
 
     def broadcast(self, *shapes: Shape) -> Shape:
@@ -288,10 +298,10 @@ class Graph:
         return full.inputs[0] if full.op == "expand" else full
 
     def _simplify(self, op: str, operands: Sequence[Node]) -> Node | None:
-        """Exporters' masks hold conditions that always hold; dropping them keeps masks small."""
-        if op == "and":
+        """Exporters write conditions that always hold and scales of 1, which would cost copies."""
+        if op in ("and", "mul"):
             for x, other in (operands, operands[::-1]):
-                if x.scalar() is True:
+                if x.scalar() == 1:
                     return other
         if op == "le" and operands[0].scalar() == 0 and source_of(operands[1]).op == "iota":
             return self.const(True)

@@ -1,14 +1,14 @@
 """What a plan assumes about sizes.
 
-No tensor of a plan is empty: a feed with an empty one is refused when its sizes are bound. So the
-planner makes its symbols with `low=1`. Whatever else it assumes is a `Guard`, checked before a run.
+A symbol may be 0, and a step with nothing to write has no tasks. Whatever else a rule assumes,
+such as that an axis has a first element, is a `Guard`, checked before a run.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from shoal.base.sizes import Dim, Polynomial, evaluate
+from shoal.base.sizes import Dim, Polynomial, at_most, divide, evaluate, of_atom, terms_of
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,15 @@ class Guard:
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right} ({self.reason})"
+
+
+def factors_of(size: Dim) -> list[Dim]:
+    """Sizes that are all positive exactly when this one is."""
+    for atom in terms_of(size)[0][0]:
+        rest = divide(size, of_atom(atom))
+        if rest is not None and atom.low >= 0:
+            return [of_atom(atom), *factors_of(rest)]
+    return [] if at_most(1, size) else [size]
 
 
 def is_modest(dim: Dim, depth: int = 6) -> bool:

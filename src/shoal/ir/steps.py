@@ -67,6 +67,11 @@ class Operation:
     out: Access
     extremes: Access | None = field(default=None, kw_only=True)
 
+    @property
+    def written(self) -> Dim:
+        """How many elements it writes."""
+        return product(self.shape)
+
 
 @dataclass(frozen=True)
 class Map(Operation):
@@ -82,6 +87,10 @@ class Reduce(Operation):
 
     formula: Formula
     kind: str
+
+    @property
+    def written(self) -> Dim:
+        return product((*self.shape[: -self.core], *self.shape[len(self.shape) + 1 - self.core :]))
 
 
 @dataclass(frozen=True)
@@ -282,6 +291,10 @@ class Attention(Operation):
     v: Access
     scores: Formula
     zeros: str
+
+    @property
+    def written(self) -> Dim:
+        return product(self.shape[:-1]) * self.width
 
 
 # A byte holds a rank among this many thresholds, and a rank above all for NaN.

@@ -118,10 +118,7 @@ class Survey:
         if all(map(_is_known, outputs.values())) and outputs.keys().isdisjoint(self.graph.outputs):
             self.folded.add(i)
         else:
-            require(
-                all(x.dtype in DTYPES | NARROW and 0 not in x.shape for x in outputs.values()),
-                "element type or size",
-            )
+            require(all(x.dtype in DTYPES | NARROW for x in outputs.values()), "element type")
         self.values |= outputs
 
     def _value(self, name: str) -> Node:
@@ -138,9 +135,7 @@ class Survey:
         tensor = self._types[name].tensor_type
         require(tensor.elem_type and tensor.HasField("shape"), "an input of unknown rank")
         shape = tuple(
-            self._dims.get(dim.dim_param, symbol(dim.dim_param, low=1))
-            if dim.dim_param
-            else dim.dim_value
+            self._dims.get(dim.dim_param, symbol(dim.dim_param)) if dim.dim_param else dim.dim_value
             for dim in tensor.shape.dim
         )
         return Tensor(name, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, shape)

@@ -82,9 +82,8 @@ def bind(tensors: Iterable[Tensor], values: Mapping[str, Any], sizes: dict[str, 
         if bound.get(array.shape) == tensor.shape and array.dtype == tensor.dtype:
             continue
         bound[array.shape] = tensor.shape
-        if array.ndim != len(tensor.shape) or array.dtype != tensor.dtype or not array.size:
-            empty = "" if array.size else ", so empty"
-            raise OutsidePlan(f"{tensor.name!r} is {array.dtype} of shape {array.shape}{empty}")
+        if array.ndim != len(tensor.shape) or array.dtype != tensor.dtype:
+            raise OutsidePlan(f"{tensor.name!r} is {array.dtype} of shape {array.shape}")
         for axis, (dim, size) in enumerate(zip(tensor.shape, array.shape, strict=True)):
             name = name_of(dim)
             expected = sizes.setdefault(name, size) if name else evaluate(dim, sizes)

@@ -22,7 +22,7 @@ from shoal.base.cache import Cache, key_of
 from shoal.base.sizes import evaluate, product
 from shoal.errors import InputError, UnsupportedError
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Term, parts_of
+from shoal.ir.steps import OutsidePlan, Term, parts_of
 from shoal.tuning.log_records import Record, Result
 
 if TYPE_CHECKING:
@@ -148,6 +148,8 @@ class Program:
         self.region, self.machine, self.lowered = region, machine, lower(region)
         self._key = key_of(machine.device.gpu.kind, self.lowered.problems)
         self._gathers = any(term.gathers for term in parts_of(region.operations, Term))
+        shapes = [x.shape for x in region.buffers] + [x.shape for x in region.operations]
+        self._extents = {dim for shape in shapes for dim in shape}
         self._edges = [
             (i, b) for i, b in enumerate(self.lowered.buffers) if b.kind in ("input", "output")
         ]
@@ -191,6 +193,8 @@ class Program:
 
     def range_of(self, sizes: Sizes) -> dict[str, int]:
         """The sizes that serve these. Independent rows are rounded up, by a quarter at most."""
+        if not all(evaluate(dim, sizes) for dim in self._extents):
+            raise OutsidePlan("the GPU's kernels take no empty tensor")
         if batch := self.region.batch:
             step = 1 << max(0, sizes[batch].bit_length() - 3)
             rounded = {**sizes, batch: -(-sizes[batch] // step) * step}

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
-from shoal.operators.movement.reshape import positive
+from shoal.operators.movement.reshape import as_shape
 from shoal.operators.registry import lowers
 
 
@@ -24,6 +24,6 @@ def split(g: Graph, call: Call) -> list[Node]:
         each = -(-dim // call.outputs)
         require(call.opset >= 18 or dim % call.outputs == 0, "unequal parts")
         lengths = [*[each] * (call.outputs - 1), dim - each * (call.outputs - 1)]
-    g.assume_equal(sum(positive(g, lengths)), x.shape[axis])
+    g.assume_equal(sum(as_shape(g, lengths)), x.shape[axis])
     starts = accumulate(lengths, initial=0)
     return [g.slice(x, axis, *part) for part in zip(starts, lengths, strict=False)]

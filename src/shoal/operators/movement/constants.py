@@ -7,7 +7,7 @@ import numpy as np
 from shoal.base.sizes import product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, is_static, require, static
-from shoal.operators.movement.reshape import positive
+from shoal.operators.movement.reshape import as_shape
 from shoal.operators.registry import lowers
 
 
@@ -29,7 +29,7 @@ def literal(g: Graph, call: Call) -> Node:
 @lowers("ConstantOfShape")
 def filled(g: Graph, call: Call) -> Node:
     value = constant(g, call.attribute("value", np.zeros(1, "float32")))
-    return g.expand(g.reshape(value, ()), positive(g, call.sizes(0) or []))
+    return g.expand(g.reshape(value, ()), as_shape(g, call.sizes(0) or []))
 
 
 @lowers("Shape")
@@ -54,5 +54,5 @@ def count_up(g: Graph, call: Call) -> Node:
         # NumPy would work the length out in floats.
         return g.const(np.arange(len(numbers)) * numbers.step + numbers.start, call[0].dtype)
     require(step == 1, "a symbolic range with a step")
-    line = g.map("cast", g.iota(positive(g, [limit - start]), 0), dtype=call[0].dtype)
+    line = g.map("cast", g.iota(as_shape(g, [limit - start]), 0), dtype=call[0].dtype)
     return line if start == 0 else g.map("add", line, g.reshape(call[0], ()))

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from shoal.base.sizes import at_most
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, replaced, require, static
 from shoal.ir.quantising import Quantised
+from shoal.operators.movement.slice import from_start
 from shoal.operators.registry import lowers
 
 
@@ -36,9 +36,7 @@ def _gathered(g: Graph, x: Node, indices: Node, axis: int) -> Node:
     if table is not None and chosen is not None and chosen.dtype != object:
         return g.const(np.asarray(table.take(chosen, axis), table.dtype), x.dtype)
     if indices.array is not None and indices.scalar() is not None:
-        index = indices.scalar()
-        position = x.shape[axis] + index if at_most(index, -1) else index
-        g.assume_at_most(0, position)
+        position = from_start(g, indices.scalar(), x.shape[axis])
         g.assume_at_most(position + 1, x.shape[axis])
         return g.reshape(g.slice(x, axis, position, 1), result)
     indices = g.reshape(indices, indices.shape + (1,) * after)

@@ -1,6 +1,6 @@
 """Operators that give the same elements, in the same order, another shape."""
 
-from shoal.base.sizes import Dim, divide, product
+from shoal.base.sizes import Dim, divide, fraction, product
 from shoal.ir.call import Call, axis_in
 from shoal.ir.graph import Graph, Node, NoKernel, require, static
 from shoal.operators.registry import lowers
@@ -11,13 +11,19 @@ def reshape(g: Graph, call: Call) -> Node:
     x, dims = call[0], call.sizes(1) or []
     if not call.attribute("allowzero"):
         dims = [x.shape[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
+        for axis, dim in enumerate(dims):
+            # A size that came out as 0 would stand for the input's, unless that is 0 with it.
+            if dim != -1 and (axis >= x.rank or fraction(x.shape[axis], dim) is None):
+                g.assume_at_most(1, dim)
     if -1 in dims:
         axis = dims.index(-1)
-        rest = divide(product(x.shape), product(positive(g, dims[:axis] + dims[axis + 1 :])))
+        others = product(dims[:axis] + dims[axis + 1 :])
+        g.assume_at_most(1, others)
+        rest = divide(product(x.shape), others)
         if rest is None:
             raise NoKernel("the remaining size is not a whole number for all sizes")
         dims[axis] = rest
-    return g.reshape(x, positive(g, dims))
+    return g.reshape(x, as_shape(g, dims))
 
 
 @lowers("Flatten")
@@ -45,9 +51,9 @@ def unsqueeze(g: Graph, call: Call) -> Node:
     return g.reshape(call[0], tuple(dims))
 
 
-def positive(g: Graph, dims: list[Dim]) -> tuple[Dim, ...]:
+def as_shape(g: Graph, dims: list[Dim]) -> tuple[Dim, ...]:
     for dim in dims:
-        g.assume_at_most(1, dim)
+        g.assume_at_most(0, dim)
     return tuple(dims)
 
 

@@ -26,8 +26,8 @@ def slice_(g: Graph, call: Call) -> Node:
         else:
             require(step > 0, "a symbolic slice that runs backwards")
             first, last = _position(g, start, dim), _position(g, end, dim)
-            g.assume_at_most(first + 1, last)
-            x = g.slice(x, axis, first, floor_divide(last - first + step - 1, step, low=1), step)
+            g.assume_at_most(first, last)
+            x = g.slice(x, axis, first, floor_divide(last - first + step - 1, step), step)
     return x
 
 
@@ -37,10 +37,17 @@ def _position(g: Graph, index: Dim, dim: Dim) -> Dim:
         if abs(index) < 2**62:  # A needless guard on the batch would keep it from being cut.
             g.assume_at_most(dim, abs(index))
         return dim if index > 0 else 0
-    if at_most(index, -1):
-        index = dim + index
-    g.assume_at_most(0, index)
+    index = from_start(g, index, dim)
     if at_most(dim, index):
         return dim
     g.assume_at_most(index, dim)
+    return index
+
+
+def from_start(g: Graph, index: Dim, dim: Dim) -> Dim:
+    """A negative index counts from the end, and minus a size is taken to be one."""
+    if index != 0 and at_most(index, 0):
+        g.assume_at_most(index, -1)
+        index = dim + index
+    g.assume_at_most(0, index)
     return index

@@ -34,8 +34,9 @@ def reduction(g: Graph, call: Call) -> Node:
     else:
         y = over_axes("sum", g.map("abs", x) if kind == "l1" else x)
     if kind == "mean":
-        count = g.const(product(x.shape[axis] for axis in axes))
-        y = g.map("div", y, g.map("cast", count, dtype=x.dtype))
+        count = product(x.shape[axis] for axis in axes)
+        g.assume_at_most(1, count)  # The mean of nothing is not defined.
+        y = g.map("div", y, g.map("cast", g.const(count), dtype=x.dtype))
     if kind in ("l2", "logsum"):
         y = g.map("sqrt" if kind == "l2" else "log", y)
     return y if call.attribute("keepdims", 1) else g.reshape(y, kept)

@@ -66,6 +66,7 @@ def _taps_between(g: Graph, span: Span, count: Dim, low: Dim, high: Dim) -> Node
 def global_pool(g: Graph, call: Call) -> Node:
     x = call[0]
     require(x.dtype == "float32" and x.rank > 2, "element type or rank")
+    g.assume_at_most(1, product(x.shape[2:]))
     y = x
     for axis in range(2, x.rank):
         y = g.reduce("max" if call.op_type == "GlobalMaxPool" else "sum", y, axis)

@@ -28,6 +28,7 @@ def resize(g: Graph, call: Call) -> Node:
     require(rounding in ROUNDINGS, f"the rounding {rounding}")
     for axis, count, scale in _targets(g, call):
         size = x.shape[axis]
+        g.assume_at_most(1, size)
         if scale is None:
             floor, past = _exact_positions(g, transform, size, count, mode, rounding)
         else:

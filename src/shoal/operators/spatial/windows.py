@@ -31,6 +31,8 @@ class Windows:
         x = g.reshape(x, (x.shape[0], *[1] * extra, *x.shape[1:]))
         shape = (x.shape[0], *[1] * extra, *self.counts, features)
         spans = (*[_NO_SPAN] * extra, *self.spans)
+        for span in spans:
+            g.assume_at_most(1, span.size)
         dtype = "int32" if x.dtype == "uint8" else "float32"
         y = g.node(op, [x, *others], shape, dtype, spans=spans, **attributes)
         return g.reshape(y, (x.shape[0], *self.counts, features))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from shoal.base.sizes import Dim, Shape, at_most, product
@@ -90,8 +91,9 @@ class Fusion:
     def _const(self, node: Node) -> Lazy:
         assert node.array is not None
         if node.array.dtype != object:
-            if node.array.size == 1:
-                return Lazy(node.shape, (Term("literal", node.dtype, value=str(node.scalar())),))
+            if node.array.size <= 1:
+                value = node.scalar() if node.array.size else np.zeros((), node.dtype).item()
+                return Lazy(node.shape, (Term("literal", node.dtype, value=str(value)),))
             name = self._store_constant(node.array)
             return self._whole(Buffer("constant", name, node.dtype, node.shape))
         position = formulas.index(0, contiguous(None, node.shape).strides)

@@ -22,7 +22,10 @@ def batch_symbol(
 ) -> str | None:
     """The symbol that leads every input and output, if its rows are independent."""
     name = leading_symbol(edges)
-    if name is None or name in symbols_in(guards):
+    if name is None:
+        return None
+    has_a_row = (1, "<=", symbol(name))  # So has every chunk of the batch.
+    if name in symbols_in(tuple(x for x in guards if (x.left, x.relation, x.right) != has_a_row)):
         return None
     return name if all(_keeps_rows_apart(call, name, buffers) for call in calls) else None
 

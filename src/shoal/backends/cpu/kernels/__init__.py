@@ -89,6 +89,9 @@ def build(operation: steps.Operation, config: Config, cpu: Cpu) -> Kernel:
     emit: Callable[[Kernel, Any, Any], None] = _KERNELS[type(operation)]
     if isinstance(config, winograd.Winograd):
         emit = winograd.winograd
-    emit(k, operation, config)
+    if operation.written != 0:
+        with k.when(k.value(k.size(operation.written)).equals(0)):
+            k.leave(0)
+        emit(k, operation, config)
     k.finish()
     return k

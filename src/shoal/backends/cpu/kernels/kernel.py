@@ -75,7 +75,8 @@ class Kernel(Function):
         """Loop over the indices of `shape` on all threads, each index worth `cost` elements."""
         total = self.size(product(shape))
         # Waking another core costs more than a few thousand elements do.
-        each = self.max(self.ceil_divide(total, self.threads * 4), self.ceil_divide(4096, cost))
+        least = self.ceil_divide(4096, self.max(cost, 1))
+        each = self.max(self.ceil_divide(total, self.threads * 4), least)
         first = self.task(self.ceil_divide(total, each)) * each
         with self.loop(self.min(first + each, total), start=first) as i:
             yield self.unravel(i, shape)

@@ -157,8 +157,8 @@ def normalizer(k: Kernel, p: Pointer, width: Operand, sums: Value, zeros: str) -
     """What scales `p` to sum to 1. A row that `zeros` covers is cleared instead."""
     total = k.sum(sums)
     if zeros == "never":
-        return 1 / total
-    empty = total.is_nan() if zeros == "nan" else total.equals(0)
+        return k.where(k.value(width) > 0, 1 / total, 0.0)
+    empty = ~(total > 0) if zeros == "nan" else total.equals(0)
     with k.when(empty), k.loop(width, step=k.lanes) as i:
         (p + i).store(k.constant(0, "float32"))
     return k.where(empty, 1.0, 1 / total)
