@@ -22,5 +22,5 @@ def test_only_a_small_network_gets_large_feeds(tmp_path, monkeypatch, width, row
     monkeypatch.setattr("shoal.batching.windows.WINDOW_BYTES", 1 << 30)
     monkeypatch.setattr("shoal.tables.source.BATCH_ROWS", 1 << 20)
     monkeypatch.setattr("shoal.batching.feed_timer.FEED_SECONDS", 1e9)
-    shoal.run(model, pa.table({"x": [[1.0] * 64] * 4096}))
+    shoal.run(model, pa.table({"x": [[float(row)] * 64 for row in range(4096)]}))
     assert sizes == {rows}

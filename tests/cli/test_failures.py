@@ -33,14 +33,12 @@ def in_a_process(line, prelude="", **options):
         ("in.csv -o out.csv --text body", "no column 'body'"),
         ("in.csv -o out.csv --keep id,[bold]name", "no column '[bold]name'"),
         ("in.csv -o out.csv --text text --tokenizer gone.json", "gone.json is not a file"),
-        ("taken.csv -o out.csv --text text --pool cls --keep embedding", "same name as an output"),
         ("in.csv -o out.csv --device cuda:9999", "CUDA"),
         ("in.csv -o out.csv", "'gone.onnx' does not exist"),
     ],
 )
 def test_mistakes_are_found_before_the_model_is_needed(shoal, folder, arguments, message):
     (folder / "link.csv").symlink_to("in.csv")
-    (folder / "taken.csv").write_text("embedding,text\n1,a\n")
     before = set(folder.iterdir())
     assert message in shoal(f"run gone.onnx {arguments}", status=1)
     assert set(folder.iterdir()) == before
@@ -70,8 +68,6 @@ def test_mistakes_that_only_the_model_shows(shoal, folder):
     assert "--text; its columns are 'id', 'text'" in err
     assert "at least 3" in shoal(f"{RUN} --max-length 2", status=1)
     assert "cannot read the tokenizer" in shoal(f"{RUN} --tokenizer in.csv", status=1)
-    (folder / "in.csv").write_text("last_hidden_state,text\n1,a\n")
-    assert "same name" in shoal(f"{RUN} --pool none --keep last_hidden_state", status=1)
 
 
 def test_control_characters_in_a_name_do_not_reach_the_terminal(shoal):

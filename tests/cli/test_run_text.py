@@ -83,6 +83,7 @@ def test_every_format_in_and_out(shoal, source, target):
 
 
 def test_rows_keep_their_order_across_windows_and_are_never_padded(shoal, feeds, monkeypatch):
+    monkeypatch.setattr("shoal.batching.windows.copies_among", lambda cells, wanted: {})
     monkeypatch.setattr("shoal.tables.source.BATCH_ROWS", 64)
     random = np.random.default_rng(1)
     texts = [" ".join(random.choice(list("abcdefgh"), random.integers(1, 9))) for _ in range(300)]

@@ -72,7 +72,7 @@ def test_the_cache_can_be_found_pruned_and_cleaned(stdout, folder):
         ("tune model.onnx --shape input_ids:3", 1, "has shape (3,)"),
         ("tune model.onnx --shape input_ids:99999999,9999", 1, "smaller --shape"),
         ("tune model.onnx --log nowhere/log.pb", 1, "cannot write the log"),
-        ("tune model.onnx --log model.onnx", 1, "overwrite an input"),
+        ("tune model.onnx --log model.onnx", 1, "is also an input"),
         ("tune model.onnx --cache-dir in.csv", 1, "cannot write to the cache"),
         ("bench model.onnx missing.csv", 1, "missing.csv"),
         ("bench model.onnx --device cuda:9999", 1, "CUDA"),

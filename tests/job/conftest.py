@@ -40,7 +40,8 @@ def feeds(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def fast(monkeypatch):
-    """However busy the machine is, no feed counts as slow."""
+    """However busy the machine is, no feed counts as slow. Equal rows all run, to be counted."""
+    monkeypatch.setattr("shoal.batching.windows.copies_among", lambda cells, wanted: {})
     monkeypatch.setattr("shoal.batching.feed_timer.FEED_SECONDS", 1e9)
     monkeypatch.setattr("shoal.job.stream.SAVE_SECONDS", 1e9)
 

@@ -51,7 +51,7 @@ def test_a_job_stopped_twice_runs_no_row_twice(shoal, feeds, short_windows, slow
     assert guarded == [each for each in err.splitlines() if "formula" in each]
 
 
-def test_early_rows_serve_windows_that_are_cut_differently(shoal, feeds, slow, monkeypatch):
+def test_saved_rows_serve_windows_that_are_cut_differently(shoal, feeds, slow, monkeypatch):
     done = feeds.stopped(20, shoal, RUN)
     monkeypatch.setattr("shoal.batching.windows.WINDOW_BYTES", 100)
     done += feeds.stopped(20, shoal, RUN)

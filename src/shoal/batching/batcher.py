@@ -1,235 +1,232 @@
-"""Groups waiting rows into feeds, isolates those that a model refuses, and collects the answers.
+"""The queue between those who bring rows and the task that runs them.
 
-It reads nothing, writes nothing, and has no clock or model. Its driver does this, in any order:
+It reads nothing, writes nothing, and has no clock or thread. Its driver does this, in any order:
 
-    add(opening)            rows have come
-    next_feed(now)          the model has room: gives whatever waits, so no row waits for company
-    accept(outputs, now)    the oldest running feed is done
-    isolate()               a running feed was refused, and the others were given up
-    finished()              gives the windows that are complete, in the order in which they came
+    add(window, caller)     rows have come
+    take(now)               the model has room: gives whatever waits, so no row waits for company
+    accept(answer, now)     a running minibatch is done
+    isolate()               the model refused a feed, and all running ones were given up
+    withdraw(caller)        nobody waits for these rows any more
+    finished(caller)        gives the windows that are complete, in the order in which they came
+
+Callers take turns, so a large call holds up no small one. A feed with room to spare is filled from
+the other windows that wait, whoever brought them. A job is a single caller.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from shoal.batching import joining
+from shoal.batching.answers import Answers
 from shoal.batching.feed_timer import FeedTimer
-from shoal.batching.partial_results import PartialResults, merged
-from shoal.batching.refusals import Cells, Refusals
+from shoal.batching.partial_results import PartialResults
+from shoal.batching.refusals import Refusals
 from shoal.batching.windows import Part, Window
 from shoal.errors import InputError
-from shoal.tables.arrays import Piece, from_pieces
 from shoal.tables.sizes import spelled_bytes
-from shoal.tasks.feeder import Reject, Tensors
-from shoal.tasks.results import Result
+from shoal.tasks.layout import Layout
+from shoal.tasks.limits import FeedLimits
+from shoal.tasks.task import Answer, Minibatch
 
 # A window that is given up at a refused row looks this far for a row to compare it with.
 _MOST_UNEXPLAINED = 200
 
 
-@dataclass(frozen=True)
-class Finished:
-    """A window's columns, kept ones first, and its rejected rows in order.
-
-    `nan_rows` of its rows have a NaN among their results.
-    """
-
-    columns: list[pa.Array]
-    rejects: list[Reject]
-    nan_rows: int = 0
-
-
-@dataclass(frozen=True)
-class Opening:
-    """A window that starts at the data's row `first`, its `cells`, and those of its rows done."""
-
-    first: int
-    window: Window
-    cells: Cells
-    early: list[PartialResults]
-
-
 class _Open:
-    """A window that has not been given back yet. `fed` of its remaining `parts` are running."""
+    """A window that has not been given back yet. Its `parts` wait, and `running` more do not."""
 
-    def __init__(self, opening: Opening, results: int) -> None:
-        self.window = window = opening.window
-        self.first = opening.first
-        self.cells = opening.cells
-        self.parts = deque(window.parts)
-        self.fed = 0
-        self.kept_bytes = spelled_bytes(window.kept) if window.kept else 0
-        self.rows_for_work = window.size / max(1, sum(part.work for part in window.parts))
-        self.pieces: list[list[Piece]] = [[] for _ in range(results)]
-        self.early = opening.early
-        self.with_nan: set[int] = set()
-        self.refused: list[Reject] = []
+    def __init__(self, window: Window, caller: Hashable, layout: Layout) -> None:
+        self.window, self.caller, self.answers = window, caller, Answers(window, layout)
+        self.parts = deque(window.parts if window.tolerant or not window.rejects else ())
+        self.running = 0
+        self.is_withdrawn = False
+        # Refused rows, as `Prepared` numbers them, with the model's messages.
         self.unexplained: list[tuple[int, str]] = []
-        self.saved_pieces = self.saved_refused = 0
+        saved = sum(len(each.within(window.first, window.size)) for each in window.saved)
+        self.rows_for_work = (window.size - saved) / max(1, sum(x.work for x in self.parts))
+
+    @cached_property
+    def kept_bytes(self) -> int:
+        return spelled_bytes(self.window.kept) if self.window.kept else 0
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.parts or self.running)
+
+
+_Share = tuple[_Open, Part]
 
 
 class Batcher:
-    """Unless it is `tolerant`, a window with a rejected row is given up, and comes unfinished.
-
-    Rows finish out of order, so `rows_done` is their share of the work, in rows. It starts from
-    the number that were finished `early`.
-    """
+    """Rows finish out of order, so `rows_done` is their share of the work, in rows."""
 
     def __init__(
-        self,
-        results: Sequence[Result],
-        refusals: Refusals,
-        timer: FeedTimer,
-        *,
-        tolerant: bool,
-        early: int = 0,
+        self, layout: Layout, limits: FeedLimits, refusals: Refusals, timer: FeedTimer
     ) -> None:
-        self._results, self._refusals, self._timer = results, refusals, timer
-        self._tolerant = tolerant
-        self._open: deque[_Open] = deque()
+        self._layout, self._limits, self._refusals, self._timer = layout, limits, refusals, timer
+        # The caller whose turn is next comes first.
+        self._open: dict[Hashable, deque[_Open]] = {}
+        self._running: dict[Minibatch, list[_Share]] = {}
         self.rows_added = self._rows_finished = 0
-        self.rows_done = float(early)
+        self.rows_done = 0.0
 
-    @property
-    def oldest(self) -> Window | None:
-        return self._open[0].window if self._open else None
+    def add(self, window: Window, caller: Hashable = None) -> None:
+        self.rows_added += window.size
+        self._open.setdefault(caller, deque()).append(_Open(window, caller, self._layout))
 
-    @property
-    def kept_bytes(self) -> int:
-        return sum(each.kept_bytes for each in self._open)
-
-    def clear(self) -> None:
-        self._open.clear()
-        self._timer.forget_running()
-
-    def add(self, opening: Opening) -> bool:
-        """Whether the window has anything to feed."""
-        new = _Open(opening, len(self._results))
-        self.rows_added += new.window.size
-        self._open.append(new)
-        if new.window.rejects and not self._tolerant:
-            new.parts.clear()
-        if new.early:
-            self._leave_out_early(new)
-        return bool(new.parts)
-
-    def next_feed(self, now: float) -> Tensors | None:
-        waiting = next((each for each in self._open if each.fed < len(each.parts)), None)
-        if waiting is None:
+    def take(self, now: float) -> Minibatch | None:
+        waiting = [each for own in self._open.values() for each in own if each.parts]
+        if not waiting:
             return None
-        part = self._next_part(waiting)
-        self._timer.start(now, part.work)
-        return waiting.window.feed(part)
+        first, *others = waiting
+        self._open[first.caller] = self._open.pop(first.caller)
+        self._shorten(first)
+        feeds = [first.window.feed(first.parts[0])]
+        shares = [(first, first.parts[0])]
+        for each in others:
+            part, parts = each.parts[0], [part for _, part in shares]
+            if joining.is_worth_joining(parts, part, self._limits, self._timer.most_work):
+                feed = each.window.feed(part)
+                if joining.are_alike(feeds[0], feed, pads=part.width != parts[0].width):
+                    feeds.append(feed)
+                    shares.append((each, part))
+        batch = Minibatch(joining.joined(feeds) if len(feeds) > 1 else feeds[0])
+        for each, _ in shares:
+            each.parts.popleft()
+            each.running += 1
+        self._running[batch] = shares
+        self._timer.start(batch, now, sum(part.work for _, part in shares))
+        return batch
 
-    def accept(self, outputs: list[Any], now: float) -> None:
-        self._timer.finish(now)
-        running = next(each for each in self._open if each.fed)
-        running.fed -= 1
-        self._collect(running, running.parts.popleft(), outputs)
+    def accept(self, answer: Answer, now: float) -> None:
+        if shares := self._running.get(answer.batch):
+            self._timer.finish(answer.batch, now)
+            self._collect(shares, answer.outputs)
+            for each, _ in self._running.pop(answer.batch):
+                each.running -= 1
 
     def isolate(self) -> Iterator[None]:
-        """Try the oldest feed alone, and then its halves, with a pause after each.
+        """Try each part of the oldest feed alone, and then its halves, with a pause after each.
 
         If it was a later feed that the model refused, its turn will come.
         """
-        for each in self._open:
-            each.fed = 0
-        self._timer.forget_running()
-        first = next(each for each in self._open if each.parts)
-        for part, result in self._refusals.bisect(first.window, first.parts.popleft(), first.cells):
+        oldest = next(iter(self._running.values()))
+        self.put_back()
+        for each, _ in oldest:
+            if each.parts and not each.is_withdrawn:
+                each.running += 1
+                part = each.parts.popleft()
+                try:
+                    yield from self._bisect(each, part)
+                except BaseException:
+                    each.parts.appendleft(part)
+                    raise
+                finally:
+                    each.running -= 1
+
+    def put_back(self) -> None:
+        """Have the rows of all running feeds wait again, ahead of the others."""
+        while self._running:
+            batch, shares = self._running.popitem()
+            self._timer.forget(batch)
+            for each, part in shares:
+                each.running -= 1
+                each.parts.appendleft(part)
+
+    def withdraw(self, caller: Hashable = None) -> None:
+        for each in self._open.pop(caller, ()):
+            each.is_withdrawn = True
+        for batch, shares in list(self._running.items()):
+            if all(each.is_withdrawn for each, _ in shares):
+                batch.is_withdrawn = True
+                del self._running[batch]
+                self._timer.forget(batch)
+
+    def finished(self, caller: Hashable = None) -> Iterator[Answers]:
+        """A window that is not tolerant comes unfinished, at its first rejected row."""
+        while (own := self._open.get(caller)) and own[0].is_complete:
+            first = own.popleft()
+            if not own:
+                del self._open[caller]
+            self._explain(first)
+            self._rows_finished += first.window.size
+            self.rows_done = max(self.rows_done, self._rows_finished)
+            yield first.answers
+
+    def partial_results(self, caller: Hashable = None) -> PartialResults | None:
+        """The rows of the caller's oldest window that have finished since the last call."""
+        own = self._open.get(caller)
+        return own[0].answers.partial_results() if own else None
+
+    def oldest(self, caller: Hashable = None) -> Window | None:
+        own = self._open.get(caller)
+        return own[0].window if own else None
+
+    def has_waiting(self, caller: Hashable = None) -> bool:
+        return any(each.parts for each in self._open.get(caller, ()))
+
+    def held_back(self, caller: Hashable = None) -> int:
+        """How many of the caller's windows are complete, and have not been given back."""
+        return sum(each.is_complete for each in self._open.get(caller, ()))
+
+    def kept_bytes(self, caller: Hashable = None) -> int:
+        return sum(each.kept_bytes for each in self._open.get(caller, ()))
+
+    def running_for(self, batch: Minibatch | None = None) -> list[Hashable]:
+        """The callers with rows in this minibatch, or in any that is running."""
+        shares = [self._running.get(batch, [])] if batch else self._running.values()
+        return list({each.caller: 0 for own in shares for each, _ in own if not each.is_withdrawn})
+
+    def _shorten(self, each: _Open) -> None:
+        """If the next part would take too long, some of its rows are left for the one after."""
+        part = each.parts[0]
+        shares = min(math.ceil(part.work / self._timer.most_work), len(part.segments))
+        if shares > 1:
+            now, later = np.split(part.segments, [len(part.segments) // shares])
+            first, rest = part.only(now, self._limits), part.only(later, self._limits)
+            if first.size < part.size:  # A fixed batch would only be filled up again.
+                each.parts[0] = rest
+                each.parts.appendleft(first)
+
+    def _bisect(self, each: _Open, whole: Part) -> Iterator[None]:
+        window = each.window
+        for part, result in self._refusals.bisect(window, whole):
             if isinstance(result, InputError):
-                first.unexplained.append((int(part.rows[0]), result.message))
-                self.rows_done += part.work * first.rows_for_work
+                row = int(window.prepared.rows_of(part.segments)[0])
+                each.unexplained.append((row, result.message))
+                self.rows_done += part.work * each.rows_for_work
             else:
-                self._collect(first, part, result)
+                self._collect([(each, part)], result)
             if self._refusals.can_explain:
-                self._explain(first)
-            if not self._tolerant and (first.refused or len(first.unexplained) > _MOST_UNEXPLAINED):
-                first.parts.clear()
+                self._explain(each)
+            is_hopeless = each.answers.has_refusals or len(each.unexplained) > _MOST_UNEXPLAINED
+            if each.is_withdrawn or (is_hopeless and not window.tolerant):
+                each.parts.clear()
                 return
             yield
 
-    def finished(self) -> Iterator[Finished]:
-        while self._open and not self._open[0].parts:
-            first = self._open.popleft()
-            size = first.window.size
-            columns = self._columns(first.pieces, size)
-            first.pieces.clear()
-            self._explain(first)
-            rejects = [*first.window.rejects, *first.refused]
-            if first.early:
-                columns = merged(columns, first.first, first.early)
-                rows = range(first.first, first.first + size)
-                rejects += [r for each in first.early for r in each.rejects if r.row in rows]
-                first.with_nan.update(r for each in first.early for r in each.with_nan if r in rows)
-            self._rows_finished += size
-            self.rows_done = max(self.rows_done, self._rows_finished)
-            rejects.sort(key=lambda each: each.row)
-            yield Finished([*first.window.kept, *columns], rejects, len(first.with_nan))
-
-    def partial_results(self) -> PartialResults | None:
-        """The rows of the oldest window that have finished since the last call."""
-        if not self._open:
-            return None
-        first = self._open[0]
-        # Every result has a piece for the same rows.
-        fresh = [pieces[first.saved_pieces :] for pieces in first.pieces]
-        refused = first.refused[first.saved_refused :]
-        if not fresh[0] and not refused:
-            return None
-        first.saved_pieces, first.saved_refused = len(first.pieces[0]), len(first.refused)
-        numbers = [rows + first.first for rows, _ in fresh[0]]
-        rows = np.concatenate([*numbers, np.array([each.row for each in refused], np.int64)])
-        places = np.split(np.arange(len(rows)), np.cumsum(list(map(len, numbers)), dtype=np.intp))
-        packed = [[(at, x) for at, (_, x) in zip(places, each, strict=False)] for each in fresh]
-        with_nan = sorted(first.with_nan.intersection(rows.tolist()))
-        return PartialResults(rows, self._columns(packed, len(rows)), refused, with_nan)
-
-    def _next_part(self, each: _Open) -> Part:
-        """If the part would take too long, some of its rows are left for the next feed."""
-        part = each.parts[each.fed]
-        shares = min(math.ceil(part.work / self._timer.most_work), len(part.rows))
-        if shares > 1:
-            now, later = np.split(part.rows, [len(part.rows) // shares])
-            first, rest = self._refusals.only(part, now), self._refusals.only(part, later)
-            if first.size < part.size:  # A fixed batch would only be filled up again.
-                each.parts[each.fed] = part = first
-                each.parts.insert(each.fed + 1, rest)
-        each.fed += 1
-        return part
-
-    def _leave_out_early(self, new: _Open) -> None:
-        wanted = np.ones(new.window.size, bool)
-        for each in new.early:
-            wanted[each.rows[each.within(new.first, new.window.size)] - new.first] = False
-        left = ((part, part.rows[wanted[part.rows]]) for part in new.parts)
-        new.parts = deque(self._refusals.only(part, rows) for part, rows in left if len(rows))
-        new.rows_for_work = int(wanted.sum()) / max(1, sum(part.work for part in new.parts))
-
-    def _collect(self, each: _Open, part: Part, outputs: list[Any]) -> None:
-        for result, tensor, pieces in zip(self._results, outputs, each.pieces, strict=True):
-            for rows, values in each.window.pieces(part, result, tensor):
-                pieces.append((rows, values))
-                if values.dtype.kind == "f" and (is_nan := np.isnan(values)).any():
-                    has_nan = is_nan.reshape(len(rows), -1).any(axis=1)
-                    each.with_nan.update((rows[has_nan] + each.first).tolist())
-        if not self._refusals.has_example:
-            self._refusals.take_example(each.cells, each.window.start + int(part.rows[0]))
-        self.rows_done += part.work * each.rows_for_work
+    def _collect(self, shares: Sequence[_Share], outputs: list[Any]) -> None:
+        size, width = sum(part.size for _, part in shares), max(part.width for _, part in shares)
+        results = zip(self._layout.results, outputs, strict=True)
+        tensors = [result.by_rows(output, size) for result, output in results]
+        start = 0
+        for each, part in shares:
+            if not each.is_withdrawn:
+                each.answers.collect(part, [x[start : start + part.size] for x in tensors], width)
+                self.rows_done += part.work * each.rows_for_work
+            start += part.size
+        if not self._refusals.can_explain:
+            window = each.window
+            self._refusals.take_example(window.cells, window.prepared.rows_of(part.segments)[0])
 
     def _explain(self, each: _Open) -> None:
+        window = each.window
         for row, message in each.unexplained:
-            at = each.window.start + row
-            each.refused.append(self._refusals.explain(each.first + row, each.cells, at, message))
+            number = window.first + row - window.start
+            each.answers.refuse(self._refusals.explain(number, window.cells, row, message))
         each.unexplained.clear()
-
-    def _columns(self, pieces: Sequence[Sequence[Piece]], size: int) -> list[pa.Array]:
-        return [
-            from_pieces(own, size, result.dtype, len(result.sizes))
-            for own, result in zip(pieces, self._results, strict=True)
-        ]

@@ -55,19 +55,19 @@ class PartialResults:
         return np.flatnonzero((self.rows >= first) & (self.rows < first + size))
 
 
-def count_after(skip: int, early: Sequence[PartialResults]) -> int:
-    return sum(int((each.rows > skip).sum()) for each in early)
+def count_after(skip: int, saved: Sequence[PartialResults]) -> int:
+    return sum(int((each.rows > skip).sum()) for each in saved)
 
 
-def merged(columns: list[pa.Array], first: int, early: Sequence[PartialResults]) -> list[pa.Array]:
-    """A window's results, with those of its early rows put in their places."""
+def merged(columns: list[pa.Array], first: int, saved: Sequence[PartialResults]) -> list[pa.Array]:
+    """A window's results, with those of its saved rows put in their places."""
     size = offset = len(columns[0])
     order = np.arange(size)
-    for each in early:
+    for each in saved:
         own = each.within(first, size)
         order[each.rows[own] - first] = offset + own
         offset += len(each.rows)
     return [
-        pa.concat_arrays([column, *(e.columns[i] for e in early)]).take(from_numbers(order))
+        pa.concat_arrays([column, *(e.columns[i] for e in saved)]).take(from_numbers(order))
         for i, column in enumerate(columns)
     ]

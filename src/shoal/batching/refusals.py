@@ -7,92 +7,53 @@ in a row that the model took, and the one that makes that row fail too is at fau
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from shoal.batching.windows import Part, Window
 from shoal.errors import InputError
-from shoal.tasks.feeder import (
-    Batch,
-    Feeder,
-    Prepared,
-    Reject,
-    Tensors,
-    own_columns,
-    prepare_all,
-)
+from shoal.tasks.feeder import Feeder, Reject, Tensors
+from shoal.tasks.limits import FeedLimits
 
 Cells = Sequence[pa.Array]
 _MOST_CULPRITS = 1000
 _LONGEST_CULPRIT = 200
 
 
-class Recording:
-    """A feeder that keeps the `cells` that it was last given, as a window has only tensors."""
-
-    def __init__(self, feeder: Feeder) -> None:
-        self.feeder = feeder
-        self.reads, self.example, self.remarks = feeder.reads, feeder.example, feeder.remarks
-        self.cells: Cells = ()
-
-    def prepare(self, columns: Cells, first_row: int, *, trim: bool) -> Prepared:
-        self.cells = columns
-        return self.feeder.prepare(columns, first_row, trim=trim)
-
-    def prepare_ahead(
-        self, batches: Iterator[Batch], first_row: int, *, trim: bool
-    ) -> Iterator[tuple[Batch, Prepared]]:
-        for columns, prepared in prepare_all(self.feeder, batches, first_row, trim=trim):
-            self.cells = own_columns(self.feeder, columns)
-            yield columns, prepared
-
-
 class Refusals:
-    """`run` gives the model's outputs for one feed. `fixed` is the batch size, if it has one."""
+    """`run` gives the model's outputs for one feed."""
 
     def __init__(
-        self, run: Callable[[Tensors], list[Any]], feeder: Feeder, fixed: int | None
+        self, run: Callable[[Tensors], list[Any]], feeder: Feeder, limits: FeedLimits
     ) -> None:
-        self._run_feed, self._feeder, self._fixed = run, feeder, fixed
+        self._run_feed, self._feeder, self._limits = run, feeder, limits
         self._accepted: Cells | None = None
         # The values that have been at fault, by their column's place.
         self._culprits: dict[int, set[str | None]] = {}
 
-    def only(self, part: Part, rows: NDArray[np.intp]) -> Part:
-        """The part with just these of its rows."""
-        size = self._fixed or len(rows)
-        return replace(part, rows=rows, size=size, work=max(1, part.work * size // part.size))
-
-    def bisect(
-        self, window: Window, part: Part, cells: Cells
-    ) -> Iterator[tuple[Part, list[Any] | InputError]]:
+    def bisect(self, window: Window, part: Part) -> Iterator[tuple[Part, list[Any] | InputError]]:
         """Smaller parts with their outputs, and single rows with their errors."""
         result = self._run(window.feed(part))
-        if len(part.rows) == 1 or not isinstance(result, InputError):
+        if len(part.segments) == 1 or not isinstance(result, InputError):
             yield part, result
             return
         # The same value tends to be refused again, so rows that have one are tried alone.
-        is_suspect = np.zeros(len(part.rows), bool)
+        rows = window.prepared.rows_of(part.segments)
+        is_suspect = np.zeros(len(rows), bool)
         for at, values in self._culprits.items():
-            own = (cells[at][row].as_py() for row in (part.rows + window.start).tolist())
+            own = (window.cells[at][row].as_py() for row in rows.tolist())
             is_suspect |= [_text(value) in values for value in own]
-        shares = np.array_split(part.rows, 2)
+        shares = np.array_split(part.segments, 2)
         if is_suspect.any():
-            shares = [*part.rows[is_suspect, None], part.rows[~is_suspect]]
-        for rows in filter(len, shares):
-            yield from self.bisect(window, self.only(part, rows), cells)
-
-    @property
-    def has_example(self) -> bool:
-        return self._accepted is not None
+            shares = [*part.segments[is_suspect, None], part.segments[~is_suspect]]
+        for segments in filter(len, shares):
+            yield from self.bisect(window, part.only(segments, self._limits))
 
     @property
     def can_explain(self) -> bool:
-        return self.has_example or len(self._feeder.reads) == 1
+        return self._accepted is not None or len(self._feeder.reads) == 1
 
     def take_example(self, cells: Cells, row: int) -> None:
         """Remember a row that the model took. It is copied, to let go of its neighbours."""
@@ -119,8 +80,10 @@ class Refusals:
             return False
         cells = [*self._accepted[:at], own[at], *self._accepted[at + 1 :]]
         prepared = self._feeder.prepare(cells, 1, trim=False)
-        rows = np.zeros(self._fixed or 1, np.intp)
-        return bool(prepared.kind[0]) and isinstance(self._run(prepared.feed(rows)), InputError)
+        if not prepared.kind[:1].any():
+            return False
+        feed = prepared.feed(np.zeros(self._limits.rows or 1, np.intp))
+        return isinstance(self._run(feed), InputError)
 
     def _run(self, feed: Tensors) -> list[Any] | InputError:
         try:

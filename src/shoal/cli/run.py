@@ -13,9 +13,10 @@ from shoal.cli.data_flags import with_data_flags
 from shoal.cli.display import Progress, duration, note, rate, say
 from shoal.tables.table_options import AS_SAVED, TableOptions
 from shoal.tasks.label_options import LabelOptions
+from shoal.tasks.output_options import OutputOptions
 
 
-@with_data_flags(LabelOptions)
+@with_data_flags(OutputOptions, LabelOptions)
 def run(
     model: options.Model,
     data: options.Data,

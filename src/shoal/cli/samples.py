@@ -10,9 +10,8 @@ from shoal.cli.display import note
 from shoal.errors import InputError, UnsupportedError
 from shoal.job import Job, sample_feeds
 from shoal.job.destinations import check_against_findings
+from shoal.loader import open_model
 from shoal.model.signature import NodeArg, numpy_dtype
-from shoal.runtime.devices import load_engine
-from shoal.runtime.engine import Engine
 from shoal.runtime.feeds import Feed
 from shoal.runtime.model import Model
 from shoal.tables.names import match_names
@@ -23,11 +22,11 @@ _USUAL_LENGTH = 64
 _MOST_ELEMENTS = 2**31
 
 
-def load(job: Job, shapes: Sequence[Shapes], log: Path | None = None) -> tuple[Engine, list[Feed]]:
+def load(job: Job, shapes: Sequence[Shapes], log: Path | None = None) -> tuple[Model, list[Feed]]:
     """`log` is a file that the command will write."""
     destinations = {"--log": log}
     if job.data is None:
-        engine = load_engine(
+        engine = open_model(
             job.model,
             threads=job.threads,
             cache_dir=job.cache_dir,
@@ -36,9 +35,7 @@ def load(job: Job, shapes: Sequence[Shapes], log: Path | None = None) -> tuple[E
         )
         check_against_findings(destinations, job, engine, None)
         return engine, [_made_up(engine, given) for given in shapes or [{}]]
-    model, feeds = sample_feeds(job, note, destinations)
-    assert isinstance(model, Engine)  # These commands look inside, and take no --shards.
-    return model, feeds
+    return sample_feeds(job, note, destinations)
 
 
 def _made_up(engine: Model, given: Shapes) -> Feed:

@@ -60,7 +60,7 @@ def tune(
     from shoal.tuning.log_writer import check_log_path, write_log
 
     if log:
-        check_log_path(log, [model, *([data] if data else [])])
+        check_log_path(log)
     Cache(cache_dir).require_writable()
     job = Job(
         model,
@@ -87,8 +87,8 @@ def tune(
     if verbose:
         print()
         show_records(records)
-    if not engine.plan.regions:
-        note(f"there is nothing to tune, as no part is compiled: {'; '.join(engine.plan.notes)}")
+    if (plan := engine.batching.plan) and not plan.regions:
+        note(f"there is nothing to tune, as no part is compiled: {'; '.join(plan.notes)}")
     if not all(map(engine.is_tuned, feeds)):
         note("not every sample was tuned for, so the defaults serve those; try a larger --budget")
     tried = sum(len(record.results) for record in records)

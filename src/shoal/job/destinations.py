@@ -23,16 +23,13 @@ from shoal.tables.writers.sink import (
     prepare_destination,
     spelled,
 )
+from shoal.tasks import model_file_names
 from shoal.tasks.task import Task
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model
 
 _STANDARD_INPUT = 0
-_BESIDE_MODELS = (
-    *("tokenizer.json", "tokenizer_config.json"),
-    *("config.json", "preprocessor_config.json", "processor_config.json"),
-)
 
 # The files that a command writes, by the flag that names each.
 Destinations = Mapping[str, Path | None]
@@ -79,7 +76,7 @@ def _model_files(job: Job, engine: Model) -> Iterator[Path]:
     if not is_path(job.model):
         return
     yield (model := locate(job.model))
-    yield from filter(None, (find_beside(model, name) for name in _BESIDE_MODELS))
+    yield from filter(None, (find_beside(model, name) for name in model_file_names()))
     if len(engine.info.digests) > 1:
         source = ModelSource(model)
         yield from map(source.neighbour, declared(source, Cache(job.cache_dir)).external_files)

@@ -11,6 +11,7 @@ from shoal.base.notes import Omission
 from shoal.base.options import OptionGroup, Options, check_count
 from shoal.tasks import option_groups
 from shoal.tasks.label_options import LabelOptions
+from shoal.tasks.output_options import OutputOptions
 
 log = logging.getLogger("shoal")
 File = str | os.PathLike[str]
@@ -67,4 +68,4 @@ def lists_options(*others: type[OptionGroup]) -> Callable[[Function], Function]:
 
 
 def _groups() -> list[type[OptionGroup]]:
-    return [*option_groups(), LabelOptions]
+    return [*option_groups(), LabelOptions, OutputOptions]

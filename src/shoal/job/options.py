@@ -39,7 +39,7 @@ class Job:
 class Summary:
     """The rows written, and anything about them that the user should know.
 
-    `resumed` of the rows came from a checkpoint.
+    `resumed` rows of the data came from a checkpoint.
     """
 
     rows: int

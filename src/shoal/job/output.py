@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from shoal.base.plurals import counted
+from shoal.batching.answers import Finished
 from shoal.batching.partial_results import PartialResults, count_after
 from shoal.job.rejects import as_list
 from shoal.job.resume.checkpoint import Checkpoint, Head, framed, from_arrow, to_arrow
@@ -27,15 +28,20 @@ from shoal.tables.writers.sink import Sink, hidden_beside, writing
 from shoal.tasks.feeder import Reject
 from shoal.tasks.task import Identity
 
+# What checkpoints call a record of `PartialResults`.
+_PARTIAL = "early"
+
 
 @dataclass(frozen=True)
 class Packed:
     """Rows that another process has made ready, so that they need only be copied.
 
-    `records` are for the checkpoint, and `content` is for the output.
+    `rows` of the data gave `written` of the output. `records` are for the checkpoint,
+    and `content` is for the output.
     """
 
     rows: int
+    written: int
     rejects: list[Reject]
     nan_rows: int
     guarded_cells: int
@@ -53,19 +59,20 @@ class Packing:
     content: int
 
 
-def pack(path: Path, windows: Sequence[tuple[pa.RecordBatch, list[Reject]]]) -> Packing:
+def pack(path: Path, schema: pa.Schema, windows: Sequence[Finished]) -> Packing:
     """Do the work of writing these rows to an output of this name, short of the writing."""
     written, file = format_of(path), io.BytesIO()
-    sink = written.sink(file, windows[0][0].schema)
-    batches = [batch for batch, _ in windows]
+    sink = written.sink(file, schema)
+    batches = [pa.RecordBatch.from_arrays(window.columns, schema=schema) for window in windows]
     if written.keeps == "verbatim":
-        head, text = _text_record(sink, batches, [each for _, own in windows for each in own])
+        rows, rejects = sum(w.rows for w in windows), [r for w in windows for r in w.rejects]
+        head, text = _text_record(sink, batches, rows, rejects)
         frame = framed(head, text)
         return Packing([frame, text], head["guarded"], len(frame) + len(text), len(frame))
     records = []
-    for batch, rejects in windows:
+    for batch, window in zip(batches, windows, strict=True):
         body = to_arrow(batch)
-        records += [framed(_head("arrow", batch.num_rows, rejects), body), body]
+        records += [framed(_head("arrow", window.rows, batch.num_rows, window.rejects), body), body]
         sink.write(batch)
     sink.close()
     size = sum(map(len, records))
@@ -97,14 +104,15 @@ class TableOutput:
 
     def __init__(self, schema: pa.Schema) -> None:
         self.schema = schema
-        self.rows = self.guarded_cells = 0
+        self.rows = self.written = self.guarded_cells = 0
         self._batches: list[pa.RecordBatch] = []
 
-    def write(self, batch: pa.RecordBatch, rejects: list[Reject]) -> None:
+    def write(self, batch: pa.RecordBatch, rows: int, rejects: list[Reject]) -> None:
         self._batches.append(batch)
-        self.rows += batch.num_rows
+        self.rows += rows
+        self.written += batch.num_rows
 
-    def save_early(self, early: PartialResults) -> None:
+    def save_partial(self, saved: PartialResults) -> None:
         """They will come again with their window."""
 
     def finish(self) -> pa.Table:
@@ -112,7 +120,7 @@ class TableOutput:
 
 
 class FileOutput:
-    """`rows` counts the rows written, including those of earlier runs.
+    """`rows` of the data have given `written` of the output, in this run and earlier ones.
 
     Only an output that `joins` takes rows that are `Packed`.
     """
@@ -127,7 +135,7 @@ class FileOutput:
         joins: bool = False,
     ) -> None:
         self.schema = schema
-        self.rows = 0
+        self.rows = self.written = 0
         self._path = path
         self._file = file
         self._checkpoint = checkpoint
@@ -149,7 +157,7 @@ class FileOutput:
         reject: Callable[[list[Reject]], None],
         note: Callable[[str], None],
     ) -> list[PartialResults]:
-        """Write the rows that this job has saved, and return those that finished early."""
+        """Write the rows that this job has saved, and return those that finished out of order."""
         checkpoint = self._checkpoint
         if checkpoint is None:
             note(f"files beside {self._path} cannot be locked, so this job will not resume")
@@ -166,31 +174,32 @@ class FileOutput:
             head: Head = {"kind": "job", "job": identity, "revision": REVISION}
             checkpoint.restart(head, to_arrow(empty))
             return []
-        early: list[PartialResults] = []
+        saved: list[PartialResults] = []
         for head, body in records:
             rejects = [Reject(*each) for each in head["rejects"]]
-            if head["kind"] == "early":
-                early.append(PartialResults.from_batch(from_arrow(body), rejects))
+            if head["kind"] == _PARTIAL:
+                saved.append(PartialResults.from_batch(from_arrow(body), rejects))
             else:
                 reject(rejects)
                 self._restore(head, body)
-                early = [each for each in early if each.rows.max() > self.rows]
+                saved = [each for each in saved if each.rows.max() > self.rows]
         if checkpoint.is_damaged:
             note("the checkpoint's end is torn or damaged, so those rows are run again")
-        if done := self.rows + count_after(self.rows, early):
+        if done := self.rows + count_after(self.rows, saved):
             note(f"resuming with {counted(done, 'row')} done")
-        return early
+        return saved
 
-    def write(self, batch: pa.RecordBatch, rejects: list[Reject]) -> None:
+    def write(self, batch: pa.RecordBatch, rows: int, rejects: list[Reject]) -> None:
         with writing(self._path):
             if self._is_text:
-                head, text = _text_record(self._sink, [batch], rejects)
+                head, text = _text_record(self._sink, [batch], rows, rejects)
                 self._save(head, lambda: text)
                 self._file.write(text)
             else:
-                self._save(_head("arrow", batch.num_rows, rejects), lambda: to_arrow(batch))
+                self._save(_head("arrow", rows, batch.num_rows, rejects), lambda: to_arrow(batch))
                 self._sink.write(batch)
-        self.rows += batch.num_rows
+        self.rows += rows
+        self.written += batch.num_rows
 
     def write_packed(self, packed: Packed) -> None:
         if self._checkpoint:
@@ -199,10 +208,11 @@ class FileOutput:
             self._sink.join(packed.content)
         self._sink.guarded_cells += packed.guarded_cells
         self.rows += packed.rows
+        self.written += packed.written
 
-    def save_early(self, early: PartialResults) -> None:
-        head = {"kind": "early", "rejects": list(map(as_list, early.rejects))}
-        self._save(head, lambda: to_arrow(early.as_batch(self.schema)))
+    def save_partial(self, saved: PartialResults) -> None:
+        head = {"kind": _PARTIAL, "rejects": list(map(as_list, saved.rejects))}
+        self._save(head, lambda: to_arrow(saved.as_batch(self.schema)))
 
     def finish(self) -> None:
         with writing(self._path):
@@ -247,19 +257,21 @@ class FileOutput:
                 columns = from_arrow(body).columns
                 self._sink.write(pa.RecordBatch.from_arrays(columns, schema=self.schema))
         self.rows += head["rows"]
+        self.written += head.get("written") or head["rows"]
 
 
-def _head(kind: str, rows: int, rejects: list[Reject]) -> Head:
-    return {"kind": kind, "rows": rows, "rejects": list(map(as_list, rejects))}
+def _head(kind: str, rows: int, written: int, rejects: list[Reject]) -> Head:
+    head = {"kind": kind, "rows": rows, "rejects": list(map(as_list, rejects))}
+    return head if written == rows else head | {"written": written}
 
 
 def _text_record(
-    sink: Sink, batches: Sequence[pa.RecordBatch], rejects: list[Reject]
+    sink: Sink, batches: Sequence[pa.RecordBatch], rows: int, rejects: list[Reject]
 ) -> tuple[Head, memoryview]:
     """The lines that a sink of text would write."""
     file, guarded, sink.file = sink.file, sink.guarded_cells, (text := io.BytesIO())
     for batch in batches:
         sink.write(batch)
     sink.file = file
-    head = _head("text", sum(batch.num_rows for batch in batches), rejects)
+    head = _head("text", rows, sum(batch.num_rows for batch in batches), rejects)
     return head | {"guarded": sink.guarded_cells - guarded}, text.getbuffer()

@@ -1,6 +1,5 @@
 """A job's handling of rows, for a framework that brings the batches itself, as Ray Data does."""
 
-import re
 import threading
 from collections.abc import Mapping
 from contextlib import closing
@@ -10,8 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shoal.base.notes import Omission
-from shoal.batching.batcher import Finished
+from shoal.batching.answers import Finished
 from shoal.errors import DataError
 from shoal.job.keywords import (
     Columns,
@@ -26,7 +24,7 @@ from shoal.job.keywords import (
 from shoal.job.options import Job
 from shoal.job.rejects import describe
 from shoal.job.setup import Setup, set_up
-from shoal.job.stream import Stream, openings, output_schema
+from shoal.job.stream import Stream
 from shoal.tables.readers.arrow_source import open_frame
 from shoal.tables.readers.npy_source import as_column
 from shoal.tables.source import Source
@@ -96,8 +94,8 @@ class Predictor:
         # Types are often guessed batch by batch, so the first one's may not hold.
         kept = [source.field(field.name, "typed") for field in setup.kept]
         setup = replace(setup, source=source, kept=kept)
-        schema, batches = output_schema(setup), []
-        with closing(stream.run(openings(setup, 0, []))) as items:
+        schema, batches = setup.schema, []
+        with closing(stream.run(setup.windows())) as items:
             for item in items:
                 if isinstance(item, Finished):
                     if item.rejects:
@@ -109,10 +107,9 @@ class Predictor:
     def _warn_of_omissions(self, feeder: Feeder) -> None:
         """Once for each kind, as its counts grow with every batch."""
         for remark in feeder.remarks():
-            kind = re.sub(r"[\d,]+ \w+|such as .*", "", remark)
-            if isinstance(remark, Omission) and kind not in self._warned:
-                self._warned.add(kind)
-                Logged().note(remark)
+            if remark.is_omission and remark.kind not in self._warned:
+                self._warned.add(remark.kind)
+                Logged().note(remark.note)
 
 
 def _as_table(batch: Mapping[str, Any]) -> pa.Table:

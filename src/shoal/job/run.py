@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from shoal.base.notes import Omission, reworded
 from shoal.base.plurals import counted
-from shoal.batching.batcher import Finished
+from shoal.batching.answers import Finished
 from shoal.batching.partial_results import PartialResults, count_after
 from shoal.errors import DataError
 from shoal.job.destinations import check_against_findings, check_against_options, destinations_of
@@ -24,7 +24,7 @@ from shoal.job.resume.checkpoint import Checkpoint, locked_checkpoint
 from shoal.job.resume.corrections import corrected_since
 from shoal.job.resume.identity import identify
 from shoal.job.setup import Setup, open_data, set_up
-from shoal.job.stream import Stream, openings, output_schema
+from shoal.job.stream import Stream
 from shoal.tables.formats import format_of
 from shoal.tables.source import Source
 from shoal.tables.writers.sink import replacing
@@ -51,11 +51,11 @@ class Rows(Protocol):
 
 class _Here:
     def __init__(
-        self, setup: Setup, reporter: Reporter, skip: int, early: Sequence[PartialResults]
+        self, setup: Setup, reporter: Reporter, skip: int, saved: Sequence[PartialResults]
     ) -> None:
-        self._setup, self._windows = setup, openings(setup, skip, early)
-        total, ahead = setup.source.estimate_rows(), count_after(skip, early)
-        self._stream = Stream(setup, reporter, total=total, skip=skip, early=ahead)
+        self._setup, self._windows = setup, setup.windows(skip, saved)
+        total, ahead = setup.source.estimate_rows(), count_after(skip, saved)
+        self._stream = Stream(setup, reporter, total=total, skip=skip, saved=ahead)
 
     def __iter__(self) -> Generator[Finished | PartialResults, None, None]:
         return self._stream.run(self._windows)
@@ -69,7 +69,7 @@ class _Here:
         return self._setup.engine.report.rows_redone
 
     def remarks_on_rows(self) -> list[str]:
-        return self._setup.feeder.remarks()
+        return [remark.note for remark in self._setup.feeder.remarks()]
 
     def remarks_on_workers(self) -> list[str]:
         return []
@@ -111,16 +111,16 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
         loaded = running.enter_context(ExitStack())
         loaded.callback(setup.engine.close)
         check_against_findings(destinations_of(job), job, setup.engine, setup.task)
-        keep, schema = [field.name for field in setup.kept], output_schema(setup)
+        keep, schema = [field.name for field in setup.kept], setup.schema
         rejects = listing or Stopping(source, setup.task.remedy)
 
         output: FileOutput | TableOutput = TableOutput(schema)
-        early = []
+        saved = []
         if job.output and file:
             output = FileOutput(job.output, file, schema, checkpoint, joins=bool(pool))
             files.enter_context(closing(output))
             identity = identify(job, setup.task, fingerprint, keep)
-            early = output.resume(
+            saved = output.resume(
                 identity, partial(corrected_since, job=job, setup=setup), rejects.add, reporter.note
             )
         resumed = output.rows
@@ -128,11 +128,11 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
         if pool:
             from shoal.job.workers.driver import Driver
 
-            rows = Driver(pool, setup, reporter, resumed, early)
+            rows = Driver(pool, setup, reporter, resumed, saved)
             loaded.close()
             del setup
         else:
-            rows = _Here(setup, reporter, resumed, early)
+            rows = _Here(setup, reporter, resumed, saved)
         with closing(iter(rows)) as items:
             nan_rows = _drain(items, output, rejects)
         running.close()
@@ -159,7 +159,7 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
     ]
     if listing and listing.count:
         remarks.append(listing.summary())
-    return Summary(output.rows, resumed, keep, remarks, table)
+    return Summary(output.written, resumed, keep, remarks, table)
 
 
 def _has_workers(job: Job) -> bool:
@@ -184,7 +184,7 @@ def _drain(
     nan_rows = 0
     for item in items:
         if isinstance(item, PartialResults):
-            output.save_early(item)
+            output.save_partial(item)
             continue
         rejects.add(item.rejects)
         nan_rows += item.nan_rows
@@ -193,7 +193,7 @@ def _drain(
             output.write_packed(item)
         else:
             batch = pa.RecordBatch.from_arrays(item.columns, schema=output.schema)
-            output.write(batch, item.rejects)
+            output.write(batch, item.rows, item.rejects)
     return nan_rows
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from shoal.base.threads import available_threads
-from shoal.batching.windows import read_windows
+from shoal.batching.partial_results import PartialResults
+from shoal.batching.windows import Window, read_windows
 from shoal.errors import DataError, MissingColumnError
 from shoal.job.destinations import Destinations, check_against_findings, check_against_options
 from shoal.job.options import Job
@@ -25,8 +26,8 @@ from shoal.tables.source import Source, is_number
 from shoal.tasks import bind_task
 from shoal.tasks.feeder import Feeder
 from shoal.tasks.images.task import takes_images
+from shoal.tasks.layout import Layout
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.results import Result
 from shoal.tasks.tables.columns import Columns
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.task import Request, Task
@@ -44,12 +45,21 @@ class Setup:
     kept: list[pa.Field]
     engine: Model
     task: Task
-    results: list[Result]
+    layout: Layout
     feed_limits: FeedLimits
 
     @property
     def feeder(self) -> Feeder:
         return self.task.feeder
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The output's."""
+        return pa.schema([*self.kept, *self.layout.fields])
+
+    def windows(self, skip: int = 0, saved: Sequence[PartialResults] = ()) -> Iterator[Window]:
+        results, limits = self.layout.results, self.feed_limits
+        return read_windows(self.source, self.kept, self.feeder, results, limits, skip, saved)
 
 
 def sample_feeds(
@@ -106,9 +116,8 @@ def set_up(job: Job, source: Source, note: Callable[[str], None]) -> Setup:
     kept = [source.field(name, form) for name in keep]
     kept = list(map(as_kept, kept)) if form == "verbatim" else kept
     task = _bind(job, source, keep, note)
-    results = task.results()
-    task.request.check_not_kept([result.name for result in results])
-    return Setup(source, kept, task.engine, task, results, task.feed_limits(results))
+    layout = task.layout().beside(keep)
+    return Setup(source, kept, task.engine, task, layout, task.feed_limits(layout.results))
 
 
 def portable(job: Job, setup: Setup) -> Job:

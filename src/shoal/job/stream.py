@@ -1,25 +1,24 @@
-"""Drives a `Batcher`: reads its rows, keeps the engine fed, and sees to progress and tuning."""
+"""Runs a task on a `Batcher`: reads its rows, keeps it fed, and sees to progress and tuning."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import pyarrow as pa
-
-from shoal.batching.batcher import Batcher, Finished, Opening
+from shoal.batching.answers import Finished
+from shoal.batching.batcher import Batcher
 from shoal.batching.feed_timer import CAUTIOUS_WORK, FeedTimer
 from shoal.batching.partial_results import PartialResults
-from shoal.batching.refusals import Recording, Refusals
-from shoal.batching.windows import read_windows
+from shoal.batching.refusals import Refusals
+from shoal.batching.windows import Window
 from shoal.errors import InputError, ShoalError
 from shoal.job.options import Reporter
 from shoal.job.setup import Setup
 from shoal.job.tuning_budget import Gauge, tuning_budget
 from shoal.tasks.feeder import Tensors
+from shoal.tasks.task import Answer, Draft, Minibatch
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model
@@ -32,29 +31,43 @@ _MOST_IDLE_WINDOWS = 4
 _MOST_KEPT_BYTES = 48 << 20
 
 
-def output_schema(setup: Setup) -> pa.Schema:
-    return pa.schema([*setup.kept, *(result.field for result in setup.results)])
+def new_batcher(setup: Setup) -> Batcher:
+    names, batching = [result.output for result in setup.layout.results], setup.engine.batching
+
+    def run_alone(feed: Tensors) -> list[Any]:
+        waiting = iter([Minibatch(feed)])
+        steps = setup.task.run(lambda: next(waiting, None), names)
+        [answer] = (step for step in steps if isinstance(step, Answer))
+        return answer.outputs
+
+    # Compiled kernels are chosen by the first feed, so it has to be of the usual size.
+    timer = FeedTimer(batching.feeds_at_once, math.inf if batching.is_compiled else CAUTIOUS_WORK)
+    refusals = Refusals(run_alone, setup.feeder, setup.feed_limits)
+    return Batcher(setup.layout, setup.feed_limits, refusals, timer)
 
 
-def openings(setup: Setup, skip: int, early: Sequence[PartialResults]) -> Iterator[Opening]:
-    """The windows after `skip` rows, which are prepared only as they are taken."""
-    feeder, first = Recording(setup.feeder), skip + 1
-    for window in read_windows(
-        setup.source, setup.kept, feeder, setup.results, setup.feed_limits, skip
-    ):
-        own = [each for each in early if len(each.within(first, window.size))]
-        yield Opening(first, window, feeder.cells, own)
-        first += window.size
-        early = [each for each in early if each.rows.max() >= first]
+def steps(
+    setup: Setup, batcher: Batcher, take: Callable[[], Minibatch | None]
+) -> Generator[Draft | None, None, None]:
+    """Run the task until it is dry or a feed is refused, with a pause whenever rows advance."""
+    try:
+        for step in setup.task.run(take, [result.output for result in setup.layout.results]):
+            if isinstance(step, Answer):
+                batcher.accept(step, time.monotonic())
+            yield step if isinstance(step, Draft) else None
+    except InputError:
+        if not batcher.running_for():
+            raise
+        yield from batcher.isolate()
 
 
 class Stream:
-    """Turns windows into finished ones, and now and then gives the early rows of a slow one.
+    """Turns windows into finished ones, and now and then gives the finished rows of a slow one.
 
     The engine gets one unbroken run of feeds, so that no core waits at a window's end. Only
     tuning, a refused feed, very long kept cells or many rows with nothing to feed let it run dry.
 
-    Progress counts from `skip` rows and `early` more to about `total`. Without a `total` there is
+    Progress counts from `skip` rows and `saved` more to about `total`. Without a `total` there is
     no telling whether tuning would pay, and there is none.
     """
 
@@ -65,48 +78,27 @@ class Stream:
         *,
         total: int | None = None,
         skip: int = 0,
-        early: int = 0,
+        saved: int = 0,
     ) -> None:
-        self._engine = engine = setup.engine
-        self._names = [result.output for result in setup.results]
-        refusals = Refusals(
-            partial(_run_alone, engine, self._names), setup.feeder, setup.feed_limits.rows
-        )
-        # Compiled kernels are chosen by the first feed, so it has to be of the usual size.
-        most_work = math.inf if engine.batching.is_compiled else CAUTIOUS_WORK
-        timer = FeedTimer(engine.batching.feeds_at_once, most_work)
-        self._batcher = Batcher(
-            setup.results, refusals, timer, tolerant=setup.source.tolerant, early=early
-        )
+        self._setup, self._engine, self._batcher = setup, setup.engine, new_batcher(setup)
+        self._batcher.rows_done = saved
         self._reporter, self._skip, self._total = reporter, skip, total or 0
         self._gauge = Gauge()
         self._budget: float | None = 0.0 if total is None else None
         self._samples: list[Tensors] = []
 
-    def run(self, windows: Iterator[Opening]) -> Generator[Finished | PartialResults, None, None]:
+    def run(self, windows: Iterator[Window]) -> Generator[Finished | PartialResults, None, None]:
         """Windows finish in the order given. Whatever an earlier run left is forgotten."""
         batcher, self._windows = self._batcher, windows
         self._exhausted = False
         self._unreadable: ShoalError | None = None
         self._saved_at = time.monotonic()
-        batcher.clear()
+        batcher.withdraw()
         self._show_progress()
-        while batcher.oldest or not self._exhausted:
-            try:
-                for outputs in self._engine.run_batches(self._feeds(), self._names):
-                    now = time.monotonic()
-                    # Windows with nothing to feed may be ahead of the one that this belongs to.
-                    yield from self._due()
-                    batcher.accept(outputs, now)
-                    self._note_result()
-                    yield from self._due()
-            except InputError:
+        while batcher.oldest() or not self._exhausted:
+            for _ in steps(self._setup, batcher, self._take):
+                self._note_result()
                 yield from self._due()
-                if not batcher.oldest:
-                    raise
-                for _ in batcher.isolate():
-                    self._note_result()
-                    yield from self._partial_results()
             yield from self._due()
             if self._samples:
                 samples, self._samples = self._samples, []
@@ -114,35 +106,33 @@ class Stream:
         if self._unreadable:
             raise self._unreadable
 
-    def _feeds(self) -> Iterator[Tensors]:
-        idle = 0
-        while not self._samples and idle < _MOST_IDLE_WINDOWS:
-            if (feed := self._batcher.next_feed(time.monotonic())) is not None:
-                yield feed
-            elif self._batcher.kept_bytes <= _MOST_KEPT_BYTES and (opening := self._read()):
-                idle = 0 if self._batcher.add(opening) else idle + 1
-            else:
-                return
+    def _take(self) -> Minibatch | None:
+        batcher = self._batcher
+        if self._samples:
+            return None
+        while not batcher.has_waiting() and not self._exhausted:
+            if batcher.held_back() >= _MOST_IDLE_WINDOWS or batcher.kept_bytes() > _MOST_KEPT_BYTES:
+                break
+            self._read()
+        return batcher.take(time.monotonic())
 
-    def _read(self) -> Opening | None:
+    def _read(self) -> None:
         try:
-            opening = next(self._windows, None)
+            window = next(self._windows, None)
         except ShoalError as error:  # The rows before it are finished and saved first.
-            opening, self._unreadable = None, error
-        if opening is None:
+            window, self._unreadable = None, error
+        if window is None:
             self._exhausted = True
-        return opening
+        else:
+            self._batcher.add(window)
 
     def _due(self) -> Iterator[Finished | PartialResults]:
         while self._engine.report.notes:
             self._reporter.note(self._engine.report.notes.pop(0))
-        for finished in self._batcher.finished():
+        for answers in self._batcher.finished():
             self._show_progress()
-            yield finished
+            yield answers.finished()
             self._saved_at = time.monotonic()
-        yield from self._partial_results()
-
-    def _partial_results(self) -> Iterator[PartialResults]:
         is_due = time.monotonic() - self._saved_at >= SAVE_SECONDS
         if is_due and (rows := self._batcher.partial_results()):
             yield rows
@@ -165,15 +155,10 @@ class Stream:
         gauge = self._gauge
         gauge.note_result(time.monotonic(), self._done)
         self._budget = tuning_budget(gauge.seconds, gauge.done, self._total - self._done)
-        if self._budget and not self._exhausted and (window := self._batcher.oldest):
+        if self._budget and not self._exhausted and (window := self._batcher.oldest()):
             samples = window.samples()
             if not all(map(self._engine.is_tuned, samples)):
                 self._samples = samples
-
-
-def _run_alone(engine: Model, outputs: Sequence[str], feed: Tensors) -> list[Any]:
-    [tensors] = engine.run_batches([feed], outputs)
-    return tensors
 
 
 def tune(

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from shoal.backends.cpu.language import host
@@ -31,7 +32,7 @@ from shoal.runtime.loading.fallback import Fallback
 from shoal.runtime.loading.loaded import Loaded, left_to_ort
 from shoal.runtime.loading.session_options import load_under_options
 from shoal.runtime.maps import joined
-from shoal.runtime.model import Model, Report
+from shoal.runtime.model import Comparison, Model, Report
 from shoal.runtime.tolerance.monitor import OffPlan, Run
 from shoal.runtime.tolerance.online import OnlineCalibration
 from shoal.runtime.tolerance.precision import Precision
@@ -148,12 +149,17 @@ class Engine(Model):
     def run_batches(
         self, feeds: Iterable[Feed], outputs: Sequence[str] | None = None
     ) -> Iterator[list[Any]]:
-        """Feeds run side by side.
+        """Feeds run side by side, but a lone one has all the threads.
 
         The first feed decides which choices serve them all, so that the weights are held in one
         layout only.
         """
-        names, checked = self.info.boundary.outputs(outputs), map(self.info.checked, feeds)
+        names, feeds = self.info.boundary.outputs(outputs), iter(feeds)
+        first = list(islice(feeds, 2 if self.plan.regions else 0))
+        if len(first) == 1 and not self._arithmetic.applies:
+            yield self._run_lone(first[0], list(names))
+            return
+        checked = map(self.info.checked, chain(first, feeds))
         side_by_side = partial(self._side_by_side, names)
         if self._arithmetic.applies:
             run_alone = partial(self._run, names=names, alone=True)
@@ -162,6 +168,15 @@ class Engine(Model):
             results = side_by_side(checked)
         for each in results:
             yield self.info.edges.from_core(names, each, dicts=False)
+
+    def _run_lone(self, feed: Feed, names: list[str]) -> list[Any]:
+        edges = self.info.edges
+        if not (edges.inputs or edges.outputs):
+            return self.run(feed, names)
+        feed = self.info.checked(feed)
+        return edges.from_core(
+            names, self._run(self._execution_for(feed), feed, names), dicts=False
+        )
 
     def _side_by_side(
         self,
@@ -252,7 +267,6 @@ class Engine(Model):
     def tune(
         self, feeds: Sequence[Feed], budget: float, records: list[Record] | None = None
     ) -> list[Record]:
-        """A caller that gives an empty list of `records` has them even if this is interrupted."""
         start, (feeds, budget) = time.monotonic(), checked_samples(feeds, budget)
         usable = [feed for feed in map(self._sample, feeds) if self._overridable.isdisjoint(feed)]
         records = [] if records is None else records
@@ -285,6 +299,11 @@ class Engine(Model):
                 self._mismatches.remember_optimiser()
                 self.fallback.stop_optimising()
             self._unload_idle_fallback()
+
+    def compare_with_ort(self, feeds: Sequence[Feed]) -> Iterator[Comparison]:
+        from shoal.runtime.tuning.comparison import compare
+
+        return compare(self, feeds, f"{self.machine.cpu}, threads={self.threads}")
 
     def explain(self) -> str:
         sessions = self.runner.loaded.sessions if self.plan.regions else {}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from shoal.errors import InputError
+from shoal.errors import InputError, needs_whole_model
 from shoal.runtime.execution.calls import Calls
 
 if TYPE_CHECKING:
@@ -28,6 +28,22 @@ class Report:
     error_seen: float | None = None
     rows_redone: int = 0
     calls: Calls = field(default_factory=Calls)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The median time of a call, beside ONNX Runtime's.
+
+    `difference` describes one from the standard's answer that is allowed, and `peer_fault` one of
+    ONNX Runtime's own.
+    """
+
+    feed: Feed
+    machine: str
+    seconds: float
+    peer_seconds: float
+    difference: str
+    peer_fault: str
 
 
 class Model(Protocol):
@@ -66,11 +82,18 @@ class Model(Protocol):
     def is_tuned(self, feed: Feed) -> bool:
         """Whether tuning has nothing to add for feeds of about this size."""
 
-    def tune(self, feeds: Sequence[Feed], budget: float) -> list[Record]:
+    def tune(
+        self, feeds: Sequence[Feed], budget: float, records: list[Record] | None = None
+    ) -> list[Record]:
         """Choose for these samples within `budget` seconds, and keep the choices in the cache.
 
         The records are those of the candidates that were tried for a model that is not split.
+        A caller that gives an empty list of `records` has them even if this is interrupted.
         """
+
+    def compare_with_ort(self, feeds: Sequence[Feed]) -> Iterator[Comparison]:
+        """Time each feed on both. A difference in their answers that has no excuse raises."""
+        raise needs_whole_model("a comparison with ONNX Runtime")
 
     def explain(self) -> str:
         """What runs where, for people."""

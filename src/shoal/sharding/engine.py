@@ -108,7 +108,9 @@ class ShardedEngine(Model):
 
         return self._survive(attempt)
 
-    def tune(self, feeds: Sequence[Feed], budget: float) -> list[Record]:
+    def tune(
+        self, feeds: Sequence[Feed], budget: float, records: list[Record] | None = None
+    ) -> list[Record]:
         start = time.monotonic()
         checked: list[tuple[list[Feed], float]] = []
 

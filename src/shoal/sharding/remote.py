@@ -87,7 +87,9 @@ class RemoteEngine(Model):
     def is_tuned(self, feed: Feed) -> bool:
         return bool(self._order("is_tuned", [feed])()["is_tuned"])
 
-    def tune(self, feeds: Sequence[Feed], budget: float) -> list[Record]:
+    def tune(
+        self, feeds: Sequence[Feed], budget: float, records: list[Record] | None = None
+    ) -> list[Record]:
         self._order("tune", feeds, budget=budget)()
         return []
 

@@ -86,6 +86,30 @@ def from_pieces(pieces: Sequence[Piece], count: int, dtype: np.dtype[Any], rank:
     return array
 
 
+def fixed_from_pieces(
+    pieces: Sequence[Piece], count: int, dtype: np.dtype[Any], width: int
+) -> pa.Array:
+    """As `from_pieces`, for vectors that all have one size."""
+    values, present = np.zeros((count, width), dtype), np.zeros(count, bool)
+    for rows, tensor in pieces:
+        values[rows], present[rows] = tensor, True
+    flat = from_numbers(values.reshape(-1))
+    kind = pa.list_(flat.type, width)
+    return pa.Array.from_buffers(kind, count, [_bits(present)], children=[flat])
+
+
+def exploded(
+    others: Sequence[pa.Array], lists: Sequence[pa.Array]
+) -> tuple[list[pa.Array], list[pa.Array]]:
+    """A row for each element of a row's `lists`, which are equally long. An empty one is a null."""
+    lengths = np.diff(to_numbers(lists[0].offsets))
+    rows = np.arange(len(lengths)).repeat(lengths.clip(min=1))
+    present = lengths[rows] > 0
+    elements = from_numbers((present.cumsum() - 1).clip(min=0), present)
+    repeated = [column.take(from_numbers(rows)) for column in others]
+    return repeated, [column.flatten().take(elements) for column in lists]
+
+
 def _from_scalars(pieces: Sequence[Piece], count: int, dtype: np.dtype[Any]) -> pa.Array:
     values = np.full(count, None) if dtype.kind == "O" else np.zeros(count, dtype)
     present = np.zeros(count, bool)

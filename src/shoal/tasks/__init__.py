@@ -3,7 +3,8 @@
 A task is a folder with two modules, and its name in `TASKS`:
 
     options.py    `OPTIONS`, its group of options, from which flags and keywords follow
-    task.py       `bind(request)`, which gives a `Task`, or None to leave the request to the next
+    task.py       `bind(request)`, which gives a `Task`, or None to leave the request to the next;
+                  and `MODEL_FILES`, the names of any files that it reads from beside a model
 """
 
 from importlib import import_module
@@ -26,6 +27,10 @@ def option_groups() -> list[type[OptionGroup]]:
 
 def task_modules() -> list[ModuleType]:
     return [import_module(f"{__name__}.{name}.task") for name in TASKS]
+
+
+def model_file_names() -> set[str]:
+    return {name for module in task_modules() for name in getattr(module, "MODEL_FILES", ())}
 
 
 def bind_task(request: "Request") -> "Task":

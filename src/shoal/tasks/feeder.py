@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shoal.base.notes import Omission
 from shoal.base.plurals import counted
 from shoal.model.signature import NodeArg
 
@@ -39,17 +41,59 @@ class Reject:
 
 @dataclass(frozen=True)
 class Prepared:
-    """A batch of rows, ready to be fed in any order.
+    """A batch of rows, as segments that may be fed in any order.
 
-    Rows of one `kind` have inputs of the same shapes, and so can share a feed. For text the kind
-    is the number of real tokens, and a feed of several kinds is padded to the longest. Kind 0 has
-    nothing to feed, as is so for the `rejects`. `work` is a row's cost in tokens.
+    Segments of one `kind` have inputs of the same shapes, and so can share a feed. For text the
+    kind is the number of real tokens, and a feed of several kinds is padded to the longest. Kind 0
+    has nothing to feed, as is so for the `rejects`. `work` is a segment's cost in tokens.
+
+    Each row is one segment, unless `counts` says how many, as for a long text in pieces. Once all
+    of a row's are back, `combine(row, values)` makes a cell for each of its task's
+    `combined_fields`, where `values[r][s]` is result r's for the row's segment s.
     """
 
     kind: NDArray[np.int64]
     work: NDArray[np.int64]
     feed: Callable[[NDArray[np.intp]], Tensors]
     rejects: Sequence[Reject] = ()
+    counts: NDArray[np.int64] | None = None
+    combine: Callable[[int, list[list[NDArray[Any]]]], Sequence[Any]] | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.kind if self.counts is None else self.counts)
+
+    @cached_property
+    def edges(self) -> NDArray[np.int64]:
+        """Where each row's segments start, and where the last row's stop."""
+        assert self.counts is not None
+        return np.concatenate([[0], self.counts.cumsum()])
+
+    def segments_of(self, start: int, stop: int) -> slice:
+        if self.counts is None:
+            return slice(start, stop)
+        return slice(int(self.edges[start]), int(self.edges[stop]))
+
+    def rows_of(self, segments: NDArray[np.intp]) -> NDArray[np.intp]:
+        return segments if self.counts is None else self.edges.searchsorted(segments, "right") - 1
+
+
+@dataclass(frozen=True)
+class Remark:
+    """What the user should know about some rows. Its `kind` stays the same as more are seen.
+
+    With a number of `rows`, the `words` follow that number, and workers' numbers are added up.
+    """
+
+    kind: str
+    words: str
+    rows: int | None = None
+    is_omission: bool = False
+
+    @property
+    def note(self) -> str:
+        text = self.words if self.rows is None else f"{counted(self.rows, 'row')} {self.words}"
+        return Omission(text) if self.is_omission else text
 
 
 @dataclass(frozen=True)
@@ -91,7 +135,7 @@ class Feeder(Protocol):
     def example(self) -> Tensors:
         """A valid feed of one made-up row."""
 
-    def remarks(self) -> list[str]:
+    def remarks(self) -> list[Remark]:
         """What the user should know about the rows prepared so far."""
 
 
@@ -109,7 +153,7 @@ def prepare_all(
     for columns in batches:
         prepared = feeder.prepare(own_columns(feeder, columns), first_row, trim=trim)
         yield columns, prepared
-        first_row += len(prepared.kind)
+        first_row += prepared.rows
 
 
 def own_columns(feeder: Feeder, columns: Batch) -> Batch:

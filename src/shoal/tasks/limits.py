@@ -25,13 +25,16 @@ class FeedLimits:
     """A feed has at most `tokens` of work, or exactly `rows` rows where the model insists.
 
     With `pads`, texts of different lengths share a feed. With `trims`, rows that come padded
-    lose their padding.
+    lose their padding. `may_pad` says whether padding is proven to change nothing, and is asked
+    only once that matters. With `skips_copies`, equal rows in a window are computed once.
     """
 
     tokens: int = 1
     rows: int | None = None
     pads: bool = False
     trims: bool = False
+    may_pad: Callable[[], bool] = bool
+    skips_copies: bool = False
 
 
 def may_share_feeds(engine: Model, results: Sequence[Result], note: Callable[[str], None]) -> bool:

@@ -31,6 +31,7 @@ class Result:
     With a `column`, it is only that one of the output's: a map's key, or all of a [batch, 1].
     With `pool`, it is what that makes of the vectors of each row's tokens.
     With `derive`, it is what that makes of the output and its number of rows.
+    If it is `fixed`, a vector of known size is written as a list of that size.
     """
 
     name: str
@@ -42,9 +43,12 @@ class Result:
     normalize: bool = False
     column: int | None = None
     derive: Callable[[NDArray[Any], int], NDArray[Any]] | None = None
+    fixed: bool = False
 
     @property
     def field(self) -> pa.Field:
+        if self.fixed and len(self.sizes) == 1 and self.sizes[0]:
+            return pa.field(self.name, pa.list_(tensor_type(self.dtype, 0), self.sizes[0]))
         return pa.field(self.name, tensor_type(self.dtype, len(self.sizes)))
 
     def row_bytes(self, tokens: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -89,13 +93,14 @@ class Result:
         return tensor
 
 
-def check_writable(engine: Model) -> None:
+def check_writable(engine: Model, names: Sequence[str]) -> None:
     maps = _map_keys(engine)
     for arg in engine.signature.outputs:
-        if numpy_dtype(arg) is None and arg.name not in maps:
+        if arg.name in names and numpy_dtype(arg) is None and arg.name not in maps:
             raise UnsupportedError(
                 f"the model's output {arg.name!r} is {arg.type}, which no column can hold",
-                hint="export the model with tensors as outputs, or with a ZipMap as its last step",
+                hint="choose others with --outputs, or export the model with tensors as outputs "
+                "or with a ZipMap as its last step",
             )
 
 

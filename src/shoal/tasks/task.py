@@ -1,9 +1,10 @@
-"""What a job, its workers and a predictor ask of any kind of work."""
+"""What a job, its workers and a loaded pipeline ask of any kind of work."""
 
 from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,11 +16,13 @@ import pyarrow as pa
 from shoal.base.options import OptionGroup, Options
 from shoal.errors import InputError, UnsupportedError
 from shoal.model.reading.hub import locate
-from shoal.tables.source import Source
+from shoal.tables.source import Source, listed
 from shoal.tasks import labels
-from shoal.tasks.feeder import Feeder, fixed_batch
+from shoal.tasks.feeder import Feeder, Tensors, fixed_batch
 from shoal.tasks.label_options import LabelOptions
-from shoal.tasks.limits import FeedLimits, may_share_feeds
+from shoal.tasks.layout import Layout
+from shoal.tasks.limits import FeedLimits, may_share_feeds, usual_tokens
+from shoal.tasks.output_options import OutputOptions
 from shoal.tasks.results import Result, as_columns, check_writable, describe_tensors
 
 if TYPE_CHECKING:
@@ -63,13 +66,29 @@ class Request:
             )
         return engine
 
-    def check_not_kept(self, outputs: Sequence[str]) -> None:
-        for name in self.keep:
-            if name in outputs:
-                raise InputError(
-                    f"the kept column {name!r} has the same name as an output",
-                    hint="leave it out of --keep, or rename it in the data",
-                )
+
+@dataclass(eq=False)
+class Minibatch:
+    """Rows that run together. Once it `is_withdrawn`, nobody waits for its answer."""
+
+    feed: Tensors
+    is_withdrawn: bool = False
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A tensor for each of the outputs that were asked for, with the batch's rows first."""
+
+    batch: Minibatch
+    outputs: list[Any]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """All that there is so far of a slow answer, for a caller who follows it as it grows."""
+
+    batch: Minibatch
+    value: Any
 
 
 class LinkedFiles(Protocol):
@@ -101,6 +120,12 @@ class Task(ABC):
     # The most tokens in a row, for outputs that have a value for each.
     most_tokens = 1
     linked_files: LinkedFiles | None = None
+    # The columns that `Prepared.combine` makes, in place of one for each result.
+    combined_fields: Sequence[pa.Field] | None = None
+    # Whether that gives a list for each column, whose elements are rows of the output.
+    splits_rows = False
+    # Equal rows may then get different answers.
+    draws_random_numbers = False
 
     def __init__(self, request: Request, feeder: Feeder) -> None:
         self.request, self.engine, self.feeder = request, request.engine, feeder
@@ -113,26 +138,70 @@ class Task(ABC):
     def results(self) -> list[Result]:
         """The columns to write."""
         self._check_outputs()
-        results = self.outputs(self.request.note)
+        results = self.chosen(self.outputs(self.request.note))
         if not self._labels.count:
             return results
         return labels.with_labels(
             self._classes, self._labels.count, self.engine, results, self.request.note
         )
 
+    def chosen(self, results: Sequence[Result]) -> list[Result]:
+        """Those that come from the outputs which --outputs names, in its order."""
+        if OutputOptions not in self.request.options:
+            return list(results)
+        names = self._output_names
+        return [result for name in names for result in results if result.output == name]
+
+    def layout(self) -> Layout:
+        results = self.results()
+        if not results:
+            raise InputError(
+                f"this task writes nothing from {listed(self._output_names)}",
+                hint="leave out --outputs, or add --task raw",
+            )
+        if self.combined_fields is None:
+            return Layout(results, [result.field for result in results])
+        return Layout(results, self.combined_fields, combines=True, splits_rows=self.splits_rows)
+
+    def run(
+        self, take: Callable[[], Minibatch | None], outputs: Sequence[str]
+    ) -> Iterator[Answer | Draft]:
+        """Drive the model over what waits, until `take` has no more and all is answered.
+
+        This is one pass for each minibatch. A decoding loop takes another whenever it has room,
+        answers them in any order, drops those that are withdrawn, and gives drafts between steps.
+        After an `InputError`, all that is unanswered is brought again, some of it alone.
+        """
+        running: deque[Minibatch] = deque()
+
+        def feeds() -> Iterator[Tensors]:
+            while batch := take():
+                running.append(batch)
+                yield batch.feed
+
+        for tensors in self.engine.run_batches(feeds(), outputs):
+            yield Answer(running.popleft(), tensors)
+
     def feed_limits(self, results: Sequence[Result]) -> FeedLimits:
         may_share = may_share_feeds(self.engine, results, self.request.note)
         limits = replace(self._feed_limits(results), rows=fixed_batch(self.engine.signature.inputs))
-        return limits if may_share else replace(limits, tokens=1)
+        if not may_share:  # A graph that draws random numbers is among these.
+            return replace(limits, tokens=1)
+        # Rows of larger feeds are computed sooner than they are compared.
+        is_costly = limits.tokens <= usual_tokens(self.engine)
+        return replace(limits, skips_copies=is_costly and not self.draws_random_numbers)
 
     def identity(self) -> Identity:
         """The task's part of what makes an unfinished job the same job, in any release.
 
         A key is a flag, which is left out where its value is empty, or a noun for messages.
         """
-        if not self._labels.count:
-            return self._identity()
-        return {**self._identity(), "labels": self._classes.digest, "--top": self._labels.count}
+        identity = self._identity()
+        if self._labels.count:
+            identity |= {"labels": self._classes.digest, "--top": self._labels.count}
+        if OutputOptions in self.request.options:
+            identity["--outputs"] = self._output_names
+        return identity
 
     def portable_options(self) -> Options:
         """The same options, for a process that has neither the data nor the model's neighbours.
@@ -141,13 +210,13 @@ class Task(ABC):
         """
         top = self._labels.count
         chosen = LabelOptions(top, classes=self._classes if top else None)
-        return Options.of(self._portable_options(), chosen)
+        return Options.of(self._portable_options(), chosen, self.request.options[OutputOptions])
 
     def check_table(self, source: Source) -> None:  # noqa: B027
         """Stop if another table, with the same columns, cannot be run as the first was."""
 
     def _check_outputs(self) -> None:
-        check_writable(self.engine)
+        check_writable(self.engine, self._output_names)
 
     @abstractmethod
     def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
@@ -158,6 +227,19 @@ class Task(ABC):
 
     @abstractmethod
     def _portable_options(self) -> OptionGroup: ...
+
+    @cached_property
+    def _output_names(self) -> list[str]:
+        known = [arg.name for arg in self.engine.signature.outputs]
+        names: list[str] = []
+        for entry in self.request.options[OutputOptions].outputs:
+            names += [entry] if entry in known else map(str.strip, entry.split(","))
+        if unknown := [name for name in names if name not in known]:
+            raise InputError(
+                f"the model has no output {unknown[0]!r}",
+                hint=f"give --outputs some of {listed(known, 20)}",
+            )
+        return list(dict.fromkeys(names)) or known
 
     @cached_property
     def _classes(self) -> labels.Classes:

@@ -32,10 +32,8 @@ def write_log(path: Path, records: Sequence[Record]) -> None:
     _write_aside(path, data, rename=True)
 
 
-def check_log_path(path: Path, inputs: Sequence[str | Path] = ()) -> None:
-    """Raise before the tuning if `path` cannot be written, or is one of the command's inputs."""
-    if any(os.path.exists(path) and os.path.exists(x) and path.samefile(x) for x in inputs):
-        raise DataError(f"the log {path} would overwrite an input", "give it another name")
+def check_log_path(path: Path) -> None:
+    """Raise before the tuning if `path` cannot be written."""
     _write_aside(path, b"", rename=False)
 
 

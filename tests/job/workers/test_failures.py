@@ -170,7 +170,7 @@ def test_a_stalled_part_is_finished_by_another_worker_from_where_it_stood(
 
     before_feed(stall)
     monkeypatch.setattr(Schedule, "_is_late", is_late)
-    monkeypatch.setattr(FileOutput, "save_early", lambda _, early: saved.extend(early.rows))
+    monkeypatch.setattr(FileOutput, "save_partial", lambda _, partial: saved.extend(partial.rows))
     try:
         assert " 0 lost" in shoal(f"{RUN} --workers 2")
     finally:
@@ -187,21 +187,21 @@ def test_a_job_resumes_with_any_number_of_workers_or_none(
     line = RUN.replace("out.parquet", output)
     shoal(line)
     unbroken = shutil.move(output, f"unbroken-{output}")
-    saves, original = [], FileOutput.save_early
+    saves, original = [], FileOutput.save_partial
 
-    def save_early(self, early):
-        original(self, early)
-        saves.append(early)
+    def save_partial(self, partial):
+        original(self, partial)
+        saves.append(partial)
         if len(saves) % 6 == 0:
             raise Stop
 
     before_feed(lambda engine, rows: None)
-    monkeypatch.setattr(FileOutput, "save_early", save_early)
+    monkeypatch.setattr(FileOutput, "save_partial", save_partial)
     for workers in ("--workers 2", "", "--workers 1"):
         with pytest.raises(Stop):
             shoal(f"{line} {workers}")
-    monkeypatch.setattr(FileOutput, "save_early", original)
-    saved = [row for early in saves for row in early.rows.tolist()]
+    monkeypatch.setattr(FileOutput, "save_partial", original)
+    saved = [row for partial in saves for row in partial.rows.tolist()]
     assert len(saved) == len(set(saved))
     assert "resuming with" in shoal(f"{line} --workers 3")
     if output == "out.csv":

@@ -11,7 +11,6 @@ from shoal.batching.partial_results import PartialResults
 from shoal.cluster.messages import Message
 from shoal.job.resume.checkpoint import to_arrow
 from shoal.job.setup import Setup
-from shoal.job.stream import output_schema
 from shoal.job.workers import messages
 from shoal.job.workers.pool import WorkerPool
 from shoal.job.workers.schedule import Span
@@ -27,7 +26,7 @@ class Dispatch:
 
     def __init__(self, pool: WorkerPool, setup: Setup, skip: int) -> None:
         self.blind: set[int] = set()
-        self._pool, self._schema = pool, output_schema(setup)
+        self._pool, self._schema = pool, setup.schema
         job, fields = pool.job, [*setup.kept, *setup.feeder.reads]
         self._bundle = Bundle(replace(job, cache_dir=Cache(job.cache_dir).folder), setup)
         sketch, bodies = outline(setup.source, fields)
@@ -53,15 +52,15 @@ class Dispatch:
         self._pool.send(worker, self._bundle.pieces())
 
     def send_rows(
-        self, kind: str, worker: int, span: Span, early: Sequence[PartialResults], **head: Any
+        self, kind: str, worker: int, span: Span, saved: Sequence[PartialResults], **head: Any
     ) -> None:
         batches, is_blind = self.parts.cells_for(worker, span), worker in self.blind
         head.update(span=span, batches=len(batches), bad_rows=self.parts.bad_rows(span))
 
         def made_by_the_sender() -> Iterator[Message]:
-            bodies = [to_arrow(each.as_batch(self._schema)) for each in early]
+            bodies = [to_arrow(each.as_batch(self._schema)) for each in saved]
             bodies += map(messages.columns_body, batches)
-            part = Message(kind, bodies, early=list(map(messages.early_head, early)), **head)
+            part = Message(kind, bodies, saved=list(map(messages.partial_head, saved)), **head)
             if self._linked:
                 add = linked_files.add_content if is_blind else linked_files.add_stamp
                 add(self._linked, part, batches)

@@ -11,13 +11,12 @@ import pyarrow as pa
 
 from shoal.base.cache import Cache
 from shoal.base.plurals import counted
-from shoal.batching.batcher import Finished
+from shoal.batching.answers import Finished
 from shoal.batching.partial_results import PartialResults, count_after
 from shoal.cluster.messages import Message, error_in
 from shoal.job.options import Reporter
 from shoal.job.output import Packed
 from shoal.job.setup import Setup
-from shoal.job.stream import output_schema
 from shoal.job.tuning_budget import Gauge, tuning_budget
 from shoal.job.workers import messages, shared_tuning
 from shoal.job.workers.dispatch import Dispatch
@@ -54,12 +53,12 @@ class Driver:
         setup: Setup,
         reporter: Reporter,
         skip: int,
-        early: Sequence[PartialResults],
+        saved: Sequence[PartialResults],
     ) -> None:
         self.error_seen: float | None = None
         self.rows_redone = 0
         self._pool, self._reporter, self._folder = pool, reporter, pool.folder
-        self._kept, self._schema = len(setup.kept), output_schema(setup)
+        self._kept, self._schema = len(setup.kept), setup.schema
         self._remarks = Remarks(setup.feeder)
         job = pool.job
         self._cache = Cache(job.cache_dir)
@@ -74,9 +73,9 @@ class Driver:
         )
         self._now = 0.0
         # Finished rows of parts that are not finished, and the answers that await their turn.
-        self._early = list(early)
+        self._saved = list(saved)
         self._answers: dict[Span, Message | Finished] = {}
-        self._done = skip + count_after(skip, early)
+        self._done = skip + count_after(skip, saved)
         # Long rows go first, so an unfinished part has more of its work done than of its rows.
         self._ahead: dict[Span, float] = {}
         self._alive = self._redone = 0
@@ -147,9 +146,9 @@ class Driver:
                 self._shared_tuning.join(worker, message["machine"], message["entries"])
                 if message["reads"]:
                     self._parts.readers.add(worker)
-            case "early":
+            case "partial":
                 self._shared_tuning.settle(worker)
-                yield from self._take_early(message)
+                yield from self._take_partial(message)
             case "failed" if message["was_reading"]:  # The driver may yet be able to read it.
                 self._parts.readers.discard(worker)
                 self._schedule.drop(worker, span_in(message), self._now)
@@ -167,21 +166,21 @@ class Driver:
             case "crashed":
                 self._lose(worker, message["cause"])
 
-    def _take_early(self, message: Message) -> Iterator[PartialResults]:
+    def _take_partial(self, message: Message) -> Iterator[PartialResults]:
         span = span_in(message)
         if not self._schedule.is_wanted(span):
             return
-        early = messages.early_in(message.head, message.bodies[0])
-        is_new = np.ones(len(early.rows), bool)
-        for each in self._early_of(span):  # Two workers may have the part.
-            is_new &= ~np.isin(early.rows, each.rows)
+        saved = messages.partial_in(message.head, message.bodies[0])
+        is_new = np.ones(len(saved.rows), bool)
+        for each in self._saved_of(span):  # Two workers may have the part.
+            is_new &= ~np.isin(saved.rows, each.rows)
         if is_new.any():
-            self._early.append(early := early.only(np.flatnonzero(is_new)))
-            self._done += len(early.rows)
+            self._saved.append(saved := saved.only(np.flatnonzero(is_new)))
+            self._done += len(saved.rows)
             lead = min(message["progress"], span.size) - self._rows_done_in(span)
             self._ahead[span] = max(0.0, lead)
             self._note_progress()
-            yield early
+            yield saved
 
     def _take_answer(self, worker: int, answer: Message) -> None:
         span = span_in(answer)
@@ -238,7 +237,7 @@ class Driver:
         [cells] = self._parts.cells(span)
         nulls = [pa.nulls(1, kind) for kind in self._schema.types[self._kept :]]
         reason = f"it crashed {CHANCES} workers that ran nothing else; the last one {cause}"
-        return Finished([*cells[: self._kept], *nulls], [Reject(span.stop, "", None, reason)])
+        return Finished(1, [*cells[: self._kept], *nulls], [Reject(span.stop, "", None, reason)])
 
     def _hand_out(self) -> None:
         for worker, entries in self._shared_tuning.updates():
@@ -254,7 +253,7 @@ class Driver:
                 self._redone += span.size - self._rows_done_in(span)
             else:
                 fresh = span
-            self._dispatch.send_rows("part", worker, span, self._early_of(span))
+            self._dispatch.send_rows("part", worker, span, self._saved_of(span))
         # A repeat may be a scrap, or hold a row that would crash every tuner.
         if fresh and self._budget is None:
             self._consider_tuning(fresh)
@@ -275,19 +274,19 @@ class Driver:
         elif answer.kind == "failed":
             raise error_in(answer)
         else:
-            self._remarks.add(answer["counts"], answer["omissions"])
+            self._remarks.add(messages.restored(answer["counts"]))
             for cells in self._parts.cells(span) if answer["is_new"] else ():
                 self._remarks.show(cells)
             yield from results.rows_in(answer, self._folder)
         self._parts.forget(span)
-        self._early = [each for each in self._early if each.rows.max() > span.stop]
+        self._saved = [each for each in self._saved if each.rows.max() > span.stop]
 
-    def _early_of(self, span: Span) -> list[PartialResults]:
-        found = ((each, each.within(span.start + 1, span.size)) for each in self._early)
+    def _saved_of(self, span: Span) -> list[PartialResults]:
+        found = ((each, each.within(span.start + 1, span.size)) for each in self._saved)
         return [each.only(places) for each, places in found if len(places)]
 
     def _rows_done_in(self, span: Span) -> int:
-        return sum(len(each.within(span.start + 1, span.size)) for each in self._early)
+        return sum(len(each.within(span.start + 1, span.size)) for each in self._saved)
 
     def _count_alive(self) -> int:
         """Those that are still loading the model count too, but not those without a machine."""
@@ -314,7 +313,7 @@ def _usual_rows(setup: Setup) -> int:
 def _row_bytes(setup: Setup) -> int:
     """The most that a row's results are likely to take."""
     tokens = np.array([setup.task.most_tokens])
-    return sum(int(result.row_bytes(tokens)[0]) for result in setup.results)
+    return sum(int(result.row_bytes(tokens)[0]) for result in setup.layout.results)
 
 
 def _most_rows(row_bytes: float) -> int:

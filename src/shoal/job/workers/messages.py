@@ -4,7 +4,7 @@
                                             hello     its name
     start    the job, and all it needs      want      the model's files
     file     a piece of one                 ready     the kind of machine
-    part     rows to run                    early     some rows of a slow part
+    part     rows to run                    partial   some rows of a slow part
     cancel   another worker finished it     done, dropped, failed    the answer for a part
     tune     its share of the tuning        tuned
     adopt    others' tuning results         news      notes, tuning results, the error seen
@@ -78,11 +78,11 @@ def rejects_in(lists: Sequence[Sequence[Any]]) -> list[Reject]:
     return [Reject(*each) for each in lists]
 
 
-def early_head(early: PartialResults) -> dict[str, Any]:
-    return {"rejects": list(map(as_list, early.rejects)), "with_nan": list(early.with_nan)}
+def partial_head(partial: PartialResults) -> dict[str, Any]:
+    return {"rejects": list(map(as_list, partial.rejects)), "with_nan": list(partial.with_nan)}
 
 
-def early_in(head: dict[str, Any], body: Any) -> PartialResults:
+def partial_in(head: dict[str, Any], body: Any) -> PartialResults:
     return PartialResults.from_batch(
         from_arrow(body), rejects_in(head["rejects"]), head["with_nan"]
     )

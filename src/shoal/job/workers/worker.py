@@ -6,7 +6,7 @@ import math
 import os
 import socket
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -15,9 +15,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from shoal.base.cache import Cache
-from shoal.base.notes import Omission
-from shoal.batching.batcher import Finished, Opening
+from shoal.batching.answers import Finished
 from shoal.batching.partial_results import PartialResults
+from shoal.batching.windows import Window
 from shoal.cluster import files
 from shoal.cluster.endpoint import Send
 from shoal.cluster.messages import Message, error_message
@@ -25,7 +25,7 @@ from shoal.errors import ShoalError
 from shoal.job.options import Job
 from shoal.job.resume.checkpoint import to_arrow
 from shoal.job.setup import set_up
-from shoal.job.stream import Stream, openings, output_schema, tune
+from shoal.job.stream import Stream, tune
 from shoal.job.workers import messages, shared_tuning
 from shoal.job.workers.messages import span_in
 from shoal.job.workers.schedule import Span
@@ -35,7 +35,7 @@ from shoal.job.workers.transfer.proxy_source import ProxySource, columns_of
 from shoal.job.workers.transfer.remarks import Watch
 from shoal.tables.source import Source
 from shoal.tasks import task_modules
-from shoal.tasks.feeder import Tensors
+from shoal.tasks.feeder import Remark, Tensors
 
 
 class Inbox:
@@ -71,7 +71,7 @@ class _Running:
     message: Message
     windows: list[Finished] = field(default_factory=list)
     rows: int = 0
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: list[Remark] = field(default_factory=list)
     has_new_values: bool = False
 
 
@@ -150,7 +150,7 @@ class Worker:
     def _load(self) -> None:
         # The driver has told the same notes already.
         self._setup = set_up(self._job, self._source, lambda _: None)
-        self._schema = output_schema(self._setup)
+        self._schema = self._setup.schema
         self._stream = Stream(self._setup, self)
         self._watch = Watch(self._setup.feeder)
         self._advanced = 0.0
@@ -182,7 +182,7 @@ class Worker:
         while self._running:
             self._inbox.put(self._running.pop().message, first=True)
 
-    def _all_windows(self) -> Iterator[Opening]:
+    def _all_windows(self) -> Iterator[Window]:
         while part := self._inbox.take_part():
             if span_in(part) in self._inbox.cancelled:
                 self._drop(part)
@@ -192,18 +192,18 @@ class Worker:
                 self._running.pop()
                 self._send(Message("dropped", span=span_in(part), is_blind=True))
                 continue
-            for opening in windows:
+            for window in windows:
                 counts, has_new_values = self._watch.changes()
                 running.counts += counts
                 running.has_new_values |= has_new_values
-                yield opening
+                yield window
 
-    def _windows(self, part: Message) -> Iterator[Opening] | None:
+    def _windows(self, part: Message) -> Iterator[Window] | None:
         """None if its files are out of this worker's sight."""
-        early = list(map(messages.early_in, part["early"], part.bodies))
+        saved = list(map(messages.partial_in, part["saved"], part.bodies))
         batches: Iterable[Columns]
         if part["batches"]:
-            batches = list(map(messages.columns_in, part.bodies[len(early) :][: part["batches"]]))
+            batches = list(map(messages.columns_in, part.bodies[len(saved) :][: part["batches"]]))
             linked = self._setup.task.linked_files
             if linked and not linked_files.take(linked, part, batches):
                 return None
@@ -212,7 +212,7 @@ class Worker:
             fields = [*self._setup.kept, *self._setup.feeder.reads]
             batches = read_span(self._table, fields, span_in(part))
         self._source.hold(iter(batches), dict(part["bad_rows"]))
-        return openings(self._setup, span_in(part).start, early)
+        return self._setup.windows(span_in(part).start, saved)
 
     def _deliver(self, item: Finished | PartialResults) -> None:
         running = self._running[0]
@@ -220,16 +220,16 @@ class Worker:
         if isinstance(item, PartialResults):
             body = to_arrow(item.as_batch(self._schema))
             head = {"span": span, "progress": self._advanced - self._advanced_before}
-            self._send(Message("early", [body], **head, **messages.early_head(item)))
+            self._send(Message("partial", [body], **head, **messages.partial_head(item)))
             return
         running.windows.append(item)
-        running.rows += len(item.columns[0])
+        running.rows += item.rows
         if running.rows == span.size:
             done = results.done_message(
                 running.windows, self._schema, self._job.output, self._folder
             )
-            done.head.update(span=span, counts=running.counts, is_new=running.has_new_values)
-            done.head["omissions"] = [x for x in running.counts if isinstance(x, Omission)]
+            counts = messages.plain(running.counts)
+            done.head.update(span=span, counts=counts, is_new=running.has_new_values)
             self._send(done)
             self._advanced_before = self._advanced
             self._running.popleft()
@@ -243,8 +243,8 @@ class Worker:
         engine, (place, tuners) = self._setup.engine, order["share"]
         samples = []
         with suppress(ShoalError):  # Whoever runs these rows will tell of it.
-            if opening := next(self._windows(order) or iter(()), None):
-                samples = [feed for feed in opening.window.samples() if not engine.is_tuned(feed)]
+            if window := next(self._windows(order) or iter(()), None):
+                samples = [feed for feed in window.samples() if not engine.is_tuned(feed)]
         self._watch.changes()
         by_size = list({_size_class(feed): feed for feed in samples}.values())
         if own := by_size[place::tuners]:

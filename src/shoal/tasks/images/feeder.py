@@ -12,11 +12,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.base.notes import Omission
-from shoal.base.plurals import counted
 from shoal.base.threads import available_threads
 from shoal.errors import ShoalError
-from shoal.tasks.feeder import Batch, Prepared, Reject, Tensors
+from shoal.tasks.feeder import Batch, Prepared, Reject, Remark, Tensors
 from shoal.tasks.images.allowance import Allowance
 from shoal.tasks.images.cells import Cell, ImageColumn
 from shoal.tasks.images.decoding import Decoded, Unusable, decode
@@ -97,15 +95,10 @@ class ImageFeeder:
         size = self._target.size[0] or height, self._target.size[1] or width
         return self._feed([np.zeros((*size, len(self._values)), np.uint8)])
 
-    def remarks(self) -> list[str]:
-        if not self._cut_short:
-            return []
-        return [
-            Omission(
-                f"{counted(self._cut_short, 'row')} with several frames or pages, such as "
-                f"{self._first_cut_short}, had only the first read"
-            )
-        ]
+    def remarks(self) -> list[Remark]:
+        words = f"with several frames or pages, such as {self._first_cut_short}, "
+        remark = Remark("frames", f"{words}had only the first read", self._cut_short, True)
+        return [remark] if self._cut_short else []
 
     def _run_rows(self) -> int:
         """A power of two, which divides into equal feeds, or else whole fixed batches."""

@@ -30,6 +30,8 @@ from shoal.tasks.text.options import TextOptions
 if TYPE_CHECKING:
     from shoal.tasks.images.feeder import ImageFeeder
 
+MODEL_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")
+
 
 def takes_images(model: Any, options: Options, cache_dir: Path | None) -> bool:
     """Asked only of a folder that has both tables and images."""

@@ -23,7 +23,7 @@ from shoal.errors import DataError
 from shoal.tables import json_text
 from shoal.tables.arrays import from_numbers, is_text, to_numbers
 from shoal.tables.source import BATCH_ROWS, is_number, listed
-from shoal.tasks.feeder import EMPTY_CATEGORIES, MOST_REPORTED, Level, Use, at_least
+from shoal.tasks.feeder import EMPTY_CATEGORIES, MOST_REPORTED, Level, Remark, Use, at_least
 from shoal.tasks.tables.cells import MISSING, Faults, convert, distinct, plain, sound
 
 # A source cuts its rows evenly, so a full window has at least this many.
@@ -44,7 +44,7 @@ class Reader(Protocol):
 
     def convert(self, array: pa.Array, out: NDArray[Any]) -> Faults: ...
 
-    def remarks(self) -> list[str]: ...
+    def remarks(self) -> list[Remark]: ...
 
 
 class Lookup:
@@ -101,9 +101,10 @@ class _Strangers:
         if len(self._values) < MOST_REPORTED:
             self._values |= dict.fromkeys(values)
 
-    def remarks(self, label: str, words: str) -> list[str]:
+    def remarks(self, label: str, words: str) -> list[Remark]:
         count, values = at_least(len(self._values), "value"), listed(list(self._values), 5)
-        return [Omission(f"{label} has {count} {words}: {values}")] if self._values else []
+        remark = Remark(f"{label} {words}", f"{label} has {count} {words}: {values}", None, True)
+        return [remark] if self._values else []
 
 
 class Encoded:
@@ -142,7 +143,7 @@ class Encoded:
             self._strangers.add(sorted(each for each in fed if lookup.place(each) is None))
         return fed
 
-    def remarks(self) -> list[str]:
+    def remarks(self) -> list[Remark]:
         return self._strangers.remarks(self._label, "that the model's encoder does not know")
 
 
@@ -168,7 +169,7 @@ class Leveled:
         faults = convert(from_numbers(found, found >= 0), out, lambda: self._use)
         return [(at, why.replace("empty", "none of the levels")) for at, why in faults]
 
-    def remarks(self) -> list[str]:
+    def remarks(self) -> list[Remark]:
         return self._strangers.remarks(self._label, "not among its levels, fed as missing")
 
 
@@ -248,7 +249,7 @@ class Coded:
             hint=_SUPPLY,
         )
 
-    def remarks(self) -> list[str]:
+    def remarks(self) -> list[Remark]:
         return []
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shoal.tables import json_text
 from shoal.tables.arrays import from_numbers, is_text
 from shoal.tables.source import Source
-from shoal.tasks.feeder import Prepared, Reject, Tensors
+from shoal.tasks.feeder import Prepared, Reject, Remark, Tensors
 from shoal.tasks.tables.categories import Coded, Ranked
 from shoal.tasks.tables.cells import Faults, Places
 from shoal.tasks.tables.tensor_inputs import Batch, Input, unquoted
@@ -80,7 +80,7 @@ class ColumnFeeder:
     def example(self) -> Tensors:
         return {each.arg.name: each.example() for each in self._inputs}
 
-    def remarks(self) -> list[str]:
+    def remarks(self) -> list[Remark]:
         return [remark for each in self._inputs for remark in each.remarks()]
 
 

@@ -15,7 +15,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.base.notes import Omission
 from shoal.model.signature import NodeArg
 from shoal.runtime import maps
 from shoal.tables import json_text
@@ -28,7 +27,7 @@ from shoal.tables.arrays import (
     to_numbers,
 )
 from shoal.tables.source import ZERO_IF_ABSENT, listed
-from shoal.tasks.feeder import MOST_REPORTED, NULL_CATEGORIES, Use, at_least
+from shoal.tasks.feeder import MOST_REPORTED, NULL_CATEGORIES, Remark, Use, at_least
 from shoal.tasks.tables.categories import Lookup
 from shoal.tasks.tables.cells import Faults, Places, distinct, parse, plain
 from shoal.tasks.tables.tensor_inputs import VALUES_PER_TOKEN, Batch, list_lengths, whole_text
@@ -163,20 +162,23 @@ class MapInput:
         keys = self._keys or range(len(self.reads))
         return maps.MapColumns(keys, self._table([], np.arange(1), len(keys)))
 
-    def remarks(self) -> list[str]:
-        remarks = []
+    def remarks(self) -> list[Remark]:
+        remarks = {}
         if self._unused:
-            remarks.append(
+            remarks["unused keys"] = (
                 f"{at_least(len(self._unused), 'key')} that the model never uses "
                 f"in {self.arg.name!r}: {listed(list(self._unused))}"
             )
         if self._left_out:
             keys = [self._keys[at] if self._keys else at for at in sorted(self._left_out)]
-            remarks.append(
+            remarks["empty cells"] = (
                 f"empty cells left {listed(keys)} out of some rows' {self.arg.name!r}; the model "
                 "does not handle missing values there, and takes an absent key as 0"
             )
-        return list(map(Omission, remarks))
+        return [
+            Remark(f"{kind} of {self.arg.name}", words, is_omission=True)
+            for kind, words in remarks.items()
+        ]
 
     def _entries(self, pairs: _Pairs, faults: Faults, *, sparse: bool) -> Iterator[_Entries]:
         vocabulary = self._vocabulary

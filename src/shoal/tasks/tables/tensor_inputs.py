@@ -22,7 +22,7 @@ from shoal.tables.arrays import (
     to_numbers,
 )
 from shoal.tables.source import is_number
-from shoal.tasks.feeder import Use
+from shoal.tasks.feeder import Remark, Use
 from shoal.tasks.tables.categories import Encoded, Reader
 from shoal.tasks.tables.cells import Faults, Places, convert, distinct, parse, plain
 
@@ -54,7 +54,7 @@ class Input(Protocol):
 
     def example(self) -> Any: ...
 
-    def remarks(self) -> list[str]: ...
+    def remarks(self) -> list[Remark]: ...
 
 
 def row_sizes(arg: NodeArg) -> list[int | None]:
@@ -141,7 +141,7 @@ class MatrixInput:
                 row[place] = min(known)
         return row.reshape(1, *self._shape)
 
-    def remarks(self) -> list[str]:
+    def remarks(self) -> list[Remark]:
         return [remark for reader in self.readers.values() for remark in reader.remarks()]
 
 
@@ -233,7 +233,7 @@ class ListInput:
         shape = [1, *(size or 2 for size in row_sizes(self.arg))]
         return np.full(shape, "a" if self.dtype.kind == "O" else 0, self.dtype)
 
-    def remarks(self) -> list[str]:
+    def remarks(self) -> list[Remark]:
         return [remark for reader in self.readers.values() for remark in reader.remarks()]
 
 

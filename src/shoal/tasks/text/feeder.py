@@ -6,11 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.base.notes import Omission
 from shoal.base.plurals import counted
 from shoal.errors import InputError
 from shoal.model.signature import NodeArg, numpy_dtype
-from shoal.tasks.feeder import Prepared, Tensors
+from shoal.tasks.feeder import Prepared, Remark, Tensors
 from shoal.tasks.text.tokenizer import Tokenizer, Tokens
 from shoal.tasks.token_inputs import fixed_length, token_roles
 
@@ -62,15 +61,11 @@ class TextFeeder:
             Tokens(zeros, zeros, np.array([length]), 0), np.array([0]), np.array([length])
         )
 
-    def remarks(self) -> list[str]:
-        cut = f"{counted(self._cut, 'row')} cut at {self.limit} tokens"
-        remarks = [Omission(cut) if self._cut else cut]
-        if self._empty:
-            remarks.append(f"{counted(self._empty, 'row')} with empty text, run as the empty text")
-        if self._null:
-            null = f"{counted(self._null, 'row')} with no text, given empty outputs"
-            remarks.append(Omission(null))
-        return remarks
+    def remarks(self) -> list[Remark]:
+        cut = Remark("cut", f"cut at {self.limit} tokens", self._cut, is_omission=self._cut > 0)
+        empty = Remark("empty", "with empty text, run as the empty text", self._empty)
+        null = Remark("null", "with no text, given empty outputs", self._null, is_omission=True)
+        return [cut, *(each for each in (empty, null) if each.rows)]
 
     def _feed(
         self, tokens: Tokens, starts: NDArray[np.int64], lengths: NDArray[np.int64]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,9 +22,11 @@ from shoal.tasks.tables.task import refuse_levels, string_feeder, table_limits
 from shoal.tasks.task import Identity, Note, Request, Task
 from shoal.tasks.text.feeder import TextFeeder
 from shoal.tasks.text.options import TextOptions
-from shoal.tasks.text.pooling import EMBEDDING, is_token_vectors, normalized, pooled
+from shoal.tasks.text.pooling import is_token_vectors, normalized, pooled
 from shoal.tasks.text.tokenizer import Tokenizer, default_limit
 from shoal.tasks.token_inputs import fixed_length, token_roles
+
+MODEL_FILES = ("tokenizer.json", "tokenizer_config.json", "config.json")
 
 
 def bind(request: Request) -> Task | None:
@@ -31,8 +34,6 @@ def bind(request: Request) -> Task | None:
     if options.text is None:
         return None
     column = source.field(column_named(options.text, source), "text")
-    if options.pooling:
-        request.check_not_kept([EMBEDDING])
     tokenizer = _start_tokenizer(request, options.tokenizer)
     inputs = request.engine.signature.inputs
     if request.options[ColumnOptions].bind:
@@ -91,7 +92,9 @@ class TextTask(Task):
 
     def outputs(self, note: Note) -> list[Result]:
         options = self.options
-        results = describe_tensors(self.engine, self.feeder, of_tokens=self._has_tokens)
+        results = self.chosen(
+            describe_tensors(self.engine, self.feeder, of_tokens=self._has_tokens)
+        )
         if options.pooling:
             results = [pooled(results, options.pooling, note)]
         elif options.pool is None and (wide := list(filter(is_token_vectors, results))):
@@ -148,7 +151,8 @@ class TokenTask(TextTask):
         else:  # For a fixed batch, rows of other lengths are a better filling than copies.
             needs_filling = (fixed_batch(engine.signature.inputs) or 1) > 1
             pads = needs_filling and limits.ignores_padding(engine, results)
-        return FeedLimits(limits.usual_tokens(engine), pads=pads)
+        may_pad = cache(partial(limits.ignores_padding, engine, results))
+        return FeedLimits(limits.usual_tokens(engine), pads=pads, may_pad=may_pad)
 
     def _identity(self) -> Identity:
         # Without --max-length, the limit comes from files beside the model.

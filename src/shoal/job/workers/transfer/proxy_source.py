@@ -11,7 +11,6 @@ import pyarrow as pa
 from shoal.errors import DataError
 from shoal.job.resume.checkpoint import from_arrow, to_arrow
 from shoal.job.setup import Setup
-from shoal.job.stream import output_schema
 from shoal.tables.source import Form, Source
 from shoal.tasks.tables.columns import Columns
 
@@ -21,7 +20,7 @@ _FIRST_ROWS = 128
 
 def columns_of(setup: Setup) -> pa.Schema:
     """Those read and those written, on which a worker and its driver must agree."""
-    return pa.schema([*setup.feeder.reads, *output_schema(setup)])
+    return pa.schema([*setup.feeder.reads, *setup.schema])
 
 
 def outline(source: Source, used: Iterable[pa.Field]) -> tuple[dict[str, Any], list[pa.Buffer]]:

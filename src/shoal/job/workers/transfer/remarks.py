@@ -4,30 +4,12 @@ A remark that counts rows is summed over the parts, each part once. Any other li
 cannot be added up, so the driver's own feeder is shown the few parts that brought new ones.
 """
 
-import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 
-from shoal.base.notes import Omission, reworded
-from shoal.base.plurals import counted
-from shoal.tasks.feeder import Feeder, own_columns
-
-_COUNTING = re.compile(r"([\d,]+) rows? (.*)", re.DOTALL)
-# What follows differs from worker to worker.
-_EXAMPLE = ", such as "
-
-
-def split(remarks: list[str]) -> tuple[Counter[str], list[str]]:
-    """The counts, by the words that follow them, and the other remarks."""
-    counts, others = Counter[str](), []
-    for remark in remarks:
-        if found := _COUNTING.fullmatch(remark):
-            counts[reworded(remark, found[2])] = int(found[1].replace(",", ""))
-        else:
-            others.append(remark)
-    return counts, others
+from shoal.tasks.feeder import Feeder, Remark, own_columns
 
 
 class Watch:
@@ -35,38 +17,37 @@ class Watch:
 
     def __init__(self, feeder: Feeder) -> None:
         self._feeder = feeder
-        self._counts, self._others = split(feeder.remarks())
+        self._seen = {remark.kind: remark for remark in feeder.remarks()}
 
-    def changes(self) -> tuple[Counter[str], bool]:
+    def changes(self) -> tuple[list[Remark], bool]:
         """The rows counted since the last call, and whether there are new values."""
-        counts, others = split(self._feeder.remarks())
-        changes = counts - self._counts, others != self._others
-        self._counts, self._others = counts, others
-        return changes
+        counts, has_new_values = [], False
+        for remark in self._feeder.remarks():
+            before, self._seen[remark.kind] = self._seen.get(remark.kind), remark
+            if remark.rows is None:
+                has_new_values |= remark != before
+            elif more := remark.rows - (before.rows or 0 if before else 0):
+                counts.append(replace(remark, rows=more))
+        return counts, has_new_values
 
 
 class Remarks:
     def __init__(self, feeder: Feeder) -> None:
         self._feeder = feeder
-        self._counts = Counter[str]()
-        self._words: dict[str, str] = {}
-        self._omissions: set[str] = set()
-        self.add(dict.fromkeys(split(feeder.remarks())[0], 0))
+        counting = (remark for remark in feeder.remarks() if remark.rows is not None)
+        self._counts = {remark.kind: replace(remark, rows=0) for remark in counting}
 
-    def add(self, counts: dict[str, int], omissions: Sequence[str] = ()) -> None:
-        """`omissions` are those of the words that tell of data left out."""
-        for words, count in counts.items():
-            first = self._words.setdefault(words.partition(_EXAMPLE)[0], words)
-            self._counts[first] += count
-            if words in omissions:
-                self._omissions.add(first)
+    def add(self, counts: Iterable[Remark]) -> None:
+        """The words are those of the first part that has such rows."""
+        for remark in counts:
+            total = self._counts.get(remark.kind)
+            if total and total.rows:
+                remark = replace(total, rows=total.rows + (remark.rows or 0))
+            self._counts[remark.kind] = remark
 
     def show(self, cells: Sequence[pa.Array]) -> None:
         self._feeder.prepare(own_columns(self._feeder, list(cells)), 1, trim=False)
 
     def all(self) -> list[str]:
-        counts = []
-        for words, count in self._counts.items():
-            remark = f"{counted(count, 'row')} {words}"
-            counts.append(Omission(remark) if words in self._omissions else remark)
-        return [*counts, *split(self._feeder.remarks())[1]]
+        others = (remark for remark in self._feeder.remarks() if remark.rows is None)
+        return [remark.note for remark in (*self._counts.values(), *others)]

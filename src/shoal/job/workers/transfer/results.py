@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shoal.batching.batcher import Finished
+from shoal.batching.answers import Finished
 from shoal.cluster.messages import Message
 from shoal.job.output import Packed, pack
 from shoal.job.rejects import as_list
@@ -31,14 +31,14 @@ def done_message(
     size = sum(column.nbytes for window in windows for column in window.columns)
     head: dict[str, Any] = {
         "bytes": size,
+        "rows": [window.rows for window in windows],
+        "written": sum(len(window.columns[0]) for window in windows),
         "nan_rows": [window.nan_rows for window in windows],
         "rejects": [list(map(as_list, window.rejects)) for window in windows],
     }
     if not output or (size < LEAST_BYTES and format_of(output).keeps != "verbatim"):
         return Message("done", [columns_body(window.columns) for window in windows], **head)
-    packing = pack(
-        output, [(pa.RecordBatch.from_arrays(w.columns, schema=schema), w.rejects) for w in windows]
-    )
+    packing = pack(output, schema, windows)
     size = sum(map(len, packing.pieces))
     head["packed"] = [packing.guarded_cells, packing.records, packing.content, size]
     if folder and size >= LEAST_BYTES:
@@ -57,13 +57,17 @@ def rows_in(done: Message, folder: Path | None) -> Iterator[Finished | Packed]:
     """Each must be written before the next is taken."""
     rejects = list(map(rejects_in, done["rejects"]))
     if "packed" not in done.head:
-        yield from map(Finished, map(columns_in, done.bodies), rejects, done["nan_rows"])
+        yield from map(
+            Finished, done["rows"], map(columns_in, done.bodies), rejects, done["nan_rows"]
+        )
         return
     guarded, records, content, size = done["packed"]
     with _opened(done, folder) as origin:
         whole, listed = Extent(origin, 0, size), [each for own in rejects for each in own]
         extents = whole.cut(0, records), whole.cut(content, size)
-        yield Packed(span_in(done).size, listed, sum(done["nan_rows"]), guarded, *extents)
+        yield Packed(
+            span_in(done).size, done["written"], listed, sum(done["nan_rows"]), guarded, *extents
+        )
 
 
 def discard(done: Message, folder: Path | None) -> None:

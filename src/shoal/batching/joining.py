@@ -1,0 +1,53 @@
+"""Makes one feed of several small ones, so that the model's weights are read once for them all."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shoal.batching.windows import Part
+from shoal.tasks.feeder import Tensors
+from shoal.tasks.limits import FeedLimits
+
+# A feed of its own costs about as much as this many more tokens in another.
+_MOST_PADDING = 16
+
+
+def is_worth_joining(parts: Sequence[Part], other: Part, limits: FeedLimits, most: float) -> bool:
+    """Whether their feed would be within `most` work, with little padding or none."""
+    size, width = sum(part.size for part in parts), max(part.width for part in parts)
+    work = (size + other.size) * max(width, other.width)
+    padding = work - size * width - other.work
+    if limits.rows or work > min(limits.tokens, most) or padding > _MOST_PADDING:
+        return False
+    return not padding or limits.may_pad()
+
+
+def are_alike(first: Tensors, other: Tensors, *, pads: bool) -> bool:
+    return all(_form(first[name], pads) == _form(other[name], pads) for name in first)
+
+
+def joined(feeds: Sequence[Tensors]) -> Tensors:
+    """Feeds that `are_alike`, end to end. Short rows of tokens get zeros, and so do their masks."""
+    return {name: _joined([feed[name] for feed in feeds]) for name in feeds[0]}
+
+
+def _form(tensor: Any, pads: bool) -> object:
+    if not isinstance(tensor, np.ndarray):
+        return list(tensor.keys), _form(tensor.values, pads=False)
+    return tensor.dtype, None if pads and tensor.ndim == 2 else tensor.shape[1:]
+
+
+def _joined(tensors: list[Any]) -> Any:
+    first = tensors[0]
+    if not isinstance(first, np.ndarray):
+        return replace(first, values=_joined([each.values for each in tensors]))
+    if all(each.shape[1:] == first.shape[1:] for each in tensors):
+        return np.concatenate(tensors)
+    whole = np.zeros((sum(map(len, tensors)), max(each.shape[1] for each in tensors)), first.dtype)
+    start = 0
+    for each in tensors:
+        whole[start : start + len(each), : each.shape[1]] = each
+        start += len(each)
+    return whole
