@@ -6,38 +6,31 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
-from shoal.analysis import declarations
+from shoal import operators
+from shoal.analysis import contents, declarations
 from shoal.base import sizes
 from shoal.base.sizes import Dim, Size
 from shoal.model import types
 from shoal.model.faults import Fault, Place, listed
 from shoal.model.graph.schemas import Schema
 from shoal.model.graph.structure import BoundGraph, BoundNode, Structure
-from shoal.model.inference import (
-    classical,
-    computation,
-    containers,
-    contents,
-    control,
-    denotations,
-    gaps,
-    movement,
-)
+from shoal.model.inference.denotations import OutputAxes
 from shoal.model.inference.dimensions import is_known, settled, shape_text
 from shoal.model.inference.facts import (
     FIX_SHAPES,
-    Call,
+    Axis,
     Fact,
     Knowledge,
+    ShapeCall,
     Undecided,
     blank_axes,
     stored,
 )
+from shoal.model.inference.shapes import by_library
 from shoal.model.inference.values import Analysis, Value
 from shoal.model.reading import limits
 from shoal.model.reading.nesting import FunctionKey, domain_of, measure
-
-_RULES = computation.RULES | movement.RULES | classical.RULES | containers.RULES | gaps.RULES
+from shoal.operators.registry import Operator
 
 
 @dataclass(frozen=True)
@@ -92,16 +85,19 @@ class _Walk:
         self, nodes: list[BoundNode], declared: dict[str, list[onnx.ValueInfoProto]], frame: _Frame
     ) -> None:
         for node in nodes:
-            call = Call(
+            graphs = _Subgraphs(self, node, frame)
+            call = ShapeCall(
                 node.proto,
                 node.place,
                 node.schema.since if node.schema else 0,
                 [frame.values.get(name, Fact()) if name else None for name in node.proto.input],
                 dict(_attributes(node.proto, frame.arguments)),
                 frame.knowledge,
+                graphs,
             )
             outputs = self._outputs(node, call, frame)
-            frame.report(call.faults)
+            for faults in (*graphs.faults.values(), call.faults):
+                frame.report(faults)
             is_opaque = not node.callee and domain_of(node.proto.domain) not in ("", "ai.onnx.ml")
             for name, fact in zip(node.proto.output, outputs, strict=True):
                 for value in declared.get(name, ()):
@@ -111,40 +107,26 @@ class _Walk:
                 if name:
                     frame.values.maps[0].setdefault(name, fact)
 
-    def _outputs(self, node: BoundNode, call: Call, frame: _Frame) -> list[Fact]:
+    def _outputs(self, node: BoundNode, call: ShapeCall, frame: _Frame) -> list[Fact]:
         count = len(node.proto.output)
         if node.schema is None:
             return _exactly(count, self._function(node.callee, call, frame) if node.callee else [])
-        domain = domain_of(node.proto.domain)
-        operator = f"{domain}:{node.proto.op_type}" if domain else node.proto.op_type
+        operator = operators.of(node.proto)
         bound = _bind_types(call, node.schema)
         is_mistyped = bool(call.faults)
         if is_mistyped:
             call.inputs = [x and Fact(x.shape, "", None, x.axes) for x in call.inputs]
-        outputs = _exactly(count, self._apply(operator, node, call, frame))
+        outputs = _exactly(count, _shapes(operator, call))
         for position, fact in enumerate(outputs):
             parameter = node.schema.outputs[position]
             only = next(iter(parameter.types)) if len(parameter.types) == 1 else ""
             fact.type = only or ("" if is_mistyped else bound.get(parameter.variable) or fact.type)
             _settle(fact, call)
         contents.follow(call, operator, outputs)
-        denotations.carry(call, operator, outputs)
+        _denote(call, operator, outputs)
         return outputs
 
-    def _apply(self, operator: str, node: BoundNode, call: Call, frame: _Frame) -> list[Fact]:
-        graphs = _Subgraphs(self, node, frame)
-        try:
-            if operator in control.RULES:
-                found = control.RULES[operator](call, graphs)
-            else:
-                found = _RULES.get(operator, gaps.by_library)(call)
-        except Undecided:
-            found = []
-        for faults in graphs.faults.values():
-            frame.report(faults)
-        return found if isinstance(found, list) else [found]
-
-    def _function(self, key: FunctionKey, call: Call, frame: _Frame) -> list[Fact]:
+    def _function(self, key: FunctionKey, call: ShapeCall, frame: _Frame) -> list[Fact]:
         if key in frame.callers:
             return []
         function = self.structure.functions[key]
@@ -206,6 +188,14 @@ def _attributes(
             yield attribute.name, arguments[attribute.ref_attr_name]
 
 
+def _shapes(operator: Operator, call: ShapeCall) -> list[Fact]:
+    try:
+        found = (operator.shapes or by_library)(call)
+    except Undecided:
+        return []
+    return found if isinstance(found, list) else [found]
+
+
 def _exactly(count: int, facts: list[Fact]) -> list[Fact]:
     return facts[:count] + [Fact() for _ in range(count - len(facts))]
 
@@ -215,7 +205,7 @@ def _believe(fact: Fact, value: onnx.ValueInfoProto, symbols: dict[str, Size]) -
     fact.axes = blank_axes(fact.shape)
 
 
-def _bind_types(call: Call, schema: Schema) -> dict[str, str]:
+def _bind_types(call: ShapeCall, schema: Schema) -> dict[str, str]:
     """The type of each of the schema's variables that the inputs settle."""
     bound: dict[str, str] = {}
     first: dict[str, int] = {}
@@ -242,7 +232,7 @@ def _bind_types(call: Call, schema: Schema) -> dict[str, str]:
     return bound
 
 
-def _settle(fact: Fact, call: Call) -> None:
+def _settle(fact: Fact, call: ShapeCall) -> None:
     """Keeps a shape within bounds, so that no chain of nodes can make it grow without end."""
     if fact.shape is None:
         return
@@ -276,3 +266,23 @@ def _value(fact: Fact) -> Value:
 
 def _if_known(size: Dim | None) -> Dim | None:
     return size if is_known(size) else None
+
+
+def _denote(call: ShapeCall, operator: Operator, outputs: list[Fact]) -> None:
+    """Gives each output its axes."""
+    rule = operator.denotations or _unless_reshaped
+    for position, output in enumerate(outputs):
+        rank = len(output.shape or ())
+        axes: OutputAxes = output.axes
+        if rank and not axes:
+            try:
+                axes = rule(call, output, position)
+            except Undecided:
+                axes = ()
+        output.axes = tuple(
+            axis or Axis() for axis in (axes if len(axes) == rank else [None] * rank)
+        )
+
+
+def _unless_reshaped(call: ShapeCall, output: Fact, position: int) -> OutputAxes:
+    return call.input(0).axes if call.input(0).shape == output.shape else ()

@@ -13,7 +13,8 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from shoal.analysis.workarounds.departures import ONLY_ROUNDING, departure_of
+from shoal import operators
+from shoal.analysis.workarounds.departures import departure_of
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.backends.reference_repairs import flaw_of
 from shoal.errors import ModelError
@@ -22,6 +23,7 @@ from shoal.model.graph.opsets import imports
 from shoal.model.graph.value_types import is_narrow, value_types
 from shoal.model.reading.proto import names_read, subgraphs
 from shoal.model.types import element_of
+from shoal.operators.registry import Trait
 
 # Past this, a piece's large weights are fed to it, since no message can hold 2 GiB.
 _MOST_INLINE_BYTES = 3 << 29
@@ -86,7 +88,7 @@ class Division:
         top = self._nodes[i]
         for node in _with_inner(top):
             # Some digits are not worth moving a whole branch or loop for.
-            is_minor = node is not top and node.op_type in ONLY_ROUNDING
+            is_minor = node is not top and operators.has(node, Trait.DEPARTS_IN_DIGITS)
             if not is_minor and (cause := departure_of(node, lambda: self.types)):
                 return cause
         if not self._ort_loads(i):

@@ -11,9 +11,9 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import op_max_pool
 
-from shoal.analysis.workarounds.departures import value_for_nan
 from shoal.model import trees
 from shoal.model.trees.reading import read
+from shoal.operators.classical.encoders import value_for_nan
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _RECURRENT = ("RNN", "GRU", "LSTM")

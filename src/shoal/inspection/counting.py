@@ -7,13 +7,15 @@ from fractions import Fraction
 
 import onnx
 
+from shoal import operators
 from shoal.analysis.inference import analyse
 from shoal.base.sizes import terms_of
-from shoal.inspection import costs
+from shoal.model import costs
 from shoal.model.inference.dimensions import size_text
 from shoal.model.inference.values import Value
 from shoal.model.reading.nesting import domain_of
 from shoal.model.reading.proto import names_read, subgraphs
+from shoal.operators.registry import ML, Trait
 
 # As it is declared.
 Batch = int | str | None
@@ -110,35 +112,40 @@ def _varying(graph: onnx.GraphProto, inputs: list[str]) -> list[onnx.NodeProto]:
     return [nodes[i] for i in sorted(reached)]
 
 
-def _work(node: onnx.NodeProto, values: Mapping[str, Value]) -> list[tuple[str, costs.Shape]]:
-    key = domain_of(node.domain), node.op_type
-    if key not in costs.RULES:
-        if costs.may_be_heavy(*key):
+def _work(node: onnx.NodeProto, values: Mapping[str, Value]) -> list[tuple[str, costs.Factors]]:
+    operator = operators.of(node)
+    if operator.cost is None:
+        if _may_be_heavy(node):
             raise _Unknown("shoal has no count for it")
         if _hides_work(node):
             raise _Unknown("how often its subgraphs run depends on the data")
         return []
-    kind, rule = costs.RULES[key]
     try:
-        products = list(rule(costs.Operands(node, values)))
+        products = list(operator.cost(costs.Operands(node, values)))
         if any(None in product for product in products):
             raise LookupError
-    except costs.NoRule:
+    except costs.NoCount:
         raise _Unknown("shoal has no count for this form of it") from None
     except (LookupError, ValueError):
         raise _Unknown("its sizes are not known") from None
-    return [(kind, product) for product in products]
+    return [(operator.work, product) for product in products]
+
+
+def _may_be_heavy(node: onnx.NodeProto) -> bool:
+    """Whether leaving it out of the count could hide much work."""
+    is_standard = domain_of(node.domain) in ("", ML)
+    return not is_standard or operators.has(node, Trait.UNCOUNTED) or bool(operators.of(node).cost)
 
 
 def _hides_work(node: onnx.NodeProto) -> bool:
     return any(
-        costs.may_be_heavy(domain_of(inner.domain), inner.op_type) or _hides_work(inner)
+        _may_be_heavy(inner) or _hides_work(inner)
         for graph in subgraphs(node)
         for inner in graph.node
     )
 
 
-def _split(product: costs.Shape, batch: Batch) -> tuple[int, tuple[str, ...]]:
+def _split(product: costs.Factors, batch: Batch) -> tuple[int, tuple[str, ...]]:
     """The numbers in a product, multiplied, and its other sizes. `12*length` is some of each."""
     factor, sizes = 1, list[str]()
     for size in product:

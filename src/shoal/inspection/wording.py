@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from shoal.analysis.rows.padding import NO_SEQUENCE
 from shoal.base.plurals import counted
-from shoal.inspection.costs import TREES
 from shoal.inspection.counting import Arithmetic, Term
 from shoal.inspection.parameters import Parameters
 from shoal.inspection.report import Finding, Output, Port, Report
+from shoal.model.costs import TREES
 from shoal.runtime.placement import PlacedRegion, PlacedStep, Placement
 
 UNTUNED = "Not tuned for this machine and thread count. Times appear after shoal tune."

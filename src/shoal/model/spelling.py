@@ -19,6 +19,8 @@ from shoal.model.reading.proto import all_nodes
 
 U = TypeVar("U", bound="Use")
 _Types = Mapping[str, onnx.TypeProto]
+# An operand, and the axes of it that make up each sum. None stands for any.
+Summed = tuple[str, Sequence[int] | None]
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ class Use:
         if (value := self.site.get(name)) is None:
             return default
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def axes_from(self, first: int) -> Summed:
+        """The first input, with all its axes from this one on."""
+        x = self.node.input[0]
+        return x, range(first, 0 if first < 0 else len(self.shape(x) or ())) or None
 
     def shape(self, name: str) -> list[int | str | None] | None:
         tensor = self.types.get(name, onnx.TypeProto()).tensor_type

@@ -6,9 +6,9 @@ Importing this package imports all of them. See docs/internals/adding-an-operato
 import importlib
 import pkgutil
 
-from shoal.operators.registry import OPERATORS, find
+from shoal.operators.registry import OPERATORS, has, of
 
-__all__ = ["OPERATORS", "find"]
+__all__ = ["OPERATORS", "has", "of"]
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)

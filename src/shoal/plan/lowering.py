@@ -7,10 +7,11 @@ from typing import Any
 import onnx
 
 from shoal import operators
-from shoal.ir import halves
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, NoKernel, require
+from shoal.ir.halves import as_float32
 from shoal.model.graph.opsets import domain_of
+from shoal.operators.registry import Trait
 
 # Before this, broadcasting had other rules.
 _LEAST_OPSET = 7
@@ -25,12 +26,12 @@ def lower(
 ) -> list[Node]:
     """The node's outputs as primitives. Raises `NoKernel` for what they cannot express."""
     domain = domain_of(node.domain)
-    operator, opset = operators.find(domain, node.op_type), opsets.get(domain, 0)
+    operator, opset = operators.of(node), opsets.get(domain, 0)
     if operator.lowering is None:
         raise NoKernel("no kernel")
     require(domain or _LEAST_OPSET <= opset <= onnx.defs.onnx_opset_version(), f"opset {opset}")
     require(_version_of(node.op_type, opset, domain) in operator.versions, f"opset {opset}")
-    call = Call(node, halves.widened(g, node.op_type, inputs), opset, memo)
+    call = Call(node, _widened(g, node, inputs), opset, memo)
     try:
         result = operator.lowering(g, call)
     except (IndexError, ValueError) as error:
@@ -39,7 +40,7 @@ def lower(
     outputs = result if isinstance(result, list) else [result]
     require(not call.unread, f"attribute {', '.join(call.unread)}")
     require(not any(node.output[len(outputs) :]), "optional outputs")
-    return halves.narrowed(g, node.op_type, inputs, outputs)
+    return _narrowed(g, node.op_type, inputs, outputs)
 
 
 @functools.cache
@@ -49,3 +50,28 @@ def _version_of(op_type: str, opset: int, domain: str) -> int:
         return onnx.defs.get_schema(op_type, opset, domain).since_version
     except onnx.defs.SchemaError:
         return opset
+
+
+def _widened(g: Graph, node: onnx.NodeProto, inputs: Sequence[Node | None]) -> list[Node | None]:
+    """The inputs as a rule sees them, with float16 as float32."""
+    op_type, traits = node.op_type, operators.of(node).traits
+    if op_type in ("Cast", "CastLike"):
+        return list(inputs)
+    if op_type == "Gather" and inputs[0] and inputs[0].array is not None:
+        return list(inputs)  # The table stays small.
+    if op_type == "RMSNormalization":  # Its result has the type of its second input.
+        require(len({x.dtype for x in inputs if x}) == 1, "operands of unlike types")
+    skipped = ["halve"] if Trait.MOVES in traits else ["halve", "cast"]
+    if Trait.SEES_HALVES in traits:
+        skipped = []
+    return [x and as_float32(g, x, skipped) for x in inputs]
+
+
+def _narrowed(
+    g: Graph, op_type: str, inputs: Sequence[Node | None], outputs: list[Node]
+) -> list[Node]:
+    """An operator's floats have the type of the first that it was given."""
+    first = next((x.dtype for x in inputs if x and x.dtype.startswith("float")), "")
+    if first != "float16" or op_type in ("Cast", "CastLike"):
+        return outputs
+    return [g.map("halve", y, dtype=first) if y.dtype == "float32" else y for y in outputs]

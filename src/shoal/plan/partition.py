@@ -3,16 +3,12 @@
 import math
 from collections.abc import Collection
 
+from shoal import operators
 from shoal.ir.graph import require
-from shoal.model import trees
 from shoal.model.graph.view import OnnxGraph
+from shoal.operators.registry import Trait
 from shoal.plan.survey import Lowering, Survey
 
-_HEAVY = (
-    *("MatMul", "Gemm", "Conv", "ConvTranspose", *trees.OPERATORS),
-    *("MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"),
-    *("QLinearMatMul", "QLinearConv", "QGemm", "MatMulNBits"),
-)
 _MOST_ROUNDS = 4
 # Up to this many, a kernel or a handover for each costs too little to matter.
 _FEW_TENSORS = 16
@@ -52,7 +48,7 @@ def _own(survey: Survey) -> set[int]:
 
 
 def _heavy(survey: Survey) -> list[int]:
-    return [i for i in _own(survey) if survey.graph.nodes[i].op_type in _HEAVY]
+    return [i for i in _own(survey) if operators.has(survey.graph.nodes[i], Trait.HEAVY)]
 
 
 def summarise(survey: Survey) -> str:
@@ -71,7 +67,7 @@ def _before_many_crossings(survey: Survey) -> set[int]:
     graph, early, crossing = survey.graph, set[int](), set[str]()
     for i, node in enumerate(graph.nodes):
         sources = {name: graph.producer[name] for name in node.reads if name in graph.producer}
-        if node.op_type not in _HEAVY and early.issuperset(sources.values()):
+        if not operators.has(node, Trait.HEAVY) and early.issuperset(sources.values()):
             early.add(i)
             if i not in survey.foreign and i not in survey.folded:
                 crossing |= {name for name, j in sources.items() if j in survey.foreign}

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal import operators
+from shoal.analysis.discerning import discerns
 from shoal.ir.graph import Graph, Node, in_order, rewrite
-from shoal.model.graph.discerning import BLURRING, discerns
 from shoal.model.graph.view import OnnxGraph
+from shoal.operators.registry import Trait
 
 _WINDOWS = ("conv", "sliding")
 # Multiples of this, times whole numbers, add up exactly.
@@ -27,7 +29,9 @@ def discerned_convolutions(graph: OnnxGraph) -> set[int]:
     found = set()
     for i, node in reversed(list(enumerate(graph.nodes))):
         is_seen = not names.isdisjoint(node.outputs)
-        if discerns(node.proto) or (is_seen and node.op_type not in BLURRING):
+        if discerns(node.proto) or (
+            is_seen and not operators.has(node.proto, Trait.HIDES_ROUNDING)
+        ):
             names.update(node.reads)
         elif node.op_type == "Div":
             names.add(node.inputs[1])

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 
 from shoal.analysis.rows.follow import Follower, Tracks
-from shoal.model.rows.control import LOOPS
 from shoal.model.rows.flow import Flow, Track
 from shoal.model.rows.graph import FlatGraph
 from shoal.model.rows.outline import Unproven
+from shoal.operators.control.loops import LOOPS
 
 
 class Rows(Follower):

@@ -7,17 +7,17 @@ from collections.abc import Iterable
 
 import onnx
 
+from shoal import operators
 from shoal.base.sizes import Dim, divide, symbols_of
 from shoal.model.reading import proto
-from shoal.model.rows import control, movement, operators, sequences  # noqa: F401 (fill RULES)
 from shoal.model.rows.flow import Flow, Operand, Track
 from shoal.model.rows.graph import FlatGraph, NoRule, is_comparable
 from shoal.model.rows.outline import Unproven
 from shoal.model.rows.ramps import Ramps
-from shoal.model.rows.rules import RULES, OutputSite
+from shoal.model.rows.rules import OutputSite
+from shoal.operators.registry import Trait
 
 _STANDARD = ("", "ai.onnx.ml")
-_RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 # What a rule runs into on a node that is not valid.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError)
 
@@ -29,14 +29,14 @@ def describe(graph: FlatGraph) -> tuple[dict[str, Flow], Ramps]:
     flows: dict[str, Flow] = {}
     ramps = Ramps(graph)
     for node in graph.nodes:
-        read = None
+        read, rule = None, operators.of(node.proto).rows
         for place, output in enumerate(node.outputs):
             if not output:
                 continue
             try:
-                if node.op not in RULES:
+                if rule is None:
                     raise NoRule("is of an operator for which there is no rule")
-                flow = RULES[node.op](OutputSite(node, place, flows, ramps))
+                flow = rule(OutputSite(node, place, flows, ramps))
                 ramps.learn(flow)
             except (NoRule, *_MALFORMED) as error:
                 why = str(error) if isinstance(error, NoRule) else "is not valid"
@@ -105,7 +105,7 @@ class Follower(ABC):
             if flow.obstacle and not _is_repeatable(node.proto):
                 raise Unproven(f"{node} may give another result each time")
             return Tracks()
-        if node.op in ("Shape", "Size"):
+        if operators.has(node.proto, Trait.MEASURES):
             return self._measured(flow)
         if flow.obstacle:
             raise Unproven(f"{node} {flow.obstacle}")
@@ -146,7 +146,7 @@ class Follower(ABC):
 
 def _is_repeatable(node: onnx.NodeProto) -> bool:
     known = node.domain in _STANDARD and onnx.defs.has(node.op_type, node.domain)
-    if not known and f"{node.domain}.{node.op_type}" not in RULES:
+    if not known and not (node.domain and operators.of(node).rows):
         return False
     inner = (inner for graph in proto.subgraphs(node) for inner in graph.node)
-    return not node.op_type.startswith(_RANDOM) and all(map(_is_repeatable, inner))
+    return not operators.has(node, Trait.RANDOM) and all(map(_is_repeatable, inner))

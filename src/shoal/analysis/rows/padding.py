@@ -16,9 +16,9 @@ from shoal.model.rows import bounds as b
 from shoal.model.rows.bounds import UNIT, ZERO, Bounds
 from shoal.model.rows.flow import Flow, Operand, Track
 from shoal.model.rows.graph import FlatGraph, NoRule
-from shoal.model.rows.movement import slices
 from shoal.model.rows.outline import Unproven
 from shoal.model.rows.ramps import Ramps
+from shoal.operators.movement.slice import slices
 
 NO_SEQUENCE = "no input is a sequence that could be padded"
 _SOFTMAXES = {"Softmax", "LogSoftmax"}

@@ -15,15 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
+from shoal import operators
 from shoal.analysis.rows import result_bounds
 from shoal.analysis.rows.follow import Tracks
 from shoal.base.sizes import Dim, Shape
 from shoal.model.rows import bounds as b
 from shoal.model.rows.bounds import EITHER, NOT_NEGATIVE, ORDINARY, UNIT, ZERO, Bounds, Interval
-from shoal.model.rows.control import LOOPS
 from shoal.model.rows.flow import Flow, Operand, Track
 from shoal.model.rows.graph import FlatGraph
 from shoal.model.rows.ramps import Ramp, Ramps
+from shoal.operators.control.loops import LOOPS
+from shoal.operators.elementwise.logic import SIGN_TESTS
+from shoal.operators.registry import Trait
 
 ATTENTIONS = {"Attention", "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"}
 _POSITIVE = Interval(1, 1, above=True)
@@ -115,15 +118,15 @@ class Regions:
         if flow is None or graph.is_constant(name):
             return ORDINARY
         node = flow.node
-        if node.op in ("Shape", "Size"):
+        if operators.has(node.proto, Trait.MEASURES):
             return NOT_NEGATIVE
         if flow.obstacle or node.op in LOOPS:
             return None
         if node.op == "ConstantOfShape":
             value = node.get("value")
             return ZERO if value is None else b.of_array(numpy_helper.to_array(value))
-        if node.op in result_bounds.COMPARISONS and (ramp := self._ramps.difference(flow)):
-            return b.sign_test(_of_ramp(ramp, places), result_bounds.COMPARISONS[node.op])
+        if node.op in SIGN_TESTS and (ramp := self._ramps.difference(flow)):
+            return b.sign_test(_of_ramp(ramp, places), SIGN_TESTS[node.op])
         parts = [(operand.name, self.within(flow, operand, region)) for operand in flow.operands]
         if node.op == "Softmax":
             return (yield from self._softmax(flow, region, parts[0][1]))
@@ -251,8 +254,6 @@ def _distance(one: At | None, other: At | None) -> Bounds:
 def _triangle(flow: Flow, values: list[Bounds], places: Mapping[int, At]) -> Bounds:
     rank, shift = len(flow.shape), values[1] if values[1:] else ZERO
     above = _of_ramp(Ramp(0, {rank - 1: 1, rank - 2: -1}), places)
-    test = result_bounds.COMPARISONS[
-        "GreaterOrEqual" if flow.node.get("upper", 1) else "LessOrEqual"
-    ]
+    test = SIGN_TESTS["GreaterOrEqual" if flow.node.get("upper", 1) else "LessOrEqual"]
     kept = b.sign_test(b.add(above, b.negate(shift)), test)
     return b.select(kept, values[0], ZERO)

@@ -13,13 +13,15 @@ from functools import lru_cache
 import numpy as np
 import onnx
 
+from shoal import operators
+from shoal.analysis.discerning import discerns
 from shoal.analysis.workarounds import rewrites_quantised as quantised
 from shoal.errors import ModelError
-from shoal.model.graph.discerning import BLURRING, discerns
 from shoal.model.graph.wiring import Site, Wire, sites
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
 from shoal.model.types import declared_shape
+from shoal.operators.registry import Trait
 
 ALWAYS_OFF = frozenset(
     {
@@ -271,7 +273,7 @@ def _by_visible_rounding(everywhere: Sequence[Site]) -> Iterator[Hazard]:
     while waiting:
         wire = waiting.pop()
         site = wire.node
-        if site and id(wire) not in seen and site.op not in BLURRING:
+        if site and id(wire) not in seen and not operators.has(site.proto, Trait.HIDES_ROUNDING):
             seen.add(id(wire))
             waiting += (*site.inputs, *wire.branches)
             varying = [x for x in site.inputs if x.varies]

@@ -11,19 +11,11 @@ from functools import cached_property, partial
 import onnx
 from onnx import TensorProto
 
+from shoal import operators
 from shoal.model.reading.limits import DRIFTING_SUM
-from shoal.model.spelling import Use, Value, Writer, spell_out
+from shoal.model.spelling import Summed, Use, Value, Writer, spell_out
+from shoal.operators.registry import Trait
 
-_INTEGER_SUMS = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare")
-_REDUCTIONS = (*_INTEGER_SUMS, "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
-_ALONG_AN_AXIS = ("Softmax", "LogSoftmax", "LpNormalization", "LayerNormalization")
-_FLOAT_SUMS = (
-    *(*_REDUCTIONS, *_ALONG_AN_AXIS),
-    *("CumSum", "MatMul", "Gemm", "Einsum", "GlobalAveragePool"),
-)
-_INTEGERS = (*_INTEGER_SUMS, "ReduceProd", "Pow")
-# Deep networks have these in every layer, where a test of the length would undo fusions.
-_OF_LAYERS = ("MatMul", "Einsum", "Softmax", "ReduceMean", "GlobalAveragePool")
 _FEW_TESTS = 8
 # A product with constant weights is added in blocks of at least this many terms.
 _BLOCK = 128
@@ -48,26 +40,10 @@ def with_exact_sums(
 
 class _Use(Use):
     @cached_property
-    def summed(self) -> tuple[str, Sequence[int] | None]:
-        """An operand, and the axes of it that make up each sum. None stands for any."""
-        op, x = self.node.op_type, self.node.input[0]
-        if op in ("MatMul", "Gemm"):
-            return x, [0 if self.get("transA", 0) else -1]
-        if op == "Einsum":
-            operands = zip(self.node.input, _contracted(self.get("equation", "")), strict=True)
-            return max(operands, key=lambda pair: len(pair[1]))
-        if op == "GlobalAveragePool":
-            return x, range(2, len(self.shape(x) or ())) or None
-        if op == "LayerNormalization":
-            axis, rank = self.get("axis", -1), len(self.shape(x) or ())
-            return x, range(axis, 0 if axis < 0 else rank) or None
-        if op in _ALONG_AN_AXIS:
-            if self.opset >= 13 or op == "LpNormalization":
-                return x, [self.get("axis", -1)]
-            axis = self.get("axis", 1)
-            return x, range(axis, 0 if axis < 0 else len(self.shape(x) or ())) or None
-        given = self.site.input(1).constant()
-        return x, (self.get("axes", None) if given is None else given.ravel().tolist()) or None
+    def summed(self) -> Summed:
+        rule = operators.of(self.node).summed
+        assert rule, "an operator with a long sum must say what it sums"
+        return rule(self)
 
     @cached_property
     def terms(self) -> int | None:
@@ -88,17 +64,25 @@ class _Use(Use):
     @property
     def may_be_of_a_layer(self) -> bool:
         is_float = self.element == TensorProto.FLOAT
-        return is_float and self.node.op_type in _OF_LAYERS and self.terms is None
+        return is_float and operators.has(self.node, Trait.IN_EVERY_LAYER) and self.terms is None
 
     @property
     def may_be_inexact(self) -> bool:
-        op = self.node.op_type
-        if self.element == TensorProto.INT64 and op in _INTEGERS and self.opset >= 11:
+        op, traits = self.node.op_type, operators.of(self.node).traits
+        if (
+            self.element == TensorProto.INT64
+            and Trait.INTEGERS_AS_DOUBLES in traits
+            and self.opset >= 11
+        ):
             # Sizes are small, and the axes of a product have to be known.
             has_axes = not self.site.has(1) or self.site.input(1).constant() is not None
             is_of_sizes = op != "Pow" and not self.site.input(0).varies
             return not is_of_sizes and (op != "ReduceProd" or has_axes)
-        if self.element != TensorProto.FLOAT or op not in _FLOAT_SUMS or any(self.node.output[1:]):
+        if (
+            self.element != TensorProto.FLOAT
+            or Trait.LONG_SUM not in traits
+            or any(self.node.output[1:])
+        ):
             return False
         if self.terms is None:
             return self.opset >= 9  # Before that, integers cannot be compared.
@@ -114,23 +98,13 @@ class _Use(Use):
 
 def _uses(model: onnx.ModelProto, among: Collection[str] | None = None) -> list[_Use]:
     def is_wanted(node: onnx.NodeProto) -> bool:
-        is_known = not node.domain and node.op_type in (*_FLOAT_SUMS, *_INTEGERS)
+        is_known = operators.has(node, Trait.LONG_SUM | Trait.INTEGERS_AS_DOUBLES)
         return is_known and (among is None or node.output[0] in among)
 
     found = [use for use in _Use.all_in(model, is_wanted) if use.may_be_inexact]
     tested = [use.node.op_type for use in found if use.may_be_of_a_layer]
     is_deep = among is None and (len(tested) > _FEW_TESTS or tested.count("Softmax") > 1)
     return [use for use in found if not (is_deep and use.may_be_of_a_layer)]
-
-
-def _contracted(equation: str) -> list[list[int]]:
-    """For each operand of an Einsum, the axes that the result lacks."""
-    left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
-    kept = {".", *(right if arrow else (c for c in left if left.count(c) == 1))}
-    return [
-        [i - len(term) * ("." in term[:i]) for i, c in enumerate(term) if c not in kept]
-        for term in left.split(",")
-    ]
 
 
 def _exact(w: Writer, use: _Use) -> Value:
@@ -152,7 +126,7 @@ def _count(w: Writer, x: str, axes: Sequence[int] | None) -> Value:
 def _in_doubles(w: Writer, use: _Use) -> Value:
     node = use.node
     if node.op_type != "GlobalAveragePool":
-        floats = 1 if node.op_type in (*_REDUCTIONS, "CumSum") else len(node.input)
+        floats = 1 if node.op_type.startswith(("Reduce", "CumSum")) else len(node.input)
         wide = [name and Value(w, name).cast(TensorProto.DOUBLE) for name in node.input[:floats]]
         return w.like(node, *wide, *node.input[floats:]).cast(TensorProto.FLOAT)
     # It has no kernel for doubles.

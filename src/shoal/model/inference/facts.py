@@ -1,9 +1,9 @@
 """What is known of a value, and what a rule may ask about the node that it infers."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
@@ -25,6 +25,7 @@ Shape = tuple[Size, ...]
 Contents = NDArray[Any]
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _CARRIES_CONTENTS = {f"tensor({x})" for x in ("bool", "float", "double", "float16", *_INTEGERS)}
+Element = Any
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +45,11 @@ class Fact:
     contents: Contents | None = None
     axes: tuple[Axis, ...] = ()
 
+    def integers(self) -> list[int] | None:
+        if self.contents is None or not all(isinstance(x, int) for x in self.contents.flat):
+            return None
+        return list(self.contents.flat)
+
 
 class Undecided(Exception):
     """The rule cannot tell the shapes. If that is the model's fault, it has said so."""
@@ -57,8 +63,19 @@ class Knowledge:
     required: dict[Size, tuple[int, Place]] = field(default_factory=dict)
 
 
+class Subgraphs(Protocol):
+    """A node's own. `depth` counts those around it. Only a subgraph's last run reports faults."""
+
+    @property
+    def depth(self) -> int: ...
+
+    def proto(self, name: str) -> onnx.GraphProto: ...
+
+    def run(self, name: str, inputs: Sequence[Fact], is_live: bool = True) -> list[Fact]: ...
+
+
 @dataclass(slots=True)
-class Call:
+class ShapeCall:
     """One node, with its inputs. `version` is its schema's."""
 
     proto: onnx.NodeProto
@@ -67,6 +84,7 @@ class Call:
     inputs: list[Fact | None]
     attributes: Mapping[str, onnx.AttributeProto]
     knowledge: Knowledge
+    graphs: Subgraphs
     faults: list[Fault] = field(default_factory=list)
 
     def has(self, position: int) -> bool:
@@ -178,20 +196,6 @@ def _vagueness(size: Size) -> int:
     return 0 if isinstance(size, int) else 1 if is_known(size) else 2
 
 
-_Rule = TypeVar("_Rule", bound=Callable[..., object])
-
-
-class Rules(dict[str, Any]):
-    """Functions by operator. One of another domain than the default is `domain:name`."""
-
-    def of(self, *operators: str) -> Callable[[_Rule], _Rule]:
-        def register(function: _Rule) -> _Rule:
-            self.update(dict.fromkeys(operators, function))
-            return function
-
-        return register
-
-
 def blank_axes(shape: Shape | None) -> tuple[Axis, ...]:
     return tuple(Axis() for _ in shape or ())
 
@@ -226,3 +230,10 @@ def stored(tensor: onnx.TensorProto, dims: Sequence[int] | None = None) -> Fact:
             fact.contents = onnx.numpy_helper.to_array(tensor).astype(object)
     fact.axes = blank_axes(fact.shape)
     return fact
+
+
+def contents_of(call: ShapeCall, position: int = 0) -> Contents:
+    contents = contents_or_blanks(call.input(position))
+    if contents is None:
+        raise Undecided
+    return contents

@@ -17,7 +17,7 @@ from shoal.base import sizes
 from shoal.base.sizes import Size
 from shoal.model import types
 from shoal.model.inference.dimensions import bounded_product, lost
-from shoal.model.inference.facts import Call, Fact, Undecided
+from shoal.model.inference.facts import Fact, ShapeCall, Undecided
 from shoal.model.reading.nesting import domain_of
 
 _MICROSOFT = "com.microsoft"
@@ -31,7 +31,7 @@ _ALIASES = {
 _ERRORS = (onnx_shape_inference.ShapeInferenceError, onnx_shape_inference.OpUsageError)
 
 
-def infer(call: Call) -> list[Fact]:
+def infer(call: ShapeCall) -> list[Fact]:
     """The node's outputs, whose types may be left open."""
     written = domain_of(call.proto.domain), call.proto.op_type
     domain, operator = _ALIASES.get(written, written)

@@ -1,17 +1,21 @@
-"""The table of rules, and the notation that most of them are written in."""
+"""What a rule for rows may ask, and the notation that most of them are written in."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
+from shoal.model.rows import bounds as b
+from shoal.model.rows.bounds import Bounds
 from shoal.model.rows.flow import Flow, Operand
 from shoal.model.rows.graph import FlatNode, NoRule
 from shoal.model.rows.ramps import Ramps
 
-ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
+# The bounds of a result, from those of the flow's operands.
+BoundsRule = Callable[[Flow, Sequence[Bounds]], Bounds]
 
 
 @dataclass(frozen=True)
@@ -90,22 +94,6 @@ class OutputSite:
         return Operand(self.node.inputs[place], shape, lanes, "+" in word or "*" in word, summed)
 
 
-Rule = Callable[[OutputSite], Flow]
-RULES: dict[str, Rule] = {}
-
-
-def rule(operators: str, domain: str = "") -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update({f"{domain}.{op}" if domain else op: function for op in operators.split()})
-        return function
-
-    return register
-
-
-def spell(operators: str, inputs: str, outputs: str, domain: str = "") -> None:
-    rule(operators, domain)(lambda site: site.spelled(inputs, outputs))
-
-
 def _letters(word: str, rank: int) -> list[str]:
     """Those of "*" are numbered from the right, so that they line up as broadcasting does."""
     spare = rank - len(word) + 1
@@ -117,3 +105,29 @@ def _letters(word: str, rank: int) -> list[str]:
     if len(word) != rank or "*" in word or "~" in word:
         raise NoRule("has values of ranks that do not fit it")
     return list(word)
+
+
+def along_one_axis(site: OutputSite) -> Flow:
+    return site.flow([site.all_but(0, [site.node.axis(site.node.get("axis", -1))])])
+
+
+def spelled(inputs: str, outputs: str) -> Callable[[OutputSite], Flow]:
+    """The rule that is `OutputSite.spelled` and no more."""
+    return lambda site: site.spelled(inputs, outputs)
+
+
+def by_first_axis(site: OutputSite) -> Flow:
+    """Only the first axis of the first input is a lane."""
+    return site.spelled("b~ - - - - - - - -", "b~")
+
+
+def of_first(function: Callable[[Bounds], Bounds]) -> BoundsRule:
+    return lambda flow, values: function(values[0])
+
+
+def folded(function: Callable[[Bounds, Bounds], Bounds]) -> BoundsRule:
+    return lambda flow, values: reduce(function, values)
+
+
+def increasing(function: Callable[[Any], Any]) -> BoundsRule:
+    return of_first(partial(b.increasing, function))

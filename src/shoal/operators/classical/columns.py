@@ -2,7 +2,13 @@
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
-from shoal.operators.registry import ML, lowers
+from shoal.model.inference.denotations import kept_axes
+from shoal.model.inference.dimensions import bounded_product
+from shoal.model.inference.facts import Fact, ShapeCall
+from shoal.model.rows.flow import Flow, Operand
+from shoal.model.rows.rules import OutputSite
+from shoal.operators.classical.features import feature_rows, table_size
+from shoal.operators.registry import ML, define, follows_rows, infers_shapes, lowers
 
 
 @lowers("ArrayFeatureExtractor", domain=ML, versions=(1,))
@@ -13,3 +19,32 @@ def columns(g: Graph, call: Call) -> Node:
     if chosen == tuple(range(chosen[0], chosen[0] + len(chosen))):
         return g.slice(x, 1, chosen[0], len(chosen))
     return g.take(x, (x.shape[0], len(chosen)), [0, g.const(chosen)])
+
+
+@infers_shapes("ArrayFeatureExtractor", domain=ML)
+def _extractor_shapes(call: ShapeCall) -> Fact:
+    shape, indices = call.shape(0), call.input(1).contents
+    if shape and isinstance(shape[-1], int) and indices is not None:
+        last = max((index for index in indices.flat if isinstance(index, int)), default=-1)
+        if last >= shape[-1]:
+            call.conflict(shape[-1], last + 1, f"{call.named(0)} has no feature {last}")
+    return Fact((*(shape[:-1] or (1,)), bounded_product(call.shape(1))))
+
+
+@infers_shapes("FeatureVectorizer", domain=ML)
+def _joined_shapes(call: ShapeCall) -> Fact:
+    return Fact((table_size(call)[0], sum(call.integers("inputdimensions") or ())))
+
+
+@follows_rows("ArrayFeatureExtractor", domain=ML)
+def _extractor_rows(site: OutputSite) -> Flow:
+    node = site.node
+    if len(node.shape(0)) > 1:
+        return site.spelled("*. -", "*.")
+    # From a vector it makes one row, of an element for each index: so classes become labels.
+    indices = Operand(node.inputs[1], node.shape(1), [(tuple(range(len(node.shape(1)))), (1,))])
+    return site.flow([Operand(node.inputs[0]), indices], copies=1)
+
+
+define("ArrayFeatureExtractor", domain=ML, denotations=kept_axes)
+define("FeatureVectorizer", domain=ML, rows=feature_rows)

@@ -1,11 +1,24 @@
 """Activation functions."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node
-from shoal.operators.elementwise.broadcasting import same_name
-from shoal.operators.registry import lowers
+from shoal.model.inference.shapes import same_shape
+from shoal.model.rows import bounds as b
+from shoal.model.rows.bounds import Bounds
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import increasing, of_first, spelled
+from shoal.operators.elementwise.broadcasting import (
+    broadcast_rows,
+    define_broadcasting,
+    define_unary,
+    same_name,
+)
+from shoal.operators.registry import MICROSOFT, Trait, define, lowers
 
 
 @lowers("Relu")
@@ -56,4 +69,21 @@ def clip(g: Graph, call: Call) -> Node:
     return g.map("where", g.map("lt", high, x), high, x)
 
 
-lowers("Sigmoid")(same_name)
+def _clip_bounds(flow: Flow, values: Sequence[Bounds]) -> Bounds:
+    node, limits = flow.node, iter(values[1:])
+    low = next(limits) if node.has(1) else b.exactly(node.get("min", -math.inf))
+    high = next(limits) if node.has(2) else b.exactly(node.get("max", math.inf))
+    return b.smaller(b.larger(values[0], low), high)
+
+
+define_unary("Sigmoid", lowering=same_name, bounds=increasing(lambda x: 1 / (1 + np.exp(-x))))
+define_unary("Relu", bounds=of_first(lambda x: b.larger(x, b.ZERO)))
+define_unary("Clip", bounds=_clip_bounds)
+define_unary("LeakyRelu", "HardSigmoid", "HardSwish", "Gelu", "Swish")
+define_unary("Celu", "Elu", "Mish", "Selu", "Softplus", "Softsign")
+define_unary("Shrink", "ThresholdedRelu", traits=Trait.MAGNIFIES_ROUNDING)
+define_broadcasting("PRelu")
+define("GeGLU", shapes=same_shape, rows=broadcast_rows)
+define("SwiGLU", rows=broadcast_rows)
+define("BiasGelu", "FastGelu", "Gelu", "QuickGelu", domain=MICROSOFT, rows=broadcast_rows)
+define("BiasSplitGelu", domain=MICROSOFT, rows=spelled("*. -", "*."))

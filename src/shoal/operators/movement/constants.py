@@ -1,14 +1,40 @@
 """Tensors that are made from attributes or from sizes."""
 
+import math
 from typing import Any
 
 import numpy as np
+from onnx import AttributeProto
 
-from shoal.base.sizes import product
+from shoal.base import sizes
+from shoal.base.plurals import counted
+from shoal.base.sizes import Size, product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, is_static, require, static
+from shoal.model.inference.denotations import no_axes
+from shoal.model.inference.dimensions import bounded_product
+from shoal.model.inference.facts import (
+    Element,
+    Fact,
+    Shape,
+    ShapeCall,
+    Undecided,
+    contents_of,
+    is_small,
+    stored,
+)
+from shoal.model.inference.shapes import is_nonnegative, or_unknown, unknowns
+from shoal.model.rows.flow import Flow, Operand
+from shoal.model.rows.rules import OutputSite
 from shoal.operators.movement.reshape import as_shape
-from shoal.operators.registry import lowers
+from shoal.operators.registry import (
+    Trait,
+    define,
+    follows_rows,
+    infers_contents,
+    infers_shapes,
+    lowers,
+)
 
 
 def constant(g: Graph, array: Any) -> Node:
@@ -56,3 +82,128 @@ def count_up(g: Graph, call: Call) -> Node:
     require(step == 1, "a symbolic range with a step")
     line = g.map("cast", g.iota(as_shape(g, [limit - start]), 0), dtype=call[0].dtype)
     return line if start == 0 else g.map("add", line, g.reshape(call[0], ()))
+
+
+@infers_shapes("Constant")
+def _constant_shapes(call: ShapeCall) -> Fact:
+    if 1 not in (len(call.proto.attribute), len(call.attributes)):
+        raise call.invalid(f"the node has {counted(len(call.attributes), 'value')}, but needs one")
+    if not call.attributes:
+        raise Undecided
+    [attribute] = call.attributes.values()
+    if attribute.HasField("t"):
+        return stored(attribute.t)
+    if attribute.HasField("sparse_tensor"):
+        return stored(attribute.sparse_tensor.values, attribute.sparse_tensor.dims)
+    kinds: dict[int, tuple[str, Any]] = {
+        AttributeProto.INT: ("int64", attribute.i),
+        AttributeProto.INTS: ("int64", attribute.ints),
+        AttributeProto.FLOAT: ("float", attribute.f),
+        AttributeProto.FLOATS: ("float", attribute.floats),
+        AttributeProto.STRING: ("string", 0),
+        AttributeProto.STRINGS: ("string", attribute.strings),
+    }
+    if attribute.type not in kinds:
+        raise call.invalid(f"the attribute {attribute.name!r} holds no value")
+    element, value = kinds[attribute.type]
+    shape = () if isinstance(value, int | float) else (len(value),)
+    is_followed = element != "string" and is_small(shape)
+    return Fact(shape, f"tensor({element})", np.array(value, object) if is_followed else None)
+
+
+@infers_shapes("ConstantOfShape")
+def _filled_shapes(call: ShapeCall) -> Fact:
+    kind = (
+        stored(call.attributes["value"].t).type if "value" in call.attributes else "tensor(float)"
+    )
+    try:
+        return Fact(or_unknown(call.elements("", 0)), kind)
+    except Undecided:
+        return Fact(None, kind)
+
+
+def _measured(call: ShapeCall) -> Shape:
+    """The part of its input's shape that a Shape node gives."""
+    shape = call.shape(0)
+    return shape[call.integer("start") : call.integer("end", len(shape))]
+
+
+@infers_shapes("Shape")
+def _shape_shapes(call: ShapeCall) -> Fact:
+    return Fact(unknowns(1) if call.input(0).shape is None else (len(_measured(call)),))
+
+
+@infers_shapes("Size")
+def _size_shapes(call: ShapeCall) -> Fact:
+    return Fact(())
+
+
+@infers_shapes("Range")
+def _range_shapes(call: ShapeCall) -> Fact:
+    bounds = [call.input(i).contents for i in range(3)]
+    start, limit, step = (None if x is None or x.size != 1 else x.item() for x in bounds)
+    if step == 0:
+        raise call.invalid("the step is 0")
+    if start is None or limit is None or not isinstance(step, int | float):
+        return Fact(unknowns(1))
+    if all(isinstance(x, int | float) for x in (start, limit)) and isinstance(step, float):
+        count = (limit - start) / step
+        return Fact((max(0, math.ceil(count)),) if math.isfinite(count) else unknowns(1))
+    if any(isinstance(x, float) and not x.is_integer() for x in (start, limit, step)):
+        return Fact(unknowns(1))
+    start, limit, step = (int(x) if isinstance(x, float) else x for x in (start, limit, step))
+    return Fact((step_count(call, limit - start, step),))
+
+
+def step_count(call: ShapeCall, distance: Size, step: int) -> Size:
+    count = sizes.ceiling(sizes.fraction(distance, step))
+    return (
+        count
+        if is_nonnegative(call, distance if step > 0 else -distance)
+        else sizes.greatest(0, count)
+    )
+
+
+@infers_contents("Shape")
+def _shape_contents(call: ShapeCall, output: Fact) -> object:
+    call.knowledge.measured.update(shape := _measured(call))
+    return shape
+
+
+@infers_contents("Size")
+def _size_contents(call: ShapeCall, output: Fact) -> object:
+    return bounded_product(call.shape(0))
+
+
+@infers_contents("ConstantOfShape")
+def _filled_contents(call: ShapeCall, output: Fact) -> object:
+    value = _of_attribute(call) if "value" in call.attributes else 0
+    return [value] * math.prod(output.shape or ())
+
+
+def _of_attribute(call: ShapeCall) -> Element:
+    contents = stored(call.attributes["value"].t).contents
+    return contents.item() if contents is not None and contents.size == 1 else None
+
+
+@infers_contents("Range")
+def _range_contents(call: ShapeCall, output: Fact) -> object:
+    start, step = contents_of(call).item(), contents_of(call, 2).item()
+    if "int" not in output.type:
+        raise Undecided
+    return [start + i * step for i in range(math.prod(output.shape or ()))]
+
+
+@follows_rows("ConstantOfShape")
+def _filled_rows(site: OutputSite) -> Flow:
+    return site.flow([], sizes=site.node.inputs, repeats=tuple(range(site.rank)))
+
+
+@follows_rows("Range")
+def _range_rows(site: OutputSite) -> Flow:
+    start, limit, step = site.node.inputs
+    return site.flow([Operand(start), Operand(step)], sizes=[limit], repeats=(0,), ordered=(0,))
+
+
+define("Shape", "Size", traits=Trait.MEASURES | Trait.HIDES_ROUNDING)
+define("Shape", "Range", denotations=no_axes)

@@ -2,7 +2,13 @@
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, NoKernel, is_static, replaced, require, static
-from shoal.operators.registry import lowers
+from shoal.model.inference.denotations import kept_axes
+from shoal.model.inference.facts import Fact, ShapeCall, Undecided
+from shoal.model.inference.shapes import or_unknown, unknowns
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.graph import NoRule
+from shoal.model.rows.rules import OutputSite
+from shoal.operators.registry import Trait, define, follows_rows, infers_shapes, lowers
 
 
 @lowers("Pad")
@@ -43,3 +49,39 @@ def triangle(g: Graph, call: Call) -> Node:
     diagonal = g.map("sub", g.iota(x.shape[-2:], 1), g.iota(x.shape[-2:], 0))
     order = [g.reshape(offset, ()), diagonal][:: 1 if call.attribute("upper", 1) else -1]
     return g.map("where", g.map("le", *order), x, 0)
+
+
+@infers_shapes("Pad")
+def _pad_shapes(call: ShapeCall) -> Fact:
+    shape = list(call.shape(0))
+    try:
+        axes = call.axes(call.integers("", 3) or range(len(shape)), len(shape))
+        pads = call.elements("paddings" if call.version == 1 else "pads", 1) or []
+    except Undecided:
+        return Fact(unknowns(len(shape)))
+    if len(pads) != 2 * len(axes):
+        call.conflict(len(pads), 2 * len(axes), f"each axis of {call.named(0)} needs two pads")
+        raise Undecided
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        is_known = before is not None and after is not None
+        shape[axis] = shape[axis] + before + after if is_known else None
+    return Fact(or_unknown(shape))
+
+
+@follows_rows("Pad")
+def _pad_rows(site: OutputSite) -> Flow:
+    pads = site.node.sizes(1, "pads") or ()
+    axes = [*map(site.node.axis, site.node.numbers(3) or range(site.rank))]
+    if len(pads) != 2 * len(axes):
+        raise NoRule
+    padded = [axes[place % len(axes)] for place, pad in enumerate(pads) if pad != 0]
+    return site.flow([site.all_but(0, padded)])
+
+
+@follows_rows("Trilu")
+def _triangle_rows(site: OutputSite) -> Flow:
+    return site.flow([site.all_but(0, [])], ordered=(site.rank - 2, site.rank - 1))
+
+
+define("Pad", "Trilu", traits=Trait.MOVES)
+define("Pad", "CenterCropPad", denotations=kept_axes)

@@ -2,10 +2,34 @@
 
 from dataclasses import replace
 
+from shoal.base import sizes
+from shoal.base.sizes import Size
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
 from shoal.ir.quantising import activation_behind, flat, matrix_product, rescaled, weights_behind
-from shoal.operators.registry import lowers
+from shoal.model.costs import PRODUCTS, Operands, Products
+from shoal.model.graph.nodes import attribute
+from shoal.model.inference.denotations import OutputAxes
+from shoal.model.inference.dimensions import bounded_product
+from shoal.model.inference.facts import FIX_SHAPES, Fact, Shape, ShapeCall
+from shoal.model.inference.shapes import broadcast, stretch
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.graph import NoRule
+from shoal.model.rows.rules import OutputSite
+from shoal.model.shards.cuts import Cut
+from shoal.model.shards.site import ShardSite, Takes, insist
+from shoal.model.spelling import Summed, Use
+from shoal.operators.registry import (
+    MICROSOFT,
+    Trait,
+    counts,
+    define,
+    follows_rows,
+    infers_denotations,
+    infers_shapes,
+    lowers,
+    shards,
+)
 
 
 @lowers("MatMul")
@@ -52,3 +76,126 @@ def _on_integers(
         return None
     w = replace(w, levels=turned(g, w.levels, is_turned), zero=flat(g, w.zero))
     return rescaled(g, matrix_product(g, x, w), x, w, bias)
+
+
+def _columns(call: ShapeCall, a: Shape, b: Shape, position: int) -> Size:
+    """Of the product of two matrices."""
+    call.same(a[-1], b[-2], "the inner sizes of {} and {} must be equal", 0, position)
+    # If the second is only the wrong way round, its last size would mislead the nodes that follow.
+    return sizes.unknown() if call.faults and a[-1] == b[-1] else b[-1]
+
+
+@infers_shapes("MatMul")
+def matmul_shapes(call: ShapeCall) -> Fact:
+    position = 3 if call.proto.op_type == "QLinearMatMul" else 1
+    a, b = call.shape(0), call.shape(position)
+    if not a or not b:
+        raise call.invalid(f"{call.named(position if a else 0)} is a scalar, not a matrix")
+    columns = _columns(call, a, b if len(b) > 1 else (*b, 1), position)
+    operands = f"the leading axes of {call.proto.input[0]!r} and {call.proto.input[position]!r}"
+    stack = broadcast(call, [a[:-2], b[:-2]], operands)
+    return Fact(stack + a[-2:-1] + ((columns,) if len(b) > 1 else ()))
+
+
+@infers_shapes("Gemm")
+@infers_shapes("FusedGemm", domain=MICROSOFT)
+def _gemm_shapes(call: ShapeCall) -> Fact:
+    # From version 29 the first may have any rank, as in MatMul.
+    is_free = call.version >= 29
+    shapes = []
+    for position, flag in enumerate(("transA", "transB")):
+        own = call.shape(0) if is_free and not position else call.input(position).shape
+        if own is not None and len(own) != 2 and (position or not is_free or not own):
+            raise call.invalid(f"{call.named(position)} has rank {len(own)}, not 2", FIX_SHAPES)
+        own = own or (sizes.unknown(), sizes.unknown())
+        shapes.append(own[:-2] + own[-2:][:: -1 if call.integer(flag) else 1])
+    a, b = shapes
+    shape = (*a[:-1], _columns(call, a, b, 1))
+    stretch(call, 2, shape)
+    return Fact(shape)
+
+
+@infers_denotations("MatMul")
+def matmul_axes(call: ShapeCall, output: Fact, position: int) -> OutputAxes:
+    a, b = call.input(0).axes, call.input(3 if call.proto.op_type == "QLinearMatMul" else 1).axes
+    if len(a) < 2 or len(b) < 2:
+        return ()
+    # The columns of a weight are new axes, however often that weight is used.
+    columns = b[-1] if b[-1].denotation or len(b) > 2 else None
+    return [*(a if len(a) >= len(b) else b)[:-2], a[-2], columns]
+
+
+@infers_denotations("Gemm")
+@infers_denotations("FusedGemm", domain=MICROSOFT)
+def _gemm_axes(call: ShapeCall, output: Fact, position: int) -> OutputAxes:
+    axes = call.input(0).axes
+    return [axes[1 if call.integer("transA") else 0], None] if len(axes) == 2 else ()
+
+
+@infers_shapes("GroupedMatMul")
+def _grouped_shapes(call: ShapeCall) -> Fact:
+    weights = call.shape(1)
+    return Fact(call.shape(2) + (weights[1:2] if call.integer("transB") else weights[2:]))
+
+
+def product_words(site: OutputSite, second: int) -> tuple[str, str, str]:
+    node = site.node
+    left = "k" if len(node.shape(0)) == 1 else "*km" if node.get("transA") else "*mk"
+    right = "k" if len(node.shape(second)) == 1 else "*nk" if node.get("transB") else "*kn"
+    return left, right, "*" + "".join(letter for letter in "mn" if letter in left + right)
+
+
+@follows_rows("MatMul", "Gemm")
+@follows_rows("FusedGemm", "FusedMatMul", domain=MICROSOFT)
+def _product_rows(site: OutputSite) -> Flow:
+    if site.node.get("transBatchA") or site.node.get("transBatchB"):
+        raise NoRule
+    left, right, result = product_words(site, 1)
+    flow = site.spelled(f"{left} {right} -", result)
+    added = [site.broadcast(2)] if site.node.has(2) else []
+    return replace(flow, operands=[*flow.operands[:2], *added])
+
+
+@counts("MatMul", "GroupedMatMul", work=PRODUCTS)
+def matmul_cost(x: Operands) -> Products:
+    yield *x.result, x[0][-1]
+
+
+@counts("Gemm", work=PRODUCTS)
+@counts("FusedGemm", domain=MICROSOFT, work=PRODUCTS)
+def gemm_cost(x: Operands) -> Products:
+    yield *x[0], x.result[-1]
+
+
+@counts("FusedMatMul", domain=MICROSOFT, work=PRODUCTS)
+def _fused_matmul_cost(x: Operands) -> Products:
+    rows = 0 if x.attribute("transBatchA").i else -2
+    yield *x.result, x[0][rows if x.attribute("transA").i else -1]
+
+
+@shards("MatMul")
+def matmul_cuts(site: ShardSite, cut: Cut) -> Takes:
+    ranks = len(site.shape(0)), len(site.shape(1))
+    insist(min(ranks) > 1 or ranks == (1, 2))
+    from_end = len(site.result) - cut.axis
+    left = None if from_end == 1 else site.broadcast(0, cut)
+    right = None if from_end == 2 else site.broadcast(1, cut)
+    # Zero points: one for all, or one for each column.
+    insist(not site.has(2) or bounded_product(site.shape(2)) == 1)
+    return [left, right, None, site.broadcast(3, cut)]
+
+
+@shards("Gemm")
+def _gemm_cuts(site: ShardSite, cut: Cut) -> Takes:
+    is_turned = attribute(site.node, "transB" if cut.axis else "transA")
+    operand = replace(cut, axis=1 - cut.axis) if is_turned else cut
+    return [*([None, operand] if cut.axis else [operand, None]), site.broadcast(2, cut)]
+
+
+def _product_sums(use: Use) -> Summed:
+    return use.node.input[0], [0 if use.get("transA", 0) else -1]
+
+
+define("MatMul", "Gemm", summed=_product_sums)
+define("MatMul", "Gemm", traits=Trait.HEAVY | Trait.HIDES_ROUNDING | Trait.LONG_SUM)
+define("MatMul", traits=Trait.IN_EVERY_LAYER)

@@ -9,7 +9,12 @@ from shoal.ir import packing
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
 from shoal.ir.steps import Packing
-from shoal.operators.registry import MICROSOFT, lowers
+from shoal.model.costs import PRODUCTS
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.graph import NoRule
+from shoal.model.rows.rules import OutputSite, spelled
+from shoal.operators.products.matmul import matmul_cost
+from shoal.operators.registry import MICROSOFT, Trait, define, follows_rows, lowers
 
 
 @lowers("MatMulNBits", domain=MICROSOFT)
@@ -40,3 +45,15 @@ def matmul_n_bits(g: Graph, call: Call) -> Node:
 def _constant(x: Node, dtype: str) -> NDArray[Any]:
     require(x.array is not None and x.dtype == dtype, "the weights are not constant")
     return np.asarray(x.array)
+
+
+@follows_rows("GatherBlockQuantized", domain=MICROSOFT)
+def _embedding_rows(site: OutputSite) -> Flow:
+    if site.node.get("gather_axis", 0):
+        raise NoRule
+    return site.flow([site.all_but(1, [])])
+
+
+define("MatMulNBits", "MatMulBnb4", domain=MICROSOFT, cost=matmul_cost, work=PRODUCTS)
+define("MatMulNBits", "MatMulBnb4", domain=MICROSOFT, rows=spelled("*. - - - - -", "*."))
+define("MatMulNBits", domain=MICROSOFT, traits=Trait.HEAVY)

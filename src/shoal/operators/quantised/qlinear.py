@@ -3,10 +3,13 @@
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
 from shoal.ir.quantising import quantise
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import OutputSite, by_first_axis
 from shoal.operators.elementwise.activations import leaky_relu
+from shoal.operators.elementwise.broadcasting import broadcast_rows
 from shoal.operators.quantised.operands import whole
-from shoal.operators.reductions.softmax import softmax
-from shoal.operators.registry import MICROSOFT, Lowering, lowers
+from shoal.operators.reductions.softmax import softmax, softmax_rows
+from shoal.operators.registry import MICROSOFT, Lowering, define, follows_rows, lowers
 from shoal.operators.spatial.pooling import average_pool, global_pool
 
 _UNARY: dict[str, Lowering] = {
@@ -58,3 +61,15 @@ def _operand(g: Graph, call: Call, first: int) -> Node:
 def _result(g: Graph, call: Call, y: Node, first: int, like: Node) -> Node:
     zero = call.optional(first + 1)
     return quantise(g, y, g.reshape(call[first], ()), zero and g.reshape(zero, ()), like.dtype)
+
+
+@follows_rows("QLinearConcat", domain=MICROSOFT)
+def _concat_rows(site: OutputSite) -> Flow:
+    axis = site.node.axis(site.node.get("axis"), 2)
+    return site.flow(site.all_but(name, [axis]) for name in site.node.inputs[2::3])
+
+
+define("QLinearAdd", "QLinearMul", "QLinearWhere", domain=MICROSOFT, rows=broadcast_rows)
+define("QLinearLeakyRelu", "QLinearSigmoid", domain=MICROSOFT, rows=broadcast_rows)
+define("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT, rows=by_first_axis)
+define("QLinearSoftmax", domain=MICROSOFT, rows=softmax_rows)

@@ -2,8 +2,27 @@
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
+from shoal.model import types
+from shoal.model.inference.denotations import OutputAxes, expect, image_layout
+from shoal.model.inference.facts import Fact, ShapeCall
+from shoal.model.inference.shapes import stretch
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.graph import NoRule
+from shoal.model.rows.rules import OutputSite, along_one_axis, by_first_axis, spelled
+from shoal.model.shards.cuts import Cut
+from shoal.model.shards.site import ShardSite, Takes, insist
+from shoal.operators.elementwise.broadcasting import broadcast_cuts
 from shoal.operators.movement.reshape import flatten_from
-from shoal.operators.registry import lowers
+from shoal.operators.registry import (
+    MICROSOFT,
+    Trait,
+    define,
+    follows_rows,
+    infers_denotations,
+    infers_shapes,
+    lowers,
+    shards,
+)
 
 
 @lowers("BatchNormalization")
@@ -42,3 +61,73 @@ def normalization(g: Graph, call: Call) -> Node:
     y = g.reshape(g.along("norm", rows, -1, center=center, epsilon=epsilon), x.shape)
     y = g.map("mul", y, g.expand(call[1], x.shape))
     return g.map("add", y, g.expand(bias, x.shape)) if bias else y
+
+
+@infers_shapes("LayerNormalization", "RMSNormalization")
+def _layer_norm_shapes(call: ShapeCall) -> list[Fact]:
+    shape = call.shape(0)
+    axis = call.axis(len(shape), -1)
+    for position in (1, 2):
+        stretch(call, position, shape)
+    statistics = shape[:axis] + (1,) * (len(shape) - axis)
+    stash = types.tensor_type(call.integer("stash_type", 1))
+    return [Fact(shape), Fact(statistics, stash), Fact(statistics, stash)]
+
+
+@infers_shapes("BatchNormalization", "InstanceNormalization")
+def _channel_norm_shapes(call: ShapeCall) -> list[Fact]:
+    shape = call.shape(0)
+    for i in range(1, len(call.inputs)):
+        own = call.input(i).shape or ()
+        if len(own) == 1 and len(shape) > 1:
+            call.same(shape[1], own[0], "{} needs one value for each channel of {}", i, 0)
+    return [Fact(shape), *(Fact(call.input(1).shape) for _ in call.proto.output[1:])]
+
+
+@infers_denotations("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LRN")
+def _channel_norm_axes(call: ShapeCall, output: Fact, position: int) -> OutputAxes:
+    return () if position else expect(call, 0, image_layout(call))
+
+
+@follows_rows("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def _layer_norm_rows(site: OutputSite) -> Flow:
+    first = site.node.axis(site.node.get("axis", -1))
+    word = "*" + "." * (site.rank - first)
+    # A gain may have more axes than those that are normalised.
+    ranks = (len(site.node.shape(name)) if name else 0 for name in site.node.inputs)
+    words = " ".join(word if rank >= len(word) - 1 else "-" for rank in ranks)
+    return site.spelled(words, f"{word} {word} {word}")
+
+
+@follows_rows("BatchNormalization")
+def _batch_norm_rows(site: OutputSite) -> Flow:
+    node = site.node
+    if node.get("training_mode") or any(node.outputs[1:]):
+        raise NoRule("is in training mode, where it takes its statistics from the batch")
+    if site.rank < 2 or not node.get("spatial", 1):
+        return site.spelled("b~ - - - -", "b~")
+    return site.flow([site.broadcast(0), *(site.operand(place, {0: 1}) for place in range(1, 5))])
+
+
+@follows_rows("MeanVarianceNormalization")
+def _standardize_rows(site: OutputSite) -> Flow:
+    return site.flow([site.all_but(0, [*map(site.node.axis, site.node.get("axes", (0, 2, 3)))])])
+
+
+@shards("LayerNormalization", "RMSNormalization")
+def _layer_norm_cuts(site: ShardSite, cut: Cut) -> Takes:
+    insist(cut.axis < site.axis(-1))
+    return broadcast_cuts(site, cut)
+
+
+define("LayerNormalization", "RMSNormalization", traits=Trait.HIDES_ROUNDING)
+define("InstanceNormalization", "GroupNormalization", traits=Trait.HIDES_ROUNDING)
+define("LayerNormalization", summed=lambda use: use.axes_from(use.get("axis", -1)))
+define("LpNormalization", summed=lambda use: (use.node.input[0], [use.get("axis", -1)]))
+define("LayerNormalization", "LpNormalization", traits=Trait.LONG_SUM)
+define("LpNormalization", "MeanVarianceNormalization", traits=Trait.PARTIAL)
+define("LpNormalization", rows=along_one_axis)
+define("InstanceNormalization", "GroupNormalization", "LRN", rows=by_first_axis)
+define("GroupNorm", domain=MICROSOFT, rows=by_first_axis)
+for _name in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
+    define(_name, domain=MICROSOFT, rows=spelled("*. *. - - -", "*. *. *. *."))

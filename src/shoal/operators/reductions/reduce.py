@@ -1,16 +1,44 @@
-"""The Reduce operators."""
+"""The Reduce operators, ArgMax and ArgMin."""
 
 import math
+from dataclasses import replace
 from functools import partial, reduce
 
+from onnx import TensorProto
+
+from shoal.base import sizes
 from shoal.base.sizes import product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
-from shoal.operators.registry import lowers
+from shoal.model.graph.nodes import attribute
+from shoal.model.graph.typed import TypedNode
+from shoal.model.inference.denotations import OutputAxes
+from shoal.model.inference.dimensions import bounded_product
+from shoal.model.inference.facts import Fact, ShapeCall, Undecided, contents_of
+from shoal.model.rows.bounds import Bounds
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import OutputSite, of_first
+from shoal.model.shards.cuts import Cut
+from shoal.model.shards.site import ShardSite, Takes, insist
+from shoal.model.spelling import Summed, Use
+from shoal.operators.registry import (
+    Trait,
+    define,
+    departs,
+    follows_rows,
+    infers_contents,
+    infers_denotations,
+    infers_shapes,
+    lowers,
+    shards,
+)
+
+_INTEGER_SUMS = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare")
+_SUMS = (*_INTEGER_SUMS, "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+_REDUCTIONS = (*_SUMS, "ReduceMax", "ReduceMin", "ReduceProd", "ArgMax", "ArgMin")
 
 
-@lowers("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2")
-@lowers("ReduceSumSquare", "ReduceLogSum", "ReduceLogSumExp")
+@lowers(*_SUMS, "ReduceMax", "ReduceMin")
 def reduction(g: Graph, call: Call) -> Node:
     x, kind = call[0], call.op_type.removeprefix("Reduce").lower()
     axes = call.axes(1, x.rank)
@@ -40,3 +68,81 @@ def reduction(g: Graph, call: Call) -> Node:
     if kind in ("l2", "logsum"):
         y = g.map("sqrt" if kind == "l2" else "log", y)
     return y if call.attribute("keepdims", 1) else g.reshape(y, kept)
+
+
+def _reduced(call: ShapeCall) -> list[int]:
+    rank = len(call.shape(0))
+    if call.proto.op_type in ("ArgMax", "ArgMin"):
+        return [call.axis(rank)]
+    axes = call.integers("axes", 1) or range(0 if call.flag("noop_with_empty_axes") else rank)
+    return call.axes(axes, rank)
+
+
+@infers_shapes(*_REDUCTIONS)
+def _reduction_shapes(call: ShapeCall) -> Fact:
+    shape, keeps = call.shape(0), call.flag("keepdims", True)
+    try:
+        # ONNX Runtime reduces a scalar across any axis, as PyTorch does.
+        axes = _reduced(call) if shape else []
+    except Undecided:
+        return Fact(tuple(sizes.unknown() for _ in shape) if keeps else None)
+    return Fact(tuple(1 if i in axes else x for i, x in enumerate(shape) if keeps or i not in axes))
+
+
+@infers_contents("ReduceProd")
+def _product_contents(call: ShapeCall, output: Fact) -> object:
+    factors = list(contents_of(call).flat)
+    return None if None in factors or "int" not in output.type else bounded_product(factors)
+
+
+@infers_denotations(*_REDUCTIONS)
+def _reduction_axes(call: ShapeCall, output: Fact, position: int) -> OutputAxes:
+    gone = () if call.flag("keepdims", True) else _reduced(call)
+    return [axis for i, axis in enumerate(call.input(0).axes) if i not in gone]
+
+
+@follows_rows(*_REDUCTIONS)
+def _reduction_rows(site: OutputSite) -> Flow:
+    node, everything = site.node, range(len(site.node.shape(0)))
+    named = [node.get("axis", 0)] if node.op.startswith("Arg") else node.numbers(1, "axes")
+    axes = set(
+        map(site.node.axis, named or ([] if node.get("noop_with_empty_axes") else everything))
+    )
+    kept = [axis for axis in everything if axis not in axes]
+    lanes = {axis: axis if node.get("keepdims", 1) else new for new, axis in enumerate(kept)}
+    return site.flow([replace(site.operand(0, lanes), letters={a: str(a) for a in axes})])
+
+
+@shards("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare")
+def _reduction_cuts(site: ShardSite, cut: Cut) -> Takes:
+    axes, every = site.axes(1) or [], range(len(site.shape(0)))
+    keeps = attribute(site.node, "keepdims", 1)
+    axis = cut.axis if keeps else [axis for axis in every if axis not in axes][cut.axis]
+    insist(axes and axis not in axes)
+    return [replace(cut, axis=axis)]
+
+
+@departs("ReduceMax", "ReduceMin")
+def _extreme_departure(node: TypedNode) -> str | None:
+    is_boolean = node.tensor(0).elem_type == TensorProto.BOOL
+    return "refuses to reduce an empty set of booleans" if is_boolean else None
+
+
+def given_axes(use: Use) -> Summed:
+    given = use.site.input(1).constant()
+    axes = use.get("axes", None) if given is None else given.ravel().tolist()
+    return use.node.input[0], axes or None
+
+
+def _mean_bounds(x: Bounds) -> Bounds:
+    return x if x and (x.low > -math.inf or x.high < math.inf) else None
+
+
+define(*_SUMS, "ReduceProd", summed=given_axes)
+define(*_SUMS, traits=Trait.LONG_SUM)
+define(*_INTEGER_SUMS, "ReduceProd", traits=Trait.INTEGERS_AS_DOUBLES)
+define("ReduceMean", traits=Trait.HIDES_ROUNDING | Trait.IN_EVERY_LAYER)
+define("ReduceMean", bounds=of_first(_mean_bounds))
+define("ReduceMax", "ReduceMin", bounds=of_first(lambda x: x))
+define("ReduceLogSum", "ReduceProd", traits=Trait.PARTIAL)
+define("ArgMax", "ArgMin", traits=Trait.MAGNIFIES_ROUNDING)

@@ -1,9 +1,26 @@
 """Softmax and its kin."""
 
+from onnx import TensorProto
+
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
+from shoal.model.graph.typed import TypedNode
+from shoal.model.inference.facts import Fact, ShapeCall
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import OutputSite
+from shoal.model.shards.cuts import Cut
+from shoal.model.shards.site import ShardSite, Takes, insist
+from shoal.model.spelling import Summed, Use
 from shoal.operators.movement.reshape import flatten_from
-from shoal.operators.registry import lowers
+from shoal.operators.registry import (
+    Trait,
+    define,
+    departs,
+    follows_rows,
+    infers_shapes,
+    lowers,
+    shards,
+)
 
 
 @lowers("Softmax")
@@ -34,3 +51,45 @@ def _log1p(g: Graph, x: Node) -> Node:
     total = g.map("add", x, 1)
     corrected = g.map("mul", g.map("log", total), g.map("div", x, g.map("sub", total, 1)))
     return g.map("where", g.map("eq", total, 1), x, corrected)
+
+
+@infers_shapes("Softmax", "LogSoftmax", "Hardmax")
+def _softmax_shapes(call: ShapeCall) -> Fact:
+    if "axis" in call.attributes and call.version >= 11:
+        call.axis(len(call.shape(0)))
+    return Fact(call.shape(0))
+
+
+def _softmax_axes(site: OutputSite) -> range:
+    # Before opset 13, the input was seen as a matrix.
+    modern = site.node.get("opset", site.node.version) >= 13
+    axis = site.node.axis(site.node.get("axis", -1 if modern else 1))
+    return range(axis, axis + 1 if modern else site.rank)
+
+
+@follows_rows("Softmax", "LogSoftmax", "Hardmax")
+def softmax_rows(site: OutputSite) -> Flow:
+    return site.flow([site.all_but(0, _softmax_axes(site))])
+
+
+@shards("Softmax", "LogSoftmax")
+def _softmax_cuts(site: ShardSite, cut: Cut) -> Takes:
+    insist(cut.axis != site.axis(-1) if site.opset >= 13 else cut.axis < site.axis(1))
+    return [cut]
+
+
+@departs("LogSoftmax", traits=Trait.DEPARTS_IN_DIGITS)
+def _log_softmax_departure(node: TypedNode) -> str | None:
+    is_double = node.tensor(0).elem_type == TensorProto.DOUBLE
+    return "rounds a log-probability that is near 0 to 0" if is_double else None
+
+
+def _softmax_sums(use: Use) -> Summed:
+    if use.opset >= 13:
+        return use.node.input[0], [use.get("axis", -1)]
+    return use.axes_from(use.get("axis", 1))
+
+
+define("Softmax", "LogSoftmax", summed=_softmax_sums, traits=Trait.LONG_SUM)
+define("Softmax", traits=Trait.IN_EVERY_LAYER)
+define("Hardmax", traits=Trait.MAGNIFIES_ROUNDING)

@@ -15,7 +15,29 @@ from shoal.ir.quantising import (
     rescaled,
     weights_behind,
 )
-from shoal.operators.registry import lowers
+from shoal.model.costs import CONVOLUTIONS, Operands, Products
+from shoal.model.inference.denotations import (
+    CHANNEL,
+    FILTER_IN,
+    FILTER_OUT,
+    SPATIAL,
+    OutputAxes,
+    expect,
+    image_layout,
+)
+from shoal.model.inference.facts import FIX_SHAPES, Axis, Fact, ShapeCall
+from shoal.model.inference.shapes import by_library
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import OutputSite, by_first_axis, spelled
+from shoal.operators.registry import (
+    MICROSOFT,
+    Trait,
+    counts,
+    define,
+    follows_rows,
+    infers_shapes,
+    lowers,
+)
 from shoal.operators.spatial.windows import Windows, windows_of
 
 
@@ -79,3 +101,59 @@ def _each_channel_repeated(g: Graph, x: Node, times: int) -> Node:
     x = g.move_axis(x, 1, -1)
     repeated = g.expand(g.reshape(x, (*x.shape, 1)), (*x.shape, times))
     return g.move_axis(g.reshape(repeated, (*x.shape[:-1], x.shape[-1] * times)), -1, 1)
+
+
+def convolution_shapes(call: ShapeCall) -> list[Fact]:
+    operator = call.proto.op_type
+    position, bias = (3, 8) if operator == "QLinearConv" else (1, 2)
+    data, filters = call.input(0).shape, call.input(position).shape
+    groups = call.integer("group", 1)
+    if groups < 1:
+        raise call.invalid(f"the attribute 'group' is {groups}, but must be at least 1")
+    if data is not None and filters is not None and len(filters) > 2:
+        if len(data) != len(filters):
+            both = f"{call.named(0)} and the filter {call.named(position)}"
+            raise call.invalid(f"{both} differ in rank", FIX_SHAPES)
+        is_transposed = operator == "ConvTranspose"
+        taken = filters[0] if is_transposed else filters[1] * groups
+        made = filters[1] * groups if is_transposed else filters[0]
+        call.same(data[1], taken, "{} and the filter {} differ in their channels", 0, position)
+        offsets = call.input(bias).shape or ()
+        if len(offsets) == 1 and operator != "ConvInteger":
+            call.same(made, offsets[0], "{} needs one value for each filter", bias)
+    return by_library(call)
+
+
+@infers_shapes("CausalConvWithState")
+def _causal_shapes(call: ShapeCall) -> list[Fact]:
+    data, taps = call.shape(0), call.shape(1)[-1:]
+    history = tuple((size - 1) * call.integer("dilation", 1) for size in taps)
+    return [Fact(data), Fact(data[:2] + history)]
+
+
+def convolution_axes(call: ShapeCall, output: Fact, position: int) -> OutputAxes:
+    batch, _, *spatial = expect(call, 0, image_layout(call))
+    channels = [FILTER_OUT, FILTER_IN][:: -1 if call.proto.op_type == "ConvTranspose" else 1]
+    filters = 3 if call.proto.op_type == "QLinearConv" else 1
+    if call.input(filters).axes:
+        expect(call, filters, channels + [SPATIAL] * len(spatial))
+    return [batch, Axis(CHANNEL), *spatial]
+
+
+@follows_rows("CausalConvWithState")
+def _causal_rows(site: OutputSite) -> Flow:
+    return site.spelled("b.t - - b~", "b.t b~", ordered="t")
+
+
+@counts("Conv", "DeformConv", "CausalConvWithState", work=CONVOLUTIONS)
+@counts("FusedConv", domain=MICROSOFT, work=CONVOLUTIONS)
+def convolution_cost(x: Operands, weights: int = 1) -> Products:
+    yield *x.result, *x[weights][1:]
+
+
+define("Conv", shapes=convolution_shapes, denotations=convolution_axes, rows=by_first_axis)
+define("Conv", traits=Trait.HEAVY | Trait.HIDES_ROUNDING)
+define("FusedConv", domain=MICROSOFT, shapes=convolution_shapes, denotations=convolution_axes)
+define("FusedConv", domain=MICROSOFT, rows=spelled("b~ - - b~", "b~"))
+define("NhwcConv", domain=MICROSOFT, rows=by_first_axis)
+define("DeformConv", rows=spelled("b~ - b~ - b~", "b~"))

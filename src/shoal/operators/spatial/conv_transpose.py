@@ -7,7 +7,10 @@ import numpy as np
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
 from shoal.ir.steps import Span
-from shoal.operators.registry import lowers
+from shoal.model.costs import CONVOLUTIONS, Operands, Products
+from shoal.model.rows.rules import by_first_axis
+from shoal.operators.registry import Trait, counts, define, lowers
+from shoal.operators.spatial.conv import convolution_axes, convolution_shapes
 from shoal.operators.spatial.windows import Windows
 
 
@@ -56,3 +59,13 @@ def transposed_convolution(g: Graph, call: Call) -> Node:
         g.assume_at_most(1, kept)
         y = g.slice(y, 1 + i, pads[i], kept)
     return g.move_axis(g.map("add", y, g.expand(bias, y.shape)) if bias else y, -1, 1)
+
+
+@counts("ConvTranspose", work=CONVOLUTIONS)
+def _transposed_convolution_cost(x: Operands) -> Products:
+    yield *x[0], *x[1][1:]
+
+
+define("ConvTranspose", shapes=convolution_shapes, denotations=convolution_axes)
+define("ConvTranspose", traits=Trait.HEAVY | Trait.HIDES_ROUNDING)
+define("ConvTranspose", "Col2Im", rows=by_first_axis)

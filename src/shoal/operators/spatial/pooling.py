@@ -1,12 +1,33 @@
 """Pools, over windows or over whole images."""
 
+from shoal.base import sizes
 from shoal.base.sizes import Dim, at_most, product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, is_static, require, static
 from shoal.ir.quantising import BYTES, floats, quantise
 from shoal.ir.steps import Span
-from shoal.operators.registry import lowers
+from shoal.model.graph.typed import TypedNode
+from shoal.model.inference.denotations import OutputAxes, expect, image_layout, kept_axes
+from shoal.model.inference.facts import Fact, Shape, ShapeCall
+from shoal.model.inference.shapes import by_library, by_parameters
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.graph import NoRule
+from shoal.model.rows.rules import OutputSite, by_first_axis, spelled
+from shoal.operators.registry import (
+    MICROSOFT,
+    Trait,
+    define,
+    departs,
+    follows_rows,
+    infers_denotations,
+    infers_shapes,
+    lowers,
+)
 from shoal.operators.spatial.windows import Windows, windows_of
+
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
+_GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+_SAME = (b"SAME_UPPER", b"SAME_LOWER")
 
 
 @lowers("MaxPool")
@@ -73,3 +94,77 @@ def global_pool(g: Graph, call: Call) -> Node:
     if call.op_type == "GlobalMaxPool":
         return y
     return g.map("div", y, g.map("cast", g.size(product(x.shape[2:])), dtype="float32"))
+
+
+@infers_shapes(*_POOLS)
+def _pool_shapes(call: ShapeCall) -> list[Fact]:
+    outputs, shape = by_library(call), call.input(0).shape or ()
+    if outputs[0].shape:
+        window = _pooled(call, shape, outputs[0].shape)
+        return [Fact(window, output.type) for output in outputs]
+    return outputs
+
+
+def _pooled(call: ShapeCall, before: Shape, after: Shape) -> Shape:
+    """Mends the symbolic sizes that the library leaves open, or rounds up too far."""
+    spatial = len(before) - 2
+    strides = call.integers("strides") or [1] * spatial
+    pads = call.integers("pads") or [0] * 2 * spatial
+    kernel = call.integers("kernel_shape") or []
+    result = list(after)
+    for i, (size, stride) in enumerate(zip(before[2:], strides, strict=True)):
+        if call.word("auto_pad").startswith("SAME"):
+            result[2 + i] = sizes.ceiling(sizes.fraction(size, stride))
+        elif call.integer("ceil_mode") and stride + pads[spatial + i] > kernel[i]:
+            # No window may start in the padding at the end.
+            starts = sizes.ceiling(sizes.fraction(size + pads[i], stride))
+            result[2 + i] = sizes.least(result[2 + i], starts)
+    # Where the window overhangs the input, runtimes differ on whether it fits once.
+    return (*result[:2], *(sizes.unknown() if size == 0 else size for size in result[2:]))
+
+
+@infers_denotations(*_POOLS, *_GLOBAL_POOLS)
+def _pool_axes(call: ShapeCall, output: Fact, position: int) -> OutputAxes:
+    shape = call.shape(0)
+    kernel = call.integers("kernel_shape") or shape[2:]
+    return expect(
+        call, 0, image_layout(call), [2 + i for i, size in enumerate(kernel) if size != 1]
+    )
+
+
+@follows_rows("MaxPool")
+def _max_pool_rows(site: OutputSite) -> Flow:
+    if site.place:
+        raise NoRule("gives indices that count from the start of the batch")
+    return site.spelled("bc~", "bc~")
+
+
+def _is_dilated(node: TypedNode) -> bool:
+    return any(step != 1 for step in node.get("dilations") or ())
+
+
+@departs("MaxPool")
+def _max_pool_departure(node: TypedNode) -> str | None:
+    is_short = node.get("auto_pad") in _SAME and _is_dilated(node)
+    return "pads a dilated window too little" if is_short else None
+
+
+@departs("AveragePool")
+def _average_pool_departure(node: TypedNode) -> str | None:
+    """ONNX's own example counts the taps that `ceil_mode` adds, if the window is dilated."""
+    counts_extra = node.get("ceil_mode") and node.get("count_include_pad")
+    is_padded = node.get("auto_pad") in _SAME or counts_extra
+    return "pads a dilated window wrongly" if is_padded and _is_dilated(node) else None
+
+
+@departs("MaxUnpool")
+def _unpool_departure(node: TypedNode) -> str | None:
+    rank = len(node.get("kernel_shape") or ())
+    return "refuses more than three spatial axes" if rank > 3 else None
+
+
+define("AveragePool", "LpPool", *_GLOBAL_POOLS, rows=spelled("bc~", "bc~"))
+define("GlobalAveragePool", summed=lambda use: use.axes_from(2))
+define("GlobalAveragePool", traits=Trait.HIDES_ROUNDING | Trait.LONG_SUM | Trait.IN_EVERY_LAYER)
+define("MaxUnpool", shapes=by_parameters, denotations=kept_axes)
+define("NhwcMaxPool", domain=MICROSOFT, rows=by_first_axis)

@@ -4,10 +4,18 @@ from functools import reduce
 
 import numpy as np
 
-from shoal.base.sizes import Dim, floor_divide
+from shoal.base import sizes
+from shoal.base.sizes import Dim, Size, floor_divide
 from shoal.ir.call import Call, axis_in
 from shoal.ir.graph import Graph, Node, replaced, require
-from shoal.operators.registry import lowers
+from shoal.model.graph.typed import TypedNode
+from shoal.model.inference.denotations import kept_axes
+from shoal.model.inference.facts import Fact, ShapeCall, Undecided, contents_or_blanks
+from shoal.model.inference.shapes import or_unknown
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.graph import NoRule
+from shoal.model.rows.rules import OutputSite, spelled
+from shoal.operators.registry import define, departs, follows_rows, infers_shapes, lowers
 from shoal.operators.spatial.exact_resize import ROUNDINGS, line
 
 _TRANSFORMS = ("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel")
@@ -156,3 +164,61 @@ def _on_axis(g: Graph, line: Node, x: Node, axis: int) -> Node:
 
 def _float(g: Graph, size: Dim) -> Node:
     return g.map("cast", g.size(size), dtype="float32")
+
+
+@infers_shapes("Resize", "Upsample")
+def _resize_shapes(call: ShapeCall) -> Fact:
+    shape = list(call.shape(0))
+    axes = call.axes(call.integers("axes") or range(len(shape)), len(shape))
+    by_size = call.has(3) and call.input(3).shape != (0,)
+    given = contents_or_blanks(call.input(3 if by_size else 1 if call.version < 11 else 2))
+    wanted = [None] * len(axes) if given is None else list(given.flat)
+    if "scales" in call.attributes:
+        wanted = list(call.attributes["scales"].floats)
+    if len(wanted) != len(axes):
+        call.conflict(len(wanted), len(axes), f"each axis of {call.named(0)} needs a size or scale")
+        raise Undecided
+    if by_size and call.word("keep_aspect_ratio_policy", "stretch") != "stretch":
+        wanted = [None] * len(axes)
+    for axis, x in zip(axes, wanted, strict=True):
+        shape[axis] = x if by_size and not isinstance(x, float) else _scaled(call, shape[axis], x)
+    return Fact(or_unknown(shape))
+
+
+def _scaled(call: ShapeCall, size: Size, scale: object) -> Size | None:
+    is_cropped = call.word("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if is_cropped or not isinstance(scale, float) or not 0 < scale < 10**9:
+        return None
+    if isinstance(size, int):
+        return int(size * scale)
+    # Any other scale rounds, so that no formula is exact.
+    numerator, denominator = scale.as_integer_ratio()
+    return sizes.floor(sizes.fraction(size * numerator, denominator)) if denominator <= 64 else None
+
+
+@follows_rows("Resize", "Upsample")
+def _resize_rows(site: OutputSite) -> Flow:
+    node, graph = site.node, site.node.graph
+    before, after = node.shape(0), node.shape(site.output)
+    mode = node.get("coordinate_transformation_mode", b"half_pixel")
+    if mode.startswith(b"tf_") or node.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+        raise NoRule
+    resized = {axis for axis, size in enumerate(before) if size != after[axis]}
+    if not node.has(3):
+        # A scale of 1.1 may leave a size as it is, and still blend neighbours.
+        scales = graph.array(node.inputs[-1]) if node.has(1) or node.has(2) else node.get("scales")
+        if scales is None:
+            raise NoRule
+        axes = map(site.node.axis, node.get("axes") or range(len(before)))
+        resized = {axis for axis, scale in zip(axes, scales, strict=True) if scale != 1}
+    return site.flow([site.all_but(0, resized)], sizes=node.inputs[3:])
+
+
+@departs("Resize")
+def _resize_departure(node: TypedNode) -> str | None:
+    crops = node.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
+    return "does not crop an axis that keeps its size" if crops else None
+
+
+define("Resize", "Upsample", denotations=kept_axes)
+define("GridSample", rows=spelled("b~ b~", "b~"))

@@ -11,8 +11,9 @@ from dataclasses import replace
 import onnx
 
 from shoal.model.graph.nodes import label_of
+from shoal.model.shards.cuts import Cut, Owned, Placement, Spread, even_shares
+from shoal.model.shards.site import reshaped
 from shoal.sharding.split import rules
-from shoal.sharding.split.cuts import Cut, Owned, Placement, Spread, even_shares
 from shoal.sharding.split.derivation import Placements
 from shoal.sharding.split.graph import UnsplitGraph, is_operator
 
@@ -93,7 +94,7 @@ class Annotations:
             yield rules.summing(graph, node, cut)
         if is_operator(node, *rules.RESHAPES):
             before = graph.shape(node.input[0]) or ()
-            yield rules.giving(graph, node, [rules.reshaped(cut, before, shapes[0])])
+            yield rules.giving(graph, node, [reshaped(cut, before, shapes[0])])
         for axis in range(min(map(len, shapes))):
             yield rules.giving(graph, node, [replace(cut, axis=axis)] * len(shapes))
             if all(isinstance(shape[axis], int) for shape in shapes):

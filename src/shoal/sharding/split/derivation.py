@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from shoal.model.shards.cuts import Cut, Placement, even_shares
 from shoal.sharding.split import rules
-from shoal.sharding.split.cuts import Cut, Placement, even_shares
 from shoal.sharding.split.graph import UnsplitGraph, is_operator
 
 # The smallest lone matrices stay whole up to this share of the weights, to save their exchanges.

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from shoal import operators
 from shoal.analysis import inference
 from shoal.base import sizes
 from shoal.base.sizes import Size
@@ -21,13 +22,13 @@ from shoal.model.reading import proto, tensors
 from shoal.model.reading.foreign import refuse_foreign
 from shoal.model.reading.skeleton import LARGE_BYTES
 from shoal.model.reading.source import OWN_FILE, ModelSource
-from shoal.sharding.split.cuts import Cut
+from shoal.model.shards.cuts import Cut
+from shoal.operators.registry import Trait
 from shoal.sharding.split.normalisation import constants_as_weights, slices_as_splits
 
 RUN_IT_WHOLE = "leave out --shards or `group`; --workers N runs N whole copies side by side"
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _NUMERIC = {f"tensor({name})" for name in ("float", "double", "float16", "bool", *_INTEGERS)}
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 _FIRST_TO_BROADCAST = 7
 _READ_BYTES = 1 << 20
 
@@ -96,11 +97,6 @@ class UnsplitGraph:
     def is_numeric(self, name: str) -> bool:
         return self.fact(name).type in _NUMERIC
 
-    def integers(self, name: str) -> list[int] | None:
-        contents = self.fact(name).contents
-        known = contents is not None and all(isinstance(x, int) for x in contents.flat)
-        return list(contents.flat) if known and contents is not None else None
-
     def is_polynomial(self, size: Size) -> bool:
         """Whether sums and products of the inputs' sizes give it."""
         return sizes.is_whole(size) and all(x.kind == "symbol" for x in sizes.atoms_in(size))
@@ -119,10 +115,10 @@ class UnsplitGraph:
         return sorted({name for size in differences for name in sizes.symbols_of(size)})
 
     def is_random(self, node: onnx.NodeProto) -> bool:
-        if is_operator(node, "Dropout") and any(node.input[2:]):
-            return self.integers(node.input[2]) != [False]
+        if is_operator(node, "Dropout"):
+            return any(node.input[2:]) and self.fact(node.input[2]).integers() != [False]
         inner = (each for graph in proto.subgraphs(node) for each in graph.node)
-        return node.op_type.startswith(_RANDOM) or any(map(self.is_random, inner))
+        return operators.has(node, Trait.RANDOM) or any(map(self.is_random, inner))
 
     def weight(self, name: str, cut: Cut | None, rank: int) -> bytes:
         """The elements of a member's part, which is all of a weight that is ever in memory."""

@@ -17,7 +17,7 @@ from shoal.model import types
 from shoal.model.inference.facts import Fact
 from shoal.model.reading import tensors
 from shoal.model.reading.proto import names_read
-from shoal.sharding.split.cuts import Cut
+from shoal.model.shards.cuts import Cut
 from shoal.sharding.split.graph import UnsplitGraph, is_operator
 from shoal.sharding.split.program import Exchange
 

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from shoal.model.inference.facts import Fact
+
 _FIRST_WITH_LENGTHS_AS_INPUT = 13
 
 
@@ -19,7 +21,7 @@ class _ShapedModel(Protocol):
 
     def shape(self, name: str) -> Sequence[object] | None: ...
 
-    def integers(self, name: str) -> list[int] | None: ...
+    def fact(self, name: str) -> Fact: ...
 
 
 def constants_as_weights(model: onnx.ModelProto) -> None:
@@ -64,7 +66,7 @@ def _span_on_last_axis(graph: _ShapedModel, node: onnx.NodeProto) -> range | Non
     shape = graph.shape(node.input[0]) or ()
     if len(shape) < 2 or not isinstance(shape[-1], int):
         return None
-    match [graph.integers(name) for name in node.input[1:]]:
+    match [graph.fact(name).integers() for name in node.input[1:]]:
         case [[start], [stop], [axis]] | [[start], [stop], [axis], [1]]:
             return range(shape[-1])[start:stop] if axis in (-1, len(shape) - 1) else None
     return None

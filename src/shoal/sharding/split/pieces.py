@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from shoal.model.inference.facts import Fact
-from shoal.sharding.split.cuts import Cut, Partial, Placement, even_shares
+from shoal.model.shards.cuts import Cut, Partial, Placement, even_shares
 from shoal.sharding.split.graph import is_operator, set_attribute
 from shoal.sharding.split.member_graph import MemberGraph
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from shoal.sharding.split.cuts import Cut
+from shoal.model.shards.cuts import Cut
 
 
 @dataclass(frozen=True)

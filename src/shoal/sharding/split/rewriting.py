@@ -16,8 +16,8 @@ from shoal.model import types
 from shoal.model.graph.nodes import attribute
 from shoal.model.inference.facts import Fact, is_small
 from shoal.model.reading.proto import names_read
+from shoal.model.shards.cuts import Cut, Owned, Partial, Placement, Spread
 from shoal.sharding.split.annotations import owned_by
-from shoal.sharding.split.cuts import Cut, Owned, Partial, Placement, Spread
 from shoal.sharding.split.derivation import Placements
 from shoal.sharding.split.graph import UnsplitGraph, is_operator, set_attribute
 from shoal.sharding.split.member_graph import MemberGraph

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import onnx
 
-from shoal.analysis.workarounds import departures, rewrites, summing
+from shoal.analysis.workarounds import rewrites, summing
 from shoal.backends.cpu.kernels.products import winograd
 from shoal.ir import steps
 from shoal.ir.regions import OrtRegion, Plan
@@ -14,6 +14,7 @@ from shoal.job.options import Job
 from shoal.job.setup import Setup
 from shoal.model.graph import wiring
 from shoal.model.reading.source import ModelSource
+from shoal.operators.classical.encoders import value_for_nan
 from shoal.runtime.engine import Engine
 from shoal.runtime.loading.fallback import normalised
 from shoal.tasks.images.task import ImageTask
@@ -59,7 +60,7 @@ class ModelTests:
         found = list(rewrites.hazards(self._model))
         # That rewrite only ever made a run fail.
         may_differ = any(each.rewrites != ("ReshapeFusion",) for each in found)
-        has_nan_key = any(departures.value_for_nan(site.proto) is not None for site in self._sites)
+        has_nan_key = any(value_for_nan(site.proto) is not None for site in self._sites)
         return any(each.cause for each in found) or (self._uses_ort and may_differ) or has_nan_key
 
     def resizes_by_sizes(self) -> bool:

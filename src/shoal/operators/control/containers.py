@@ -1,66 +1,48 @@
-"""Types and shapes of sequences and optionals."""
-
-from collections.abc import Sequence
+"""Sequences and optionals."""
 
 from shoal.base import sizes
 from shoal.model import types
-from shoal.model.inference.dimensions import may_be_empty
-from shoal.model.inference.facts import Call, Fact, Rules, Shape
-
-RULES = Rules()
-
-
-def common_shape(shapes: Sequence[Shape | None]) -> Shape | None:
-    """What holds of a value that may have any of these shapes."""
-    known = [shape for shape in shapes if shape is not None]
-    if len(known) < len(shapes) or len({len(shape) for shape in known}) != 1:
-        return None
-    return tuple(x[0] if len(set(x)) == 1 else sizes.unknown() for x in zip(*known, strict=True))
+from shoal.model.inference.facts import Fact, Shape, ShapeCall
+from shoal.model.inference.shapes import any_of, common_shape
+from shoal.operators.registry import infers_shapes
 
 
-def any_of(shape: Shape | None) -> Shape | None:
-    """One element's shape. An unknown size may be another in each element."""
-    if shape is None:
-        return None
-    return tuple(sizes.unknown() if may_be_empty(size) else size for size in shape)
-
-
-@RULES.of("SequenceEmpty")
-def _empty(call: Call) -> Fact:
+@infers_shapes("SequenceEmpty")
+def _empty_shapes(call: ShapeCall) -> Fact:
     return Fact(None, types.around(types.tensor_type(call.integer("dtype", 1)), "seq"))
 
 
-@RULES.of("SequenceConstruct")
-def _construct(call: Call) -> Fact:
+@infers_shapes("SequenceConstruct")
+def _construct_shapes(call: ShapeCall) -> Fact:
     shape = common_shape([call.input(i).shape for i in range(len(call.inputs))])
     return Fact(shape, types.around(call.input(0).type, "seq"))
 
 
-@RULES.of("SequenceInsert")
-def _insert(call: Call) -> Fact:
+@infers_shapes("SequenceInsert")
+def _insert_shapes(call: ShapeCall) -> Fact:
     sequence, item = call.input(0), call.input(1)
     if sequence.type and item.type and types.inside(sequence.type, "seq") != item.type:
         call.fault(f"a {item.type} cannot be put in a {sequence.type}", "insert a Cast")
     return Fact(common_shape([sequence.shape, item.shape]), sequence.type)
 
 
-@RULES.of("SequenceErase")
-def _erase(call: Call) -> Fact:
+@infers_shapes("SequenceErase")
+def _erase_shapes(call: ShapeCall) -> Fact:
     return Fact(call.input(0).shape, call.input(0).type)
 
 
-@RULES.of("SequenceAt")
-def _at(call: Call) -> Fact:
+@infers_shapes("SequenceAt")
+def _at_shapes(call: ShapeCall) -> Fact:
     return Fact(any_of(call.input(0).shape), types.inside(call.input(0).type, "seq"))
 
 
-@RULES.of("SequenceLength", "OptionalHasElement")
-def _scalar(call: Call) -> Fact:
+@infers_shapes("SequenceLength", "OptionalHasElement")
+def _scalar_shapes(call: ShapeCall) -> Fact:
     return Fact(())
 
 
-@RULES.of("SplitToSequence")
-def _split(call: Call) -> Fact:
+@infers_shapes("SplitToSequence")
+def _split_shapes(call: ShapeCall) -> Fact:
     data, split = call.input(0), call.input(1).contents
     kind = types.around(data.type, "seq")
     if data.shape is None:
@@ -76,8 +58,8 @@ def _split(call: Call) -> Fact:
     return Fact((*data.shape[:axis], *part, *data.shape[axis + 1 :]), kind)
 
 
-@RULES.of("ConcatFromSequence")
-def _concat(call: Call) -> Fact:
+@infers_shapes("ConcatFromSequence")
+def _concat_shapes(call: ShapeCall) -> Fact:
     shape, kind = any_of(call.input(0).shape), types.inside(call.input(0).type, "seq")
     if shape is None:
         return Fact(None, kind)
@@ -86,8 +68,8 @@ def _concat(call: Call) -> Fact:
     return Fact((*shape[:axis], sizes.unknown(), *shape[axis + (not is_new) :]), kind)
 
 
-@RULES.of("Optional")
-def _optional(call: Call) -> Fact:
+@infers_shapes("Optional")
+def _optional_shapes(call: ShapeCall) -> Fact:
     if call.has(0):
         return Fact(call.input(0).shape, types.around(call.input(0).type, "optional"))
     kind = types.spell(call.attributes["type"].tp) if "type" in call.attributes else ""
@@ -96,7 +78,7 @@ def _optional(call: Call) -> Fact:
     return Fact(None, types.around(kind, "optional"))
 
 
-@RULES.of("OptionalGetElement")
-def _element(call: Call) -> Fact:
+@infers_shapes("OptionalGetElement")
+def _element_shapes(call: ShapeCall) -> Fact:
     held = call.input(0)
     return Fact(held.shape, types.inside(held.type, "optional") or held.type)

@@ -1,0 +1,42 @@
+"""Operators that choose elements by their values."""
+
+from shoal.base import sizes
+from shoal.model.inference.denotations import kept_axes
+from shoal.model.inference.facts import Fact, ShapeCall
+from shoal.model.inference.shapes import with_axis_size
+from shoal.model.rows.rules import along_one_axis
+from shoal.operators.registry import Trait, define, infers_shapes
+
+
+@infers_shapes("TopK")
+def _top_shapes(call: ShapeCall) -> list[Fact]:
+    shape = list(call.shape(0))
+    axis = call.axis(len(shape), -1)
+    count = call.integer("k") if call.version < 10 else (call.elements("", 1) or [None])[0]
+    if isinstance(count, int) and isinstance(shape[axis], int) and count > shape[axis]:
+        call.conflict(count, shape[axis], f"{call.named(0)} has fewer than k values on axis {axis}")
+    shape[axis] = sizes.unknown() if count is None else count
+    return [Fact(tuple(shape)), Fact(tuple(shape))]
+
+
+@infers_shapes("Unique")
+def _unique_shapes(call: ShapeCall) -> list[Fact]:
+    count = sizes.unknown()
+    values = with_axis_size(call, count) if "axis" in call.attributes else Fact((count,))
+    return [values, Fact((count,)), Fact((sizes.unknown(),)), Fact((count,))]
+
+
+@infers_shapes("NonZero")
+def _nonzero_shapes(call: ShapeCall) -> Fact:
+    shape = call.input(0).shape
+    return Fact((len(shape) if shape else sizes.unknown(), sizes.unknown()))
+
+
+@infers_shapes("Compress")
+def _compress_shapes(call: ShapeCall) -> Fact:
+    count = sizes.unknown()
+    return with_axis_size(call, count) if "axis" in call.attributes else Fact((count,))
+
+
+define("TopK", denotations=kept_axes, rows=along_one_axis)
+define("TopK", "NonZero", "Unique", traits=Trait.MAGNIFIES_ROUNDING)
