@@ -24,11 +24,15 @@ class OutsidePlan(Exception):
 
 @dataclass(frozen=True)
 class Access:
-    """Element (i, j, ...) lies at `offset + i·strides[0] + j·strides[1] + ...` in a buffer."""
+    """Element (i, j, ...) lies at `offset + i·strides[0] + j·strides[1] + ...` in a buffer.
+
+    A float32 constant with a `storage` lies there in that 16-bit format (see `storage`).
+    """
 
     buffer: int | None
     offset: Dim
     strides: Shape
+    storage: str = ""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from shoal.backends.cpu.program import Array, Choices, Program
 from shoal.backends.cpu.workload import BACKEND, RegionWorkload
 from shoal.base.sizes import evaluate
 from shoal.ir.steps import Product
+from shoal.ir.storage import widened
 from shoal.plan.arithmetics import NarrowedRegion, computed_in
 from shoal.tuning.log_records import Result
 
@@ -50,7 +51,8 @@ class FormatTrials:
             step = region.steps[number]
             if isinstance(op := region.operations[step.operation], Product) and not op.is_integer:
                 a, weights = (step.operands[x.buffer or 0] for x in (op.a, op.weights))
-                content = self._program.weights.read(region.buffers[weights].name)
+                stored = self._program.weights.read(region.buffers[weights].name)
+                content = widened(stored, op.weights.storage)
                 own = {name: evaluate(dim, self.sizes) for name, dim in step.sizes}
                 yield number, shifts_for(op, memory[a], content, self.sizes | own)
 

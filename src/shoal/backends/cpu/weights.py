@@ -15,11 +15,13 @@ from shoal.backends.cpu.kernels import Config
 from shoal.backends.cpu.kernels.products.arithmetic import Arithmetic
 from shoal.backends.cpu.kernels.products.blocking import Blocking
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
+from shoal.backends.cpu.kernels.products.panels import arranged, storage_of
 from shoal.backends.cpu.kernels.products.winograd import Winograd, matrices, transformed_filter
 from shoal.backends.cpu.language import Cpu
 from shoal.base.memory import allocate
 from shoal.ir import steps
 from shoal.ir.regions import CompiledRegion
+from shoal.ir.storage import widened
 from shoal.plan.arithmetics import NarrowedRegion, is_narrowed
 
 Reader = Callable[[str], NDArray[np.uint8]]
@@ -43,6 +45,8 @@ class _Layout:
     arithmetic: Arithmetic
     winograd: int
     planes: int  # channels, where they lead the depth instead of ending it
+    storage: str  # of the plan's matrix, if it has 16 bits
+    is_halved: bool  # whether the panels have 16 bits too
 
     @classmethod
     def of(cls, op: steps.Product, blocking: Blocking, cpu: Cpu) -> _Layout:
@@ -55,6 +59,8 @@ class _Layout:
             arithmetic_of(op, cpu, winograd=isinstance(blocking, Winograd)),
             blocking.winograd if isinstance(blocking, Winograd) else 0,
             op.channels if isinstance(op, steps.Conv) and op.is_planar else 0,
+            op.weights.storage,
+            bool(storage_of(op)) and not isinstance(blocking, Winograd),
         )
 
     @property
@@ -72,9 +78,10 @@ class _Layout:
         return np.ldexp(np.float32(1), powers)
 
     def pack(
-        self, content: NDArray[np.uint8], shifts: bytes, packed: NDArray[np.float32], cpu: Cpu
+        self, content: NDArray[np.uint8], shifts: bytes, packed: NDArray[Any], cpu: Cpu
     ) -> None:
-        matrix: NDArray[Any] = content.view(self.dtype).reshape(self.depth, -1)
+        matrix: NDArray[Any] = content.view(np.uint16 if self.storage else self.dtype)
+        matrix = matrix.reshape(self.depth, -1)
         if self.planes:
             matrix = matrix.reshape(-1, self.planes, matrix.shape[1]).swapaxes(0, 1)
         matrix = matrix.reshape(self.depth, self.groups, self.columns)
@@ -83,11 +90,13 @@ class _Layout:
         for group, first in np.ndindex(self.groups, -(-packed.shape[1] // count)):
             panels = packed[group, first * count : (first + 1) * count]
             piece = matrix[:, group, first * count * self.width :][:, : len(panels) * self.width]
+            if not self.is_halved:
+                piece = widened(piece, self.storage)
             if shifts:
                 piece = piece / divisors[group]
             if missing := len(panels) * self.width - piece.shape[1]:
                 piece = np.pad(piece, ((0, 0), (0, missing)))
-            points = piece[None]
+            points = (arranged(piece, self.storage, cpu.lanes) if self.is_halved else piece)[None]
             if self.winograd:
                 points = transformed_filter(piece, self.winograd, self.arithmetic)
             words = self.arithmetic.columns(points, cpu)
@@ -150,7 +159,8 @@ class Weights:
         elif missing:
             # Matrices of one layout lie in one block, so that they can share huge pages.
             shape = (len(missing), *layout.shape)
-            block = allocate(4 * math.prod(shape)).view(np.float32).reshape(shape)
+            dtype = np.dtype(np.uint16 if layout.is_halved else np.float32)
+            block = allocate(dtype.itemsize * math.prod(shape)).view(dtype).reshape(shape)
             for name, packed in zip(missing, block, strict=True):
                 layout.pack(self.read(name[0]), name[1], packed, cpu)
                 found[name] = packed

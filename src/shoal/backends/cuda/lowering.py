@@ -17,6 +17,7 @@ from shoal.base.sizes import Shape, evaluate
 from shoal.ir import steps
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Access, Buffer, Step, Term
+from shoal.ir.storage import storages_of, widened
 from shoal.plan.explain import title
 from shoal.plan.scheduling import formulas
 from shoal.plan.scheduling.templates import filled
@@ -45,11 +46,13 @@ class Constant:
     """
 
     name: str
+    storage: str = ""
     is_halved: bool = False
     depth: int = 0
     channels: tuple[int, int] = (1, 1)
 
     def pack(self, content: NDArray[np.uint8]) -> NDArray[Any]:
+        content = widened(content, self.storage).view(np.uint8)
         if not self.is_halved and not self.depth:
             return content
         values = content.view(np.float32)
@@ -118,6 +121,8 @@ def obstacle(region: CompiledRegion) -> str | None:
 def lower(region: CompiledRegion) -> Lowered:
     buffers = list(region.buffers)
     constants = {i: Constant(b.name) for i, b in enumerate(buffers) if b.kind == "constant"}
+    for i, storage in storages_of(region).items():
+        constants[i] = replace(constants[i], storage=storage)
     calls: list[tuple[steps.Operation, Step]] = []
     for step in region.steps:
         op = filled(region.operations[step.operation], step.sizes)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.ir.graph import Graph, Node, in_order, rewrite, users_of
+from shoal.ir.storage import narrowest
 
 
 def fold_scales(g: Graph, outputs: Sequence[Node]) -> list[Node]:
@@ -49,6 +50,8 @@ def _folded(g: Graph, x: Node, op: str, row: NDArray[Any]) -> Node | None:
         inner = _folded(g, x.inputs[0], op, row)
         return inner and g.reshape(inner, x.shape)
     if op == "mul" and x.op in ("conv", "sliding") and len(x.inputs) == 2:
+        if x.op == "conv" and narrowest(np.asarray(x.inputs[1].array))[0]:
+            return None  # Scaled, the filters would no longer fit 16 bits.
         scaled = g.map("mul", x.inputs[1], g.const(row))
         if scaled.array is not None and np.isfinite(scaled.array).all():
             return g.rebuild(x, [x.inputs[0], scaled])

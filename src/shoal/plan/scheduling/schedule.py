@@ -15,6 +15,7 @@ from shoal.plan.passes.narrowing import narrow
 from shoal.plan.passes.patterns import recognise
 from shoal.plan.passes.scales import fold_scales
 from shoal.plan.passes.siblings import join_concats, join_integer_projections, join_projections
+from shoal.plan.scheduling.constants import Constants
 from shoal.plan.scheduling.fusion import MAX_TERMS, Fusion
 from shoal.plan.scheduling.rows import batch_symbol
 from shoal.plan.scheduling.templates import templates_of
@@ -38,8 +39,10 @@ def schedule(
     # A long run of nodes is cut into long formulas, which are slow to compile and seldom alike.
     # Where they would be many, every node gets a step of its own instead, and those share kernels.
     for most_terms in (MAX_TERMS, 1):
-        fusion = Fusion(dict(zip(outputs, nodes, strict=True)), store, most_terms)
-        numbered = [_by_position(_with_fewest_axes(call)) for call, _ in fusion.calls]
+        constants = Constants()
+        fusion = Fusion(dict(zip(outputs, nodes, strict=True)), constants.hold, most_terms)
+        calls, named = constants.store([call for call, _ in fusion.calls], fusion.buffers, store)
+        numbered = [_by_position(_with_fewest_axes(call)) for call in calls]
         cut = {op for op, _ in numbered if isinstance(op, Map) and len(op.formula) > MAX_TERMS}
         if len(cut) <= _MOST_LONG_KERNELS:
             break
@@ -54,10 +57,9 @@ def schedule(
     for (operation, sizes), (_, operands), covered in zip(templates, numbered, names, strict=True):
         number = operations.setdefault(operation, len(operations))
         steps.append(Step(number, tuple(renumbered[i] for i in operands), covered, sizes))
-    buffers, slots = _share_memory([fusion.buffers[i] for i in renumbered], steps)
+    buffers, slots = _share_memory([named[i] for i in renumbered], steps)
     tensors = tuple(Tensor(name, node.dtype, node.shape) for name, node in outputs.items())
     guards = tuple(g.guards.values())
-    calls = [call for call, _ in fusion.calls]
     batch = batch_symbol((*inputs, *tensors), guards, calls, fusion.buffers)
     return CompiledRegion(
         tuple(inputs), tensors, guards, tuple(operations), tuple(steps), buffers, slots, batch

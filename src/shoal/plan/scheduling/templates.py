@@ -75,7 +75,7 @@ def _with_numbers(operation: Operation, change: Callable[[Dim], Dim]) -> Operati
         if isinstance(value, tuple):
             return tuple(map(visit, value))
         if isinstance(value, Access):
-            return Access(value.buffer, change(value.offset), value.strides)
+            return replace(value, offset=change(value.offset))
         if not isinstance(value, Term):
             return value
         if value.op in ("literal", "given") and value.dtype in _BITS:

@@ -161,10 +161,17 @@ class Kernel(Function):
         moved = self.value(0)
         for arg, (step, size) in zip(args, term.gathers, strict=True):
             moved += self._checked(arg.cast("int64"), self.size(size), mask) * self.size(step)
-        pointer = self.pointer(access, index, term.dtype)
+        is_bfloat16 = access.storage == "bfloat16"
+        pointer = self.pointer(
+            access, index, "int16" if is_bfloat16 else access.storage or term.dtype
+        )
         if moved.lanes == 1:
-            return self.read(pointer + moved, stride, mask)
-        return pointer.gather(moved + self.lane_numbers() * self.size(stride), mask)
+            found = self.read(pointer + moved, stride, mask)
+        else:
+            found = pointer.gather(moved + self.lane_numbers() * self.size(stride), mask)
+        if is_bfloat16:
+            return (found.cast("int32") << 16).reinterpret("float32")
+        return found.cast(term.dtype)
 
     def _checked(self, index: Value, size: Operand, mask: Value | None) -> Value:
         """A gather's index as a position. One out of range is reported, and reads position 0."""

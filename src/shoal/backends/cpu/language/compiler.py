@@ -37,6 +37,11 @@ class Cpu:
         return f"+{feature}" in self.features.split(",")
 
     @property
+    def has_idle_adders(self) -> bool:
+        """Whether two more vector units stand beside the two that multiply, as in AMD's Zen."""
+        return self.name.startswith("znver") and self.name != "znver1"
+
+    @property
     def byte_shuffle(self) -> tuple[str, int]:
         """The instruction that looks bytes up in a table of sixteen, and how many at a time."""
         if not self.triple.startswith("x86"):

@@ -1,7 +1,7 @@
 """How a product over packed weights is cut into tasks, and one panel's sweep over a block."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
@@ -13,6 +13,7 @@ from shoal.backends.cpu.kernels.products.matmul import (
     multiply,
     tile_lanes,
 )
+from shoal.backends.cpu.kernels.products.panels import per_line, row_of
 from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import Dim
@@ -36,6 +37,8 @@ class Blocking(Tile):
     level: int = 2
     ahead: int = 0  # 1 also asks for the next tile of the left matrix
     direct: int = 0  # 1 finishes whole tiles straight from their registers, in more code
+    widens: int = 0  # 1 widens a panel of 16-bit weights once for all tiles, not in each one
+    streams: int = 0  # panels that are read side by side where there are only a few rows
 
 
 def blocking_for(
@@ -106,6 +109,19 @@ class Sweep:
         is_long = arithmetic.sums == "float32" and may_be_long(self._words)
         self._totals = k.scratch(2 * rows * self.width).view("float64") if is_long else None
 
+    @contextmanager
+    def _blocks(self, panel: Pointer) -> Iterator[tuple[Value, Pointer]]:
+        """Loop over the blocks of the depth: where each starts, and its weights."""
+        k, blocking, width = self._k, self._blocking, self.width
+        with k.loop(self._words, step=blocking.block_depth) as p:
+            weights = panel + p * width
+            if blocking.widens:
+                weights, halves = k.scratch(blocking.block_depth * width), weights
+                with k.loop(blocking.block_depth * width, step=width) as row:
+                    for j, vector in enumerate(row_of(halves + row, blocking.vectors)):
+                        (weights + (row + j * k.lanes)).store(vector)
+            yield p, weights
+
     def __call__(
         self,
         a: Pointer,
@@ -127,7 +143,7 @@ class Sweep:
         k, blocking, arithmetic, width = self._k, self._blocking, self._arithmetic, self.width
         depth, in_blocks = blocking.block_depth, blocking.block_depth < self._words
         # The tiles of a block share the fetching of the next weights evenly between them.
-        passes = max(1, depth // blocking.unroll)
+        passes, step = max(1, depth // blocking.unroll), per_line(panel)
         stride = k.ceil_divide(depth * width, k.ceil_divide(height, blocking.rows) * passes)
 
         def row_notes(i: Value) -> Pointer:
@@ -143,16 +159,16 @@ class Sweep:
         def deliver(i: Value, place: Operand, j: Lanes, sums: Value) -> None:
             finish(i, j, arithmetic.widen(sums, row_notes(i), column_notes(place), width))
 
-        with k.loop(self._words, step=depth) as p, k.loop(height, step=blocking.rows) as top:
-            weights, left = panel + p * width, Matrix(a + (top * k.size(pitch) + p), pitch, 1)
-            upcoming = weights + (depth * width + top // blocking.rows * passes * stride)
+        with self._blocks(panel) as (p, weights), k.loop(height, step=blocking.rows) as top:
+            left = Matrix(a + (top * k.size(pitch) + p), pitch, 1)
+            upcoming = panel + ((p + depth) * width + top // blocking.rows * passes * stride)
             is_last = p.equals(self._words - depth)
 
             def prefetch(number: Value) -> None:
                 # Many tiles need few lines each, and a prefetch costs more than skipping it.
                 with ExitStack() as only_if:
-                    for line in range(0, blocking.prefetches * LINE, LINE):
-                        if line in (LINE, 2 * LINE):
+                    for line in range(0, blocking.prefetches * step, step):
+                        if line in (step, 2 * step):
                             only_if.enter_context(k.when(stride > line))
                         (upcoming + (number * stride + line)).prefetch(level=blocking.level)
                 if blocking.ahead and not in_blocks and isinstance(pitch, int):
@@ -168,7 +184,7 @@ class Sweep:
             if blocking.direct and not (in_blocks or self._totals) and self._columns >= width:
                 is_whole = (height - top >= blocking.rows) & (column + width <= self._columns)
                 with k.when(is_whole):
-                    sums = accumulate(k, tile, depth, left, weights, arithmetic, None, prefetch)
+                    sums = accumulate(k, tile, depth, left, [weights], arithmetic, None, prefetch)
                     for j in range(blocking.vectors if arithmetic.has_remainder else 0):
                         cells = [(i, j) for i in range(blocking.rows)]
                         whole = completed(top, j * k.lanes, [sums[cell] for cell in cells])

@@ -18,8 +18,10 @@ from shoal.backends.cpu.kernels.products.blocking import (
 )
 from shoal.backends.cpu.kernels.products.gauge import Gauge
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
-from shoal.backends.cpu.kernels.products.matmul import Tile, tiles_for
+from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, tiles_for
+from shoal.backends.cpu.kernels.products.panels import storage_of
 from shoal.backends.cpu.kernels.products.staging import is_staged, staged
+from shoal.backends.cpu.kernels.products.streaming import FEW_ROWS, stream, streams_for
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value
 from shoal.base.sizes import evaluate, product
 from shoal.ir import steps
@@ -41,11 +43,15 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
     words = arithmetic.words(op.depth)
     is_resident = 4 * words * op.columns <= _RESIDENT_BYTES
     is_direct = words <= _SHALLOW and len(op.epilogue) <= _LONGEST_DIRECT_EPILOGUE
-    is_wide = cpu.lanes >= 16
+    is_wide, storage = cpu.lanes >= 16, storage_of(op)
 
     def plain(tile: Tile, panel_bytes: int = PANEL_BYTES) -> Blocking:
         blocking = replace(
-            blocking_for(tile, words, cpu, panel_bytes, arithmetic.span), direct=int(is_direct)
+            blocking_for(tile, words, cpu, panel_bytes, arithmetic.span),
+            direct=int(is_direct),
+            # Elsewhere, widening in every tile would take turns with the products.
+            widens=int(bool(storage) and not cpu.has_idle_adders),
+            streams=streams_for(op, tile, cpu),
         )
         if is_wide:
             blocking = replace(blocking, block_rows=_WIDE_BLOCK_ROWS, ahead=int(not is_staged(op)))
@@ -55,7 +61,8 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
         # Every task copies its rows, so fewer tasks copy less.
         return replace(blocking, shares=1) if is_staged(op) else blocking
 
-    first, second, *others = tiles_for(cpu, arithmetic, op.columns)
+    tiles = tiles_for(cpu, arithmetic, op.columns)
+    first, second, *others = (t for t in tiles if t.vectors % 2 == 0 or storage != "bfloat16")
     default, rival = plain(first), plain(second)
     unrolled = replace(default, unroll=2 * default.unroll, prefetches=2 * default.prefetches)
     other_rows = 204 if is_wide else 96
@@ -63,6 +70,7 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
         [
             default,
             *[unrolled] * is_wide,
+            *[replace(default, widens=1 - default.widens)] * bool(storage),
             replace(default, block_rows=other_rows),
             replace(default, shares=2 if default.shares == 1 else 1),
             rival,
@@ -75,6 +83,7 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
             plain(first, PANEL_BYTES // 8),
             replace(default, prefetches=0),
             replace(default, shares=12),
+            replace(default, streams=default.streams // 2),
             *map(plain, others),
         ]
     )
@@ -92,6 +101,7 @@ def effect(
         block_rows=min(blocking.block_rows, rows),
         shares=min(blocking.shares, shares),
         level=blocking.level if blocking.prefetches else 0,
+        streams=blocking.streams if rows <= FEW_ROWS else 0,
     )
 
 
@@ -122,7 +132,14 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
         gauge.credit(i)
         k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))
 
-    with k.loop(share.stop, start=share.start) as panel:
+    down = pitch if is_staged(op) else op.a.strides[-2]
+    table = k.pointer(op.weights, (), storage_of(op) or "float32")
+    table += share.group * panels * sweep.panel_words
+    is_few = (share.height <= FEW_ROWS) & bool(blocking.streams)
+    if blocking.streams:
+        with k.when(is_few):
+            stream(k, op, blocking, share, Matrix(a, down, 1), table, finish)
+    with k.when(~is_few), k.loop(share.stop, start=share.start) as panel:
 
         def expect(top: Value) -> None:
             for access in streams:
@@ -131,8 +148,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
                     for line in range(0, width, LINE):
                         (start + (k.size(access.strides[-2]) * i + line)).prefetch()
 
-        weights = k.pointer(op.weights) + (share.group * panels + panel) * sweep.panel_words
-        down = pitch if is_staged(op) else op.a.strides[-2]
+        weights = table + panel * sweep.panel_words
         sweep(a, down, share.height, weights, panel * width, finish, expect)
     gauge.report(k.size(product(op.shape[:-1])))
 

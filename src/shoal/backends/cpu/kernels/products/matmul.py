@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
+from shoal.backends.cpu.kernels.products.panels import row_of
 from shoal.backends.cpu.kernels.sums import cut, may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import Dim, floor_divide
@@ -63,7 +64,7 @@ def multiply(
     rows: Value,
     depth: Operand,
     a: Matrix,
-    panel: Pointer,
+    panel: Pointer | Sequence[Pointer],
     c: Matrix,
     *,
     arithmetic: Arithmetic = FLOAT32,
@@ -73,11 +74,14 @@ def multiply(
 ) -> None:
     """c = a @ panel for up to `tile.rows` rows, added to what c holds if `resume`.
 
-    A long sum is kept in `totals`, a tile of float64. A caller that resumes one provides them.
+    Several panels count as one, side by side. A long sum is kept in `totals`, a tile of float64.
+    A caller that resumes one provides them.
     """
-    rows, width = k.min(rows, tile.rows), tile.vectors * k.lanes
+    panels = [panel] if isinstance(panel, Pointer) else panel
+    rows, each = k.min(rows, tile.rows), tile.vectors * k.lanes
+    width = each * len(panels)
     if arithmetic.sums != "float32" or not (totals or may_be_long(depth)):
-        _multiply_run(k, tile, rows, depth, a, panel, c, arithmetic, resume, each_pass)
+        _multiply_run(k, tile, rows, depth, a, panels, c, arithmetic, resume, each_pass)
         return
     is_long = (k.value(depth) > steps.LONGEST_SUM) | (totals is not None)
     totals = totals or k.scratch(2 * tile.rows * width).view("float64")
@@ -87,7 +91,8 @@ def multiply(
             if each_pass:
                 each_pass(start // tile.unroll + number)
 
-        left, right = replace(a, start=a.start + start * k.size(a.across)), panel + start * width
+        left = replace(a, start=a.start + start * k.size(a.across))
+        right = [panel + start * each for panel in panels]
         _multiply_run(k, tile, rows, length, left, right, c, arithmetic, None, each_pass_of_run)
         has_earlier = (start > 0) | (False if resume is None else resume)
         with k.when(is_long), k.loop(rows) as i, k.loop(width, step=k.lanes) as j:
@@ -102,7 +107,7 @@ def _multiply_run(
     rows: Value,
     depth: Operand,
     a: Matrix,
-    panel: Pointer,
+    panels: Sequence[Pointer],
     c: Matrix,
     arithmetic: Arithmetic,
     resume: Value | None,
@@ -110,10 +115,10 @@ def _multiply_run(
 ) -> None:
     """There is a copy of the code for each number of rows."""
     for count in k.cases(rows, range(tile.rows, 0, -1)):
-        cells = [(i, j) for i in range(count) for j in range(tile.vectors)]
+        cells = [(i, j) for i in range(count) for j in range(tile.vectors * len(panels))]
         places = {(i, j): c.start + (k.size(c.down) * i + j * k.lanes) for i, j in cells}
         part, earlier = replace(tile, rows=count), None if resume is None else (resume, places)
-        sums = accumulate(k, part, depth, a, panel, arithmetic, earlier, each_pass)
+        sums = accumulate(k, part, depth, a, panels, arithmetic, earlier, each_pass)
         for cell in cells:
             places[cell].store(sums[cell])
 
@@ -123,12 +128,12 @@ def accumulate(
     tile: Tile,
     depth: Operand,
     a: Matrix,
-    panel: Pointer,
+    panels: Sequence[Pointer],
     arithmetic: Arithmetic,
     earlier: tuple[Value, Mapping[Cell, Pointer]] | None,
     each_pass: Callable[[Value], None] | None,
 ) -> dict[Cell, Value]:
-    """a @ panel, in registers. `earlier` says whether there are sums to start from, and where.
+    """a @ panels, in registers. `earlier` says whether there are sums to start from, and where.
 
     A panel is `depth` rows of `tile.vectors` vectors each, with no gaps.
 
@@ -137,8 +142,8 @@ def accumulate(
                 for j in range(vectors):   # unrolled
                     sums[i, j] += a[i, p] * panel[p, j]
     """
-    width = tile.vectors * k.lanes
-    cells = [(i, j) for i in range(tile.rows) for j in range(tile.vectors)]
+    width, vectors = tile.vectors * k.lanes, tile.vectors * len(panels)
+    cells = [(i, j) for i in range(tile.rows) for j in range(vectors)]
     sums = {cell: k.accumulator(0, arithmetic.sums) for cell in cells}
     if earlier:
         with k.when(earlier[0]):
@@ -148,17 +153,15 @@ def accumulate(
 
     def add_steps(first: Value, count: int) -> None:
         # Fixed offsets from one address for each pass keep the code short, and quick to compile.
-        left, right = a.start + first * across, panel + first * width
+        left, right = a.start + first * across, [panel + first * width for panel in panels]
         totals = {cell: sums[cell].value for cell in cells}
         for start in range(0, count, arithmetic.span):
             words = range(start, min(start + arithmetic.span, count))
-            b = [
-                [(right + (p * width + j)).load() for p in words] for j in range(0, width, k.lanes)
-            ]
+            b = [[x for at in right for x in row_of(at + p * width, tile.vectors)] for p in words]
             for i in range(tile.rows):
                 elements = [left[p * across + i * down].vector() for p in words]
-                for j in range(tile.vectors):
-                    totals[i, j] = arithmetic.dots(elements, b[j], totals[i, j])
+                for j, column in enumerate(zip(*b, strict=True)):
+                    totals[i, j] = arithmetic.dots(elements, column, totals[i, j])
         for cell in cells:
             sums[cell].value = totals[cell]
 
