@@ -33,7 +33,7 @@ def megabytes(field: str) -> float:
 def serve(pipe, cache: str, secret: str, role: str) -> None:
     """The role is "whole", "founder" or the founder's address."""
     import shoal
-    import shoal.session
+    import shoal.session.inference
     import shoal.sharding.engine
 
     members = None

@@ -10,27 +10,43 @@ if TYPE_CHECKING:
     from shoal.job.api import run
     from shoal.job.predictor import Predictor
     from shoal.model.signature import NodeArg
-    from shoal.session import InferenceSession, get_available_providers, get_device
+    from shoal.session.binding import IOBinding
+    from shoal.session.inference import InferenceSession
+    from shoal.session.patching import patch, unpatch
+    from shoal.session.providers import get_available_providers, get_device
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
+    "IOBinding",
     "InferenceSession",
     "NodeArg",
     "Predictor",
     "ShoalError",
     "get_available_providers",
     "get_device",
+    "patch",
     "run",
+    "unpatch",
 ]
 
-_HOMES = {"run": "shoal.job.api", "Predictor": "shoal.job.predictor"}
+_HOMES = {
+    "IOBinding": "shoal.session.binding",
+    "InferenceSession": "shoal.session.inference",
+    "NodeArg": "shoal.model.signature",
+    "Predictor": "shoal.job.predictor",
+    "get_available_providers": "shoal.session.providers",
+    "get_device": "shoal.session.providers",
+    "patch": "shoal.session.patching",
+    "run": "shoal.job.api",
+    "unpatch": "shoal.session.patching",
+}
 
 # ONNX Runtime's own, so that `import shoal as ort` is the only change that a program needs.
 _FROM_ORT = (
     *("SessionOptions", "RunOptions", "GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"),
-    *("OrtValue", "IOBinding", "set_default_logger_severity", "disable_telemetry_events"),
+    *("OrtValue", "set_default_logger_severity", "disable_telemetry_events"),
     *("OrtDevice", "SparseTensor", "LoraAdapter", "get_all_providers", "capi"),
 )
 
@@ -39,7 +55,7 @@ def __getattr__(name: str) -> Any:
     """Everything loads on first use, so that importing shoal costs nothing."""
     if name in __all__:
         importlib.import_module("shoal.base.settings").check_platform()
-        return getattr(importlib.import_module(_HOMES.get(name, "shoal.session")), name)
+        return getattr(importlib.import_module(_HOMES[name]), name)
     if name in ("backend", "group", "wire"):
         return importlib.import_module(f"shoal.{name}")
     if name in _FROM_ORT:

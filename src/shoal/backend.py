@@ -13,7 +13,7 @@ from shoal.errors import InputError
 
 check_platform()  # What follows needs `fork` even to be imported.
 
-from shoal.session import InferenceSession  # noqa: E402
+from shoal.session.inference import InferenceSession  # noqa: E402
 
 __all__ = [
     "Backend",

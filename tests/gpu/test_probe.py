@@ -101,6 +101,20 @@ def test_a_refusal_comes_before_the_model_is_read(machine, state, cause, remedy)
     assert remedy in refusal.value.hint
 
 
+@pytest.mark.parametrize(
+    ("state", "providers", "device"),
+    [
+        ({}, ["CUDAExecutionProvider", "CPUExecutionProvider"], "GPU"),
+        ({"missing": "_DRIVER"}, ["CPUExecutionProvider"], "CPU"),
+        ({"missing": "cupy"}, ["CPUExecutionProvider"], "CPU"),
+    ],
+    ids=str,
+)
+def test_a_program_that_asks_first_hears_of_a_usable_gpu(machine, state, providers, device):
+    machine(**state)
+    assert (shoal.get_available_providers(), shoal.get_device()) == (providers, device)
+
+
 @pytest.mark.parametrize("state", [{"missing": "_DRIVER"}, {"status": 100}], ids=str)
 def test_no_driver_counts_as_no_gpu(machine, state):
     machine(**state)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from gpu.models import STRICT, dense, on_gpu, relative_error, transformer
-from gpu.simulated_cudnn import Engine
+from gpu.simulated_cudnn import Engine, Graph
 from gpu.simulated_cupy import Array
 from plan.support import Case, assert_same, unoptimised
 from typer.testing import CliRunner
@@ -114,6 +114,42 @@ def test_arrays_come_from_the_gpu_and_stay_there(gpu):
     assert session.run(None, {"x0": resident["x0"][:0]})[0].shape == (0, 24)
     with pytest.raises(shoal.ShoalError, match="is float64"):
         session.run(None, {"x0": gpu.cupy.asarray(np.ones((1, 16)))})
+
+
+def test_bound_buffers_are_read_and_written_on_the_gpu(gpu):
+    session, feed = on_gpu(MODEL), CASE.feed(n=3)
+    x, y = gpu.cupy.asarray(feed["x0"]), gpu.cupy.empty((3, 24), "float32")
+    binding, expected = session.io_binding(), unoptimised(MODEL).run(None, feed)
+    binding.bind_input("x0", "cuda", 0, np.float32, x.shape, x.data.ptr)
+    binding.bind_output("y0", "cuda", 0, np.float32, y.shape, y.data.ptr)
+    session.run_with_iobinding(binding)
+    assert_same([y.get()], expected)
+    assert_same(binding.copy_outputs_to_cpu(), expected)
+    binding.bind_output("y0", "cuda")
+    session.run_with_iobinding(binding)
+    assert_same([binding.get_outputs()[0].numpy()], expected)
+    assert "CUDA graph for" in session.explain() and "left the plan" not in session.explain()
+
+
+def test_a_binding_that_only_ort_can_read_runs_on_the_cpu_aloud(simulated):
+    session = on_gpu(MODEL)
+    binding = session._ort_session().io_binding()
+    binding.bind_cpu_input("x0", CASE.feed(n=1)["x0"])
+    binding.bind_output("y0")
+    with pytest.warns(UserWarning, match="runs on the CPU"):
+        session.run_with_iobinding(binding)
+
+
+@pytest.mark.parametrize("error", [TypeError, KeyError])
+@pytest.mark.parametrize("place", ["check_support", "build_plan_at_index", "serialize"])
+def test_any_error_of_the_frontend_is_survived(simulated, monkeypatch, place, error):
+    def fail(*_, **__):
+        raise error("in its planner")
+
+    monkeypatch.setattr(Graph, place, fail, raising=False)
+    session = on_gpu(MODEL)
+    check(session, CASE.feed(n=2))
+    assert ("in its planner" in session.explain()) == (place != "serialize")
 
 
 def test_arrays_on_the_wrong_device_are_refused(simulated):
@@ -228,7 +264,7 @@ def test_a_job(gpu, tmp_path, tolerance):
 
 
 def test_the_cpu_imports_nothing_of_cudas():
-    code = "import sys, shoal.session, shoal.cli; print(*sys.modules)"
+    code = "import sys, shoal.session.inference, shoal.cli; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "shoal.runtime.engine" in modules
     assert not [name for name in modules if "cuda" in name or "gpu" in name]

@@ -36,7 +36,7 @@ def test_only_the_refused_node_leaves_ort_even_between_compiled_regions():
         (name, "tensor(int64)", ["batch", "length"]) for name in ("ids", "mask")
     ]
     with pytest.raises(shoal.ShoalError, match="as it stands"):
-        session.io_binding()
+        session.get_input_memory_infos()
 
 
 def test_an_operator_set_newer_than_orts_needs_no_slow_back_end():

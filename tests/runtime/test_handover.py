@@ -75,7 +75,7 @@ def one_gpu(monkeypatch):
         return Engine(model, **keywords)
 
     monkeypatch.setattr("shoal.runtime.handover.load_engine", engine)
-    monkeypatch.setattr("shoal.session.check_device", lambda _: None)
+    monkeypatch.setattr("shoal.session.inference.check_device", lambda _: None)
 
 
 @pytest.mark.parametrize(

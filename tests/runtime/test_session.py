@@ -172,7 +172,7 @@ def test_external_data_is_read_and_is_part_of_the_cache_key(tmp_path, without_or
     onnx.save(encoder(seed=3), tmp_path / "other.onnx")
     (tmp_path / "other.onnx").replace(path)
     with pytest.raises(shoal.ShoalError, match="changed after it was loaded"):
-        session.io_binding()
+        session.get_input_memory_infos()
     onnx.save(encoder(), path, save_as_external_data=True, location="more weights")
     (tmp_path / "more weights").unlink()
     with pytest.raises(shoal.ShoalError, match=r"weights.*does not exist"):

@@ -122,7 +122,7 @@ def test_options_that_replace_a_weight_are_refused_rather_than_ignored(teams):
 
 
 def test_what_needs_the_whole_model_is_refused(pair):
-    for use in (pickle.dumps, lambda session: session.io_binding()):
+    for use in (pickle.dumps, lambda session: session.get_input_memory_infos()):
         with pytest.raises(shoal.ShoalError, match="`group`"):
             use(pair[1][0])
 

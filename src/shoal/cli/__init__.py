@@ -17,6 +17,7 @@ from shoal.cli.bench import bench
 from shoal.cli.check import check
 from shoal.cli.display import WARNINGS, say, show_error
 from shoal.cli.edit import edit
+from shoal.cli.exec import CONTEXT, execute
 from shoal.cli.inspect import inspect
 from shoal.cli.log import log
 from shoal.cli.run import run
@@ -34,6 +35,7 @@ app = typer.Typer(
     context_settings={"max_content_width": 100},
 )
 app.command()(run)
+app.command("exec", context_settings=CONTEXT)(execute)
 app.command()(tune)
 app.command()(bench)
 app.command()(inspect)
@@ -92,6 +94,8 @@ def invoke(args: Sequence[str]) -> int:
 
 def main() -> int:
     """The process's entry point: `invoke`, with the settings that belong to a whole process."""
+    if sys.argv[1:2] == ["exec"]:  # Then the process is the user's program's.
+        return invoke(sys.argv[1:])
     configure_process()
     logging.getLogger("shoal").addHandler(WARNINGS)
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):

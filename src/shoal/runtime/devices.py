@@ -11,6 +11,8 @@ from shoal.runtime.engine import Engine
 T = TypeVar("T")
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
+# ONNX Runtime always lists it, and it runs no operator.
+IDLE_PROVIDER = "AzureExecutionProvider"
 
 
 def load_engine(model: Any, *, device: str, **settings: Any) -> Engine:
@@ -35,7 +37,7 @@ def devices_of(providers: Any, provider_options: Any) -> list[str]:
             devices.append(f"cuda:{(options or {}).get('device_id', 0)}")
         elif name == CPU_PROVIDER:
             devices.append("cpu")
-        elif name != "AzureExecutionProvider":  # It is always listed, and runs no operator.
+        elif name != IDLE_PROVIDER:
             missing.append(name)
     if missing and not devices:
         raise UnsupportedError(

@@ -96,9 +96,9 @@ class Engine(Model):
 
     def _place(self) -> str:
         if self.plan.regions:
-            return "on generated kernels" + " and ONNX Runtime" * bool(self._region_sessions)
+            return "generated kernels" + " and ONNX Runtime" * bool(self._region_sessions)
         is_mixed = isinstance(self.fallback.session, MixedSession)
-        where = "on ONNX Runtime" + " and the reference evaluator" * is_mixed
+        where = "ONNX Runtime" + " and the reference evaluator" * is_mixed
         return where + "".join(f" ({note})" for note in self.plan.notes[:1])
 
     def _arithmetic_for(self, plan: Plan, load: Loader) -> Tolerance:
@@ -123,14 +123,14 @@ class Engine(Model):
         if self._is_direct and options is None:  # With no plan there is nothing to choose.
             names = info.boundary.outputs(outputs)
             answer = self.fallback.session.run(names, info.boundary.feed(feed))
-            self._calls.total += 1
+            self._calls.planned += 1
             return info.outputs_from_core(names, answer)
         needs_ort = options is not None and self._needs_ort(options)
         key = None if needs_ort else key_of_call(feed, outputs)
         replays = self._arithmetic.runner.replays
         results = replays.run(key, feed)
         if results is not None:
-            self._calls.total += 1
+            self._calls.planned += 1
             if info.edges.outputs:
                 info.edges.from_core(outputs or info.boundary.names, results, dicts=True)
             return results
@@ -216,14 +216,17 @@ class Engine(Model):
         alone: bool = False,
         options: Any = None,
     ) -> list[Any]:
-        self._calls.total += 1
         if execution is None:
             results = self.fallback.session.run(names, feed, options)
             if self.plan.regions:
                 self._calls.left_plan(self._why_not_planned(feed, options))
+            else:
+                self._calls.planned += 1
             return results
         try:
-            return self._arithmetic.run(execution, feed, names, alone)
+            results = self._arithmetic.run(execution, feed, names, alone)
+            self._calls.planned += 1
+            return results
         except OutsidePlan as outside:
             reason = str(outside)
         try:
@@ -256,6 +259,11 @@ class Engine(Model):
         tuned = list(self.runner.variants.tuned.values())
         if self.plan.regions and not any(each.on_ort for each in tuned):
             self.fallback.session.unload()
+
+    def ort_session(self, *, must_be_right: bool) -> Any:
+        session = self.fallback.with_edges
+        is_in_pieces = isinstance(session, MixedSession)
+        return (self.fallback.original if is_in_pieces and not must_be_right else session).plain()
 
     def is_tuned(self, feed: Feed) -> bool:
         if not self.plan.regions:

@@ -23,7 +23,10 @@ _taken_over: dict[tuple[str, str], Engine] = {}
 
 @dataclass
 class Handover:
-    """`keywords` are the engine's. Once unpickled, `model` is a path or bytes, `options` a dict."""
+    """`keywords` are the engine's. Once unpickled, `model` is a path or bytes, `options` a dict.
+
+    `only_ort` says why, if the model is one that shoal could not even try to compile.
+    """
 
     model: Any
     options: Any
@@ -32,11 +35,14 @@ class Handover:
     token: str = field(default_factory=secrets.token_hex)
     digests: list[str] | None = None
     needs_options: bool = False
+    only_ort: str = ""
+
+    def ort_options(self) -> Any:
+        is_unpickled = isinstance(self.options, dict)
+        return own_options(like=SimpleNamespace(**self.options)) if is_unpickled else self.options
 
     def load(self) -> Engine:
-        options = self.options
-        if isinstance(options, dict):
-            options = own_options(like=SimpleNamespace(**options))
+        options = self.ort_options()
         engine = load_engine(self.model, device=self.device, ort_options=options, **self.keywords)
         if self.digests not in (None, engine.info.digests):
             raise ModelError(
@@ -45,6 +51,8 @@ class Handover:
             )
         self.digests = engine.info.digests
         self.needs_options = any("session options" in note for note in engine.plan.notes)
+        is_foreign = self.needs_options or engine.info.source.is_in_orts_format()
+        self.only_ort = engine.plan.notes[0] if is_foreign else ""
         # The other process may have another working directory, or another environment.
         self.keywords = self.keywords | {"cache_dir": Cache(self.keywords["cache_dir"]).folder}
         return engine

@@ -66,10 +66,19 @@ class Model(Protocol):
 
     def run_on_device(self, feed: Feed, outputs: Sequence[str] | None, options: Any) -> list[Any]:
         """As `run`, but tensors of numbers stay on the GPU."""
-        raise InputError(
-            "`keep_on_device` needs a session on a CUDA device",
-            hint='make the session with `device="cuda"`',
-        )
+        raise _needs_gpu()
+
+    def read_device(self, address: int, shape: Sequence[int], dtype: Any) -> Any:
+        """A copy of a tensor in the GPU's memory, as an array there that `run` takes."""
+        raise _needs_gpu()
+
+    def write_device(self, address: int, array: Any) -> None:
+        """Copy one of `run_on_device`'s outputs to that place in the GPU's memory."""
+        raise _needs_gpu()
+
+    def ort_session(self, *, must_be_right: bool) -> Any:
+        """ONNX Runtime's own session of the whole model, for what only that can do."""
+        raise needs_whole_model("using ONNX Runtime's own session")
 
     def run_batches(
         self, feeds: Iterable[Feed], outputs: Sequence[str] | None = None
@@ -101,3 +110,10 @@ class Model(Protocol):
     def close(self) -> None:
         """Stop any processes that it started."""
         return
+
+
+def _needs_gpu() -> InputError:
+    return InputError(
+        "keeping a tensor on the GPU needs a session on a CUDA device",
+        hint='make the session with `device="cuda"`',
+    )

@@ -15,7 +15,6 @@ from shoal.base.gpus import Gpu
 
 # The frontend numbers engines of its own from here, which would compile for minutes in Python.
 _FIRST_FOREIGN_ENGINE = 10_000
-_ERRORS = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
 # The error of the last two follows a patch's largest value, which no trial can foresee.
 _ROUNDING = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS", "WINOGRAD", "FFT")
 
@@ -26,9 +25,12 @@ class CudnnError(RuntimeError):
 
 @contextmanager
 def _asking() -> Iterator[None]:
+    """The frontend plans partly in Python, and lets errors of any class through."""
     try:
         yield
-    except _ERRORS as error:
+    except MemoryError:
+        raise
+    except Exception as error:
         raise CudnnError(str(error).strip().partition("\n")[0] or type(error).__name__) from None
 
 
@@ -77,7 +79,7 @@ class Cudnn:
     def _build(self, g: Any, i: int, key: str) -> tuple[int, Callable[[Sequence[int], int], None]]:
         """Some engines compile for seconds, so a built plan is kept in the cache."""
         if (stored := self._cache.get("kernels", key)) is not None:
-            with suppress(TypeError, *_ERRORS):
+            with suppress(CudnnError), _asking():
                 loaded = cudnn.pygraph(handle=self._handle)
                 # Its warm-up would allocate and capture, and the plan is about to be tried anyway.
                 loaded.deserialize(self._handle, bytes(stored), run_warmup=False)
@@ -85,7 +87,7 @@ class Cudnn:
         with _asking():
             g.build_plan_at_index(i)
             scratch = g.get_workspace_size_plan_at_index(i)
-        with suppress(TypeError, *_ERRORS):  # Not every engine can be stored.
+        with suppress(CudnnError), _asking():  # Not every engine can be stored.
             self._cache.put("kernels", key, g.serialize(as_bytes=True))
         return scratch, partial(self._run, g.execute_plan_at_index, (i,))
 

@@ -57,7 +57,7 @@ class GpuEngine(Engine):
         return GpuTolerance(self.tolerance, plan, self.machine, self.info, load, self._gpu)
 
     def _place(self) -> str:
-        return f"on {self._device_name}" if self._runner.on_gpu else super()._place()
+        return self._device_name if self._runner.on_gpu else super()._place()
 
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
@@ -73,6 +73,14 @@ class GpuEngine(Engine):
         with needing_memory("this feed and its outputs"):
             results = self._run_resident(feed, self._resident(feed), outputs, options)
             return [self._gpu.device.put(x) if _is_numeric(x) else x for x in results]
+
+    def read_device(self, address: int, shape: Sequence[int], dtype: Any) -> Any:
+        with needing_memory("this feed"), self._gpu.device.turn():
+            return self._gpu.device.read(address, shape, dtype, keep=True)
+
+    def write_device(self, address: int, array: Any) -> None:
+        with self._gpu.device.turn():
+            self._gpu.device.write(address, array)
 
     def _resident(self, feed: Feed) -> dict[str, Any]:
         values = feed.items() if isinstance(feed, Mapping) else ()
@@ -98,7 +106,7 @@ class GpuEngine(Engine):
                 given = {name: self._gpu.device.put(checked[name]) for name in missing}
                 with suppress(OutsidePlan):
                     values = runner.loaded.run({**given, **resident})
-                    self._calls.total += 1
+                    self._calls.planned += 1
                     return [values[name] for name in names]
         return super().run(self._on_host(feed, resident), outputs, options)
 

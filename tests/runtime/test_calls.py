@@ -1,0 +1,37 @@
+"""What a session says of the calls that its kernels did not answer."""
+
+import numpy as np
+from session.models import WEIGHTS, X, parsed
+
+import shoal
+from shoal.runtime.execution.calls import Calls
+
+
+def test_explain_counts_the_calls_that_left_the_plan_by_reason():
+    text = "(float[n, 4] x, float[n, 3] b, float[4, 3] w) => (y) {p = MatMul(x, w) y = Add(p, b)}"
+    session, b = shoal.InferenceSession(parsed(text)), np.ones((2, 3), "f")
+    for _ in range(4):
+        session.run(None, {"x": X, "b": b})
+    assert "left the plan" not in session.explain()
+    for rows in (2, 3):
+        session.run(None, {"x": np.ones((rows, 4), "f"), "b": b[:1]})
+    session.run(None, {"x": X, "b": b, "w": WEIGHTS})
+    assert session.explain().splitlines()[-3:] == [
+        "3 of 7 calls left the plan, and ran wholly on ONNX Runtime:",
+        "  2 calls: axis 0 of 'b' has size 1, but n is 2 elsewhere",
+        "  1 call: the feed replaces a weight",
+    ]
+    shares = [session._engine.share_on_kernels({"x": X, "b": b[:rows]}) for rows in (2, 1)]
+    assert shares == [1, 0]
+
+
+def test_time_in_a_region_of_orts_is_not_on_kernels():
+    text = "(float[n, 4] x) => (seq(float) s) {y = MatMul(x, w) s = SequenceConstruct(y)}"
+    assert 0 < shoal.InferenceSession(parsed(text))._engine.share_on_kernels({"x": X}) < 1
+
+
+def test_endless_reasons_take_few_lines():
+    calls = Calls()
+    for length in range(1, 101):
+        calls.left_plan("x" * length)
+    assert list(calls.explain())[1] == "  92 calls: other reasons"
