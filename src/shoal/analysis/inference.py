@@ -13,7 +13,8 @@ from shoal.base.sizes import Dim, Size
 from shoal.model import types
 from shoal.model.faults import Fault, Place, listed
 from shoal.model.graph.schemas import Schema
-from shoal.model.graph.structure import BoundGraph, BoundNode, Structure
+from shoal.model.graph.structure import Structure
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.denotations import OutputAxes
 from shoal.model.inference.dimensions import is_known, settled, shape_text
 from shoal.model.inference.facts import (
@@ -29,7 +30,7 @@ from shoal.model.inference.facts import (
 from shoal.model.inference.shapes import by_library
 from shoal.model.inference.values import Analysis, Value
 from shoal.model.reading import limits
-from shoal.model.reading.nesting import FunctionKey, domain_of, measure
+from shoal.model.reading.nesting import FunctionKey, measure
 from shoal.operators.registry import Operator
 
 
@@ -48,17 +49,17 @@ class _Frame:
         self.faults.update(dict.fromkeys(faults))
 
 
-def infer(structure: Structure) -> tuple[dict[str, Fact], list[Fault]]:
+def infer(graph: OnnxGraph) -> tuple[dict[str, Fact], list[Fault]]:
     """What is known of the main graph's values, and the faults that were found on the way."""
-    frame, graph = _Frame(ChainMap(), {}), structure.graph
-    weights = {tensor.name for tensor in graph.proto.initializer}
-    inputs = {v.name: declarations.fed(v) for v in graph.proto.input if v.name not in weights}
+    frame, structure = _Frame(ChainMap(), {}), Structure(graph)
+    inputs = {v.name: declarations.fed(v) for v in graph.proto.input if v.name not in graph.weights}
     found = (size for fact in inputs.values() for size in fact.shape or ())
     symbols = {name: size for size in found if (name := sizes.name_of(size))}
     for value in (*graph.proto.input, *graph.proto.output):
         frame.report(declarations.odd_denotations(value, Place()))
     _Walk(structure, symbols).graph(graph, inputs, frame)
-    return {name: fact for name, fact in frame.values.items() if fact}, list(frame.faults)
+    facts = {name: fact for name, fact in frame.values.items() if fact}
+    return facts, [*structure.faults, *frame.faults]
 
 
 @dataclass
@@ -66,9 +67,9 @@ class _Walk:
     structure: Structure
     symbols: dict[str, Size]
 
-    def graph(self, graph: BoundGraph, inputs: dict[str, Fact], frame: _Frame) -> list[Fact]:
+    def graph(self, graph: OnnxGraph, inputs: dict[str, Fact], frame: _Frame) -> list[Fact]:
         proto, values = graph.proto, frame.values
-        values.update({tensor.name: stored(tensor) for tensor in proto.initializer})
+        values.update({name: stored(tensor) for name, tensor in graph.weights.items()})
         values.update({t.values.name: stored(t.values, t.dims) for t in proto.sparse_initializer})
         values.update(inputs)
         declared: dict[str, list[onnx.ValueInfoProto]] = {}
@@ -82,15 +83,18 @@ class _Walk:
         return [values.get(value.name) or Fact() for value in proto.output]
 
     def _nodes(
-        self, nodes: list[BoundNode], declared: dict[str, list[onnx.ValueInfoProto]], frame: _Frame
+        self,
+        nodes: Sequence[OnnxNode],
+        declared: dict[str, list[onnx.ValueInfoProto]],
+        frame: _Frame,
     ) -> None:
         for node in nodes:
-            graphs = _Subgraphs(self, node, frame)
+            binding, graphs = self.structure.bindings[node], _Subgraphs(self, node, frame)
             call = ShapeCall(
                 node.proto,
-                node.place,
-                node.schema.since if node.schema else 0,
-                [frame.values.get(name, Fact()) if name else None for name in node.proto.input],
+                binding.place,
+                binding.schema.since if binding.schema else 0,
+                [frame.values.get(name, Fact()) if name else None for name in node.inputs],
                 dict(_attributes(node.proto, frame.arguments)),
                 frame.knowledge,
                 graphs,
@@ -98,27 +102,29 @@ class _Walk:
             outputs = self._outputs(node, call, frame)
             for faults in (*graphs.faults.values(), call.faults):
                 frame.report(faults)
-            is_opaque = not node.callee and domain_of(node.proto.domain) not in ("", "ai.onnx.ml")
-            for name, fact in zip(node.proto.output, outputs, strict=True):
+            is_opaque = not binding.callee and node.domain not in ("", "ai.onnx.ml")
+            for name, fact in zip(node.outputs, outputs, strict=True):
                 for value in declared.get(name, ()):
                     if fact.shape is None and is_opaque:
                         _believe(fact, value, self.symbols)
-                    frame.report(declarations.reconcile(fact, value, node.place))
+                    frame.report(declarations.reconcile(fact, value, binding.place))
                 if name:
                     frame.values.maps[0].setdefault(name, fact)
 
-    def _outputs(self, node: BoundNode, call: ShapeCall, frame: _Frame) -> list[Fact]:
-        count = len(node.proto.output)
-        if node.schema is None:
-            return _exactly(count, self._function(node.callee, call, frame) if node.callee else [])
-        operator = operators.of(node.proto)
-        bound = _bind_types(call, node.schema)
+    def _outputs(self, node: OnnxNode, call: ShapeCall, frame: _Frame) -> list[Fact]:
+        count, binding = len(node.outputs), self.structure.bindings[node]
+        if binding.schema is None:
+            return _exactly(
+                count, self._function(binding.callee, call, frame) if binding.callee else []
+            )
+        operator = operators.of(node)
+        bound = _bind_types(call, binding.schema)
         is_mistyped = bool(call.faults)
         if is_mistyped:
             call.inputs = [x and Fact(x.shape, "", None, x.axes) for x in call.inputs]
         outputs = _exactly(count, _shapes(operator, call))
         for position, fact in enumerate(outputs):
-            parameter = node.schema.outputs[position]
+            parameter = binding.schema.outputs[position]
             only = next(iter(parameter.types)) if len(parameter.types) == 1 else ""
             fact.type = only or ("" if is_mistyped else bound.get(parameter.variable) or fact.type)
             _settle(fact, call)
@@ -129,8 +135,7 @@ class _Walk:
     def _function(self, key: FunctionKey, call: ShapeCall, frame: _Frame) -> list[Fact]:
         if key in frame.callers:
             return []
-        function = self.structure.functions[key]
-        proto = function.proto
+        proto = self.structure.functions[key]
         arguments = {default.name: default for default in proto.attribute_proto} | {
             **call.attributes
         }
@@ -139,14 +144,14 @@ class _Walk:
         inner = replace(
             frame, values=ChainMap(values), arguments=arguments, callers=(*frame.callers, key)
         )
-        self._nodes(function.nodes, {}, inner)
+        self._nodes(self.structure.bodies[key].nodes, {}, inner)
         return [replace(values.get(name) or Fact()) for name in proto.output]
 
 
 @dataclass
 class _Subgraphs:
     walk: _Walk
-    node: BoundNode
+    node: OnnxNode
     frame: _Frame
     faults: dict[str, dict[Fault, None]] = field(default_factory=dict)
 
@@ -249,9 +254,12 @@ def _settle(fact: Fact, call: ShapeCall) -> None:
 def analyse(model: onnx.ModelProto) -> Analysis:
     """Changes nothing and reads no external data. Raises only for a model past the limits."""
     measure(model, "the model")
-    structure = Structure(model)
-    facts, faults = infer(structure)
-    return Analysis({name: _value(x) for name, x in facts.items()}, structure.faults + faults)
+    return analyse_graph(OnnxGraph(model))
+
+
+def analyse_graph(graph: OnnxGraph) -> Analysis:
+    facts, faults = infer(graph)
+    return Analysis({name: _value(x) for name, x in facts.items()}, faults)
 
 
 def _value(fact: Fact) -> Value:

@@ -18,10 +18,8 @@ from shoal.analysis.workarounds.departures import departure_of
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.backends.reference_repairs import flaw_of
 from shoal.errors import ModelError
-from shoal.model.graph.nodes import label_of, needed_nodes
-from shoal.model.graph.opsets import imports
 from shoal.model.graph.value_types import is_narrow, value_types
-from shoal.model.reading.proto import names_read, subgraphs
+from shoal.model.graph.view import OnnxGraph, OnnxNode, read_from_outside
 from shoal.model.types import element_of
 from shoal.operators.registry import Trait
 
@@ -51,121 +49,113 @@ class Division:
     """The model is normalised, with its external data read. `options` may add operators."""
 
     def __init__(self, model: onnx.ModelProto, options: Any = None) -> None:
-        self._model, self._options = model, options
-        self._opsets, self.types = imports(model), _types_of(model)
-        self._outputs = [value.name for value in model.graph.output]
-        self._nodes = needed_nodes(model.graph.node, self._outputs)
-        self._reads = [names_read(node) for node in self._nodes]
-        self._weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._graph, self._options = OnnxGraph(model).pruned(), options
+        self.types = _types_of(model)
         self._probes: dict[bytes, bool] = {}
-        self._reasons = {i: why for i in range(len(self._nodes)) if (why := self._reason(i))}
+        self._reasons = {node: why for node in self._graph.nodes if (why := self._reason(node))}
         self._keep_narrow_tensors_inside()
-        for i, reason in self._reasons.items():
-            for node in _with_inner(self._nodes[i]):
-                if flaw := flaw_of(node):
+        for top, reason in self._reasons.items():
+            for node in top.with_nested():
+                if flaw := flaw_of(node.proto):
                     raise ModelError(
-                        f"no back end runs {label_of(node)} correctly: {reason}, "
+                        f"no back end runs {node.label} correctly: {reason}, "
                         f"and ONNX's reference evaluator gets its {flaw} wrong",
                         hint="export the model in float32, with a current operator set",
                     )
 
     def pieces(self) -> Iterator[Piece]:
         stage_of: dict[str, int] = {}
-        stages: dict[int, list[int]] = {}
-        for i, node in enumerate(self._nodes):
-            stage = max((stage_of.get(name, 0) for name in self._reads[i]), default=0)
-            stage += stage % 2 != (i in self._reasons)
-            stage_of |= dict.fromkeys(node.output, stage)
-            stages.setdefault(stage, []).append(i)
-        wanted = set(self._outputs)
-        for stage, members in stages.items():
-            wanted |= {x for i in members for x in self._reads[i] if stage_of.get(x) != stage}
-        for _, members in sorted(stages.items()):
-            outputs = [name for i in members for name in self._nodes[i].output if name in wanted]
-            yield self._piece(members, outputs)
+        stages: dict[int, list[OnnxNode]] = {}
+        for node in self._graph.nodes:
+            stage = max((stage_of.get(name, 0) for name in node.reads), default=0)
+            stage += stage % 2 != (node in self._reasons)
+            stage_of |= dict.fromkeys(node.outputs, stage)
+            stages.setdefault(stage, []).append(node)
+        wanted = set(self._graph.outputs)
+        for stage, nodes in stages.items():
+            wanted |= {x for node in nodes for x in node.reads if stage_of.get(x) != stage}
+        for _, nodes in sorted(stages.items()):
+            yield self._piece(nodes, [x for node in nodes for x in node.outputs if x in wanted])
 
-    def _reason(self, i: int) -> str | None:
-        top = self._nodes[i]
-        for node in _with_inner(top):
+    def _reason(self, top: OnnxNode) -> str | None:
+        for node in top.with_nested():
             # Some digits are not worth moving a whole branch or loop for.
             is_minor = node is not top and operators.has(node, Trait.DEPARTS_IN_DIGITS)
-            if not is_minor and (cause := departure_of(node, lambda: self.types)):
+            if not is_minor and (cause := departure_of(node.proto, lambda: self.types)):
                 return cause
-        if not self._ort_loads(i):
-            version = self._opsets.get(self._nodes[i].domain)
+        if not self._ort_loads(top):
+            version = self._graph.opsets.get(top.domain)
             return f"ONNX Runtime has no kernel for it at version {version} with these types"
         return None
 
-    def _ort_loads(self, i: int) -> bool:
-        node = self._nodes[i]
+    def _ort_loads(self, node: OnnxNode) -> bool:
         known = self._known_opsets()
-        if any(_schema(x, self._opsets) != _schema(x, known) for x in _with_inner(node)):
+        if any(_schema(x, self._graph.opsets) != _schema(x, known) for x in node.with_nested()):
             return False
-        if not all(name in self.types for name in self._reads[i]):
+        if not all(name in self.types for name in node.reads):
             return True  # An input comes from an operator that only ONNX Runtime knows.
-        inputs = [helper.make_value_info(x, _without_sizes(self.types[x])) for x in self._reads[i]]
-        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        probe = self._model_of(onnx.GraphProto(node=[node], input=inputs, output=outputs), known)
-        bare = onnx.NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
-        parts = (bare, *(self.types.get(name, onnx.TypeProto()) for name in node.input))
+        outputs = list(filter(None, node.outputs))
+        bare = onnx.NodeProto(op_type=node.op, attribute=node.proto.attribute)
+        parts = (bare, *(self.types.get(name, onnx.TypeProto()) for name in node.inputs))
         key = b"\0".join(part.SerializeToString() for part in parts) + bytes(len(outputs))
         if key not in self._probes:
-            self._probes[key] = _loads(probe, self._options)
+            self._probes[key] = _loads(self._cut([node], node.reads, outputs, known), self._options)
         return self._probes[key]
 
     def _keep_narrow_tensors_inside(self) -> None:
-        touching: dict[str, list[int]] = {}
-        for i, node in enumerate(self._nodes):
-            for name in (*self._reads[i], *node.output):
+        graph = self._graph
+        touching: dict[str, list[OnnxNode]] = {}
+        for node in graph.nodes:
+            for name in (*node.reads, *node.outputs):
                 if name in self.types and is_narrow(self.types[name]):
-                    touching.setdefault(name, []).append(i)
-        graph = self._model.graph
-        crossing = [value.name for value in (*graph.input, *graph.output)]
+                    touching.setdefault(name, []).append(node)
+        crossing = [*(value.name for value in graph.inputs), *graph.outputs]
         crossing += [name for name, users in touching.items() if self._reasons.keys() & users]
         while crossing:
             name = crossing.pop()
-            for i in () if name in self._weights else touching.pop(name, ()):
-                self._reasons.setdefault(i, "ONNX Runtime cannot take or give this element type")
-                crossing += [*self._reads[i], *self._nodes[i].output]
+            for node in () if name in graph.weights else touching.pop(name, ()):
+                self._reasons.setdefault(node, "ONNX Runtime cannot take or give this element type")
+                crossing += [*node.reads, *node.outputs]
 
-    def _piece(self, members: Sequence[int], outputs: Sequence[str]) -> Piece:
-        nodes = [self._nodes[i] for i in members]
-        made = {name for node in nodes for name in node.output}
-        reads = dict.fromkeys(x for i in members for x in self._reads[i] if x not in made)
+    def _piece(self, nodes: Sequence[OnnxNode], outputs: Sequence[str]) -> Piece:
+        graph, reads = self._graph, read_from_outside([node.proto for node in nodes])
         reasons = dict.fromkeys(
-            f"{self._nodes[i].op_type}: {self._reasons[i]}" for i in members if i in self._reasons
+            f"{node.op_type}: {self._reasons[node]}" for node in nodes if node in self._reasons
         )
-        graph = onnx.GraphProto(node=nodes, output=[onnx.ValueInfoProto(name=x) for x in outputs])
-        sparse = [t for t in self._model.graph.sparse_initializer if t.values.name in reads]
-        graph.sparse_initializer.extend(sparse)
-        sizes = {name: len(self._weights[name].raw_data) for name in reads if name in self._weights}
+        sizes = {name: len(graph.weights[name].raw_data) for name in reads if name in graph.weights}
         too_large = not reasons and sum(sizes.values()) > _MOST_INLINE_BYTES
         fed = {
-            name: numpy_helper.to_array(self._weights[name])
+            name: numpy_helper.to_array(graph.weights[name])
             for name, size in sizes.items()
             if too_large and size > _LARGE_BYTES and not is_narrow(self.types[name])
         }
-        graph.initializer.extend(self._weights[name] for name in sizes if name not in fed)
-        declared = {v.name for v in self._model.graph.input} if self._model.ir_version > 3 else ()
-        for name in reads.keys() - {t.values.name for t in sparse}:
-            if name not in sizes or name in fed or name in declared:
-                kind = self.types.get(name)
-                graph.input.add(name=name, type=kind and _without_sizes(kind))
-        model = self._model_of(graph, self._opsets if reasons else self._known_opsets())
+        held = (sizes.keys() - fed.keys()) | graph.sparse_weights.keys()
+        opsets = graph.opsets if reasons else self._known_opsets()
+        model = self._cut(nodes, [name for name in reads if name not in held], outputs, opsets)
+        for value in graph.proto.input if graph.model.ir_version > 3 else ():
+            if value.name in sizes and value.name in held:  # A feed may replace it.
+                model.graph.input.add(name=value.name, type=_without_sizes(self.types[value.name]))
         return Piece(model, tuple(reasons), fed)
 
-    def _model_of(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
-        graph.name = "piece"
-        return onnx.ModelProto(
-            ir_version=min(max(4, self._model.ir_version), _newest_ir()),
-            opset_import=[helper.make_opsetid(*entry) for entry in opsets.items()],
-            functions=self._model.functions,
-            graph=graph,
-        )
+    def _cut(
+        self,
+        nodes: Sequence[OnnxNode],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        opsets: Mapping[str, int],
+    ) -> onnx.ModelProto:
+        types = {x: _without_sizes(self.types[x]) if x in self.types else None for x in inputs}
+        model = self._graph.cut([node.proto for node in nodes], types, outputs, "piece")
+        model.ir_version = min(model.ir_version, _newest_ir())
+        for entry in model.opset_import:
+            entry.version = opsets[entry.domain]
+        return model
 
     def _known_opsets(self) -> dict[str, int]:
         """A newer import than ONNX Runtime knows means the same for every unchanged operator."""
-        return {domain: _newest_opset(domain, version) for domain, version in self._opsets.items()}
+        return {
+            domain: _newest_opset(domain, version) for domain, version in self._graph.opsets.items()
+        }
 
 
 def _types_of(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
@@ -181,14 +171,7 @@ def _types_of(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     return types
 
 
-def _with_inner(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    yield node
-    for graph in subgraphs(node):
-        for inner in graph.node:
-            yield from _with_inner(inner)
-
-
-def _schema(node: onnx.NodeProto, opsets: Mapping[str, int]) -> int | None:
+def _schema(node: OnnxNode, opsets: Mapping[str, int]) -> int | None:
     try:
         return onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain).since_version
     except (KeyError, onnx.defs.SchemaError):

@@ -10,13 +10,14 @@ from onnx import helper, numpy_helper
 from shoal.analysis.rows import prove
 from shoal.editing import graphs
 from shoal.editing.dimensions import Axis, restate_nested, set_size
-from shoal.editing.graphs import Names, Nodes, copy_of, dims_of, fed_inputs, operator
+from shoal.editing.graphs import Names, Nodes, copy_of, dims_of
 from shoal.editing.layouts import Batch, Layout
 from shoal.editing.repairs import Repair, Setting, loosen
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.walk import Step, rows_to_try, walk
-from shoal.model.graph.nodes import constant_tensor, needed_nodes
+from shoal.model.graph.nodes import constant_tensor, fed_inputs, op_of
 from shoal.model.graph.opsets import imports
+from shoal.model.graph.view import OnnxGraph
 
 
 def free_batch(
@@ -25,7 +26,7 @@ def free_batch(
     """Where the batch lies in each value that has it, and how many of each operator changed."""
     for name, axis in batch.axes.items():
         set_size(Axis(name, axis).of(model), batch.name)
-    _sort(model.graph)
+    _sort(model)
     setting = Setting(batch, imports(model).get("", 1), Names(model), folder)
     feed = Samples(model).feed(style, sizes={batch.name: rows_to_try(batch)})
     steps = walk(model, feed, setting, tolerance)
@@ -52,21 +53,20 @@ def free_batch(
     return layouts, repaired
 
 
-def _sort(graph: onnx.GraphProto) -> None:
+def _sort(model: onnx.ModelProto) -> None:
     """ONNX Runtime takes nodes in any order. Those that are in a valid one stay as they are."""
-    nodes = list(graph.node)
-    ordered = needed_nodes(nodes, [name for node in nodes for name in node.output if name])
-    if any(new is not old for new, old in zip(ordered, nodes, strict=False)):
-        ordered = [copy_of(node) for node in ordered]
-        del graph.node[:]
-        graph.node.extend(ordered)
+    nodes = OnnxGraph(model).nodes
+    if any(node.position != i for i, node in enumerate(nodes)):
+        ordered = [copy_of(node.proto) for node in nodes]
+        del model.graph.node[:]
+        model.graph.node.extend(ordered)
 
 
 def _apply(model: onnx.ModelProto, steps: Sequence[Step], setting: Setting) -> None:
     graph, once_read = model.graph, graphs.reads(model)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
-        if operator(node) == "Constant" and node.attribute[0].HasField("t"):
+        if op_of(node) == "Constant" and node.attribute[0].HasField("t"):
             constants[node.output[0]] = node.attribute[0].t
     private = {name: tensor for name, tensor in constants.items() if once_read[name] == 1}
     repairs, made = {}, dict[bytes, str]()

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import onnx
 
 from shoal.analysis.inference import analyse
-from shoal.editing.graphs import dims_of, fed_inputs, outline, parts
+from shoal.editing.graphs import dims_of, outline, parts
 from shoal.errors import InputError
+from shoal.model.graph.nodes import fed_inputs
 from shoal.model.graph.opsets import normalise
 
 Dimension = onnx.TensorShapeProto.Dimension

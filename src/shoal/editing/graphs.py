@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from shoal.model.graph.nodes import constant_tensor
-from shoal.model.graph.opsets import domain_of
 
 Body = onnx.GraphProto | onnx.FunctionProto
 Array = NDArray[Any]
@@ -63,24 +62,12 @@ def _with(message: M, **changes: Any) -> M:
     return type(message)(**fields | changes)
 
 
-def operator(node: onnx.NodeProto) -> str:
-    """The operator's name, qualified unless it is in the default domain."""
-    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
-
-
 def described(node: onnx.NodeProto) -> str:
     return f"node {node.name or next(iter(node.output), '')!r} ({node.op_type})"
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
-
-
-def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """The inputs that are not weights."""
-    weights = {tensor.name for tensor in graph.initializer}
-    weights |= {tensor.values.name for tensor in graph.sparse_initializer}
-    return [value for value in graph.input if value.name not in weights]
 
 
 def dims_of(kind: onnx.TypeProto) -> Sequence[onnx.TensorShapeProto.Dimension]:

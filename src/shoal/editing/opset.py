@@ -7,7 +7,7 @@ whole model, it would drop the functions, denotations, annotations and unknown f
 import functools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,9 +17,11 @@ from onnx import helper, numpy_helper, version_converter
 from shoal.analysis.inference import analyse
 from shoal.editing import graphs
 from shoal.editing.downgrades import DowngradeSite, Impossible, downgraded, expanded, schema_at
-from shoal.editing.graphs import Array, Body, Names, described, operator, parts
+from shoal.editing.graphs import Array, Body, Names, described, parts
 from shoal.errors import UnsupportedError
+from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import domain_of, imports, normalise
+from shoal.model.graph.value_types import types_in
 from shoal.model.reading.proto import subgraphs
 
 # ONNX Runtime has no kernels for older ones, so the result could not be verified.
@@ -121,7 +123,7 @@ class _Converter:
         done = [x for made in site.followers(nodes, version) for x in self._converted(made)]
         # Operands that became attributes leave their constants unread.
         read = {*node.output, *(name for x in done for name in x.input)}
-        return [x for x in done if operator(x) != "Constant" or x.output[0] in read]
+        return [x for x in done if op_of(x) != "Constant" or x.output[0] in read]
 
 
 def _since(op_type: str, version: int) -> int | None:
@@ -134,7 +136,7 @@ def _by_onnx(site: DowngradeSite, source: int, target: int) -> list[onnx.NodePro
     node = site.node
     if schema_at(node.op_type, target) is None:
         raise Impossible(f"{node.op_type} first appears in operator set {source}", source)
-    if any(subgraphs(node)) or operator(node) == "Constant":
+    if any(subgraphs(node)) or op_of(node) == "Constant":
         return [site.unchanged(source, target)]
     try:
         answer = _ask_onnx(_alone(site, source).SerializeToString(), target)
@@ -183,11 +185,6 @@ def _ask_onnx(model: bytes, target: int) -> onnx.GraphProto:
 
 
 def _declared(body: Body) -> dict[str, onnx.TypeProto]:
-    values: Sequence[onnx.ValueInfoProto] = body.value_info
-    types = {}
-    if isinstance(body, onnx.GraphProto):
-        values = [*body.input, *values, *body.output]
-        types = {
-            t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in body.initializer
-        }
-    return types | {value.name: value.type for value in values if value.type.WhichOneof("value")}
+    if isinstance(body, onnx.FunctionProto):
+        body = onnx.GraphProto(value_info=body.value_info)
+    return types_in(body)

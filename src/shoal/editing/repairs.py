@@ -21,10 +21,10 @@ from shoal.editing.graphs import (
     Nodes,
     attributes_of,
     copy_of,
-    operator,
     small_constants,
 )
 from shoal.editing.layouts import Batch, Layout, shape_of
+from shoal.model.graph.nodes import op_of
 from shoal.model.reading.proto import subgraphs
 
 Repair = list[onnx.NodeProto]
@@ -146,14 +146,14 @@ def repairs(
 def _sizes(
     node: onnx.NodeProto, operands: Sequence[Operand | None], setting: Setting
 ) -> Iterator[Repair]:
-    index = _SIZES_OPERAND.get(operator(node), len(operands))
+    index = _SIZES_OPERAND.get(op_of(node), len(operands))
     sizes = operands[index] if index < len(operands) else None
     if sizes is None:
         return
     for entry, size in enumerate(sizes.alone.tolist()):
         if size <= 0 or size % setting.batch.fixed:
             continue
-        if operator(node) == "Expand" and sizes.is_literal:  # It broadcasts both ways.
+        if op_of(node) == "Expand" and sizes.is_literal:  # It broadcasts both ways.
             broadcasting = sizes.alone.copy()
             broadcasting[entry] = 1
             yield Draft(node, setting).done(index, broadcasting)
@@ -165,7 +165,7 @@ def _whole_batch_slice(
     node: onnx.NodeProto, operands: Sequence[Operand | None], layout: Layout, setting: Setting
 ) -> Iterator[Repair]:
     """Some exporters give an end for every axis. A Slice of the batch alone picks rows."""
-    ends = operands[2] if operator(node) == "Slice" and len(operands) > 2 else None
+    ends = operands[2] if op_of(node) == "Slice" and len(operands) > 2 else None
     if ends and ends.is_literal and len(ends.alone) > 1:
         for entry in np.flatnonzero(ends.alone == setting.batch.fixed * layout.per_row):
             open_ended = ends.alone.copy()
@@ -177,7 +177,7 @@ def _lookup_by_row(
     node: onnx.NodeProto, operands: Sequence[Operand | None], layout: Layout, setting: Setting
 ) -> Iterator[Repair]:
     """`mask[rows, columns]` with its row numbers spelled out: look up in every row at once."""
-    if operator(node) not in ("Gather", "GatherND") or layout.axis:
+    if op_of(node) not in ("Gather", "GatherND") or layout.axis:
         return
     data, indices = operands
     assert data and indices
@@ -185,7 +185,7 @@ def _lookup_by_row(
     if indices.layout or len(shape) < 2 or shape[0] != setting.batch.fixed:
         return
     draft = Draft(node, setting)
-    table, is_flat = node.input[0], operator(node) == "Gather"
+    table, is_flat = node.input[0], op_of(node) == "Gather"
     if layout.inner == 1 if is_flat else shape[-1] != 2:
         return
     if is_flat:
@@ -209,7 +209,7 @@ def _repeated_operands(
     options = {
         index: found
         for index, x in enumerate(operands)
-        if x and index >= _FIRST_STATE.get(operator(node), 0)
+        if x and index >= _FIRST_STATE.get(op_of(node), 0)
         if (found := _repeating_layouts(x, layouts, setting.batch.fixed))
     }
     alike = [
@@ -281,7 +281,7 @@ def loosen(model: onnx.ModelProto, node: onnx.NodeProto, setting: Setting) -> bo
         constants = {**outer, **small_constants(body, setting.folder)}
         for index, inner in reversed(list(enumerate(body.node))):
             enter(inner, constants)
-            if operator(inner) != "Reshape" or inner.input[0] in constants:
+            if op_of(inner) != "Reshape" or inner.input[0] in constants:
                 continue
             target = constants.get(inner.input[-1], np.empty(0))
             if target.size and target[0] == setting.batch.fixed:

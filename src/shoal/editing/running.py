@@ -10,10 +10,11 @@ from onnx import TensorProto
 from shoal.backends.mixed import MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.base.threads import available_threads
-from shoal.editing.graphs import copy_of, operator, outline, parts
+from shoal.editing.graphs import copy_of, outline, parts
 from shoal.editing.output import serialised
 from shoal.editing.samples import Feed, Samples
 from shoal.errors import ModelError
+from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import normalise
 from shoal.model.graph.value_types import is_narrow
 from shoal.model.reading.tensors import embed, is_external, location
@@ -32,7 +33,7 @@ class Runner:
         normalise(model)
         for node in model.graph.node:
             # A made-up category is often unknown, and would otherwise end the run.
-            if operator(node) == "ai.onnx.ml.OneHotEncoder":
+            if op_of(node) == "ai.onnx.ml.OneHotEncoder":
                 for attribute in node.attribute:
                     if attribute.name == "zeros":
                         attribute.i = 1

@@ -11,8 +11,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from shoal.editing.dimensions import evaluate, size_of
-from shoal.editing.graphs import Array, attributes_of, copy_of, dims_of, fed_inputs, operator
+from shoal.editing.graphs import Array, attributes_of, copy_of, dims_of
 from shoal.errors import InputError, UnsupportedError
+from shoal.model.graph.nodes import fed_inputs, op_of
 
 Feed = dict[str, Any]
 Values = Literal["varied", "positive", "ones", "zeros"]
@@ -163,9 +164,9 @@ def _table_rows(graph: onnx.GraphProto) -> dict[str, int]:
     limits: dict[str, int] = {}
     for node in graph.node:
         first, second, *_ = *node.input, "", ""
-        if operator(node) in _KEEPS_VALUES and first in origins:
+        if op_of(node) in _KEEPS_VALUES and first in origins:
             origins |= dict.fromkeys(node.output, origins[first])
-        elif operator(node) == "Gather" and first in tables and second in origins:
+        elif op_of(node) == "Gather" and first in tables and second in origins:
             limits[origins[second]] = max(1, min(tables[first][0], limits.get(origins[second], 99)))
     return limits
 

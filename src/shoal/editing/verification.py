@@ -10,12 +10,13 @@ import onnx
 
 from shoal.base.plurals import counted
 from shoal.editing.dimensions import evaluate, size_of
-from shoal.editing.graphs import dims_of, operator, parts
+from shoal.editing.graphs import dims_of, parts
 from shoal.editing.layouts import Batch, Layout, shape_of
 from shoal.editing.running import Runner
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.zipmap import Labels
 from shoal.errors import InputError, ModelError, UnsupportedError
+from shoal.model.graph.nodes import op_of
 from shoal.tuning.checks import difference
 
 _NOTHING_WRITTEN = "nothing was written; export the model again with this change instead"
@@ -178,7 +179,7 @@ def _compare(before: Runner, actual: Sequence[Any], expected: Sequence[Any], whe
 
 def _is_random(runner: Runner) -> bool:
     return any(
-        operator(node).startswith(_RANDOM) or (operator(node) == "Dropout" and node.input[2:])
+        op_of(node).startswith(_RANDOM) or (op_of(node) == "Dropout" and node.input[2:])
         for node in parts(runner.model, onnx.NodeProto)
     )
 

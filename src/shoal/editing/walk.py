@@ -17,15 +17,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 from shoal.editing import repairs
-from shoal.editing.graphs import copy_of, described, dims_of, operator, outline, parts
+from shoal.editing.graphs import copy_of, described, dims_of, outline, parts
 from shoal.editing.layouts import Batch, Layout, layout_of, possible_layouts, shape_of
 from shoal.editing.repairs import Operand, Repair, Setting
 from shoal.editing.running import Runner
 from shoal.editing.samples import Feed
 from shoal.errors import InputError, ModelError
+from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import normalise
 from shoal.model.graph.value_types import value_types
-from shoal.model.reading.proto import names_read, subgraphs
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 
 # A wrong guess at a Reshape shows within a few nodes, so only the latest guesses are revisited.
 _GUESSES_KEPT, _MOST_RETRIES = 6, 48
@@ -67,7 +68,7 @@ def rows_to_try(batch: Batch) -> int:
 def walk(model: onnx.ModelProto, feed: Feed, setting: Setting, tolerance: float) -> list[Step]:
     """A step for each node of the main graph. The feed has `rows_to_try` rows."""
     batch, bench = setting.batch, _Bench(model, setting, tolerance)
-    groups, nodes = batch.groups(feed, bench.rows), bench.model.graph.node
+    groups, nodes = batch.groups(feed, bench.rows), bench.graph.nodes
     values = {name: _Value([value], value) for name, value in feed.items()}
     for name, axis in batch.axes.items():
         values[name] = _Value([group[name] for group in groups], feed[name], Layout(axis))
@@ -95,41 +96,26 @@ class _Bench:
     """Runs a few nodes as a model of their own."""
 
     def __init__(self, model: onnx.ModelProto, setting: Setting, tolerance: float) -> None:
-        self.model = outline(model)
-        for value in parts(self.model, onnx.ValueInfoProto):
+        light = outline(model)
+        for value in parts(light, onnx.ValueInfoProto):
             for dim in dims_of(value.type):
                 dim.Clear()  # The sizes that a subgraph declares would keep it from running.
-        normalise(self.model)
-        graph = self.model.graph
+        normalise(light)
+        self.graph = graph = OnnxGraph(light)
+        graph.weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self.setting, self.tolerance, self.rows = setting, tolerance, rows_to_try(setting.batch)
-        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.literals = {x for n in graph.node if operator(n) == "Constant" for x in n.output}
-        self.last_read = {value.name: -1 for value in graph.input}
-        self.last_read |= {x: i for i, node in enumerate(graph.node) for x in names_read(node)}
-        self.last_read |= {value.name: len(graph.node) for value in graph.output}
-        self._types = value_types(self.model)
+        self.last_read = {value.name: -1 for value in graph.inputs}
+        self.last_read |= {name: readers[-1] for name, readers in graph.readers.items()}
+        self.last_read |= dict.fromkeys(graph.outputs, len(graph.nodes))
+        self._types = value_types(light)
 
     def runner(
         self, nodes: Sequence[onnx.NodeProto], feed: Feed, outputs: Sequence[str], loosens: bool
     ) -> Runner | None:
         """None if there is nothing to loosen."""
-        whole, read = self.model, {name for node in nodes for name in names_read(node)}
-        is_nested = nodes[-1].domain or any(subgraphs(nodes[-1]))
-        graph = onnx.GraphProto(
-            name="trial",
-            node=nodes,
-            input=[helper.make_value_info(x, self._type(x, value)) for x, value in feed.items()],
-            output=[onnx.ValueInfoProto(name=name) for name in outputs],
-            initializer=[self.weights[name] for name in read if name in self.weights],
-            sparse_initializer=[x for x in whole.graph.sparse_initializer if x.values.name in read],
-        )
-        model = onnx.ModelProto(
-            ir_version=max(4, whole.ir_version),
-            opset_import=whole.opset_import,
-            functions=whole.functions if is_nested else [],
-            graph=graph,
-        )
-        if loosens and not (is_nested and repairs.loosen(model, model.graph.node[0], self.setting)):
+        inputs = {name: self._type(name, value) for name, value in feed.items()}
+        model = self.graph.cut(nodes, inputs, outputs, "trial")
+        if loosens and not repairs.loosen(model, model.graph.node[0], self.setting):
             return None
         return Runner(model, self.setting.folder, "it")
 
@@ -145,10 +131,10 @@ class _Bench:
 class _Trial:
     """One node, given what the nodes before it have made."""
 
-    def __init__(self, bench: _Bench, node: onnx.NodeProto, values: _Values) -> None:
-        self._bench, self._node, self._batch = bench, node, bench.setting.batch
-        self._values = {name: values[name] for name in names_read(node) if name in values}
-        self._outputs = [name for name in node.output if name in bench.last_read]
+    def __init__(self, bench: _Bench, node: OnnxNode, values: _Values) -> None:
+        self._bench, self._node, self._batch = bench, node.proto, bench.setting.batch
+        self._values = {name: values[name] for name in node.reads if name in values}
+        self._outputs = [name for name in node.outputs if name in bench.last_read]
         self._alone: dict[str, Sequence[Any]] = {}
         self.is_a_guess, self.objection = False, ""
 
@@ -163,7 +149,7 @@ class _Trial:
             yield Step(None, False, {}), {x: _Value(v, v[0]) for x, v in self._alone.items()}
             return
         unchanged = self._judge(original)
-        data = self._values.get(node.input[0]) if operator(node) == "Reshape" else None
+        data = self._values.get(node.input[0]) if op_of(node) == "Reshape" else None
         if data and data.layout and len(node.input) == 2 and data.together.size:
             yield from self._reshaped(unchanged)
             return
@@ -192,8 +178,8 @@ class _Trial:
     def _run_alone(self) -> Runner:
         node = self._node
         read = (
-            node.input[: _CONTENTS_READ[operator(node)]]
-            if operator(node) in _CONTENTS_READ
+            node.input[: _CONTENTS_READ[op_of(node)]]
+            if op_of(node) in _CONTENTS_READ
             else self._values
         )
         count = max((len(v.alone) for x, v in self._values.items() if x in read), default=1)
@@ -254,8 +240,9 @@ class _Trial:
 
     def _operand(self, name: str) -> Operand | None:
         if value := self._values.get(name):
-            return Operand(value.alone[0], value.layout, name in self._bench.literals)
-        if tensor := self._bench.weights.get(name):
+            maker = self._bench.graph.value(name).node
+            return Operand(value.alone[0], value.layout, bool(maker and maker.op == "Constant"))
+        if tensor := self._bench.graph.weights.get(name):
             folder = str(self._bench.setting.folder)
             return Operand(numpy_helper.to_array(copy_of(tensor), folder), is_literal=True)
         return None

@@ -8,8 +8,9 @@ from onnx import helper
 
 from shoal.analysis.inference import analyse
 from shoal.editing.dimensions import set_size
-from shoal.editing.graphs import attributes_of, described, operator, parts, reads, rewrite
+from shoal.editing.graphs import attributes_of, described, parts, reads, rewrite
 from shoal.errors import UnsupportedError
+from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import imports, normalise
 
 Labels = Sequence[int | str]
@@ -20,8 +21,8 @@ _ZIPMAP = "ai.onnx.ml.ZipMap"
 def replace_zipmaps(model: onnx.ModelProto) -> dict[str, Labels]:
     """The labels of the columns of each output that became a tensor, under its old name."""
     graph = model.graph
-    everywhere = [node for node in parts(model, onnx.NodeProto) if operator(node) == _ZIPMAP]
-    nodes = [node for node in graph.node if operator(node) == _ZIPMAP]
+    everywhere = [node for node in parts(model, onnx.NodeProto) if op_of(node) == _ZIPMAP]
+    nodes = [node for node in graph.node if op_of(node) == _ZIPMAP]
     if not everywhere:
         raise UnsupportedError("the model has no ZipMap", hint="leave out --replace-zipmap")
     if len(nodes) < len(everywhere):

@@ -1,7 +1,7 @@
 """The arithmetic that one row needs, as a formula in the model's other dimensions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -11,10 +11,9 @@ from shoal import operators
 from shoal.analysis.inference import analyse
 from shoal.base.sizes import terms_of
 from shoal.model import costs
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.dimensions import size_text
 from shoal.model.inference.values import Value
-from shoal.model.reading.nesting import domain_of
-from shoal.model.reading.proto import names_read, subgraphs
 from shoal.operators.registry import ML, Trait
 
 # As it is declared.
@@ -47,13 +46,12 @@ class Arithmetic:
 
 def count_arithmetic(model: onnx.ModelProto, values: Mapping[str, Value]) -> Arithmetic:
     """For a batch of one, or one row's share of a fixed batch. Changes the inputs of `model`."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
-    batch = _pin_batch(inputs, values)
+    graph = OnnxGraph(model)
+    batch = _pin_batch(graph.inputs, values)
     values, rows = analyse(model).values, batch if isinstance(batch, int) and batch else 1
     sums: dict[str, dict[tuple[str, ...], Fraction]] = defaultdict(lambda: defaultdict(Fraction))
     uncounted: Counter[tuple[str, str]] = Counter()
-    for node in _varying(model.graph, [value.name for value in inputs]):
+    for node in _varying(graph):
         try:
             for kind, product in _work(node, values):
                 factor, sizes = _split(product, batch)
@@ -99,29 +97,25 @@ def _pin_batch(inputs: list[onnx.ValueInfoProto], values: Mapping[str, Value]) -
     return batch
 
 
-def _varying(graph: onnx.GraphProto, inputs: list[str]) -> list[onnx.NodeProto]:
+def _varying(graph: OnnxGraph) -> Iterator[OnnxNode]:
     """The nodes that the inputs reach. What follows from weights alone is computed only once."""
-    readers, nodes, reached = defaultdict(list), list(graph.node), set()
-    for i, node in enumerate(nodes):
-        for name in names_read(node):
-            readers[name].append(i)
-    while inputs:
-        for i in readers.pop(inputs.pop(), ()):
-            reached.add(i)
-            inputs += nodes[i].output
-    return [nodes[i] for i in sorted(reached)]
+    reached = {value.name for value in graph.inputs}
+    for node in graph.nodes:
+        if not reached.isdisjoint(node.reads):
+            reached.update(node.outputs)
+            yield node
 
 
-def _work(node: onnx.NodeProto, values: Mapping[str, Value]) -> list[tuple[str, costs.Factors]]:
+def _work(node: OnnxNode, values: Mapping[str, Value]) -> list[tuple[str, costs.Factors]]:
     operator = operators.of(node)
     if operator.cost is None:
         if _may_be_heavy(node):
             raise _Unknown("shoal has no count for it")
-        if _hides_work(node):
+        if any(map(_may_be_heavy, node.with_nested())):
             raise _Unknown("how often its subgraphs run depends on the data")
         return []
     try:
-        products = list(operator.cost(costs.Operands(node, values)))
+        products = list(operator.cost(costs.Operands(node.proto, values)))
         if any(None in product for product in products):
             raise LookupError
     except costs.NoCount:
@@ -131,18 +125,10 @@ def _work(node: onnx.NodeProto, values: Mapping[str, Value]) -> list[tuple[str, 
     return [(operator.work, product) for product in products]
 
 
-def _may_be_heavy(node: onnx.NodeProto) -> bool:
+def _may_be_heavy(node: OnnxNode) -> bool:
     """Whether leaving it out of the count could hide much work."""
-    is_standard = domain_of(node.domain) in ("", ML)
+    is_standard = node.domain in ("", ML)
     return not is_standard or operators.has(node, Trait.UNCOUNTED) or bool(operators.of(node).cost)
-
-
-def _hides_work(node: onnx.NodeProto) -> bool:
-    return any(
-        _may_be_heavy(inner) or _hides_work(inner)
-        for graph in subgraphs(node)
-        for inner in graph.node
-    )
 
 
 def _split(product: costs.Factors, batch: Batch) -> tuple[int, tuple[str, ...]]:

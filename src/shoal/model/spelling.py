@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -11,27 +11,21 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from shoal.model.graph.opsets import imports
-from shoal.model.graph.value_types import inferred_graph, types_in
-from shoal.model.graph.wiring import Site, sites
-from shoal.model.reading.nesting import subgraphs
+from shoal.model.graph.value_types import inferred_graph
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.reading.proto import all_nodes
 
 U = TypeVar("U", bound="Use")
-_Types = Mapping[str, onnx.TypeProto]
 # An operand, and the axes of it that make up each sum. None stands for any.
 Summed = tuple[str, Sequence[int] | None]
 
 
 @dataclass(frozen=True)
 class Use:
-    """A node, which is number `at` in its `graph`, with the types that it can see."""
+    """A node that may be replaced, in a graph whose types are inferred."""
 
-    site: Site
-    types: _Types
-    graph: onnx.GraphProto
-    at: int
-    opset: int
+    node: OnnxNode
+    graph: OnnxGraph
 
     @classmethod
     def all_in(
@@ -39,43 +33,39 @@ class Use:
     ) -> Iterator[Self]:
         """In order. Their sizes follow from the inputs', whatever else the model notes."""
 
-        def within(graph: onnx.GraphProto, typed: onnx.GraphProto, outer: _Types) -> Iterator[Self]:
-            types = {**outer, **types_in(typed)}
-            for at, (node, twin) in enumerate(zip(graph.node, typed.node, strict=True)):
-                site = next(in_order)
-                if is_wanted(node):
-                    yield cls(site, types, graph, at, imports(model).get("", 0))
-                for pair in zip(subgraphs(node), subgraphs(twin), strict=True):
-                    yield from within(*pair, types)
+        def within(graph: OnnxGraph) -> Iterator[Self]:
+            for node in sorted(graph.nodes, key=lambda node: node.position):
+                if is_wanted(node.proto):
+                    yield cls(node, graph)
+                for inner in node.graphs.values():
+                    yield from within(inner)
 
         if any(map(is_wanted, all_nodes(model))):
-            in_order = sites(model.graph)
-            yield from within(model.graph, inferred_graph(model, noted_sizes=False), {})
-
-    @property
-    def node(self) -> onnx.NodeProto:
-        return self.site.proto
+            yield from within(OnnxGraph(model, typed=inferred_graph(model, noted_sizes=False)))
 
     @property
     def element(self) -> int:
-        return int(self.types.get(self.node.input[0], onnx.TypeProto()).tensor_type.elem_type)
+        return int(self._tensor(self.node.inputs[0]).elem_type)
 
     def get(self, name: str, default: Any) -> Any:
-        if (value := self.site.get(name)) is None:
+        if (value := self.node.get(name)) is None:
             return default
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def axes_from(self, first: int) -> Summed:
         """The first input, with all its axes from this one on."""
-        x = self.node.input[0]
+        x = self.node.inputs[0]
         return x, range(first, 0 if first < 0 else len(self.shape(x) or ())) or None
 
     def shape(self, name: str) -> list[int | str | None] | None:
-        tensor = self.types.get(name, onnx.TypeProto()).tensor_type
+        tensor = self._tensor(name)
         dims = (
             d.dim_param or d.dim_value if d.WhichOneof("value") else None for d in tensor.shape.dim
         )
         return list(dims) if tensor.HasField("shape") else None
+
+    def _tensor(self, name: str) -> onnx.TypeProto.Tensor:
+        return (self.graph.value(name).type or onnx.TypeProto()).tensor_type
 
 
 def spell_out(
@@ -86,12 +76,12 @@ def spell_out(
     names = (name for i in itertools.count() if (name := f"spelled.{i}") not in taken)
     # Inner and later nodes go first, so that the others keep their places.
     for use in reversed(uses):
-        w = Writer(names, use.opset)
+        w = Writer(names, use.node.opset)
         write(w, use)
-        w.nodes[-1].name, w.nodes[-1].output[0] = use.node.name, use.node.output[0]
-        del use.graph.node[use.at]
+        w.nodes[-1].name, w.nodes[-1].output[0] = use.node.proto.name, use.node.outputs[0]
+        del use.graph.proto.node[use.node.position]
         for node in reversed(w.nodes):
-            use.graph.node.insert(use.at, node)
+            use.graph.proto.node.insert(use.node.position, node)
     return model
 
 
@@ -155,10 +145,10 @@ class Writer:
         inner, self.nodes = self.nodes, outer
         return helper.make_graph(inner, "part", [], results)
 
-    def like(self, node: onnx.NodeProto, *operands: Any, op_type: str = "") -> Value:
+    def like(self, node: OnnxNode, *operands: Any, op_type: str = "") -> Value:
         """A node with the attributes of another, and by default its operator."""
         result = self(op_type or node.op_type, *operands)
-        self.nodes[-1].attribute.extend(node.attribute)
+        self.nodes[-1].attribute.extend(node.proto.attribute)
         return result
 
     def summed(self, x: Value, axis: int, *, keep: bool) -> Value:

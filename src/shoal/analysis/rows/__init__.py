@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from shoal.analysis.inference import analyse
+from shoal.analysis.inference import analyse_graph
 from shoal.analysis.rows.batch import Rows
 from shoal.analysis.rows.follow import describe
 from shoal.analysis.rows.padding import NO_SEQUENCE, Padding
@@ -32,7 +32,7 @@ def prove(model: onnx.ModelProto) -> Mapping[str, Proof]:
     """A proof for each output. The model is not changed, and its external data is not read."""
     outputs = [value.name for value in model.graph.output]
     try:
-        graph = FlatGraph(model, analyse)
+        graph = FlatGraph(model, analyse_graph)
     except Unproven as reason:
         return dict.fromkeys(outputs, Proof(str(reason), str(reason)))
     flows, ramps = describe(graph)

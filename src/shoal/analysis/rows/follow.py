@@ -9,7 +9,7 @@ import onnx
 
 from shoal import operators
 from shoal.base.sizes import Dim, divide, symbols_of
-from shoal.model.reading import proto
+from shoal.model.graph.view import OnnxNode
 from shoal.model.rows.flow import Flow, Operand, Track
 from shoal.model.rows.graph import FlatGraph, NoRule, is_comparable
 from shoal.model.rows.outline import Unproven
@@ -40,7 +40,7 @@ def describe(graph: FlatGraph) -> tuple[dict[str, Flow], Ramps]:
                 ramps.learn(flow)
             except (NoRule, *_MALFORMED) as error:
                 why = str(error) if isinstance(error, NoRule) else "is not valid"
-                read = read or [Operand(name) for name in proto.names_read(node.proto)]
+                read = read or [Operand(name) for name in node.reads]
                 flow = Flow(node, output, graph.shape(output) or (), read, obstacle=why)
             flows[output] = flow
     return flows, ramps
@@ -102,7 +102,7 @@ class Follower(ABC):
                 raise Unproven(f"{node} carries a value whose axes change their meaning")
         loose = [name for name in flow.sizes if self.reason(name) or self.tracks[name]]
         if not loose and not any(self.tracks[operand.name] for operand in flow.operands):
-            if flow.obstacle and not _is_repeatable(node.proto):
+            if flow.obstacle and not all(map(_is_repeatable, node.with_nested())):
                 raise Unproven(f"{node} may give another result each time")
             return Tracks()
         if operators.has(node.proto, Trait.MEASURES):
@@ -144,9 +144,7 @@ class Follower(ABC):
         return not symbols_of(size).isdisjoint(symbols_of(self.extent))
 
 
-def _is_repeatable(node: onnx.NodeProto) -> bool:
+def _is_repeatable(node: OnnxNode) -> bool:
     known = node.domain in _STANDARD and onnx.defs.has(node.op_type, node.domain)
-    if not known and not (node.domain and operators.of(node).rows):
-        return False
-    inner = (inner for graph in proto.subgraphs(node) for inner in graph.node)
-    return not operators.has(node, Trait.RANDOM) and all(map(_is_repeatable, inner))
+    has_rule = bool(node.domain and operators.of(node).rows)
+    return (known or has_rule) and not operators.has(node, Trait.RANDOM)

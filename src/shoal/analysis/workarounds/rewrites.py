@@ -17,7 +17,7 @@ from shoal import operators
 from shoal.analysis.discerning import discerns
 from shoal.analysis.workarounds import rewrites_quantised as quantised
 from shoal.errors import ModelError
-from shoal.model.graph.wiring import Site, Wire, sites
+from shoal.model.graph.view import OnnxGraph, OnnxNode, OnnxValue
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
 from shoal.model.types import declared_shape
@@ -62,12 +62,12 @@ class Hazard:
     cause: str
 
 
-def _odd_norm(division: Site) -> bool:
+def _odd_norm(division: OnnxNode) -> bool:
     """The fusions go by the operators, and take for granted how they are set and joined."""
     for position in (0, 1):
         root = division.input(position).maker("Sqrt")
         total = root and root.input(0).maker("Add")
-        for mean in (x.maker("ReduceMean") for x in total.inputs) if total else ():
+        for mean in (x.maker("ReduceMean") for x in total.operands) if total else ():
             if total and mean and (power := mean.input(0).maker("Pow")):
                 epsilon, exponent = total.input(1).constant(), power.input(1).constant()
                 return not (
@@ -84,7 +84,7 @@ def _odd_norm(division: Site) -> bool:
     return False
 
 
-def _is_plainly_centred(x: Wire) -> bool:
+def _is_plainly_centred(x: OnnxValue) -> bool:
     """If a mean is taken off at all. A single column would be broadcast by the gain."""
     if difference := x.maker("Sub"):
         x, mean = difference.input(0), difference.input(1).maker("ReduceMean")
@@ -93,30 +93,30 @@ def _is_plainly_centred(x: Wire) -> bool:
     return not (x.dims and x.dims[-1] == 1)
 
 
-def _odd_norm_of_sum(norm: Site) -> bool:
+def _odd_norm_of_sum(norm: OnnxNode) -> bool:
     total = norm.input(0).maker("Add")
-    ranks = {len(x.dims) for x in (norm.input(0), *(total.inputs if total else ())) if x.dims}
+    ranks = {len(x.dims) for x in (norm.input(0), *(total.operands if total else ())) if x.dims}
     is_last = norm.get("axis") in (None, -1, max(ranks, default=0) - 1)
     are_vectors = all(
-        x.dims is None or (len(x.dims) == 1 and x.dims != [1]) for x in norm.inputs[1:]
+        x.dims is None or (len(x.dims) == 1 and x.dims != [1]) for x in norm.operands[1:]
     )
-    return bool(total) and not (is_last and are_vectors and not any(norm.proto.output[1:]))
+    return bool(total) and not (is_last and are_vectors and not any(norm.outputs[1:]))
 
 
-def _reciprocals(product: Site) -> Iterator[Site]:
+def _reciprocals(product: OnnxNode) -> Iterator[OnnxNode]:
     """The factors that are 1 / x, or may turn out to be once constants are folded."""
-    for division in filter(None, (x.maker("Div") for x in product.inputs)):
+    for division in filter(None, (x.maker("Div") for x in product.operands)):
         one = division.input(0).constant()
         if not division.input(0).varies and (one is None or (one.size == 1 and one.item() == 1)):
             yield division
 
 
-def _integer_reciprocal(product: Site) -> bool:
+def _integer_reciprocal(product: OnnxNode) -> bool:
     ones = (division.input(0).constant() for division in _reciprocals(product))
     return any(one is not None and one.dtype.kind in "iu" for one in ones)
 
 
-def _odd_reciprocal(product: Site) -> bool:
+def _odd_reciprocal(product: OnnxNode) -> bool:
     """That of a square root is a float and cannot overflow, and norms are fused by way of it."""
     return not all(
         division.input(1).maker("Sqrt") and not getattr(division.input(0).constant(), "ndim", 0)
@@ -124,53 +124,53 @@ def _odd_reciprocal(product: Site) -> bool:
     )
 
 
-def _has_extreme_scale(site: Site | None) -> bool:
+def _has_extreme_scale(node: OnnxNode | None) -> bool:
     """Such a factor keeps a product from overflowing, and has to stay on its side of it."""
-    scales = (x.constant() for x in site.inputs if not x.varies) if site else ()
+    scales = (x.constant() for x in node.operands if not x.varies) if node else ()
     sizes = (np.abs(x.astype(float)).max(initial=0) for x in scales if x is not None)
     return any(size and not 1e-9 < size < 1e9 for size in sizes)
 
 
-def _scales_product(site: Site) -> bool:
-    return any(x.maker("MatMul", "Conv") for x in site.inputs) and _has_extreme_scale(site)
+def _scales_product(node: OnnxNode) -> bool:
+    return any(x.maker("MatMul", "Conv") for x in node.operands) and _has_extreme_scale(node)
 
 
-def _odd_clip(clip: Site) -> bool:
+def _odd_clip(clip: OnnxNode) -> bool:
     least = clip.input(1).constant()
     is_plain = least is not None and least.dtype == np.float32 and not np.isnan(least).any()
     return bool(clip.input(0).maker("Relu")) and not is_plain
 
 
-def _has_negative_zero(site: Site) -> bool:
-    return any(x.f == 0 and np.signbit(x.f) for x in site.proto.attribute)
+def _has_negative_zero(node: OnnxNode) -> bool:
+    return any(x.f == 0 and np.signbit(x.f) for x in node.proto.attribute)
 
 
-def _odd_range(gather: Site) -> bool:
+def _odd_range(gather: OnnxNode) -> bool:
     steps = gather.input(1).maker("Range")
-    numbers = (x.constant() for x in steps.inputs) if steps else ()
+    numbers = (x.constant() for x in steps.operands) if steps else ()
     return any(x is not None and (x < 0).any() for x in numbers)
 
 
-def _transposed_by_vector(product: Site) -> bool:
+def _transposed_by_vector(product: OnnxNode) -> bool:
     return bool(product.input(0).maker("Transpose")) and len(product.input(1).dims or ()) == 1
 
 
-def _has_tiny_double(site: Site) -> bool:
-    numbers = (x.constant() for x in site.inputs if not x.varies)
+def _has_tiny_double(node: OnnxNode) -> bool:
+    numbers = (x.constant() for x in node.operands if not x.varies)
     return any(x is not None and x.size == 1 and 0 < abs(x.item()) < 1e-45 for x in numbers)
 
 
-def _odd_reshape(reshape: Site) -> bool:
+def _odd_reshape(reshape: OnnxNode) -> bool:
     """It takes two sizes of one name for equal, though a feed may make them differ."""
     target = reshape.input(1).maker("Concat")
     shapes = (
-        (x.maker("Shape", past=("Unsqueeze", "Gather")) for x in target.inputs) if target else ()
+        (x.maker("Shape", past=("Unsqueeze", "Gather")) for x in target.operands) if target else ()
     )
     is_foreign = any(x and x.input(0) is not reshape.input(0) for x in shapes)
     return is_foreign or bool(reshape.get("allowzero") or reshape.input(1).maker("Reshape"))
 
 
-def _carries_changing_size(loop: Site) -> bool:
+def _carries_changing_size(loop: OnnxNode) -> bool:
     """Its body declares the size that a value starts with, and gives back another."""
     body = loop.get("body")
     for start, end in zip(body.input[2:], body.output[1:], strict=False):
@@ -180,16 +180,16 @@ def _carries_changing_size(loop: Site) -> bool:
     return False
 
 
-def _is_padded(pool: Site) -> bool:
+def _is_padded(pool: OnnxNode) -> bool:
     return bool(pool.input(0).maker("Pad", past=("Transpose",)))
 
 
-def _follows_reshaped_product(norm: Site) -> bool:
+def _follows_reshaped_product(norm: OnnxNode) -> bool:
     moved = norm.input(0).maker("Reshape", "Transpose")
     return bool(moved and moved.input(0).maker("MatMul", past=("Reshape", "Transpose")))
 
 
-def _resizes_by_axes(resize: Site) -> bool:
+def _resizes_by_axes(resize: OnnxNode) -> bool:
     return bool(resize.get("axes")) or resize.get("keep_aspect_ratio_policy") not in (
         None,
         b"stretch",
@@ -197,7 +197,7 @@ def _resizes_by_axes(resize: Site) -> bool:
 
 
 # The operators (none stands for all), the test, the rewrites, and what they would do.
-_Rule = tuple[str, Callable[[Site], object], tuple[str, ...], str]
+_Rule = tuple[str, Callable[[OnnxNode], object], tuple[str, ...], str]
 _RULES: list[_Rule] = [
     ("Div", _odd_norm, _NORMS, "take these nodes for an ordinary norm"),
     ("LayerNormalization", _odd_norm_of_sum, _SKIP_NORMS, "normalise the last axis alone"),
@@ -206,22 +206,22 @@ _RULES: list[_Rule] = [
     ("Mul Div", _scales_product, ("MatMulScaleFusion", "ConvMulFusion"), ""),
     (
         "MatMul",
-        lambda site: any(_has_extreme_scale(x.maker("Mul", "Div")) for x in site.inputs),
+        lambda node: any(_has_extreme_scale(x.maker("Mul", "Div")) for x in node.operands),
         ("MatMulScaleFusion",),
         "apply a scale only after the product has overflowed",
     ),
     ("Clip", _odd_clip, ("FuseReluClip",), ""),
     ("MaxPool AveragePool", _is_padded, ("Pad_Fusion",), "merge a Pad into the pool's own padding"),
-    ("Dropout", lambda site: site.has(2), ("EliminateDropout",), ""),
+    ("Dropout", lambda node: node.has(2), ("EliminateDropout",), ""),
     ("Reshape", _odd_reshape, ("ReshapeFusion",), ""),
     ("Loop", _carries_changing_size, (*_BY_FIXED_SIZES, "ConstantFolding"), ""),
-    ("Bernoulli", lambda site: True, _MERGING, ""),
+    ("Bernoulli", lambda node: True, _MERGING, ""),
     ("", _has_negative_zero, _MERGING, ""),
     ("Resize", _resizes_by_axes, ("NchwcTransformer",), ""),
-    ("Resize", lambda site: site.get("axes"), _TRANSPOSES, ""),
-    ("Pad", lambda site: site.has(3), _TRANSPOSES, ""),
-    ("Hardmax", lambda site: True, _TRANSPOSES, ""),
-    ("QuantizeLinear DequantizeLinear", lambda site: site.get("block_size"), _TRANSPOSES, ""),
+    ("Resize", lambda node: node.get("axes"), _TRANSPOSES, ""),
+    ("Pad", lambda node: node.has(3), _TRANSPOSES, ""),
+    ("Hardmax", lambda node: True, _TRANSPOSES, ""),
+    ("QuantizeLinear DequantizeLinear", lambda node: node.get("block_size"), _TRANSPOSES, ""),
     (
         "QuantizeLinear",
         quantised.odd_clamp,
@@ -238,13 +238,13 @@ _RULES: list[_Rule] = [
     ("MatMul", _transposed_by_vector, (), "lose the Transpose before a product with a vector"),
     (
         "Transpose",
-        lambda site: site.get("perm") == [0, 1],
+        lambda node: node.get("perm") == [0, 1],
         (),
         "swap the axes that this leaves alone",
     ),
     ("Add Sub", _has_tiny_double, (), "take a tiny number for 0"),
     ("BatchNormalization", _follows_reshaped_product, (), "normalise another axis"),
-    ("LabelEncoder", lambda site: site.input(0).maker("LabelEncoder"), (), "mix up two encoders"),
+    ("LabelEncoder", lambda node: node.input(0).maker("LabelEncoder"), (), "mix up two encoders"),
     ("QuantizeLinear", quantised.rounds_again, (), "skip one of two roundings"),
 ]
 
@@ -256,56 +256,56 @@ def _rules_for(operator: str) -> list[_Rule]:
 
 def hazards(model: onnx.ModelProto) -> Iterator[Hazard]:
     """The model's functions are inlined. What is still in external data counts as unknown."""
-    everywhere = list(sites(model.graph))
-    for site in everywhere:
-        for _, applies, rewrites, cause in _rules_for(site.op):
+    everywhere = list(OnnxGraph(model).all_nodes())
+    for node in everywhere:
+        for _, applies, rewrites, cause in _rules_for(node.op_type):
             with suppress(TypeError, ValueError, IndexError, AttributeError):  # A faulty node.
-                if applies(site):
-                    yield Hazard(site.proto, rewrites, cause)
+                if applies(node):
+                    yield Hazard(node.proto, rewrites, cause)
     yield from _by_visible_rounding(everywhere)
     yield from _by_unequal_splits(everywhere)
     yield from _by_stale_sizes(model, everywhere)
 
 
-def _by_visible_rounding(everywhere: Sequence[Site]) -> Iterator[Hazard]:
+def _by_visible_rounding(everywhere: Sequence[OnnxNode]) -> Iterator[Hazard]:
     """A whole sum stays whole when it is divided, but need not if each of its terms is."""
-    waiting, seen = [x for site in everywhere if discerns(site.proto) for x in site.inputs], set()
+    waiting, seen = [x for node in everywhere if discerns(node.proto) for x in node.operands], set()
     while waiting:
-        wire = waiting.pop()
-        site = wire.node
-        if site and id(wire) not in seen and not operators.has(site.proto, Trait.HIDES_ROUNDING):
-            seen.add(id(wire))
-            waiting += (*site.inputs, *wire.branches)
-            varying = [x for x in site.inputs if x.varies]
+        value = waiting.pop()
+        node = value.node
+        if node and value not in seen and not operators.has(node, Trait.HIDES_ROUNDING):
+            seen.add(value)
+            waiting += (*node.operands, *value.branches())
+            varying = [x for x in node.operands if x.varies]
             product = varying[0].maker("MatMul", "Conv") if len(varying) == 1 else None
-            if product and (folding := _FOLDINGS.get((product.op, site.op))):
-                yield Hazard(site.proto, (folding,), "")
+            if product and (folding := _FOLDINGS.get((product.op_type, node.op_type))):
+                yield Hazard(node.proto, (folding,), "")
 
 
-def _by_unequal_splits(everywhere: Sequence[Site]) -> Iterator[Hazard]:
+def _by_unequal_splits(everywhere: Sequence[OnnxNode]) -> Iterator[Hazard]:
     """Nodes are merged whatever their number of outputs."""
-    evenly = [x for x in everywhere if x.op == "Split" and not (x.has(1) or x.get("split"))]
-    if len({len(x.proto.output) for x in evenly if not x.get("num_outputs")}) > 1:
+    evenly = [x for x in everywhere if x.op_type == "Split" and not (x.has(1) or x.get("split"))]
+    if len({len(x.outputs) for x in evenly if not x.get("num_outputs")}) > 1:
         yield Hazard(evenly[0].proto, _MERGING, "")
 
 
-def _by_stale_sizes(model: onnx.ModelProto, everywhere: Sequence[Site]) -> Iterator[Hazard]:
+def _by_stale_sizes(model: onnx.ModelProto, everywhere: Sequence[OnnxNode]) -> Iterator[Hazard]:
     """A value whose size follows the feed is declared at one size, as after an input is edited."""
-    wires = {
-        n: x for site in everywhere for n, x in zip(site.proto.input, site.inputs, strict=True)
-    }
-    fixed = {n: x for n, x in wires.items() if x.varies and x.dims and None not in x.dims}
-    is_dynamic = any(x.varies and not x.node and None in (x.dims or [None]) for x in wires.values())
-    folding = ("ConstantFolding",) * any(x.op in ("Shape", "Size") for x in everywhere)
+    values = {n: x for node in everywhere for n, x in zip(node.inputs, node.operands, strict=True)}
+    fixed = {n: x for n, x in values.items() if x.varies and x.dims and None not in x.dims}
+    is_dynamic = any(
+        x.varies and not x.node and None in (x.dims or [None]) for x in values.values()
+    )
+    folding = ("ConstantFolding",) * any(x.op_type in ("Shape", "Size") for x in everywhere)
     if not ((is_dynamic or folding) and any(x.node for x in fixed.values())):
         return
     from shoal.analysis.inference import analyse
 
-    values = analyse(model).values
-    for name, wire in fixed.items():
-        shape = values[name].shape if name in values else None
-        if wire.node and shape is not None and list(shape) != wire.dims:
-            yield Hazard(wire.node.proto, (*_BY_FIXED_SIZES, *folding), "")
+    inferred = analyse(model).values
+    for name, value in fixed.items():
+        shape = inferred[name].shape if name in inferred else None
+        if value.node and shape is not None and list(shape) != value.dims:
+            yield Hazard(value.node.proto, (*_BY_FIXED_SIZES, *folding), "")
             return
 
 

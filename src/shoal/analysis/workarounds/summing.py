@@ -25,7 +25,7 @@ _EXACT_DOUBLES = 2.0**53
 
 def inexact_sums(model: onnx.ModelProto) -> set[str]:
     """The results that ONNX Runtime may get wrong, as far as sizes are known."""
-    return {use.node.output[0] for use in _uses(model)}
+    return {use.node.outputs[0] for use in _uses(model)}
 
 
 def with_exact_sums(
@@ -38,7 +38,7 @@ def with_exact_sums(
     return spell_out(model, _uses(model, among), _exact)
 
 
-class _Use(Use):
+class _Sum(Use):
     @cached_property
     def summed(self) -> Summed:
         rule = operators.of(self.node).summed
@@ -50,9 +50,9 @@ class _Use(Use):
         """How many each sum has, if that is fixed."""
         (x, axes), op = self.summed, self.node.op_type
         choices = [(self.shape(x), axes)]
-        if op in ("MatMul", "Gemm") and (other := self.shape(self.node.input[1])):
+        if op in ("MatMul", "Gemm") and (other := self.shape(self.node.inputs[1])):
             choices.append((other, [-1 if self.get("transB", 0) or len(other) == 1 else -2]))
-        if op == "LayerNormalization" and (gain := self.shape(self.node.input[1])) != [1]:
+        if op == "LayerNormalization" and (gain := self.shape(self.node.inputs[1])) != [1]:
             choices.append((gain, None))
         for shape, along in choices:
             if shape is not None and all(-len(shape) <= i < len(shape) for i in along or ()):
@@ -72,49 +72,49 @@ class _Use(Use):
         if (
             self.element == TensorProto.INT64
             and Trait.INTEGERS_AS_DOUBLES in traits
-            and self.opset >= 11
+            and self.node.opset >= 11
         ):
             # Sizes are small, and the axes of a product have to be known.
-            has_axes = not self.site.has(1) or self.site.input(1).constant() is not None
-            is_of_sizes = op != "Pow" and not self.site.input(0).varies
+            has_axes = not self.node.has(1) or self.node.input(1).constant() is not None
+            is_of_sizes = op != "Pow" and not self.node.input(0).varies
             return not is_of_sizes and (op != "ReduceProd" or has_axes)
         if (
             self.element != TensorProto.FLOAT
             or Trait.LONG_SUM not in traits
-            or any(self.node.output[1:])
+            or any(self.node.outputs[1:])
         ):
             return False
         if self.terms is None:
-            return self.opset >= 9  # Before that, integers cannot be compared.
-        right = self.site.input(1)
+            return self.node.opset >= 9  # Before that, integers cannot be compared.
+        right = self.node.input(1)
         is_blocked = (
             op in ("MatMul", "Gemm")
             and not right.varies
             and (right.node is not None or right.weight is not None)  # Or a feed may replace it.
-            and len(self.shape(self.node.input[1]) or ()) == 2
+            and len(self.shape(self.node.inputs[1]) or ()) == 2
         )
         return self.terms > DRIFTING_SUM * (_BLOCK if is_blocked else 1)
 
 
-def _uses(model: onnx.ModelProto, among: Collection[str] | None = None) -> list[_Use]:
+def _uses(model: onnx.ModelProto, among: Collection[str] | None = None) -> list[_Sum]:
     def is_wanted(node: onnx.NodeProto) -> bool:
         is_known = operators.has(node, Trait.LONG_SUM | Trait.INTEGERS_AS_DOUBLES)
         return is_known and (among is None or node.output[0] in among)
 
-    found = [use for use in _Use.all_in(model, is_wanted) if use.may_be_inexact]
+    found = [use for use in _Sum.all_in(model, is_wanted) if use.may_be_inexact]
     tested = [use.node.op_type for use in found if use.may_be_of_a_layer]
     is_deep = among is None and (len(tested) > _FEW_TESTS or tested.count("Softmax") > 1)
     return [use for use in found if not (is_deep and use.may_be_of_a_layer)]
 
 
-def _exact(w: Writer, use: _Use) -> Value:
+def _exact(w: Writer, use: _Sum) -> Value:
     node = use.node
     if use.element == TensorProto.INT64:
         return {"Pow": _power, "ReduceProd": _product}.get(node.op_type, _integer_sum)(w, use)
     if use.terms is not None:
         return _in_doubles(w, use)
     is_long = w("Less", DRIFTING_SUM, _count(w, *use.summed))
-    return w.either(is_long, partial(_in_doubles, w, use), partial(w.like, node, *node.input))
+    return w.either(is_long, partial(_in_doubles, w, use), partial(w.like, node, *node.inputs))
 
 
 def _count(w: Writer, x: str, axes: Sequence[int] | None) -> Value:
@@ -123,22 +123,22 @@ def _count(w: Writer, x: str, axes: Sequence[int] | None) -> Value:
     return w("ReduceProd", w("Gather", w("Shape", x), list(axes)), keepdims=0)
 
 
-def _in_doubles(w: Writer, use: _Use) -> Value:
+def _in_doubles(w: Writer, use: _Sum) -> Value:
     node = use.node
     if node.op_type != "GlobalAveragePool":
-        floats = 1 if node.op_type.startswith(("Reduce", "CumSum")) else len(node.input)
-        wide = [name and Value(w, name).cast(TensorProto.DOUBLE) for name in node.input[:floats]]
-        return w.like(node, *wide, *node.input[floats:]).cast(TensorProto.FLOAT)
+        floats = 1 if node.op_type.startswith(("Reduce", "CumSum")) else len(node.inputs)
+        wide = [name and Value(w, name).cast(TensorProto.DOUBLE) for name in node.inputs[:floats]]
+        return w.like(node, *wide, *node.inputs[floats:]).cast(TensorProto.FLOAT)
     # It has no kernel for doubles.
-    planes = w("Flatten", node.input[0], axis=2).cast(TensorProto.DOUBLE)
+    planes = w("Flatten", node.inputs[0], axis=2).cast(TensorProto.DOUBLE)
     count = w("Gather", w("Shape", planes), 1).cast(TensorProto.DOUBLE)
     means = (w.summed(planes, 1, keep=False) / count).cast(TensorProto.FLOAT)
-    return w("Reshape", means, w("Shape", w.like(node, *node.input)))
+    return w("Reshape", means, w("Shape", w.like(node, *node.inputs)))
 
 
-def _integer_sum(w: Writer, use: _Use) -> Value:
+def _integer_sum(w: Writer, use: _Sum) -> Value:
     """The sums of the upper and the lower halves of two million terms still fit in a double."""
-    node, x = use.node, Value(w, use.node.input[0])
+    node, x = use.node, Value(w, use.node.inputs[0])
     if node.op_type in ("ReduceL1", "ReduceSumSquare"):
         x = w("Abs", x) if node.op_type == "ReduceL1" else x * x
 
@@ -146,7 +146,7 @@ def _integer_sum(w: Writer, use: _Use) -> Value:
         # Of the four, ReduceSum was the first to take its axes as an input.
         if w.opset >= 13 and use.get("axes", None):
             return w("ReduceSum", terms, use.get("axes", None), keepdims=use.get("keepdims", 1))
-        return w.like(node, terms, *node.input[1:], op_type="ReduceSum")
+        return w.like(node, terms, *node.inputs[1:], op_type="ReduceSum")
 
     upper = x / _HALF
     high, low = total_of(upper), total_of(x - upper * _HALF)
@@ -161,9 +161,9 @@ def _integer_sum(w: Writer, use: _Use) -> Value:
     return w("Where", is_too_far, mean + w("Sign", left), mean)
 
 
-def _product(w: Writer, use: _Use) -> Value:
+def _product(w: Writer, use: _Sum) -> Value:
     node, (name, axes) = use.node, use.summed
-    rounded = w.like(node, *node.input)
+    rounded = w.like(node, *node.inputs)
 
     def term_by_term() -> Value:
         x = Value(w, name) if axes else w("Reshape", name, [-1])
@@ -182,9 +182,9 @@ def _product(w: Writer, use: _Use) -> Value:
     return w.either(is_small, partial(w, "Identity", rounded), term_by_term)
 
 
-def _power(w: Writer, use: _Use) -> Value:
+def _power(w: Writer, use: _Sum) -> Value:
     """By squaring. A whole power that is too large for a double has an exponent below 64."""
-    base, given = (Value(w, name) for name in use.node.input)
+    base, given = (Value(w, name) for name in use.node.inputs)
     rounded, exponent = w.like(use.node, base, given), given.cast(TensorProto.INT64)
     fraction = w("Abs", given.cast(TensorProto.FLOAT) - exponent.cast(TensorProto.FLOAT))
     is_small = w("Less", w("Abs", rounded.cast(TensorProto.FLOAT)), _EXACT_DOUBLES)

@@ -1,7 +1,6 @@
 """Reading, naming and ordering a graph's nodes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,19 +22,9 @@ _LITERALS: dict[int, type] = {
 }
 
 
-@dataclass
-class NodeView:
-    """A node as it is written. Each view of a graph adds what it has learned of the node."""
-
-    proto: onnx.NodeProto
-
-    def has(self, position: int) -> bool:
-        """Whether that input is given."""
-        names = self.proto.input
-        return position < len(names) and bool(names[position])
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return attribute(self.proto, name, default)
+def op_of(node: onnx.NodeProto) -> str:
+    """The operator's name, after its domain's unless that is the default one."""
+    return f"{node.domain}.{node.op_type}" if domain_of(node.domain) else node.op_type
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
@@ -53,6 +42,13 @@ def constant_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:
             value = helper.get_attribute_value(held)
             return numpy_helper.from_array(np.array(value, _LITERALS[held.type]))
     return None
+
+
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that are not weights."""
+    weights = {tensor.name for tensor in graph.initializer}
+    weights |= {tensor.values.name for tensor in graph.sparse_initializer}
+    return [value for value in graph.input if value.name not in weights]
 
 
 def label_of(node: onnx.NodeProto) -> str:

@@ -1,9 +1,9 @@
-"""Reads a model into ordered, bound nodes, and finds the faults that need no inference."""
+"""Binds a model's nodes to their schemas, and finds the faults that need no inference."""
 
-import heapq
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
 import onnx
@@ -11,56 +11,44 @@ import onnx
 from shoal.model import types
 from shoal.model.faults import EXPORT_AGAIN, Fault, Place, listed
 from shoal.model.graph.binding import Versions, bind
-from shoal.model.graph.nodes import NodeView
-from shoal.model.graph.opsets import domain_name, import_faults, imports, newest
+from shoal.model.graph.opsets import domain_name, import_faults, newest
 from shoal.model.graph.schemas import Schema
-from shoal.model.reading.nesting import FunctionKey, callee_of, domain_of, key_of
-from shoal.model.reading.proto import names_read
+from shoal.model.graph.view import OnnxGraph, OnnxNode, function_graph
+from shoal.model.reading.nesting import FunctionKey, callee_of, key_of
 
 _Visible = ChainMap[str, None]
 _T = TypeVar("_T")
 _RENAME = "give each its own name"
 
 
-@dataclass
-class BoundNode(NodeView):
+@dataclass(frozen=True)
+class Binding:
     """A node that is at fault has neither a `schema` nor a `callee`."""
 
     place: Place
-    schema: Schema | None
-    callee: FunctionKey | None
-    graphs: dict[str, "BoundGraph"]
-
-
-@dataclass(frozen=True)
-class BoundGraph:
-    """Each node comes after those whose outputs it reads."""
-
-    proto: onnx.GraphProto
-    nodes: list[BoundNode]
-
-
-@dataclass(frozen=True)
-class Function:
-    proto: onnx.FunctionProto
-    nodes: list[BoundNode]
+    schema: Schema | None = None
+    callee: FunctionKey | None = None
 
 
 class Structure:
     """The model must be within the limits on nesting."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, graph: OnnxGraph) -> None:
+        model = graph.model
         self.faults = list(_header_faults(model))
-        self._protos = {key_of(function): function for function in model.functions}
+        self.functions = {key_of(function): function for function in model.functions}
+        self.bodies = {key: function_graph(x) for key, x in self.functions.items()}
+        self.bindings: dict[OnnxNode, Binding] = {}
         self._unimported: dict[str, Place] = {}
         self._made: list[set[str]] = []
-        self._versions = Versions(of_model := imports(model))
-        self.graph = self._graph(model.graph, ChainMap(), "")
-        self.functions: dict[FunctionKey, Function] = {}
-        for key, function in self._protos.items():
-            self._versions = Versions(imports(function), of_model)
-            self.functions[key] = self._read_function(function)
-        self._report_imports(of_model)
+        self._versions = Versions(graph.opsets)
+        self._graph(graph, ChainMap(), "")
+        for key, function in self.functions.items():
+            self._versions = Versions(self.bodies[key].opsets, graph.opsets)
+            place = Place(within=f"the function {function.name!r}")
+            self.faults += import_faults(function, place)
+            self._graph(self.bodies[key], ChainMap(), place.within)
+        self._report_imports(graph.opsets)
 
     def _report_imports(self, versions: dict[str, int]) -> None:
         for domain, place in self._unimported.items():
@@ -82,85 +70,63 @@ class Structure:
                 )
             )
 
-    def _read_function(self, function: onnx.FunctionProto) -> Function:
-        place = Place(within=f"the function {function.name!r}")
-        self.faults += import_faults(function, place)
-        self.faults += (
-            place.fault(f"two inputs are named {name!r}", _RENAME)
-            for name in _repeated(function.input)
-        )
-        visible = ChainMap(dict.fromkeys(function.input))
-        return Function(function, self._nodes(function.node, function.output, visible, place))
-
-    def _graph(self, graph: onnx.GraphProto, outer: _Visible, within: str) -> BoundGraph:
+    def _graph(self, graph: OnnxGraph, outer: _Visible, within: str) -> None:
         place = Place(within=within)
-        inputs = [value.name for value in graph.input]
-        weights = [t.name for t in graph.initializer]
-        weights += (t.values.name for t in graph.sparse_initializer)
+        inputs = [value.name for value in graph.proto.input]
+        weights = [t.name for t in graph.proto.initializer]
+        weights += (t.values.name for t in graph.proto.sparse_initializer)
         for name in _repeated(inputs):
             self.faults.append(place.fault(f"two inputs are named {name!r}", _RENAME))
         for name in _repeated(weights):
             cause = f"two initializers are named {name!r}, and the last one counts"
             self.faults.append(place.warning(cause, "remove the other"))
-        self.faults += _declaration_faults(graph, place)
-        visible = outer.new_child(dict.fromkeys((*inputs, *weights)))
-        outputs = [value.name for value in graph.output]
-        return BoundGraph(graph, self._nodes(graph.node, outputs, visible, place))
+        self.faults += _declaration_faults(graph.proto, place)
+        self.faults += _order_faults(graph, outer, within)
+        self._nodes(graph, outer.new_child(dict.fromkeys((*inputs, *weights))), place)
 
-    def _nodes(
-        self,
-        protos: Sequence[onnx.NodeProto],
-        outputs: Iterable[str],
-        visible: _Visible,
-        place: Place,
-    ) -> list[BoundNode]:
-        protos = list(protos)
-        order = _ordered(protos, visible, place.within, self.faults)
+    def _nodes(self, graph: OnnxGraph, visible: _Visible, place: Place) -> None:
         # In a cycle a name is read before it is made, and that is not to be reported twice.
-        self._made.append({name for proto in protos for name in proto.output})
-        nodes, names = [], set()
-        for proto in order:
-            at = Place.of(proto, place.within)
+        self._made.append(set(graph.producer))
+        names = set()
+        for node in graph.nodes:
+            proto, at = node.proto, Place.of(node.proto, place.within)
             # Runtimes turn constants into initializers, and never see their names.
             if proto.name and proto.op_type != "Constant":
                 if proto.name in names:
                     self.faults.append(at.fault(f"two nodes are named {proto.name!r}", _RENAME))
                 names.add(proto.name)
-            for name in proto.input:
+            for name in node.inputs:
                 if name and name not in visible and not any(name in made for made in self._made):
                     self._made[-1].add(name)
                     self.faults.append(at.fault(*_undefined(f"its input {name!r}")))
-            nodes.append(self._node(proto, at, visible))
-            for name in filter(None, proto.output):
+            self.bindings[node] = self._bind(node, at, visible)
+            for name in filter(None, node.outputs):
                 if name in visible:
                     cause = f"its output {name!r} is a duplicate: that name is defined already"
                     self.faults.append(at.fault(cause, _RENAME))
                 visible[name] = None
         self._made.pop()
-        for name in outputs:
+        for name in graph.outputs:
             if name not in visible:
                 self.faults.append(place.fault(*_undefined(f"the output {name!r}")))
             elif name not in visible.maps[0]:
                 cause = f"the output {name!r} comes straight from outside the subgraph"
                 self.faults.append(place.fault(cause, "pass it through an Identity"))
-        return nodes
 
-    def _node(self, proto: onnx.NodeProto, place: Place, visible: _Visible) -> BoundNode:
-        graphs = {}
+    def _bind(self, node: OnnxNode, place: Place, visible: _Visible) -> Binding:
+        proto = node.proto
         for attribute in proto.attribute:
             if attribute.HasField("g"):
                 within = f"the {attribute.name} of node {place.node!r}"
-                graphs[attribute.name] = self._graph(attribute.g, visible, within)
+                self._graph(node.graphs[attribute.name], visible, within)
             if attribute.ref_attr_name and self._versions.of_model is None:
                 cause = f"the attribute {attribute.name!r} refers to a function's, outside any"
                 self.faults.append(place.fault(cause))
-        if self._versions.of(domain := domain_of(proto.domain)) is None:
-            self._unimported.setdefault(domain, place)
-        function = self._protos.get(callee_of(proto))
+        if self._versions.of(node.domain) is None:
+            self._unimported.setdefault(node.domain, place)
+        function = self.functions.get(callee_of(proto))
         if function is None:
-            return BoundNode(
-                proto, place, bind(proto, self._versions, place, self.faults), None, graphs
-            )
+            return Binding(place, bind(proto, self._versions, place, self.faults))
         for noun, has, takes in (
             ("inputs", len(proto.input), len(function.input)),
             ("outputs", len(proto.output), len(function.output)),
@@ -168,8 +134,8 @@ class Structure:
             if has > takes:
                 cause = f"the node has {has} {noun}, but its function has only {takes}"
                 self.faults.append(place.fault(cause))
-                return BoundNode(proto, place, None, None, graphs)
-        return BoundNode(proto, place, None, key_of(function), graphs)
+                return Binding(place)
+        return Binding(place, callee=key_of(function))
 
 
 def _undefined(value: str) -> tuple[str, str]:
@@ -226,50 +192,16 @@ def _is_left_open(kind: onnx.TypeProto) -> bool:
     return not kind.tensor_type.elem_type if is_tensor else not kind.WhichOneof("value")
 
 
-def _ordered(
-    nodes: list[onnx.NodeProto], visible: _Visible, within: str, faults: list[Fault]
-) -> list[onnx.NodeProto]:
-    """As close to the file's order as can be. Nodes in or after a cycle come last."""
-    maker: dict[str, int] = {}
-    for i, node in enumerate(nodes):
-        for name in node.output:
-            if name not in visible:
-                maker.setdefault(name, i)
-    sources = [{maker[name] for name in names_read(node) if name in maker} for node in nodes]
-    early = next((i for i, needed in enumerate(sources) if max(needed, default=-1) >= i), None)
-    if early is None:
-        return nodes
-    readers: list[list[int]] = [[] for _ in nodes]
-    for i, needed in enumerate(sources):
-        for source in needed:
-            readers[source].append(i)
-    ready, order = [i for i, needed in enumerate(sources) if not needed], []
-    while ready:
-        order.append(i := heapq.heappop(ready))
-        for reader in readers[i]:
-            sources[reader].remove(i)
-            if not sources[reader]:
-                heapq.heappush(ready, reader)
-    stuck = [i for i, needed in enumerate(sources) if needed]
-    for cycle in _cycles(stuck, sources):
-        places = [Place.of(nodes[i], within) for i in cycle]
-        cause = f"the graph has a cycle, through {listed(repr(p.node) for p in places)}"
-        faults.append(places[0].fault(cause, "write the repetition as a Loop or a Scan"))
-    if not stuck:
-        cause = "the nodes are not in topological order: this one comes before what it reads"
-        remedy = "sort them; shoal and ONNX Runtime run the model, but ONNX's checker refuses it"
-        faults.append(Place.of(nodes[early], within).warning(cause, remedy))
-    return [nodes[i] for i in (*order, *stuck)]
-
-
-def _cycles(stuck: list[int], sources: list[set[int]]) -> Iterator[list[int]]:
-    """Each stuck node waits for another, so following the waits must come round."""
-    seen: set[int] = set()
-    for i in stuck:
-        path = []
-        while i not in seen:
-            seen.add(i)
-            path.append(i)
-            i = min(sources[i])
-        if i in path:
-            yield sorted(path[path.index(i) :])
+def _order_faults(graph: OnnxGraph, outer: _Visible, within: str) -> Iterator[Fault]:
+    for cycle in graph.cycles:
+        # Otherwise the fault is that a name from outside is defined again.
+        if not any(name in outer for node in cycle for name in node.outputs):
+            places = [Place.of(node.proto, within) for node in cycle]
+            cause = f"the graph has a cycle, through {listed(repr(p.node) for p in places)}"
+            yield places[0].fault(cause, "write the repetition as a Loop or a Scan")
+    early = (node for before, node in pairwise(graph.nodes) if node.position < before.position)
+    if not graph.cycles and (first := min(early, key=lambda node: node.position, default=None)):
+        yield Place.of(first.proto, within).warning(
+            "the nodes are not in topological order: this one comes before what it reads",
+            "sort them; shoal and ONNX Runtime run the model, but ONNX's checker refuses it",
+        )

@@ -15,6 +15,8 @@ import copy
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import onnx
@@ -23,9 +25,10 @@ from onnx import numpy_helper
 
 from shoal.errors import ModelError
 from shoal.model.faults import EXPORT_AGAIN
-from shoal.model.graph.nodes import attribute, constant_tensor, label_of
+from shoal.model.graph.nodes import attribute, constant_tensor, fed_inputs, label_of, op_of
 from shoal.model.graph.opsets import domain_of, imports
 from shoal.model.graph.value_types import types_in
+from shoal.model.reading.nesting import named_subgraphs
 from shoal.model.reading.proto import all_nodes, names_read
 from shoal.model.reading.tensors import is_external
 from shoal.model.types import declared_shape
@@ -34,6 +37,7 @@ from shoal.model.types import declared_shape
 _MAY_VANISH = ("Identity", "Dropout", "Cast", "Expand", "Slice")
 # Each If on the way doubles the paths.
 _MOST_PASSED = 64
+_POSITION = attrgetter("position")
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -92,29 +96,23 @@ class OnnxValue:
         return None
 
 
-@dataclass(eq=False, repr=False, slots=True)
 class OnnxNode:
-    """Number `position` in the file. `opset` is the version of its domain, or 0 if there is none.
+    """Number `position` in the file, which an `OnnxGraph` connects to the values around it.
 
-    `operands` are the values that its `inputs` name. It `reads` those, and whatever its `graphs`,
-    which go by their attributes' names, capture from outside.
+    `op` is `op_type`, after its `domain` unless that is the default one. `opset` is the domain's
+    version, or 0. It `reads` its inputs, and whatever its `graphs` capture. These go by the names
+    of their attributes.
     """
 
-    proto: onnx.NodeProto
-    position: int
-    op_type: str
-    domain: str
-    opset: int
-    inputs: list[str]
-    outputs: list[str]
-    reads: list[str]
-    operands: list[OnnxValue]
-    graphs: dict[str, OnnxGraph]
-
-    @property
-    def op(self) -> str:
-        """The operator's name, after its domain's unless that is the default one."""
-        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+    def __init__(self, proto: onnx.NodeProto, position: int = 0) -> None:
+        self.proto, self.position, self._nested = proto, position, named_subgraphs(proto)
+        self.op_type, self.domain, self.op = proto.op_type, domain_of(proto.domain), op_of(proto)
+        self.inputs, self.outputs = proto.input[:], proto.output[:]
+        names = names_read(proto) if self._nested else filter(None, self.inputs)
+        self.reads = list(dict.fromkeys(names))
+        self.opset = 0
+        self.operands: list[OnnxValue] = []
+        self.graphs: dict[str, OnnxGraph] = {}
 
     @property
     def label(self) -> str:
@@ -143,6 +141,7 @@ class OnnxGraph:
     Each of the `nodes` comes after those that it reads, and in the file's order if that allows it.
     Only nodes on one of the `cycles` do not. `producer` and `readers` give places in that list.
     `inputs` are those that are not weights. `values` include those that are `captured`.
+    `types` are as they are declared, in the graph or else in a `typed` copy of it.
     """
 
     def __init__(
@@ -150,32 +149,42 @@ class OnnxGraph:
         model: onnx.ModelProto,
         proto: onnx.GraphProto | None = None,
         outer: Mapping[str, OnnxValue] | None = None,
+        typed: onnx.GraphProto | None = None,
     ) -> None:
         self.model = model
         self.proto = proto = model.graph if proto is None else proto
         self.opsets = imports(model)
         self.weights = {tensor.name: tensor for tensor in proto.initializer}
         self.sparse_weights = {tensor.values.name: tensor for tensor in proto.sparse_initializer}
-        stored = self.weights.keys() | self.sparse_weights.keys()
-        self.inputs = [value for value in proto.input if value.name not in stored]
+        self.inputs = fed_inputs(proto)
         self.outputs = [value.name for value in proto.output]
-        self.types = types_in(proto)
+        self.types = types_in(typed or proto)
 
         self.values = {name: OnnxValue() for name in self.sparse_weights}
         self.values |= {x: OnnxValue(self.types[x], weight=t) for x, t in self.weights.items()}
         for name in (value.name for value in proto.input):
-            self.values[name] = OnnxValue(self.types.get(name), varies=name not in stored)
-        protos = list(proto.node)
-        reads = [names_read(node) for node in protos]
-        makers = _makers((node.output for node in protos), self.values)
-        used = dict.fromkeys([*(name for names in reads for name in names), *self.outputs])
+            self.values[name] = OnnxValue(self.types.get(name), varies=name not in self.values)
+        nodes = [self._node(node, position) for position, node in enumerate(proto.node)]
+        makers = _makers(nodes, self.values)
+        used = dict.fromkeys([*(name for node in nodes for name in node.reads), *self.outputs])
         self.captured = [x for x in used if x not in makers and x not in self.values]
         if outer:
             self.values |= {name: outer[name] for name in self.captured if name in outer}
-        order, cycles = _sorted(range(len(protos)), reads, makers)
-        nodes = {i: self._add(protos[i], i, reads[i]) for i in order}
-        self.cycles = [[nodes[i] for i in sorted(cycle)] for cycle in cycles]
-        self._keep(list(nodes.values()))
+        self.nodes, self.cycles = _sorted(nodes, makers)
+        for node in self.nodes:
+            self._connect(node, typed.node[node.position] if typed else None)
+
+    @cached_property
+    def producer(self) -> dict[str, int]:
+        return {name: i for i, node in enumerate(self.nodes) for name in node.outputs if name}
+
+    @cached_property
+    def readers(self) -> dict[str, list[int]]:
+        readers: dict[str, list[int]] = {}
+        for i, node in enumerate(self.nodes):
+            for name in node.reads:
+                readers.setdefault(name, []).append(i)
+        return readers
 
     def value(self, name: str) -> OnnxValue:
         """Of one that is undefined, nothing is known."""
@@ -188,14 +197,14 @@ class OnnxGraph:
 
     def pruned(self) -> OnnxGraph:
         """With only the nodes that the outputs need, each as late as it can be."""
-        by_position = {node.position: node for node in self.nodes}
-        makers = {name: self.nodes[i].position for name, i in self.producer.items()}
-        reads = {node.position: node.reads for node in self.nodes}
-        order, cycles = _sorted((makers[x] for x in self.outputs if x in makers), reads, makers)
+        makers = _makers(self.nodes, ())
+        nodes, cycles = _sorted((makers[x] for x in self.outputs if x in makers), makers)
         if cycles:
-            raise ModelError(f"{by_position[cycles[0][-1]].label} depends on itself", EXPORT_AGAIN)
+            raise ModelError(f"{cycles[0][-1].label} depends on itself", EXPORT_AGAIN)
         view = copy.copy(self)
-        view._keep([by_position[i] for i in order])
+        view.nodes = nodes
+        for stale in ("producer", "readers"):
+            vars(view).pop(stale, None)
         return view
 
     def cut(
@@ -222,31 +231,36 @@ class OnnxGraph:
             part.functions.extend(self.model.functions)
         return part
 
-    def _add(self, proto: onnx.NodeProto, position: int, reads: list[str]) -> OnnxNode:
-        graphs = {}
-        for held in proto.attribute:
-            if held.HasField("g"):
-                graphs[held.name] = OnnxGraph(self.model, held.g, self.values)
-            for i, inner in enumerate(held.graphs):
-                graphs[f"{held.name}[{i}]"] = OnnxGraph(self.model, inner, self.values)
-        domain, inputs, outputs = domain_of(proto.domain), proto.input[:], proto.output[:]
-        opset, operands = self.opsets.get(domain, 0), list(map(self.value, inputs))
-        node = OnnxNode(
-            proto, position, proto.op_type, domain, opset, inputs, outputs, reads, operands, graphs
-        )
-        varies = node.op_type not in ("Shape", "Size") and any(self.value(x).varies for x in reads)
-        for place, name in enumerate(outputs):
+    def _node(self, proto: onnx.NodeProto, position: int) -> OnnxNode:
+        """A stage that has more to tell of its nodes gives its own kind."""
+        return OnnxNode(proto, position)
+
+    def _connect(self, node: OnnxNode, typed: onnx.NodeProto | None) -> None:
+        node.opset = self.opsets.get(node.domain, 0)
+        node.operands = list(map(self.value, node.inputs))
+        for name, inner in node._nested.items():
+            twin = named_subgraphs(typed)[name] if typed else None
+            node.graphs[name] = OnnxGraph(self.model, inner, self.values, twin)
+        is_measure = node.op_type in ("Shape", "Size")
+        varies = not is_measure and any(self.value(name).varies for name in node.reads)
+        for place, name in enumerate(node.outputs):
             if name and name not in self.values:
                 self.values[name] = OnnxValue(self.types.get(name), node, place, varies=varies)
-        return node
 
-    def _keep(self, nodes: list[OnnxNode]) -> None:
-        self.nodes = nodes
-        self.producer = _makers((node.outputs for node in nodes), ())
-        self.readers: dict[str, list[int]] = {}
-        for i, node in enumerate(nodes):
-            for name in node.reads:
-                self.readers.setdefault(name, []).append(i)
+
+def function_graph(function: onnx.FunctionProto) -> OnnxGraph:
+    """A copy of its body, under its own imports."""
+    ends = (function.input, function.output)
+    inputs, outputs = ([onnx.ValueInfoProto(name=name) for name in names] for names in ends)
+    body = onnx.GraphProto(node=function.node, input=inputs, output=outputs)
+    return OnnxGraph(onnx.ModelProto(opset_import=function.opset_import, graph=body))
+
+
+def in_order(protos: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto] | None:
+    """Sorted as a graph's nodes are, or None if they have a cycle."""
+    nodes = [OnnxNode(proto, position) for position, proto in enumerate(protos)]
+    order, cycles = _sorted(nodes, _makers(nodes, ()))
+    return None if cycles else [node.proto for node in order]
 
 
 def read_from_outside(nodes: Sequence[onnx.NodeProto]) -> list[str]:
@@ -255,37 +269,41 @@ def read_from_outside(nodes: Sequence[onnx.NodeProto]) -> list[str]:
     return list(dict.fromkeys(x for node in nodes for x in names_read(node) if x not in made))
 
 
-def _makers(outputs: Iterable[Iterable[str]], given: Container[str]) -> dict[str, int]:
+def _makers(nodes: Iterable[OnnxNode], given: Container[str]) -> dict[str, OnnxNode]:
     """Where a faulty graph defines a name twice, the first definition counts."""
-    makers: dict[str, int] = {}
-    for i, names in enumerate(outputs):
-        for name in names:
+    makers: dict[str, OnnxNode] = {}
+    for node in nodes:
+        for name in node.outputs:
             if name and name not in given:
-                makers.setdefault(name, i)
+                makers.setdefault(name, node)
     return makers
 
 
 def _sorted(
-    roots: Iterable[int],
-    reads: Sequence[list[str]] | Mapping[int, list[str]],
-    makers: Mapping[str, int],
-) -> tuple[list[int], list[list[int]]]:
+    roots: Iterable[OnnxNode], makers: Mapping[str, OnnxNode]
+) -> tuple[Sequence[OnnxNode], list[list[OnnxNode]]]:
     """The roots and all that they need, depth first, and the cycles that were met on the way."""
-    done: dict[int, None] = {}
-    cycles: list[list[int]] = []
-    # The nodes that are being visited, each with the sources that it has yet to visit.
-    path: dict[int, Iterator[int]] = {-1: iter(roots)}
-    while path:
-        last = next(reversed(path))
-        source = next((i for i in path[last] if i not in done), None)
-        if source is None:
-            done[path.popitem()[0]] = None
-        elif source in path:
-            cycle = []
-            while source in path:
-                cycle.append(path.popitem()[0])
-            cycles.append(cycle[::-1])
-            done |= dict.fromkeys(sorted(cycle))
-        else:
-            path[source] = iter(sorted(makers[x] for x in reads[source] if x in makers))
-    return list(done)[:-1], cycles
+    done: dict[OnnxNode, None] = {}
+    cycles: list[list[OnnxNode]] = []
+    for root in roots:
+        if all(makers[name] in done for name in root.reads if name in makers):
+            done[root] = None
+        # The nodes that are being visited, each with the sources that it has yet to visit.
+        path = {} if root in done else {root: _sources(root, makers)}
+        while path:
+            source = next((x for x in path[next(reversed(path))] if x not in done), None)
+            if source is None:
+                done[path.popitem()[0]] = None
+            elif source not in path:
+                path[source] = _sources(source, makers)
+            else:
+                cycles.append(cycle := [])
+                while source in path:
+                    cycle.append(path.popitem()[0])
+                cycle.sort(key=_POSITION)
+                done |= dict.fromkeys(cycle)
+    return list(done), cycles
+
+
+def _sources(node: OnnxNode, makers: Mapping[str, OnnxNode]) -> Iterator[OnnxNode]:
+    return iter(sorted([makers[name] for name in node.reads if name in makers], key=_POSITION))

@@ -24,6 +24,16 @@ def callee_of(node: onnx.NodeProto) -> FunctionKey:
     return domain_of(node.domain), node.op_type, node.overload
 
 
+def named_subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
+    graphs = {}
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            graphs[attribute.name] = attribute.g
+        elif attribute.graphs:
+            graphs |= {f"{attribute.name}[{i}]": x for i, x in enumerate(attribute.graphs)}
+    return graphs
+
+
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,8 @@ from shoal.base.sizes import (
     Shape,
     atoms_in,
 )
-from shoal.model.graph import opsets
-from shoal.model.graph.nodes import NodeView, constant_tensor
+from shoal.model.graph.nodes import fed_inputs
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.dimensions import is_known
 from shoal.model.inference.values import Analysis
 from shoal.model.rows.outline import Body, Outline, Unproven
@@ -39,15 +38,13 @@ class NoRule(Exception):
         super().__init__(why)
 
 
-class FlatGraph:
+class FlatGraph(OnnxGraph):
     """`batched` are the inputs with rows on axis 0, and `padded` those with tokens on axis 1."""
 
-    def __init__(
-        self, model: onnx.ModelProto, analyse: Callable[[onnx.ModelProto], Analysis]
-    ) -> None:
-        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
-        weights = {*self._constants, *(t.values.name for t in model.graph.sparse_initializer)}
-        inputs = [value for value in model.graph.input if value.name not in weights]
+    nodes: Sequence[FlatNode]
+
+    def __init__(self, model: onnx.ModelProto, analyse: Callable[[OnnxGraph], Analysis]) -> None:
+        inputs = fed_inputs(model.graph)
         declared = {value.name: _declared(value) for value in inputs}
         batch, self.batched = _batch(declared)
         length, self.padded, self.masks = _sequence(inputs, declared)
@@ -62,21 +59,20 @@ class FlatGraph:
                 for v in inputs
             ),
         )
-        flat, versions = outline.model.graph, opsets.imports(outline.model)
+        super().__init__(outline.model)
         self.bodies, self.states = outline.bodies, outline.states
-        self._values = analyse(outline.model).values
+        self._inferred = analyse(self).values
         self._shapes: dict[str, Shape | None] = {}
-        self._constants |= {tensor.name: tensor for tensor in flat.initializer}
-        self.sources = [*self._constants, *(value.name for value in flat.input)]
-        self.nodes = [FlatNode(node, self, versions.get(node.domain, 1)) for node in flat.node]
-        self._makers = {name: node for node in self.nodes for name in node.outputs}
-        for node in self.nodes:
-            if node.outputs and (tensor := constant_tensor(node.proto)):
-                self._constants[node.outputs[0]] = tensor
+        # The outline takes the large ones as inputs.
+        self.weights = {tensor.name: tensor for tensor in model.graph.initializer} | self.weights
+        self.sources = [*self.weights, *(value.name for value in self.inputs)]
+
+    def _node(self, proto: onnx.NodeProto, position: int) -> FlatNode:
+        return FlatNode(proto, position, self)
 
     def shape(self, name: str) -> Shape | None:
         if name not in self._shapes:
-            value = self._values.get(name)
+            value = self._inferred.get(name)
             self._shapes[name] = None if value is None else _sizes(value.shape)
         return self._shapes[name]
 
@@ -85,20 +81,20 @@ class FlatGraph:
 
     def element(self, name: str) -> str:
         """The type of a tensor's elements, such as "float", or "" if that is not known."""
-        kind = self._values[name].type if name in self._values else ""
+        kind = self._inferred[name].type if name in self._inferred else ""
         return kind[len("tensor(") : -1] if kind.startswith("tensor(") else ""
 
     def contents(self, name: str) -> Shape | None:
         """The elements of a small integer tensor, if shape arithmetic knows them all."""
-        value = self._values.get(name)
+        value = self._inferred.get(name)
         found = _sizes(value.contents) if value else None
         return found if found is not None and all(map(is_comparable, found)) else None
 
     def truth(self, name: str) -> bool | None:
         """A condition that holds, or fails, whatever the inputs are."""
-        node = self._makers.get(name)
+        node = self.value(name).node
         if node and node.op == "Cast" and node.inputs:
-            node = self._makers.get(name := node.inputs[0])
+            node = self.value(name := node.inputs[0]).node
         if (array := self.array(name)) is not None and array.size == 1:
             return bool(array.item())
         # PyTorch asks whether an axis has size 1 before it squeezes it.
@@ -108,11 +104,11 @@ class FlatGraph:
         return None
 
     def is_constant(self, name: str) -> bool:
-        return name in self._constants
+        return name in self.weights or self.value(name).tensor is not None
 
     def array(self, name: str) -> NDArray[Any] | None:
         """A constant's elements, unless they are too many or lie in another file."""
-        tensor = self._constants.get(name)
+        tensor = self.weights.get(name) or self.value(name).tensor
         if tensor is None or tensor.external_data or math.prod(tensor.dims) > _MOST_READ:
             return None
         try:
@@ -121,17 +117,16 @@ class FlatGraph:
             return None
 
 
-@dataclass
-class FlatNode(NodeView):
+class FlatNode(OnnxNode):
     """What a rule may ask. Whatever is not known raises `NoRule`."""
 
-    graph: FlatGraph
-    version: int
+    def __init__(self, proto: onnx.NodeProto, position: int, graph: FlatGraph) -> None:
+        super().__init__(proto, position)
+        self.graph = graph
 
-    def __post_init__(self) -> None:
-        domain, op = self.proto.domain, self.proto.op_type
-        self.op = f"{domain}.{op}" if domain else op
-        self.inputs, self.outputs = list(self.proto.input), list(self.proto.output)
+    @property
+    def version(self) -> int:
+        return self.opset or 1
 
     def __str__(self) -> str:
         output = next(filter(None, self.outputs), "")

@@ -9,7 +9,6 @@ import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 import onnx
@@ -17,6 +16,7 @@ import onnx.inliner
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from shoal.model.graph import opsets
+from shoal.model.graph.view import in_order
 from shoal.model.reading import proto
 
 # Larger constants are weights, whose values no shape depends on.
@@ -83,7 +83,9 @@ class Outline:
         self.model.graph.input.append(helper.make_tensor_value_info(name, element, shape))
 
     def _flatten(self, nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
-        for node in _in_order(nodes):
+        if (ordered := in_order(nodes)) is None:
+            raise Unproven("the graph has a cycle")
+        for node in ordered:
             is_control = not node.domain and node.op_type in ("If", "Loop", "Scan")
             for attribute in node.attribute if is_control else ():
                 if attribute.HasField("g"):
@@ -145,18 +147,6 @@ def _past_tokenizers(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
 
 def _first(node: NodeProto) -> str:
     return next(iter(node.input), "")
-
-
-def _in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """ONNX Runtime takes nodes in any order."""
-    makers = {name: number for number, node in enumerate(nodes) for name in node.output}
-    needs = [[makers[x] for x in proto.names_read(node) if x in makers] for node in nodes]
-    if all(earlier < number for number, need in enumerate(needs) for earlier in need):
-        return list(nodes)
-    try:
-        return [nodes[n] for n in TopologicalSorter(dict(enumerate(needs))).static_order()]
-    except CycleError as error:
-        raise Unproven("the graph has a cycle") from error
 
 
 def _own_names(graph: GraphProto) -> set[str]:

@@ -81,7 +81,7 @@ def _contracted(equation: str) -> list[list[int]]:
 
 
 def _einsum_sums(use: Use) -> Summed:
-    operands = zip(use.node.input, _contracted(use.get("equation", "")), strict=True)
+    operands = zip(use.node.inputs, _contracted(use.get("equation", "")), strict=True)
     return max(operands, key=lambda pair: len(pair[1]))
 
 

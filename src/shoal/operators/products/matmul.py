@@ -193,7 +193,7 @@ def _gemm_cuts(site: ShardSite, cut: Cut) -> Takes:
 
 
 def _product_sums(use: Use) -> Summed:
-    return use.node.input[0], [0 if use.get("transA", 0) else -1]
+    return use.node.inputs[0], [0 if use.get("transA", 0) else -1]
 
 
 define("MatMul", "Gemm", summed=_product_sums)

@@ -129,9 +129,9 @@ def _extreme_departure(node: TypedNode) -> str | None:
 
 
 def given_axes(use: Use) -> Summed:
-    given = use.site.input(1).constant()
+    given = use.node.input(1).constant()
     axes = use.get("axes", None) if given is None else given.ravel().tolist()
-    return use.node.input[0], axes or None
+    return use.node.inputs[0], axes or None
 
 
 def _mean_bounds(x: Bounds) -> Bounds:

@@ -85,8 +85,8 @@ def _log_softmax_departure(node: TypedNode) -> str | None:
 
 
 def _softmax_sums(use: Use) -> Summed:
-    if use.opset >= 13:
-        return use.node.input[0], [use.get("axis", -1)]
+    if use.node.opset >= 13:
+        return use.node.inputs[0], [use.get("axis", -1)]
     return use.axes_from(use.get("axis", 1))
 
 

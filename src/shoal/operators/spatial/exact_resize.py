@@ -53,7 +53,7 @@ def line(transform: str, size: Any, count: Any, p: Any, q: Any, several: Any) ->
 
 def inexact_resizes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The nodes that ONNX Runtime may get wrong, as far as their sizes are known."""
-    return [use.node for use in _uses(model) if not use.suits_floats]
+    return [use.node.proto for use in _uses(model) if not use.suits_floats]
 
 
 def with_exact_resizes(model: onnx.ModelProto, *, for_ort: bool = True) -> onnx.ModelProto:
@@ -65,7 +65,7 @@ def with_exact_resizes(model: onnx.ModelProto, *, for_ort: bool = True) -> onnx.
     return spell_out(model, chosen, partial(_exact, for_ort=for_ort))
 
 
-class _Use(Use):
+class _Resize(Use):
     @property
     def mode(self) -> str:
         return str(self.get("mode", "nearest"))
@@ -80,13 +80,13 @@ class _Use(Use):
 
     @property
     def axes(self) -> Sequence[int] | None:
-        shape, sizes = self.shape(self.node.input[0]), self.shape(self.node.input[3])
+        shape, sizes = self.shape(self.node.inputs[0]), self.shape(self.node.inputs[3])
         rank = len(shape) if shape is not None else sizes and sizes[0]
         return self.get("axes", None) or (range(rank) if isinstance(rank, int) else None)
 
     @property
     def can_be_spelled(self) -> bool:
-        if self.shape(self.node.input[3]) == [0]:
+        if self.shape(self.node.inputs[3]) == [0]:
             return False
         if self.transform == "tf_crop_and_resize":  # Its positions follow from a box of floats.
             return self.policy != "stretch"
@@ -99,7 +99,7 @@ class _Use(Use):
 
     @property
     def suits_floats(self) -> bool:
-        before, after = self.shape(self.node.input[0]), self.shape(self.node.output[0])
+        before, after = self.shape(self.node.inputs[0]), self.shape(self.node.outputs[0])
         if before is None or after is None or self.policy != "stretch":
             return False
         for size, count in zip(before, after, strict=False):
@@ -112,9 +112,9 @@ class _Use(Use):
         return True
 
 
-def _uses(model: onnx.ModelProto) -> list[_Use]:
+def _uses(model: onnx.ModelProto) -> list[_Resize]:
     """The nodes that can be spelled out."""
-    found = _Use.all_in(model, _has_sizes) if imports(model).get("", 0) >= 11 else ()
+    found = _Resize.all_in(model, _has_sizes) if imports(model).get("", 0) >= 11 else ()
     return [use for use in found if use.can_be_spelled]
 
 
@@ -122,9 +122,9 @@ def _has_sizes(node: onnx.NodeProto) -> bool:
     return node.op_type == "Resize" and not node.domain and any(node.input[3:4])
 
 
-def _exact(w: Writer, use: _Use, for_ort: bool) -> None:
+def _exact(w: Writer, use: _Resize, for_ort: bool) -> None:
     """The last node that is written gives the result."""
-    x, counts = (Value(w, use.node.input[i]) for i in (0, 3))
+    x, counts = (Value(w, use.node.inputs[i]) for i in (0, 3))
     sizes = w("Shape", x)
     if use.axes:  # ONNX's inference refuses sizes of unknown length.
         counts = w("Reshape", counts, [len(use.axes)])
@@ -139,8 +139,8 @@ def _exact(w: Writer, use: _Use, for_ort: bool) -> None:
         counts = (sizes * p * 2 + q) / (q * 2)
 
     def as_given() -> Value:
-        y = w("Resize", *use.node.input[:3], counts)
-        kept = (a for a in use.node.attribute if a.name != "keep_aspect_ratio_policy")
+        y = w("Resize", *use.node.inputs[:3], counts)
+        kept = (a for a in use.node.proto.attribute if a.name != "keep_aspect_ratio_policy")
         w.nodes[-1].attribute.extend(kept)
         return y
 
@@ -169,7 +169,7 @@ def _exact(w: Writer, use: _Use, for_ort: bool) -> None:
 
 
 def _along(
-    w: Writer, use: _Use, x: Value, axis: int, size: Value, count: Value, p: Value, q: Value
+    w: Writer, use: _Resize, x: Value, axis: int, size: Value, count: Value, p: Value, q: Value
 ) -> Value:
     is_same = w("Equal", p, q)
     a, b, half = line(use.transform, size, count, p, q, (count - 1).at_most(1))
@@ -197,7 +197,7 @@ def _along(
 
 
 def _taps(
-    w: Writer, use: _Use, numerators: Value, denominator: Value, p: Value, q: Value
+    w: Writer, use: _Resize, numerators: Value, denominator: Value, p: Value, q: Value
 ) -> tuple[Value, Value]:
     """The pixels that each output reads, and their weights, which need not sum to 1."""
     # Antialiasing stretches the filter by q / p where that is over 1.

@@ -16,7 +16,7 @@ from shoal.errors import ModelError, UnsupportedError
 from shoal.model.edges import strip_edges
 from shoal.model.graph import opsets
 from shoal.model.graph.nodes import needed_nodes
-from shoal.model.graph.structure import Structure
+from shoal.model.graph.view import OnnxGraph
 from shoal.model.inference.facts import Fact, Shape, stored
 from shoal.model.reading import proto, tensors
 from shoal.model.reading.foreign import refuse_foreign
@@ -166,8 +166,8 @@ class UnsplitGraph:
         for value in (*model.graph.value_info, *model.graph.output):
             if value.type.HasField("tensor_type"):  # Stored shapes are often stale.
                 value.type.tensor_type.ClearField("shape")
-        self._facts, faults = inference.infer(structure := Structure(model))
-        for fault in (each for each in structure.faults + faults if not each.is_warning):
+        self._facts, faults = inference.infer(OnnxGraph(model))
+        for fault in (each for each in faults if not each.is_warning):
             place = f"node {fault.node!r} ({fault.operator}): " if fault.node else ""
             hint = f"{fault.remedy}; `shoal check` lists every fault"
             raise ModelError(f"{self.name} cannot be split: {place}{fault.cause}", hint)

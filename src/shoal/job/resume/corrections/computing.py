@@ -12,7 +12,7 @@ from shoal.ir import steps
 from shoal.ir.regions import OrtRegion, Plan
 from shoal.job.options import Job
 from shoal.job.setup import Setup
-from shoal.model.graph import wiring
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.reading.source import ModelSource
 from shoal.operators.classical.encoders import value_for_nan
 from shoal.runtime.engine import Engine
@@ -36,8 +36,8 @@ class ModelTests:
         return onnx.ModelProto() if source.is_in_orts_format() else normalised(source)
 
     @cached_property
-    def _sites(self) -> list[wiring.Site]:
-        return list(wiring.sites(self._model.graph))
+    def _nodes(self) -> list[OnnxNode]:
+        return list(OnnxGraph(self._model).all_nodes())
 
     @cached_property
     def _plan(self) -> Plan:
@@ -60,11 +60,11 @@ class ModelTests:
         found = list(rewrites.hazards(self._model))
         # That rewrite only ever made a run fail.
         may_differ = any(each.rewrites != ("ReshapeFusion",) for each in found)
-        has_nan_key = any(value_for_nan(site.proto) is not None for site in self._sites)
+        has_nan_key = any(value_for_nan(node.proto) is not None for node in self._nodes)
         return any(each.cause for each in found) or (self._uses_ort and may_differ) or has_nan_key
 
     def resizes_by_sizes(self) -> bool:
-        return any(site.op == "Resize" and site.has(3) for site in self._sites)
+        return any(node.op_type == "Resize" and node.has(3) for node in self._nodes)
 
     def shows_rounding(self) -> bool:
         """The pixels of an image span too small a range to spoil their neighbours."""
@@ -73,7 +73,7 @@ class ModelTests:
             may_span = had_shortcut and not isinstance(self._task, ImageTask)
             if not op.is_integer and (op.rounding_shows or may_span):
                 return True
-        quotients = (site.input(0).maker("Div") for site in self._sites if site.op in _STEPS)
+        quotients = (node.input(0).maker("Div") for node in self._nodes if node.op_type in _STEPS)
         return any(each and each.input(0).maker("MatMul", "Gemm") for each in quotients)
 
     def has_long_sums(self) -> bool:
@@ -95,7 +95,7 @@ class ModelTests:
         """For each list that an encoder has, the texts in it. A key `city=rome` gives `rome`."""
         return [
             [text.decode(errors="replace").rpartition("=")[2] for text in attribute.strings]
-            for site in self._sites
-            if site.op in _ENCODERS
-            for attribute in site.proto.attribute
+            for node in self._nodes
+            if node.op_type in _ENCODERS
+            for attribute in node.proto.attribute
         ]
