@@ -78,10 +78,9 @@ def weights_probe(model: "onnx.ModelProto") -> bytes:
     """A model that gives out a marked stand-in for each of this one's weights."""
     from onnx import TensorProto, helper
 
-    from shoal.model.reading.proto import all_nodes, subgraphs
+    from shoal.model.reading.proto import all_graphs, all_nodes
 
-    graphs = [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
-    names = {tensor.name for graph in graphs for tensor in graph.initializer}
+    names = {tensor.name for graph in all_graphs(model) for tensor in graph.initializer}
     # ONNX Runtime makes a weight of each Constant.
     names |= {x for node in all_nodes(model) if node.op_type == "Constant" for x in node.output}
     ordered = sorted((names | {"shoal's mark"}) - {""})

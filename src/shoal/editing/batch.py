@@ -10,13 +10,14 @@ from onnx import helper, numpy_helper
 from shoal.analysis.rows import prove
 from shoal.editing import graphs
 from shoal.editing.dimensions import Axis, restate_nested, set_size
-from shoal.editing.graphs import Names, Nodes, copy_of, dims_of
+from shoal.editing.graphs import Names, Nodes, copy_of
 from shoal.editing.layouts import Batch, Layout
 from shoal.editing.repairs import Repair, Setting, loosen
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.walk import Step, rows_to_try, walk
 from shoal.model.graph.nodes import constant_tensor, fed_inputs, op_of
 from shoal.model.graph.opsets import imports
+from shoal.model.graph.value_types import dims_of
 from shoal.model.graph.view import OnnxGraph
 
 

@@ -5,8 +5,9 @@ import onnx
 from shoal.base.plurals import counted
 from shoal.editing import dimensions
 from shoal.editing.dimensions import Axis, Dimension
-from shoal.editing.graphs import dims_of, parts
+from shoal.editing.graphs import parts
 from shoal.errors import InputError
+from shoal.model.graph.value_types import dims_of
 
 OF_TYPES = ("TENSOR", "IMAGE", "AUDIO", "TEXT")
 OF_DIMENSIONS = (

@@ -3,16 +3,16 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx
 
 from shoal.analysis.inference import analyse
-from shoal.editing.graphs import dims_of, outline, parts
+from shoal.editing.graphs import parts
 from shoal.errors import InputError
 from shoal.model.graph.nodes import fed_inputs
 from shoal.model.graph.opsets import normalise
+from shoal.model.graph.value_types import dims_of, forget_sizes, weightless, with_types
 
 Dimension = onnx.TensorShapeProto.Dimension
 Size = int | str | None
@@ -164,14 +164,12 @@ def restate_nested(model: onnx.ModelProto) -> None:
     """Inside subgraphs and functions, keep only the fixed sizes that can still be inferred."""
     if not any(True for _ in _nested(model)):
         return
-    inferred, symbols = outline(model), names_in(model)
+    inferred, symbols = weightless(model), names_in(model)
     normalise(inferred)
     for value in _nested(inferred):
         for dim in dims_of(value.type):
             set_size(dim, None)
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        inferred = onnx.shape_inference.infer_shapes(inferred)
-    for body, twin in zip(_nested_bodies(model), _nested_bodies(inferred), strict=True):
+    for body, twin in zip(_nested_bodies(model), _nested_bodies(with_types(inferred)), strict=True):
         known = {axis: size_of(dim) for axis, dim in _axes(_values(twin))}
         for axis, dim in _axes(_values(body)):
             if isinstance(size_of(dim), int):
@@ -181,12 +179,7 @@ def restate_nested(model: onnx.ModelProto) -> None:
 
 def _inferred(model: onnx.ModelProto) -> dict[Axis, Size]:
     """What follows from the inputs alone, whatever else the model declares."""
-    bare = outline(model)
-    for value in _nested(bare):
-        for dim in dims_of(value.type):
-            set_size(dim, None)
-    for _, dim in _declared(bare.graph):
-        set_size(dim, None)
+    forget_sizes(bare := weightless(model))
     shapes = {name: value.written_shape or () for name, value in analyse(bare).values.items()}
     return {Axis(name, i): size for name in shapes for i, size in enumerate(shapes[name])}
 

@@ -19,9 +19,9 @@ from shoal.editing.graphs import (
     Nodes,
     attributes_of,
     copy_of,
-    dims_of,
 )
 from shoal.model.graph.nodes import constant_tensor
+from shoal.model.graph.value_types import dims_of
 from shoal.model.types import spell
 
 

@@ -20,11 +20,6 @@ M = TypeVar("M", bound=Message)
 
 # A tensor with more elements than this is data, and never a shape or a list of axes.
 SMALL = 64
-_MOST_OUTLINED = 1024
-_ELSEWHERE: dict[str, Any] = {
-    "data_location": onnx.TensorProto.EXTERNAL,
-    "external_data": [{"key": "location", "value": "elsewhere"}],
-}
 
 
 def parts(message: Message, kind: type[M]) -> Iterator[M]:
@@ -45,38 +40,12 @@ def copy_of(message: M) -> M:
     return copy
 
 
-def outline(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy to infer from, whose large weights pass for external ones and take no memory."""
-    graph = model.graph
-    weights = (
-        x
-        if math.prod(x.dims) <= _MOST_OUTLINED
-        else onnx.TensorProto(name=x.name, data_type=x.data_type, dims=x.dims, **_ELSEWHERE)
-        for x in graph.initializer
-    )
-    return _with(model, graph=_with(graph, initializer=list(weights)))
-
-
-def _with(message: M, **changes: Any) -> M:
-    fields = {field.name: value for field, value in message.ListFields()}
-    return type(message)(**fields | changes)
-
-
 def described(node: onnx.NodeProto) -> str:
     return f"node {node.name or next(iter(node.output), '')!r} ({node.op_type})"
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
-
-
-def dims_of(kind: onnx.TypeProto) -> Sequence[onnx.TensorShapeProto.Dimension]:
-    """Of a tensor, or of the tensors in a sequence or an optional."""
-    if kind.HasField("sequence_type") or kind.HasField("optional_type"):
-        inner = kind.sequence_type if kind.HasField("sequence_type") else kind.optional_type
-        return dims_of(inner.elem_type)
-    tensor = kind.sparse_tensor_type if kind.HasField("sparse_tensor_type") else kind.tensor_type
-    return tensor.shape.dim
 
 
 def small_constants(body: Body, folder: Path) -> dict[str, Array]:

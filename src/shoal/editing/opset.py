@@ -8,7 +8,6 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -21,7 +20,7 @@ from shoal.editing.graphs import Array, Body, Names, described, parts
 from shoal.errors import UnsupportedError
 from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import domain_of, imports, normalise
-from shoal.model.graph.value_types import types_in
+from shoal.model.graph.value_types import types_in, weightless, with_types
 from shoal.model.reading.proto import subgraphs
 
 # ONNX Runtime has no kernels for older ones, so the result could not be verified.
@@ -56,10 +55,9 @@ def convert(model: onnx.ModelProto, target: int, folder: Path) -> tuple[Counter[
 
 def _typed(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that declares all that can be inferred of its values."""
-    typed = graphs.outline(model)
+    typed = weightless(model)
     normalise(typed)
-    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        typed = onnx.shape_inference.infer_shapes(typed)
+    typed = with_types(typed)
     # ONNX's own inference loses the rank at the first Reshape to a computed shape.
     values = analyse(model).values
     for value in typed.graph.value_info:

@@ -10,20 +10,20 @@ from onnx import TensorProto
 from shoal.backends.mixed import MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.base.threads import available_threads
-from shoal.editing.graphs import copy_of, outline, parts
+from shoal.editing.graphs import copy_of, parts
 from shoal.editing.output import serialised
 from shoal.editing.samples import Feed, Samples
 from shoal.errors import ModelError
 from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import normalise
-from shoal.model.graph.value_types import is_narrow
+from shoal.model.graph.value_types import is_narrow, weightless
 from shoal.model.reading.tensors import embed, is_external, location
 
 _FATAL_ONLY = 4
 
 
 class Runner:
-    """A snapshot, of which `model` is the outline. `folder` holds its external data."""
+    """A snapshot, of which `model` is a weightless copy. `folder` holds its external data."""
 
     def __init__(self, model: onnx.ModelProto, folder: Path, name: str) -> None:
         model = copy_of(model)
@@ -37,7 +37,7 @@ class Runner:
                 for attribute in node.attribute:
                     if attribute.name == "zeros":
                         attribute.i = 1
-        self._content, self.model = serialised(model), outline(model)
+        self._content, self.model = serialised(model), weightless(model)
 
     def __call__(self, feed: Feed) -> list[Any]:
         return self.session.run(self.outputs, feed)

@@ -11,9 +11,10 @@ import onnx
 from onnx import TensorProto, helper
 
 from shoal.editing.dimensions import evaluate, size_of
-from shoal.editing.graphs import Array, attributes_of, copy_of, dims_of
+from shoal.editing.graphs import Array, attributes_of, copy_of
 from shoal.errors import InputError, UnsupportedError
 from shoal.model.graph.nodes import fed_inputs, op_of
+from shoal.model.graph.value_types import dims_of
 
 Feed = dict[str, Any]
 Values = Literal["varied", "positive", "ones", "zeros"]

@@ -12,7 +12,6 @@ from shoal.base.plurals import counted
 from shoal.editing import denotations, dimensions, opset, verification
 from shoal.editing.batch import free_batch
 from shoal.editing.dimensions import Axis, Target, set_size, shown, size_of
-from shoal.editing.graphs import dims_of
 from shoal.editing.layouts import Batch
 from shoal.editing.output import staged
 from shoal.editing.running import Runner
@@ -20,6 +19,7 @@ from shoal.editing.zipmap import replace_zipmaps
 from shoal.errors import InputError
 from shoal.model.graph.nodes import fed_inputs
 from shoal.model.graph.opsets import imports
+from shoal.model.graph.value_types import dims_of
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
 

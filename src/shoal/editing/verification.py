@@ -10,13 +10,14 @@ import onnx
 
 from shoal.base.plurals import counted
 from shoal.editing.dimensions import evaluate, size_of
-from shoal.editing.graphs import dims_of, parts
+from shoal.editing.graphs import parts
 from shoal.editing.layouts import Batch, Layout, shape_of
 from shoal.editing.running import Runner
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.zipmap import Labels
 from shoal.errors import InputError, ModelError, UnsupportedError
 from shoal.model.graph.nodes import op_of
+from shoal.model.graph.value_types import dims_of
 from shoal.tuning.checks import difference
 
 _NOTHING_WRITTEN = "nothing was written; export the model again with this change instead"

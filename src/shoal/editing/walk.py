@@ -17,7 +17,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from shoal.editing import repairs
-from shoal.editing.graphs import copy_of, described, dims_of, outline, parts
+from shoal.editing.graphs import copy_of, described, parts
 from shoal.editing.layouts import Batch, Layout, layout_of, possible_layouts, shape_of
 from shoal.editing.repairs import Operand, Repair, Setting
 from shoal.editing.running import Runner
@@ -25,7 +25,7 @@ from shoal.editing.samples import Feed
 from shoal.errors import InputError, ModelError
 from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import normalise
-from shoal.model.graph.value_types import value_types
+from shoal.model.graph.value_types import dims_of, value_types, weightless
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 
 # A wrong guess at a Reshape shows within a few nodes, so only the latest guesses are revisited.
@@ -96,7 +96,7 @@ class _Bench:
     """Runs a few nodes as a model of their own."""
 
     def __init__(self, model: onnx.ModelProto, setting: Setting, tolerance: float) -> None:
-        light = outline(model)
+        light = weightless(model)
         for value in parts(light, onnx.ValueInfoProto):
             for dim in dims_of(value.type):
                 dim.Clear()  # The sizes that a subgraph declares would keep it from running.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from shoal.model.reading.proto import all_nodes, subgraphs
+from shoal.model.reading.proto import all_graphs, all_nodes
 from shoal.model.reading.tensors import byte_size, is_external
 
 _ELEMENT_NAMES = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
@@ -37,9 +37,7 @@ def count_parameters(model: onnx.ModelProto) -> Parameters:
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Exporters put weights in initializers, in Constant nodes, and in classical models' nodes."""
-    graphs = [model.graph]
     for node in all_nodes(model):
-        graphs += subgraphs(node)
         if node.op_type == "Constant" or node.domain == "ai.onnx.ml":
             for attribute in node.attribute:
                 if attribute.HasField("t"):
@@ -51,6 +49,6 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                     yield onnx.TensorProto(
                         data_type=onnx.TensorProto.FLOAT, dims=[len(attribute.floats)]
                     )
-    for graph in graphs:
+    for graph in all_graphs(model):
         yield from graph.initializer
         yield from (sparse.values for sparse in graph.sparse_initializer)

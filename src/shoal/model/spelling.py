@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from shoal.model.graph.value_types import inferred_graph
+from shoal.model.graph.value_types import forget_sizes, weightless, with_types
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.reading.proto import all_nodes
 
@@ -41,7 +41,8 @@ class Use:
                     yield from within(inner)
 
         if any(map(is_wanted, all_nodes(model))):
-            yield from within(OnnxGraph(model, typed=inferred_graph(model, noted_sizes=False)))
+            forget_sizes(bare := weightless(model))
+            yield from within(OnnxGraph(model, typed=with_types(bare).graph))
 
     @property
     def element(self) -> int:

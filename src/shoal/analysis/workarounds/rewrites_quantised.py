@@ -18,7 +18,7 @@ def odd_clamp(quantise: OnnxNode) -> bool:
 
 
 def odd_softmax(quantise: OnnxNode) -> bool:
-    """Older versions overflow unless the bytes span all of 0 to 1."""
+    """ONNX Runtime 1.30 overflows unless the bytes span all of 0 to 1."""
     scale, softmax = quantise.input(1).constant(), quantise.input(0).maker("Softmax")
     is_fused = softmax and softmax.input(0).maker(_DEQUANTISE)
     return bool(is_fused and scale is not None and (scale < 1 / 256).any())

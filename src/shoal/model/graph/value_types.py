@@ -1,68 +1,73 @@
 """The types of a model's values as ONNX's own messages, which is what cutting it up needs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 
 import onnx
 from onnx import helper
 
-from shoal.model.reading.nesting import subgraphs
+from shoal.model.reading.proto import all_graphs
+from shoal.model.types import declared_shape
 
-_MOST_ELEMENTS_KEPT = 64
+# Larger constants are weights, whose values no shape depends on.
+MOST_COPIED = 1024
 
 
 def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
     """For the main graph, as far as ONNX's inference reaches. Weights are never copied."""
-    return types_in(inferred_graph(model))
+    return types_in(with_types(weightless(model)).graph)
 
 
-def inferred_graph(model: onnx.ModelProto, *, noted_sizes: bool = True) -> onnx.GraphProto:
-    """A copy of the graph with types noted, in subgraphs too, and its large weights as inputs.
-
-    The sizes that the model notes may be wrong. Without them, all follow from its inputs'.
-    """
-    source = model.graph
-    weights = _weight_types(source)
-    graph = onnx.GraphProto(
-        node=source.node,
-        input=source.input,
-        output=source.output,
-        value_info=source.value_info,
-        initializer=[t for t in source.initializer if math.prod(t.dims) <= _MOST_ELEMENTS_KEPT],
-    )
-    if not noted_sizes:
-        _forget_sizes(graph)
-    listed = {value.name for value in graph.input} | {t.name for t in graph.initializer}
-    graph.input.extend(helper.make_value_info(x, weights[x]) for x in weights if x not in listed)
-    light = onnx.ModelProto(
+def weightless(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy to infer from, whose large weights pass for external ones and take no memory."""
+    copy = onnx.ModelProto(
         ir_version=max(4, model.ir_version),
         opset_import=model.opset_import,
         functions=model.functions,
-        graph=graph,
     )
+    for field in ("node", "input", "output", "value_info", "sparse_initializer"):
+        getattr(copy.graph, field).extend(getattr(model.graph, field))
+    for x in model.graph.initializer:
+        if math.prod(x.dims) <= MOST_COPIED:
+            copy.graph.initializer.append(x)
+        else:
+            stub = copy.graph.initializer.add(name=x.name, data_type=x.data_type, dims=x.dims)
+            stub.data_location = onnx.TensorProto.EXTERNAL
+            stub.external_data.add(key="location", value="elsewhere")
+    return copy
+
+
+def with_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A `weightless` model with the types noted that ONNX infers, in subgraphs too."""
+    del model.graph.sparse_initializer[:]  # Its rules are written for dense tensors.
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        graph = onnx.shape_inference.infer_shapes(light).graph
-    return graph
+        return onnx.shape_inference.infer_shapes(model)
+    return model
 
 
 def types_in(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
     """Those that the graph itself notes."""
-    weights = _weight_types(graph)
+    types = {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
     values = (*graph.value_info, *graph.output, *graph.input)
-    return weights | {value.name: value.type for value in values if value.type.WhichOneof("value")}
+    return types | {value.name: value.type for value in values if value.type.WhichOneof("value")}
 
 
-def _forget_sizes(graph: onnx.GraphProto, inputs: Iterable[onnx.ValueInfoProto] = ()) -> None:
-    for value in (*inputs, *graph.value_info, *graph.output):
-        for dim in value.type.tensor_type.shape.dim:
-            dim.Clear()
-    for inner in (inner for node in graph.node for inner in subgraphs(node)):
-        _forget_sizes(inner, inner.input)
+def dims_of(kind: onnx.TypeProto) -> Sequence[onnx.TensorShapeProto.Dimension]:
+    """Of a tensor, or of the tensors in a sequence or an optional."""
+    shape = declared_shape(kind)
+    return () if shape is None else shape.dim
 
 
-def _weight_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
-    return {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
+def forget_sizes(model: onnx.ModelProto) -> None:
+    """Those that it notes may be wrong. Without them, all follow from its inputs'."""
+    main, *nested = all_graphs(model)
+    noted = [value for graph in (main, *nested) for value in graph.value_info]
+    noted += (value for function in model.functions for value in function.value_info)
+    ends = [*main.output, *(value for graph in nested for value in (*graph.input, *graph.output))]
+    for value in (*noted, *ends):
+        for dim in dims_of(value.type):
+            dim.ClearField("value")
 
 
 def is_narrow(kind: onnx.TypeProto) -> bool:

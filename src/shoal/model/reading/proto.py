@@ -123,16 +123,25 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
             nodes += graph.node
 
 
+def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    """The main graph, and then those in any node, in no particular order."""
+    return [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
+
+
 def names_read(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, and the values from outside that its subgraphs use."""
     names = list(node.input)
     for graph in subgraphs(node):
-        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-        own |= {tensor.values.name for tensor in graph.sparse_initializer}
-        own |= {name for inner in graph.node for name in inner.output}
+        own = names_defined(graph)
         used = [name for inner in graph.node for name in names_read(inner)]
         names += [name for name in (*used, *(v.name for v in graph.output)) if name not in own]
     return [name for name in dict.fromkeys(names) if name]
+
+
+def names_defined(graph: onnx.GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    names |= {sparse.values.name for sparse in graph.sparse_initializer}
+    return names | {name for node in graph.node for name in node.output if name}
 
 
 def usable(source: ModelSource) -> Parsed:
@@ -145,12 +154,12 @@ def usable(source: ModelSource) -> Parsed:
 def _decode(source: ModelSource) -> onnx.ModelProto:
     refuse_foreign(source.name, source.head())
     try:
-        model = onnx.ModelProto.FromString(source.view())  # type: ignore[arg-type]
+        model = onnx.ModelProto.FromString(source.read())  # type: ignore[arg-type]
     except DecodeError as error:
         if "depth" in str(error).lower():
             problem = "nests its subgraphs or types too deeply"
             raise past_limit(source.name, problem, limits.SUBGRAPH_DEPTH) from None
-        raise unparsable(source.name, source.read()) from None
+        raise unparsable(source.name, bytes(source.read())) from None
     # The operator sets follow the graph, so a file that is cut between the two still parses.
     is_cut = model.ir_version >= 3 and not model.opset_import and not model.functions
     if is_cut and any(not node.domain for node in model.graph.node):
@@ -159,7 +168,7 @@ def _decode(source: ModelSource) -> onnx.ModelProto:
             hint="download it again, or export it with `opset_imports`",
         )
     if not model.HasField("graph"):
-        raise unparsable(source.name, source.read())
+        raise unparsable(source.name, bytes(source.read()))
     return model
 
 

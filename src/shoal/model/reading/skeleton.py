@@ -44,7 +44,7 @@ def skeleton_of(source: ModelSource) -> ModelSource:
         try:
             return _without_weights(source, "model", 0, source.size)
         except DecodeError:  # The parser has the words for what is wrong with it.
-            return source.read()
+            return bytes(source.read())
 
     return ModelSource(Recipe(source, key_of(source.digest, "skeleton"), make))
 

@@ -62,18 +62,10 @@ class ModelSource:
             self._refuse_past_limit(self.size)
             self.digest = digest(self._content)
 
-    def read(self) -> bytes:
+    def read(self) -> bytes | memoryview:
+        """A file is read into huge pages, which take a third of the time to fill."""
         if self.path is None:
             return self.recipe.make() if self.recipe else self._content
-        content = os.pread(self._file, os.fstat(self._file).st_size, 0)
-        if digest(content) != self.digest:
-            raise self._overwritten()
-        return content
-
-    def view(self) -> memoryview:
-        """As `read`, but in huge pages, which take a third of the time to fill."""
-        if self.path is None:
-            return memoryview(self.read())
         content = allocate(self.size).data
         if os.preadv(self._file, [content], 0) != self.size or digest(content) != self.digest:
             raise self._overwritten()

@@ -16,11 +16,9 @@ import onnx.inliner
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from shoal.model.graph import opsets
+from shoal.model.graph.value_types import MOST_COPIED
 from shoal.model.graph.view import in_order
 from shoal.model.reading import proto
-
-# Larger constants are weights, whose values no shape depends on.
-_MOST_COPIED = 1024
 
 
 class Unproven(Exception):
@@ -68,11 +66,15 @@ class Outline:
             del graph.node[:]
             graph.node.extend(flat)
         del graph.value_info[:]
-        _forget_shapes(graph.node)
+        for nested in proto.all_graphs(self.model)[1:]:
+            del nested.value_info[:]
+            for value in (*nested.input, *nested.output):
+                if value.type.HasField("tensor_type"):
+                    value.type.tensor_type.ClearField("shape")
 
     def _add_weights(self, source: GraphProto) -> None:
         for tensor in source.initializer:
-            if tensor.external_data or math.prod(tensor.dims) > _MOST_COPIED:
+            if tensor.external_data or math.prod(tensor.dims) > MOST_COPIED:
                 self._add_input(tensor.name, tensor.data_type, tensor.dims)
             else:
                 self.model.graph.initializer.append(tensor)
@@ -90,7 +92,7 @@ class Outline:
             for attribute in node.attribute if is_control else ():
                 if attribute.HasField("g"):
                     body = copy.deepcopy(attribute.g)
-                    _rename(body, _own_names(body), f" (copy {next(self._numbers)})")
+                    _rename(body, proto.names_defined(body), f" (copy {next(self._numbers)})")
                     names = ([value.name for value in side] for side in (body.input, body.output))
                     self.bodies[tuple(node.output), attribute.name] = Body(*names)
                     self._add_weights(body)
@@ -149,12 +151,6 @@ def _first(node: NodeProto) -> str:
     return next(iter(node.input), "")
 
 
-def _own_names(graph: GraphProto) -> set[str]:
-    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    names |= {sparse.values.name for sparse in graph.sparse_initializer}
-    return names | {name for node in graph.node for name in node.output if name}
-
-
 def _rename(graph: GraphProto, names: set[str], suffix: str) -> None:
     def new(name: str) -> str:
         return name + suffix if name in names else name
@@ -167,12 +163,3 @@ def _rename(graph: GraphProto, names: set[str], suffix: str) -> None:
         node.input[:], node.output[:] = list(map(new, node.input)), list(map(new, node.output))
         for inner in proto.subgraphs(node):
             _rename(inner, names, suffix)
-
-
-def _forget_shapes(nodes: Iterable[NodeProto]) -> None:
-    for graph in (graph for node in nodes for graph in proto.subgraphs(node)):
-        del graph.value_info[:]
-        for value in (*graph.input, *graph.output):
-            if value.type.HasField("tensor_type"):
-                value.type.tensor_type.ClearField("shape")
-        _forget_shapes(graph.node)

@@ -62,7 +62,7 @@ def fallback_session(
     def as_it_stands() -> bytes | str:
         check_files()
         # Given a path, ONNX Runtime finds external data, and keeps no copy of the file.
-        return str(source.path) if source.is_in_place() else source.read()
+        return str(source.path) if source.is_in_place() else bytes(source.read())
 
     if mixed:
         return MixedSession(respelled, source.name, settings)

@@ -57,7 +57,7 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
     if strip_edges(model):
         model, edges = _core(source)
         source, external, mixed = core_of(source, model.SerializeToString()), {}, False
-        entry |= {"core": store(source.read()), "edges": list(map(asdict, edges))}
+        entry |= {"core": store(bytes(source.read())), "edges": list(map(asdict, edges))}
     mixed = mixed or _has_narrow_edge(model) or any(departures(model))
     # A large model is parsed again, so that only one copy of its weights is held at a time.
     is_whole = not (files or model.functions or entry["core"] or source.recipe)
