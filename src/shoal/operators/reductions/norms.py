@@ -123,7 +123,7 @@ def _layer_norm_cuts(site: ShardSite, cut: Cut) -> Takes:
 define("LayerNormalization", "RMSNormalization", traits=Trait.HIDES_ROUNDING)
 define("InstanceNormalization", "GroupNormalization", traits=Trait.HIDES_ROUNDING)
 define("LayerNormalization", summed=lambda use: use.axes_from(use.get("axis", -1)))
-define("LpNormalization", summed=lambda use: (use.node.input[0], [use.get("axis", -1)]))
+define("LpNormalization", summed=lambda use: (use.node.inputs[0], [use.get("axis", -1)]))
 define("LayerNormalization", "LpNormalization", traits=Trait.LONG_SUM)
 define("LpNormalization", "MeanVarianceNormalization", traits=Trait.PARTIAL)
 define("LpNormalization", rows=along_one_axis)
