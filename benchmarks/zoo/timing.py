@@ -38,7 +38,7 @@ def compare(session: shoal.InferenceSession, case: str, rounds: int) -> dict[str
         "seconds": in_turns(runs, rounds),
         "error": worst_error(ours, theirs),
         "allowed": allowed_error(case, feed, theirs),
-        "on_kernels": 0.0,
+        "on_kernels": session._engine.share_on_kernels(feed),
     }
 
 

@@ -16,7 +16,7 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 # Classes of page.css, by the first word of a back end's name and of a step's title.
 _BACKENDS = {"generated": "generated", "ONNX": "ort"}
 _KINDS = {
-    **dict.fromkeys(("linear", "mat", "forest"), "product"),
+    **dict.fromkeys(("linear", "mat", "forest", "LSTM", "GRU", "RNN"), "product"),
     **dict.fromkeys(("layer", "RMS", "softmax", "reduce"), "norm"),
     "attention": "attention",
 }

@@ -10,6 +10,7 @@ is built. That leaves patterns few spellings to know.
     reduce, cumsum, norm, softmax        along one axis; all but reduce along the last
     extremes                             the least and the greatest of a tensor and 0
     forest                               the votes of decision trees
+    recurrent                            the states of an LSTM, GRU or RNN over time
     matmul                               equal batch axes, or a constant matrix on the right
     packed                               a matmul by weights of a few bits
     conv, sliding                        over windows of batch × height × width × channels

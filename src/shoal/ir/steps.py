@@ -301,6 +301,39 @@ class Attention(Operation):
         return product(self.shape[:-1]) * self.width
 
 
+# A function's name, and a hard sigmoid's slope and offset.
+Activation = tuple[str, float, float]
+
+
+@dataclass(frozen=True)
+class Recurrent(Operation):
+    """An LSTM, GRU or RNN. `shape` is batch × (times + STATES) × directions × units.
+
+    After the times come the last state, a spare one, and an LSTM's last cell. The units are
+    `hidden` filled up to whole groups. `inputs` are batch × times × directions × (gates · units),
+    and `table` is directions × groups × gates × (hidden weights and a bias) × GROUP. With
+    `progress`, a counter that starts at 0, threads may share the work of one time.
+    """
+
+    core: ClassVar[int] = 3
+    STATES: ClassVar[int] = 3
+    GROUP: ClassVar[int] = 16
+    GATES: ClassVar[dict[str, int]] = {"rnn": 1, "gru": 3, "gru reset after": 3, "lstm": 4}
+    inputs: Access
+    table: Access
+    initial: tuple[Formula, ...]
+    lengths: Formula
+    progress: Access | None
+    cell: str
+    hidden: int
+    backward: tuple[bool, ...]
+    activations: tuple[Activation, ...]
+
+    @property
+    def gates(self) -> int:
+        return self.GATES[self.cell]
+
+
 # A byte holds a rank among this many thresholds, and a rank above all for NaN.
 RANKS = 254
 SCALE_WORDS = 32 + 256

@@ -27,6 +27,8 @@ def title(operation: steps.Operation) -> str:
         shape += f", depth {operation.depth}"
     elif isinstance(operation, steps.Forest):
         shape += f", {operation.layout.trees} trees up to {operation.layout.depth} deep"
+    elif isinstance(operation, steps.Recurrent):
+        name = operation.cell.split()[0].upper()
     elif isinstance(operation, steps.Norm):
         name = "layer norm" if operation.center else "RMS norm"
     elif isinstance(operation, steps.Reduce):

@@ -7,8 +7,6 @@ so a sleeping or descheduled one delays nothing. With several frames, each a chu
 rows, a thread draws a frame and runs the whole program on it alone.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,9 +23,6 @@ _NEXT, _DONE, JOB_WORDS = 24, 40, 56
 # The words of a pool. Sixteen are room enough for any system's mutex or condition.
 MUTEX, CONDITION, POOL_WORDS = 0, 16, 48
 _EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, _TAKEN = range(32, 38)
-
-# About a tenth of a millisecond, which spans the gap between calls made in a loop.
-_SPINS = 4000
 
 
 def job(program: NDArray[np.int64], frames: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -59,15 +54,6 @@ def _place_slots(k: Function, job: Pointer, words: Pointer, start: Value) -> Non
         words[slot] += start
 
 
-def _wait_while(k: Function, condition: Callable[[], Value]) -> None:
-    spins = k.variable(0)
-    with k.while_(condition):
-        k.pause()
-        spins.value += 1
-        with k.when(spins.value > _SPINS):  # The thread that we wait for may need this core.
-            k.call("sched_yield", [], "int32")
-
-
 def _work(cpu: Cpu) -> Function:
     k = Function("work", 2, cpu)
     job, thread = k.arguments[0].as_pointer("int64"), k.arguments[1]
@@ -95,7 +81,7 @@ def _work(cpu: Cpu) -> Function:
         with k.while_(lambda: ticket.value >= ends[current.value + 1]):
             current.value += 1
         before = ends[current.value]
-        _wait_while(k, lambda: (job + _DONE).atomic_load() < before)
+        k.spin_while(lambda: (job + _DONE).atomic_load() < before)
         _step(k, job, current.value, _frame(job, 0).address(), ticket.value - before, scratch)
         (job + _DONE).atomic("add", 1)
     return k
@@ -127,7 +113,7 @@ def _run(cpu: Cpu, work: Function) -> Function:
     k.invoke(work, job.address(), 0)
     # A thread counts itself active before it looks for a job, so after this none can hold ours.
     (pool + _JOB).atomic("xchg", 0)
-    _wait_while(k, lambda: (pool + _ACTIVE).atomic_load() > 0)
+    k.spin_while(lambda: (pool + _ACTIVE).atomic_load() > 0)
     (pool + _TAKEN).atomic("xchg", 0)
     return k
 
@@ -143,7 +129,7 @@ def _serve(cpu: Cpu, work: Function) -> Function:
 
     with k.while_(lambda: k.constant(True, "bool")):
         spins = k.variable(0)
-        with k.while_(lambda: idle() & (spins.value < _SPINS)):
+        with k.while_(lambda: idle() & (spins.value < k.SPINS)):
             k.pause()
             spins.value += 1
         with k.when(idle()):

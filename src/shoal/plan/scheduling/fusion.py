@@ -27,6 +27,8 @@ from shoal.plan.scheduling.sharing import shared_nodes
 
 # Longer formulas spill registers and slow the compiler down.
 MAX_TERMS = 40
+# One time of a recurrent layer with fewer weights is over before threads could agree on it.
+_LEAST_SHARED_WEIGHTS = 1 << 17
 _UNPLACED = Access(None, 0, ())
 # The operations that have an epilogue.
 Pending = (
@@ -222,6 +224,33 @@ class Fusion:
         result = self._whole(Buffer("temporary", "", node.dtype, node.shape))
         tables, layout = replace(tables, strides=(0, 0)), node.attributes["layout"]
         operation = steps.Forest(node.shape, self._access(result), x, tables, layout)
+        self.calls.append((operation, frozenset(node.origins)))
+        return result
+
+    def _recurrent(self, node: Node) -> Lazy:
+        inputs, table, *rest = node.inputs
+        given = [self._settled(x) for x in rest]
+        lengths = given.pop().formula if rest[-1].dtype != "float32" else ()
+        progress = None
+        # A plain GRU's gates need each other across all units, so its time cannot be shared.
+        if (
+            at_most(_LEAST_SHARED_WEIGHTS, product(table.shape[1:]))
+            and node.attributes["cell"] != "gru"
+        ):
+            zero = self._store(Lazy((1,), (Term("literal", "int64", value="0"),)))
+            progress = replace(self._access(zero), strides=(0,) * node.rank)
+        operands = self._channels_together(inputs), self._weights(table, node.rank)
+        result = self._whole(Buffer("temporary", "", node.dtype, node.shape))
+        initial = tuple(state.formula for state in given)
+        operation = steps.Recurrent(
+            node.shape,
+            self._access(result),
+            *operands,
+            initial,
+            lengths,
+            progress,
+            **node.attributes,
+        )
         self.calls.append((operation, frozenset(node.origins)))
         return result
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from shoal.backends.cpu.kernels import attention, forest, rowwise, sliding
+from shoal.backends.cpu.kernels import attention, forest, recurrent, rowwise, sliding
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products import linear, matmul, packed, winograd
 from shoal.backends.cpu.kernels.products.blocking import Blocking
@@ -25,6 +25,7 @@ _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.PackedLinear: packed.packed_linear,
     steps.Sliding: sliding.sliding,
     steps.Forest: forest.forest,
+    steps.Recurrent: recurrent.recurrent,
     steps.MatMul: matmul.matmul,
     steps.Attention: attention.attention,
 }

@@ -44,6 +44,9 @@ class Variable:
 class Function:
     """A function of 64-bit integers, which addresses also are, that returns one."""
 
+    # About a tenth of a millisecond of pauses, which spans the gap between calls made in a loop.
+    SPINS = 4000
+
     def __init__(self, name: str, arguments: int, cpu: Cpu) -> None:
         self.name, self.cpu, self.lanes = name, cpu, cpu.lanes
         self.arguments = [Value(self, f"%argument{i}", "int64") for i in range(arguments)]
@@ -224,6 +227,14 @@ class Function:
         with self.when(condition()):
             yield
             self._go(top, self._label())
+
+    def spin_while(self, condition: Callable[[], Value]) -> None:
+        spins = self.variable(0)
+        with self.while_(condition):
+            self.pause()
+            spins.value += 1
+            with self.when(spins.value > self.SPINS):  # The awaited thread may need this core.
+                self.call("sched_yield", [], "int32")
 
     @contextmanager
     def loop(self, stop: Operand, *, start: Operand = 0, step: Operand = 1) -> Iterator[Value]:
