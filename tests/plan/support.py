@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime
 from encoders import Builder
 from onnx import helper
-from shoal.ir.regions import CompiledRegion
 
+from shoal.ir.regions import CompiledRegion
 from shoal.plan.planner import make_plan
 from shoal.runtime.engine import Engine
 

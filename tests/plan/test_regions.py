@@ -7,9 +7,9 @@ import pytest
 from encoders import encoder
 from onnx import TensorProto, helper
 from plan.support import Case, assert_same, on_plan, plan_of, unoptimised
-from shoal.ir.regions import OrtRegion
 
 from shoal.ir import codec
+from shoal.ir.regions import OrtRegion
 from shoal.ir.steps import OutsidePlan
 from shoal.runtime.engine import Engine
 
