@@ -1,11 +1,11 @@
 """What a rule that counts multiply-adds may ask. It yields them as products of sizes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import onnx
 
 from shoal.base.sizes import Dim
+from shoal.model.graph.view import OnnxNode
 from shoal.model.inference.values import Value
 
 Factors = tuple[Dim | None, ...]
@@ -19,26 +19,23 @@ class NoCount(Exception):
     """shoal has no count for this form of the operator."""
 
 
-@dataclass(frozen=True)
-class Operands:
+class Operands(OnnxNode):
     """A node's shapes and attributes. Asking for one that is not known raises LookupError."""
 
-    node: onnx.NodeProto
-    values: Mapping[str, Value]
-
-    def has(self, position: int) -> bool:
-        return position < len(self.node.input) and bool(self.node.input[position])
+    def __init__(self, proto: onnx.NodeProto, values: Mapping[str, Value]) -> None:
+        super().__init__(proto)
+        self.values = values
 
     def __getitem__(self, position: int) -> Factors:
-        return self._shape(self.node.input[position])
+        return self._shape(self.inputs[position])
 
     @property
     def result(self) -> Factors:
-        return self._shape(self.node.output[0])
+        return self._shape(self.outputs[0])
 
     def attribute(self, name: str) -> onnx.AttributeProto:
         """An absent attribute reads as zero or empty."""
-        return next((a for a in self.node.attribute if a.name == name), onnx.AttributeProto())
+        return next((a for a in self.proto.attribute if a.name == name), onnx.AttributeProto())
 
     def _shape(self, name: str) -> Factors:
         shape = self.values[name].shape

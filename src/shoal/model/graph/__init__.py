@@ -1,1 +1,1 @@
-"""A graph's nodes: their order, wiring and schemas, and the faults in their form."""
+"""The one view of a graph, its nodes' schemas, and the faults in their form."""

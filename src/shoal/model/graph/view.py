@@ -202,7 +202,7 @@ class OnnxGraph:
         if cycles:
             raise ModelError(f"{cycles[0][-1].label} depends on itself", EXPORT_AGAIN)
         view = copy.copy(self)
-        view.nodes = nodes
+        view.nodes, view.cycles = nodes, cycles
         for stale in ("producer", "readers"):
             vars(view).pop(stale, None)
         return view

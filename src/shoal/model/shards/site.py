@@ -7,10 +7,8 @@ member, running the node on its own parts, gets exactly its part of the outputs.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import onnx
-
 from shoal.base import sizes
-from shoal.model.graph.nodes import attribute
+from shoal.model.graph.view import OnnxNode
 from shoal.model.inference.dimensions import bounded_product
 from shoal.model.inference.facts import Fact, Shape
 from shoal.model.shards.cuts import Cut
@@ -31,31 +29,30 @@ def insist(condition: object) -> None:
 class ShardSite:
     """A node whose outputs are to be cut as `cuts` say, and what is known of each value."""
 
-    node: onnx.NodeProto
-    opset: int
+    node: OnnxNode
     fact: Callable[[str], Fact]
     cuts: Takes
 
     def has(self, place: int) -> bool:
-        return any(self.node.input[place : place + 1])
+        return self.node.has(place)
 
     def shape(self, place: int) -> Shape:
-        return self._known(self.node.input[place])
+        return self._known(self.node.inputs[place])
 
     @property
     def result(self) -> Shape:
-        return self._known(self.node.output[0])
+        return self._known(self.node.outputs[0])
 
     def axis(self, default: int) -> int:
-        return int(attribute(self.node, "axis", default)) % max(1, len(self.shape(0)))
+        return int(self.node.get("axis", default)) % max(1, len(self.shape(0)))
 
     def axes(self, place: int) -> list[int] | None:
         """From an input or else the attribute. None if they are left out."""
         if self.has(place):
-            axes = self.fact(self.node.input[place]).integers()
+            axes = self.fact(self.node.inputs[place]).integers()
             insist(axes is not None)
         else:
-            axes = attribute(self.node, "axes")
+            axes = self.node.get("axes")
         return [axis % len(self.shape(0)) for axis in axes] if axes else None
 
     def broadcast(self, place: int, cut: Cut, result: Shape | None = None) -> Cut | None:

@@ -105,7 +105,7 @@ def broadcast_rows(site: OutputSite) -> Flow:
 
 
 def broadcast_cuts(site: ShardSite, cut: Cut) -> Takes:
-    return [site.broadcast(place, cut) for place in range(len(site.node.input))]
+    return [site.broadcast(place, cut) for place in range(len(site.node.inputs))]
 
 
 def define_unary(*names: str, **rules: Any) -> None:

@@ -126,7 +126,7 @@ def _split_rows(site: OutputSite) -> Flow:
 @shards("Concat")
 def _concat_cuts(site: ShardSite, cut: Cut) -> Takes:
     insist(cut.axis != site.axis(0))
-    return [cut] * len(site.node.input)
+    return [cut] * len(site.node.inputs)
 
 
 @shards("Split", traits=Trait.CUTS_EVERY_OUTPUT)
@@ -137,7 +137,7 @@ def _split_cuts(site: ShardSite, first: Cut) -> Takes:
         insist(len(set(parts)) == 1)
         return [first]
     insist(len({(cut.axis, cut.units, cut.shares) for cut in parts}) == 1)
-    for name, cut in zip(site.node.output, parts, strict=True):
+    for name, cut in zip(site.node.outputs, parts, strict=True):
         insist((site.fact(name).shape or ())[cut.axis : cut.axis + 1] == (cut.period,))
     sections = tuple(width for cut in parts for width in cut.sections)
     # Equal sections are one section, in a period that repeats.

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
-from shoal.model.graph.nodes import attribute
 from shoal.model.inference.denotations import OutputAxes, kept_axes
 from shoal.model.inference.facts import Fact, ShapeCall, contents_of
 from shoal.model.rows.flow import Flow
@@ -72,7 +71,7 @@ def _transpose_rows(site: OutputSite) -> Flow:
 
 @shards("Transpose")
 def _transpose_cuts(site: ShardSite, cut: Cut) -> Takes:
-    order = attribute(site.node, "perm") or range(len(site.result))[::-1]
+    order = site.node.get("perm") or range(len(site.result))[::-1]
     return [replace(cut, axis=order[cut.axis])]
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from shoal.base.sizes import Dim, Size
 from shoal.model.costs import PRODUCTS, NoCount, Operands, Products
-from shoal.model.graph.nodes import attribute
 from shoal.model.inference.denotations import no_axes
 from shoal.model.inference.facts import Fact, ShapeCall, Undecided
 from shoal.model.inference.shapes import broadcast_size, by_library
@@ -60,7 +59,7 @@ def _einsum_cost(x: Operands) -> Products:
 
 @shards("Einsum")
 def _einsum_cuts(site: ShardSite, cut: Cut) -> Takes:
-    operands, _, result = attribute(site.node, "equation").decode().replace(" ", "").partition("->")
+    operands, _, result = site.node.get("equation").decode().replace(" ", "").partition("->")
     insist(result and "." not in operands + result)
     letter, takes = result[cut.axis], list[Cut | None]()
     for place, letters in enumerate(operands.split(",")):

@@ -8,7 +8,6 @@ from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
 from shoal.ir.quantising import activation_behind, flat, matrix_product, rescaled, weights_behind
 from shoal.model.costs import PRODUCTS, Operands, Products
-from shoal.model.graph.nodes import attribute
 from shoal.model.inference.denotations import OutputAxes
 from shoal.model.inference.dimensions import bounded_product
 from shoal.model.inference.facts import FIX_SHAPES, Fact, Shape, ShapeCall
@@ -187,7 +186,7 @@ def matmul_cuts(site: ShardSite, cut: Cut) -> Takes:
 
 @shards("Gemm")
 def _gemm_cuts(site: ShardSite, cut: Cut) -> Takes:
-    is_turned = attribute(site.node, "transB" if cut.axis else "transA")
+    is_turned = site.node.get("transB" if cut.axis else "transA")
     operand = replace(cut, axis=1 - cut.axis) if is_turned else cut
     return [*([None, operand] if cut.axis else [operand, None]), site.broadcast(2, cut)]
 

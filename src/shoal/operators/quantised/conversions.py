@@ -11,7 +11,6 @@ from shoal.ir.call import Call, axis_in
 from shoal.ir.graph import Graph, Node, replaced, require, static
 from shoal.ir.quantising import Quantised, quantise, quantise_by_range
 from shoal.model import types
-from shoal.model.graph.nodes import attribute
 from shoal.model.inference.denotations import no_axes
 from shoal.model.inference.dimensions import bounded_product
 from shoal.model.inference.facts import Fact, ShapeCall
@@ -113,7 +112,7 @@ def one_scale_rows(site: OutputSite) -> Flow:
 
 @shards("QuantizeLinear", "DequantizeLinear")
 def _quantise_cuts(site: ShardSite, cut: Cut) -> Takes:
-    insist(not attribute(site.node, "block_size"))
+    insist(not site.node.get("block_size"))
     per_axis = bounded_product(site.shape(1)) != 1 and site.axis(1) == cut.axis
     scale = replace(cut, axis=0) if per_axis else None
     return [cut, scale, scale if site.has(2) else None]

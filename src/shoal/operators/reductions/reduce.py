@@ -10,7 +10,6 @@ from shoal.base import sizes
 from shoal.base.sizes import product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
-from shoal.model.graph.nodes import attribute
 from shoal.model.graph.typed import TypedNode
 from shoal.model.inference.denotations import OutputAxes
 from shoal.model.inference.dimensions import bounded_product
@@ -116,7 +115,7 @@ def _reduction_rows(site: OutputSite) -> Flow:
 @shards("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "ReduceSumSquare")
 def _reduction_cuts(site: ShardSite, cut: Cut) -> Takes:
     axes, every = site.axes(1) or [], range(len(site.shape(0)))
-    keeps = attribute(site.node, "keepdims", 1)
+    keeps = site.node.get("keepdims", 1)
     axis = cut.axis if keeps else [axis for axis in every if axis not in axes][cut.axis]
     insist(axes and axis not in axes)
     return [replace(cut, axis=axis)]

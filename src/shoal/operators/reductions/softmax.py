@@ -74,7 +74,7 @@ def softmax_rows(site: OutputSite) -> Flow:
 
 @shards("Softmax", "LogSoftmax")
 def _softmax_cuts(site: ShardSite, cut: Cut) -> Takes:
-    insist(cut.axis != site.axis(-1) if site.opset >= 13 else cut.axis < site.axis(1))
+    insist(cut.axis != site.axis(-1) if site.node.opset >= 13 else cut.axis < site.axis(1))
     return [cut]
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 from shoal.model.costs import ATTENTION, NoCount, Operands, Products
-from shoal.model.graph.nodes import attribute
 from shoal.model.graph.typed import TypedNode
 from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import OutputSite, spelled
@@ -96,10 +95,10 @@ def _projecting_attention_cost(x: Operands, past: int = 4) -> Products:
 
 @shards("Attention")
 def _attention_cuts(site: ShardSite, cut: Cut) -> Takes:
-    insist(not any(site.node.input[4:]) and len(cut.sections) == 1)
+    insist(not any(site.node.inputs[4:]) and len(cut.sections) == 1)
     is_flat = len(site.result) == 3
     names = ("q_num_heads", "kv_num_heads")
-    heads = [attribute(site.node, x) if is_flat else site.shape(i)[1] for i, x in enumerate(names)]
+    heads = [site.node.get(x) if is_flat else site.shape(i)[1] for i, x in enumerate(names)]
     insist(cut.axis == (2 if is_flat else 1) and site.result[cut.axis] == cut.period)
     insist(all(isinstance(count, int) and count % cut.units == 0 for count in heads))
     widths = [site.shape(place)[cut.axis] for place in range(3)]

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import onnx
 
-from shoal.model.graph.nodes import label_of
+from shoal.model.graph.view import OnnxNode
 from shoal.model.shards.cuts import Cut, Owned, Placement, Spread, even_shares
 from shoal.model.shards.site import reshaped
 from shoal.sharding.split import rules
 from shoal.sharding.split.derivation import Placements
-from shoal.sharding.split.graph import UnsplitGraph, is_operator
+from shoal.sharding.split.graph import UnsplitGraph
 
 
 class _Unusable(Exception):
@@ -33,7 +33,11 @@ class Annotations:
         self.notes: list[str] = []
         self._spreads: dict[str, Spread] = {}
         entries = [
-            [e for e in node.device_configurations if e.configuration_id == configuration.name]
+            [
+                e
+                for e in node.proto.device_configurations
+                if e.configuration_id == configuration.name
+            ]
             for node in graph.nodes
         ]
         staged = (e for own in entries for e in own if e.HasField("pipeline_stage"))
@@ -42,21 +46,19 @@ class Annotations:
             try:
                 placement = self._stated(node, own[0]) if own else None
             except _Unusable as reason:
-                self.notes.append(f"the annotation of {label_of(node)} is ignored: it {reason}")
+                self.notes.append(f"the annotation of {node.label} is ignored: it {reason}")
                 placement = None
             if placement := placement or self._inherited(i):
                 self.placements[i] = placement
-                self._spreads |= zip(node.output, placement.gives, strict=True)
+                self._spreads |= zip(node.outputs, placement.gives, strict=True)
 
-    def _stated(
-        self, node: onnx.NodeProto, entry: onnx.NodeDeviceConfigurationProto
-    ) -> Placement | None:
+    def _stated(self, node: OnnxNode, entry: onnx.NodeDeviceConfigurationProto) -> Placement | None:
         specs = {spec.tensor_name: self._spread(node, spec) for spec in entry.sharding_spec}
         cuts = {name: cut for name, cut in specs.items() if isinstance(cut, Cut)}
         owners = [spread.rank for spread in specs.values() if isinstance(spread, Owned)]
         if cuts:
-            gives = [cuts.get(name) for name in node.output]
-            takes = [cuts.get(name) for name in node.input]
+            gives = [cuts.get(name) for name in node.outputs]
+            takes = [cuts.get(name) for name in node.inputs]
             if placement := self._taking(node, takes) or rules.giving(self._graph, node, gives):
                 return placement
             raise _Unusable("splits the node in a way that its operator does not allow")
@@ -65,20 +67,20 @@ class Annotations:
         if entry.HasField("pipeline_stage"):
             stage = self._stages.index(entry.pipeline_stage)
             return owned_by(node, stage * self._members // max(len(self._stages), self._members))
-        if specs and specs.keys() >= {x for x in node.input if x in self._graph.constants}:
-            return Placement((None,) * len(node.input), (None,) * len(node.output))
+        if specs and specs.keys() >= {x for x in node.inputs if x in self._graph.constants}:
+            return Placement((None,) * len(node.inputs), (None,) * len(node.outputs))
         return None
 
     def _inherited(self, i: int) -> Placement | None:
         node = self._graph.nodes[i]
-        spreads = [self._spreads.get(name) for name in node.input]
-        if is_operator(node, "Shape"):
+        spreads = [self._spreads.get(name) for name in node.inputs]
+        if node.op == "Shape":
             return None
         if owners := [spread.rank for spread in spreads if isinstance(spread, Owned)]:
             return owned_by(node, max(owners))
         return self._taking(node, [x if isinstance(x, Cut) else None for x in spreads])
 
-    def _taking(self, node: onnx.NodeProto, takes: list[Cut | None]) -> Placement | None:
+    def _taking(self, node: OnnxNode, takes: list[Cut | None]) -> Placement | None:
         """A placement that takes these inputs so cut, and the others as it needs them."""
         given = {place: cut for place, cut in enumerate(takes) if cut}
         options = (x for place, cut in given.items() for x in self._options(node, place, cut))
@@ -87,13 +89,13 @@ class Annotations:
                 return placement
         return None
 
-    def _options(self, node: onnx.NodeProto, place: int, cut: Cut) -> Iterator[Placement | None]:
+    def _options(self, node: OnnxNode, place: int, cut: Cut) -> Iterator[Placement | None]:
         graph = self._graph
-        shapes = [graph.shape(name) or () for name in node.output]
+        shapes = [graph.shape(name) or () for name in node.outputs]
         if rules.summed_axes(graph, node).get(place) == cut.axis:
             yield rules.summing(graph, node, cut)
-        if is_operator(node, *rules.RESHAPES):
-            before = graph.shape(node.input[0]) or ()
+        if node.op in rules.RESHAPES:
+            before = graph.shape(node.inputs[0]) or ()
             yield rules.giving(graph, node, [reshaped(cut, before, shapes[0])])
         for axis in range(min(map(len, shapes))):
             yield rules.giving(graph, node, [replace(cut, axis=axis)] * len(shapes))
@@ -102,9 +104,9 @@ class Annotations:
                 cuts = [replace(cut, axis=axis, sections=(width,)) for width in widths]
                 yield rules.giving(graph, node, cuts)
 
-    def _spread(self, node: onnx.NodeProto, spec: onnx.ShardingSpecProto) -> Spread:
+    def _spread(self, node: OnnxNode, spec: onnx.ShardingSpecProto) -> Spread:
         name = spec.tensor_name
-        if name not in (*node.input, *node.output):
+        if name not in (*node.inputs, *node.outputs):
             raise _Unusable(f"names {name!r}, which is neither an input nor an output")
         groups = {entry.key: list(entry.value) for entry in spec.index_to_device_group_map}
         holders = [groups.get(device, [device]) for device in spec.device]
@@ -149,5 +151,5 @@ class Annotations:
         return cut
 
 
-def owned_by(node: onnx.NodeProto, rank: int) -> Placement:
-    return Placement((None,) * len(node.input), (Owned(rank),) * len(node.output), rank)
+def owned_by(node: OnnxNode, rank: int) -> Placement:
+    return Placement((None,) * len(node.inputs), (Owned(rank),) * len(node.outputs), rank)

@@ -16,7 +16,7 @@ from itertools import islice
 
 from shoal.model.shards.cuts import Cut, Placement, even_shares
 from shoal.sharding.split import rules
-from shoal.sharding.split.graph import UnsplitGraph, is_operator
+from shoal.sharding.split.graph import UnsplitGraph
 
 # The smallest lone matrices stay whole up to this share of the weights, to save their exchanges.
 _LEFT_WHOLE = 0.01
@@ -42,7 +42,7 @@ def derive(graph: UnsplitGraph, members: int, given: Placements) -> Placements:
     placed = dict(given)
     heavy = [i for i in reversed(range(len(graph.nodes))) if _matrix(graph, i) is not None]
     for i in heavy:
-        may_end_block = i not in placed and is_operator(graph.nodes[i], *rules.PRODUCTS)
+        may_end_block = i not in placed and graph.nodes[i].op in rules.PRODUCTS
         if may_end_block and (blocks := list(_blocks(graph, i, members, placed))):
             placed |= max(blocks, key=lambda block: block.spared).placements
     spare = _LEFT_WHOLE * graph.weight_bytes
@@ -61,7 +61,7 @@ def derive(graph: UnsplitGraph, members: int, given: Placements) -> Placements:
 def split_bytes(graph: UnsplitGraph, placements: Placements) -> int:
     """How much of the weights lies in matrices that are split."""
     names = {
-        graph.nodes[i].input[place]
+        graph.nodes[i].inputs[place]
         for i, placement in placements.items()
         if (place := _matrix(graph, i)) is not None and placement.takes[place]
     }
@@ -80,24 +80,24 @@ def _blocks(graph: UnsplitGraph, last: int, members: int, placed: Placements) ->
 def _matrix(graph: UnsplitGraph, i: int) -> int | None:
     """Which input is the node's matrix of weights, or its table."""
     node = graph.nodes[i]
-    if not is_operator(node, "Gather", *rules.PRODUCTS):
+    if node.op not in ("Gather", *rules.PRODUCTS):
         return None
-    fixed = [place for place, name in enumerate(node.input[:2]) if name in graph.constants]
+    fixed = [place for place, name in enumerate(node.inputs[:2]) if name in graph.constants]
     if len(fixed) != 1 or (node.op_type == "Gather" and fixed != [0]):
         return None
-    return fixed[0] if len(graph.shape(node.input[fixed[0]]) or ()) > 1 else None
+    return fixed[0] if len(graph.shape(node.inputs[fixed[0]]) or ()) > 1 else None
 
 
 def _matrix_bytes(graph: UnsplitGraph, i: int) -> int:
     place = _matrix(graph, i)
-    return 0 if place is None else graph.constants[graph.nodes[i].input[place]]
+    return 0 if place is None else graph.constants[graph.nodes[i].inputs[place]]
 
 
 def _sums(graph: UnsplitGraph, i: int, members: int) -> Iterator[Placement]:
     """With the most units first."""
     node = graph.nodes[i]
     axes = rules.summed_axes(graph, node)
-    depth = (graph.shape(node.input[0]) or ())[axes[0]] if axes else None
+    depth = (graph.shape(node.inputs[0]) or ())[axes[0]] if axes else None
     if isinstance(depth, int):
         for width in range(1, depth // 2 + 1):
             if depth % width == 0:
@@ -107,7 +107,7 @@ def _sums(graph: UnsplitGraph, i: int, members: int) -> Iterator[Placement]:
 
 def _columns(graph: UnsplitGraph, i: int, members: int) -> Iterator[Placement]:
     node, place = graph.nodes[i], _matrix(graph, i) or 0
-    shape = graph.shape(node.output[0]) or ()
+    shape = graph.shape(node.outputs[0]) or ()
     axis = len(shape) - (1 if place or node.op_type == "Gather" else 2)
     if axis >= 0 and isinstance(units := shape[axis], int) and units > 1:
         placement = rules.giving(graph, node, [Cut(axis, units, (1,), even_shares(units, members))])
@@ -122,15 +122,15 @@ def _grow(graph: UnsplitGraph, last: int, seed: Placement, placed: Placements) -
 
     def add(i: int, placement: Placement) -> None:
         block[i] = placement
-        for name, cut in zip(graph.nodes[i].input, placement.takes, strict=True):
+        for name, cut in zip(graph.nodes[i].inputs, placement.takes, strict=True):
             if cut and name in graph.producer:
                 heapq.heappush(waiting, -graph.producer[name])
 
     def wanted(name: str) -> Cut | None:
-        readers = graph.readers.get(name, [])
+        readers = graph.users(name)
         if name in graph.outputs or not all(i in block for i in readers):
             return None
-        uses = (zip(graph.nodes[i].input, block[i].takes, strict=True) for i in readers)
+        uses = (zip(graph.nodes[i].inputs, block[i].takes, strict=True) for i in readers)
         cuts = {cut for use in uses for read, cut in use if read == name}
         return cuts.pop() if len(cuts) == 1 else None
 
@@ -139,7 +139,7 @@ def _grow(graph: UnsplitGraph, last: int, seed: Placement, placed: Placements) -
         i = -heapq.heappop(waiting)
         if i not in block and i not in placed:
             node = graph.nodes[i]
-            if placement := rules.giving(graph, node, [wanted(name) for name in node.output]):
+            if placement := rules.giving(graph, node, [wanted(name) for name in node.outputs]):
                 add(i, placement)
     cuts = {i: block[i].takes[place] for i in block if (place := _matrix(graph, i)) is not None}
     split = [(_matrix_bytes(graph, i), cut) for i, cut in cuts.items() if cut]
@@ -148,7 +148,10 @@ def _grow(graph: UnsplitGraph, last: int, seed: Placement, placed: Placements) -
         size * (1 - min(cut.own_units(0), -(-cut.units // 2)) / cut.units) for size, cut in split
     )
     taken = (
-        x for i in block for x, cut in zip(graph.nodes[i].input, block[i].takes, strict=True) if cut
+        x
+        for i in block
+        for x, cut in zip(graph.nodes[i].inputs, block[i].takes, strict=True)
+        if cut
     )
     is_closed = all(name in graph.weights or graph.producer.get(name) in block for name in taken)
     return _Block(block, len(split), round(spared), is_closed)

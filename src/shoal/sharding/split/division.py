@@ -30,7 +30,7 @@ _LEAST_SPLIT = 0.25
 def describe(graph: UnsplitGraph) -> dict[str, Any]:
     """What a member must know of the whole model, as JSON data."""
     place_nodes(graph, 1)
-    if any(edge.name in graph.inputs for edge in graph.edges):
+    if any(edge.name in graph.fed for edge in graph.edges):
         for proof in prove(graph.model).values():
             if proof.mixes_rows:
                 raise graph.refusal(f"it takes maps, and {proof.mixes_rows}")
@@ -69,7 +69,7 @@ def place_nodes(graph: UnsplitGraph, members: int) -> tuple[Placements, str, lis
                 basis += f", as no annotations are for {counted(members, 'device')}"
             return placements, basis, ignored
         if not readings:
-            for name, value in graph.inputs.items():
+            for name, value in graph.fed.items():
                 if value.type.HasField("tensor_type") and graph.shape(name) is None:
                     raise UnsupportedError(
                         f"{graph.name} cannot be split: its input {name!r} has no declared shape",
@@ -111,7 +111,7 @@ def _signature(graph: UnsplitGraph) -> Signature:
     model = onnx.ModelProto()
     model.CopyFrom(graph.model)
     large = {name: t for name, t in graph.weights.items() if tensors.is_external(t)}
-    inputs = [value for value in graph.model.graph.input if value.name in graph.inputs]
+    inputs = [value for value in graph.model.graph.input if value.name in graph.fed]
     inputs += (helper.make_tensor_value_info(x, t.data_type, t.dims) for x, t in large.items())
     del model.graph.input[:], model.graph.initializer[:]
     model.graph.input.extend(inputs)

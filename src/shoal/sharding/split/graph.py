@@ -15,8 +15,8 @@ from shoal.base.sizes import Size
 from shoal.errors import ModelError, UnsupportedError
 from shoal.model.edges import strip_edges
 from shoal.model.graph import opsets
-from shoal.model.graph.nodes import needed_nodes
-from shoal.model.graph.view import OnnxGraph
+from shoal.model.graph.nodes import fed_inputs
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.facts import Fact, Shape, stored
 from shoal.model.reading import proto, tensors
 from shoal.model.reading.foreign import refuse_foreign
@@ -33,10 +33,11 @@ _FIRST_TO_BROADCAST = 7
 _READ_BYTES = 1 << 20
 
 
-class UnsplitGraph:
+class UnsplitGraph(OnnxGraph):
     """`model` is the core: its maps are the `edges`, and its Constant nodes are weights.
 
-    `symbols` gives an input and an axis for each size that is not fixed.
+    `fed` are the inputs, with a name for each size that is not fixed. `symbols` gives an input and
+    an axis for each such name.
     """
 
     def __init__(self, source: ModelSource, skeleton: ModelSource) -> None:
@@ -57,31 +58,24 @@ class UnsplitGraph:
             raise self.refusal("it has sparse weights")
         self.edges = strip_edges(model)
         constants_as_weights(model)
-        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
         self._embed_small()
-        self.inputs = {
-            value.name: _with_named_sizes(value)
-            for value in model.graph.input
-            if value.name not in self.weights
-        }
-        self.outputs = [value.name for value in model.graph.output]
+        self.fed = {value.name: _with_named_sizes(value) for value in fed_inputs(model.graph)}
         self._infer()
-        self.nodes = needed_nodes(list(slices_as_splits(self)), self.outputs)
-        self.reads = [proto.names_read(node) for node in self.nodes]
-        self.producer = {x: i for i, node in enumerate(self.nodes) for x in node.output if x}
-        self.readers: dict[str, list[int]] = {}
+        super().__init__(model, slices_as_splits(model, self._facts))
+        self.nodes = self.pruned().nodes
         # The bytes of weights behind each value that the inputs do not change.
         self.constants = {
             name: tensors.byte_size(t.data_type, t.dims) for name, t in self.weights.items()
         }
-        for i, (node, reads) in enumerate(zip(self.nodes, self.reads, strict=True)):
-            for name in () if is_operator(node, "Shape") else reads:
-                self.readers.setdefault(name, []).append(i)
-            if all(name in self.constants for name in reads) and not self.is_random(node):
-                behind = max((self.constants[name] for name in reads), default=0)
-                self.constants |= dict.fromkeys(node.output, behind)
-        used = self.weights.keys() & self.readers.keys()
-        self.weight_bytes = sum(self.constants[name] for name in used)
+        for node in self.nodes:
+            if all(name in self.constants for name in node.reads) and not self.is_random(node):
+                behind = max((self.constants[name] for name in node.reads), default=0)
+                self.constants |= dict.fromkeys(node.outputs, behind)
+        self.weight_bytes = sum(self.constants[name] for name in self.weights if self.users(name))
+
+    def users(self, name: str) -> list[int]:
+        """The readers of a value's contents, and not merely of its shape."""
+        return [i for i in self.readers.get(name, ()) if self.nodes[i].op != "Shape"]
 
     def refusal(self, reason: str) -> UnsupportedError:
         return UnsupportedError(f"{self.name} cannot be split: {reason}", RUN_IT_WHOLE)
@@ -107,18 +101,20 @@ class UnsplitGraph:
         Otherwise a size such as `length - 1`, or what a slice leaves out, would be negative.
         """
         found = [size for name in self.producer for size in self.shape(name) or ()]
-        for node in (node for node in self.nodes if is_operator(node, "Slice")):
-            before, after = (self.shape(name) or () for name in (node.input[0], node.output[0]))
+        for node in (node for node in self.nodes if node.op == "Slice"):
+            before, after = (self.shape(name) or () for name in (node.inputs[0], node.outputs[0]))
             found += (whole - kept for whole, kept in zip(before, after, strict=False))
         polynomials = filter(self.is_polynomial, set(found))
         differences = (x for x in polynomials if any(n < 0 for _, n in sizes.terms_of(x)))
         return sorted({name for size in differences for name in sizes.symbols_of(size)})
 
-    def is_random(self, node: onnx.NodeProto) -> bool:
-        if is_operator(node, "Dropout"):
-            return any(node.input[2:]) and self.fact(node.input[2]).integers() != [False]
-        inner = (each for graph in proto.subgraphs(node) for each in graph.node)
-        return operators.has(node, Trait.RANDOM) or any(map(self.is_random, inner))
+    def is_random(self, node: OnnxNode) -> bool:
+        return any(map(self._draws, node.with_nested()))
+
+    def _draws(self, node: OnnxNode) -> bool:
+        if node.op == "Dropout":
+            return node.has(2) and self.fact(node.inputs[2]).integers() != [False]
+        return operators.has(node, Trait.RANDOM)
 
     def weight(self, name: str, cut: Cut | None, rank: int) -> bytes:
         """The elements of a member's part, which is all of a weight that is ever in memory."""
@@ -150,7 +146,7 @@ class UnsplitGraph:
 
     def _embed_small(self) -> None:
         """Also reads whatever lies in a subgraph or an attribute, where nothing is split."""
-        weights = list(self.weights.values())
+        weights = list(self.model.graph.initializer)
         large = {id(t) for t in weights if tensors.byte_size(t.data_type, t.dims) >= LARGE_BYTES}
         for tensor in proto.external_tensors(self.model, self.name):
             if id(tensor) not in large:
@@ -160,26 +156,20 @@ class UnsplitGraph:
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         del model.graph.input[:]
-        model.graph.input.extend(self.inputs.values())
-        del model.graph.node[:]
-        model.graph.node.extend(needed_nodes(self.model.graph.node, self.outputs))
+        model.graph.input.extend(self.fed.values())
         for value in (*model.graph.value_info, *model.graph.output):
             if value.type.HasField("tensor_type"):  # Stored shapes are often stale.
                 value.type.tensor_type.ClearField("shape")
-        self._facts, faults = inference.infer(OnnxGraph(model))
+        self._facts, faults = inference.infer(OnnxGraph(model).pruned())
         for fault in (each for each in faults if not each.is_warning):
             place = f"node {fault.node!r} ({fault.operator}): " if fault.node else ""
             hint = f"{fault.remedy}; `shoal check` lists every fault"
             raise ModelError(f"{self.name} cannot be split: {place}{fault.cause}", hint)
         self.symbols: dict[str, tuple[str, int]] = {}
-        for name, value in self.inputs.items():
-            for axis, size in enumerate(self.shape(name) or ()):
+        for name, value in self.fed.items():
+            for axis, size in enumerate(self._facts[name].shape or ()):
                 if value.type.HasField("tensor_type") and (symbol := sizes.name_of(size)):
                     self.symbols.setdefault(symbol, (name, axis))
-
-
-def is_operator(node: onnx.NodeProto, *names: str) -> bool:
-    return not node.domain and node.op_type in names
 
 
 def set_attribute(node: onnx.NodeProto, name: str, value: Any) -> None:

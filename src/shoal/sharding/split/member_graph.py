@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -14,28 +13,25 @@ from onnx import helper, numpy_helper
 
 from shoal.base.sizes import Size, terms_of
 from shoal.model import types
+from shoal.model.graph.view import OnnxNode
 from shoal.model.inference.facts import Fact
 from shoal.model.reading import tensors
-from shoal.model.reading.proto import names_read
 from shoal.model.shards.cuts import Cut
-from shoal.sharding.split.graph import UnsplitGraph, is_operator
+from shoal.sharding.split.graph import UnsplitGraph
 from shoal.sharding.split.program import Exchange
 
 _FIRST_WITH_BOUNDS_AS_INPUTS = 10
 
 
-@dataclass(frozen=True)
-class MemberNode:
+class MemberNode(OnnxNode):
     """A node that `repeats` follows from weights and sizes, and runs wherever it is needed."""
 
-    proto: onnx.NodeProto
-    reads: list[str]
-    repeats: bool
+    repeats = False
 
     @property
     def makes(self) -> list[str]:
         """Its outputs, but for those that are left out."""
-        return [name for name in self.proto.output if name]
+        return [name for name in self.outputs if name]
 
 
 class MemberGraph:
@@ -69,16 +65,15 @@ class MemberGraph:
     def declare(self, fact: Fact, stem: str = "") -> str:
         """A new name. They are numbered by stem, so a value's parts are named alike everywhere."""
         names = (f"{stem}#{number}" for number in self._numbers[stem])
-        taken = (self.unsplit.producer, self.unsplit.weights, self.unsplit.inputs)
+        taken = (self.unsplit.producer, self.unsplit.weights, self.unsplit.fed)
         name = next(name for name in names if not any(name in each for each in taken))
         self._facts[name] = fact
         return name
 
     def append(self, node: onnx.NodeProto, may_repeat: bool) -> None:
-        reads = names_read(node)
-        measures_input = is_operator(node, "Shape") and reads[0] in self.unsplit.inputs
-        repeats = measures_input or (may_repeat and all(map(self.is_repeated, reads)))
-        self.steps.append(step := MemberNode(node, reads, repeats))
+        self.steps.append(step := MemberNode(node))
+        measures_input = step.op == "Shape" and step.reads[0] in self.unsplit.fed
+        step.repeats = measures_input or (may_repeat and all(map(self.is_repeated, step.reads)))
         self.makers |= dict.fromkeys(step.makes, step)
 
     def add(

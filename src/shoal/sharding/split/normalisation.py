@@ -1,27 +1,15 @@
 """Other spellings of the same graph, for which the rules are simpler."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from shoal.model.graph.opsets import imports
 from shoal.model.inference.facts import Fact
 
 _FIRST_WITH_LENGTHS_AS_INPUT = 13
-
-
-class _ShapedModel(Protocol):
-    """A model whose shapes and small integer values have been inferred."""
-
-    model: onnx.ModelProto
-    opset: int
-    weights: dict[str, onnx.TensorProto]
-
-    def shape(self, name: str) -> Sequence[object] | None: ...
-
-    def fact(self, name: str) -> Fact: ...
 
 
 def constants_as_weights(model: onnx.ModelProto) -> None:
@@ -36,37 +24,42 @@ def constants_as_weights(model: onnx.ModelProto) -> None:
             del nodes[i]
 
 
-def slices_as_splits(graph: _ShapedModel) -> Iterator[onnx.NodeProto]:
-    """The nodes, with a Split for slices that take all of a last axis apart, as `chunk` does."""
+def slices_as_splits(model: onnx.ModelProto, facts: Mapping[str, Fact]) -> onnx.GraphProto:
+    """Its graph, with a Split for slices that take all of a last axis apart, as `chunk` does."""
+    whole = model.graph
+    graph = onnx.GraphProto(input=whole.input, output=whole.output, initializer=whole.initializer)
     groups: dict[str, list[tuple[range, onnx.NodeProto]]] = {}
-    for node in graph.model.graph.node:
-        if span := _span_on_last_axis(graph, node):
+    for node in whole.node:
+        if span := _span_on_last_axis(node, facts):
             groups.setdefault(node.input[0], []).append((span, node))
         else:
-            yield node
+            graph.node.append(node)
     for name, group in groups.items():
         spans, nodes = zip(*sorted(group, key=lambda each: each[0].start), strict=True)
-        starts = [*(span.start for span in spans), (graph.shape(name) or ())[-1]]
+        shape = facts[name].shape or ()
+        starts = [*(span.start for span in spans), shape[-1]]
         if starts != [0, *(span.stop for span in spans)]:
-            yield from nodes
+            graph.node.extend(nodes)
             continue
         lengths, outputs = list(map(len, spans)), [node.output[0] for node in nodes]
-        axis = len(graph.shape(name) or ()) - 1
-        if graph.opset < _FIRST_WITH_LENGTHS_AS_INPUT:
-            yield helper.make_node("Split", [name], outputs, axis=axis, split=lengths)
+        split = helper.make_node("Split", [name], outputs, axis=len(shape) - 1)
+        if imports(model)[""] < _FIRST_WITH_LENGTHS_AS_INPUT:
+            split.attribute.append(helper.make_attribute("split", lengths))
         else:
             weight = numpy_helper.from_array(np.array(lengths, np.int64), f"{outputs[0]}#lengths")
-            graph.weights[weight.name] = weight
-            yield helper.make_node("Split", [name, weight.name], outputs, axis=axis)
+            graph.initializer.append(weight)
+            split.input.append(weight.name)
+        graph.node.append(split)
+    return graph
 
 
-def _span_on_last_axis(graph: _ShapedModel, node: onnx.NodeProto) -> range | None:
+def _span_on_last_axis(node: onnx.NodeProto, facts: Mapping[str, Fact]) -> range | None:
     if node.op_type != "Slice" or node.domain or node.device_configurations:
         return None
-    shape = graph.shape(node.input[0]) or ()
+    shape = facts.get(node.input[0], Fact()).shape or ()
     if len(shape) < 2 or not isinstance(shape[-1], int):
         return None
-    match [graph.fact(name).integers() for name in node.input[1:]]:
+    match [facts.get(name, Fact()).integers() for name in node.input[1:]]:
         case [[start], [stop], [axis]] | [[start], [stop], [axis], [1]]:
             return range(shape[-1])[start:stop] if axis in (-1, len(shape) - 1) else None
     return None

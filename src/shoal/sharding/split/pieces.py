@@ -9,9 +9,10 @@ from dataclasses import replace
 import onnx
 from onnx import helper
 
+from shoal.model.graph.nodes import op_of
 from shoal.model.inference.facts import Fact
 from shoal.model.shards.cuts import Cut, Partial, Placement, even_shares
-from shoal.sharding.split.graph import is_operator, set_attribute
+from shoal.sharding.split.graph import set_attribute
 from shoal.sharding.split.member_graph import MemberGraph
 
 _LEAST_BYTES, _MOST_BYTES = 8 << 20, 512 << 20
@@ -27,7 +28,7 @@ def in_pieces(member: MemberGraph, node: onnx.NodeProto, placement: Placement) -
     """The node as it is, or one that puts together the pieces that this adds."""
     spread = placement.gives[0]
     cut = spread.over if isinstance(spread, Partial) else spread
-    if not isinstance(cut, Cut) or not is_operator(node, "MatMul", "Gemm", "Gather"):
+    if not isinstance(cut, Cut) or op_of(node) not in ("MatMul", "Gemm", "Gather"):
         return node
     own = cut.own_units(member.rank)
     taken = {place: each for place, each in enumerate(placement.takes) if each}
@@ -64,9 +65,7 @@ def in_pieces(member: MemberGraph, node: onnx.NodeProto, placement: Placement) -
 def _from_weight(member: MemberGraph, name: str) -> tuple[str, list[onnx.NodeProto]] | None:
     """The part of a weight that a value is, and the nodes that only turn or convert it."""
     nodes: list[onnx.NodeProto] = []
-    while (maker := member.makers.get(name)) and is_operator(
-        maker.proto, "Transpose", "Identity", "Cast"
-    ):
+    while (maker := member.makers.get(name)) and maker.op in ("Transpose", "Identity", "Cast"):
         nodes, name = [maker.proto, *nodes], maker.proto.input[0]
     return (name, nodes) if name in member.weights and member.weights[name][1] else None
 

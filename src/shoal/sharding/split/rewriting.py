@@ -13,13 +13,13 @@ from onnx import helper
 from shoal.base import sizes
 from shoal.base.sizes import Size
 from shoal.model import types
-from shoal.model.graph.nodes import attribute
+from shoal.model.graph.view import OnnxNode
 from shoal.model.inference.facts import Fact, is_small
 from shoal.model.reading.proto import names_read
 from shoal.model.shards.cuts import Cut, Owned, Partial, Placement, Spread
 from shoal.sharding.split.annotations import owned_by
 from shoal.sharding.split.derivation import Placements
-from shoal.sharding.split.graph import UnsplitGraph, is_operator, set_attribute
+from shoal.sharding.split.graph import UnsplitGraph, set_attribute
 from shoal.sharding.split.member_graph import MemberGraph
 from shoal.sharding.split.pieces import in_pieces, segment_bytes
 from shoal.sharding.split.program import Exchange
@@ -30,13 +30,13 @@ def rewrite(graph: UnsplitGraph, placements: Placements, rank: int, members: int
     own = MemberGraph(graph, rank, segment_bytes(graph.weight_bytes, members))
     writer = _Writer(own)
     for i, node in enumerate(graph.nodes):
-        if is_operator(node, "Shape"):
+        if node.op == "Shape":
             writer.measure(node)
-        elif is_operator(node, "Div") and (dims := _known_sizes(graph, node.output[0])):
+        elif node.op == "Div" and (dims := _known_sizes(graph, node.outputs[0])):
             # The planner cannot divide by a size, as exporters do to undo a product.
-            places = np.arange(len(dims)).reshape(graph.shape(node.output[0]) or ())
+            places = np.arange(len(dims)).reshape(graph.shape(node.outputs[0]) or ())
             inputs = [own.vector(dims), own.constant(places)]
-            own.append(helper.make_node("Gather", inputs, node.output), True)
+            own.append(helper.make_node("Gather", inputs, node.outputs), True)
         elif graph.is_random(node):  # Every member must see the same draw.
             writer.place(node, owned_by(node, 0))
         else:
@@ -52,22 +52,22 @@ class _Writer:
         self._spreads: dict[str, Spread] = {}
         self._forms: dict[tuple[str, Spread], str] = {}
 
-    def place(self, node: onnx.NodeProto, placement: Placement | None) -> None:
+    def place(self, node: OnnxNode, placement: Placement | None) -> None:
         graph, own = self._graph, self._own
-        repeats = all(map(own.is_repeated, names_read(node))) and not graph.is_random(node)
-        repeats &= all(x in graph.constants or is_small(graph.shape(x)) for x in node.output)
+        repeats = all(map(own.is_repeated, node.reads)) and not graph.is_random(node)
+        repeats &= all(x in graph.constants or is_small(graph.shape(x)) for x in node.outputs)
         if placement is None or (repeats and placement.owner is not None):
-            placement = Placement((None,) * len(node.input), (None,) * len(node.output))
+            placement = Placement((None,) * len(node.inputs), (None,) * len(node.outputs))
         new = onnx.NodeProto()
-        new.CopyFrom(node)
+        new.CopyFrom(node.proto)
         new.ClearField("device_configurations")
         home = None if placement.owner is None else Owned(placement.owner)
-        for place, (name, cut) in enumerate(zip(node.input, placement.takes, strict=True)):
+        for place, (name, cut) in enumerate(zip(node.inputs, placement.takes, strict=True)):
             is_at_home = home is not None and self._spreads.get(name) == home
             new.input[place] = name and self.form(name, home if is_at_home else cut)
-        for name in names_read(onnx.NodeProto(attribute=node.attribute)):
+        for name in names_read(onnx.NodeProto(attribute=node.proto.attribute)):
             self.form(name, None)
-        for place, (name, spread) in enumerate(zip(node.output, placement.gives, strict=True)):
+        for place, (name, spread) in enumerate(zip(node.outputs, placement.gives, strict=True)):
             if name and spread:
                 self._spreads[name], new.output[place] = spread, self._name_form(name, spread)
         if isinstance(spread := placement.gives[0], Cut):
@@ -76,21 +76,21 @@ class _Writer:
             new = self._lookup_in_own_rows(node, new, spread.over)
         elif isinstance(spread, Partial) and node.op_type == "Gemm" and self._rank:
             set_attribute(new, "beta", 0.0)  # The bias is added once.
-        is_constant = all(name in graph.constants for name in node.output) and not home
+        is_constant = all(name in graph.constants for name in node.outputs) and not home
         own.append(in_pieces(own, new, placement), repeats or is_constant)
 
-    def measure(self, node: onnx.NodeProto) -> None:
+    def measure(self, node: OnnxNode) -> None:
         """From the model's inputs where possible, so that each segment can work it out alone."""
-        graph, own, name = self._graph, self._own, node.input[0]
+        graph, own, name = self._graph, self._own, node.inputs[0]
         shape, spread = graph.shape(name), self._spreads.get(name)
         is_known = shape is not None and all(map(graph.is_polynomial, shape))
         if shape is None or not (is_known or isinstance(spread, Cut)):
             self.place(node, owned_by(node, spread.rank) if isinstance(spread, Owned) else None)
             return
         seen = "" if is_known else own.add("Shape", self.form(name, spread))
-        axes = range(len(shape))[attribute(node, "start") : attribute(node, "end")]
+        axes = range(len(shape))[node.get("start") : node.get("end")]
         dims = [shape[i] if graph.is_polynomial(shape[i]) else own.element(seen, i) for i in axes]
-        own.append(helper.make_node("Identity", [own.vector(dims)], node.output), True)
+        own.append(helper.make_node("Identity", [own.vector(dims)], node.outputs), True)
 
     def form(self, name: str, wanted: Spread) -> str:
         """The name of a value in the form that is wanted, which is made if need be."""
@@ -111,12 +111,12 @@ class _Writer:
             steps.append(Exchange("join", source, name, spread))
         return name
 
-    def _resize(self, node: onnx.NodeProto, new: onnx.NodeProto, cut: Cut) -> None:
+    def _resize(self, node: OnnxNode, new: onnx.NodeProto, cut: Cut) -> None:
         """Correct the sizes that a node is told."""
         graph, own = self._graph, self._own
         shape = own.fact(new.output[0]).shape or ()
         if node.op_type in ("Reshape", "Expand"):
-            (length,) = graph.shape(node.input[1]) or (None,)
+            (length,) = graph.shape(node.inputs[1]) or (None,)
             # Expand may be told fewer sizes than its result has.
             untold = len(shape) - length if isinstance(length, int) else 0
             told = [
@@ -125,7 +125,7 @@ class _Writer:
             ]
             pairs = zip(shape, told, strict=True)
             new.input[1] = own.vector([x if graph.is_polynomial(x) else y for x, y in pairs])
-        elif node.op_type == "Split" and attribute(node, "axis", 0) % len(shape) == cut.axis:
+        elif node.op_type == "Split" and node.get("axis", 0) % len(shape) == cut.axis:
             lengths = [(own.fact(name).shape or ())[cut.axis] for name in new.output]
             set_attribute(new, "num_outputs", None)
             if graph.opset < 13:
@@ -134,15 +134,13 @@ class _Writer:
                 new.input[1:] = [own.vector(lengths)]
         elif node.op_type == "Attention":
             for name in ("q_num_heads", "kv_num_heads"):
-                if heads := attribute(node, name):
+                if heads := node.get(name):
                     set_attribute(new, name, heads // cut.units * cut.own_units(self._rank))
 
-    def _lookup_in_own_rows(
-        self, node: onnx.NodeProto, new: onnx.NodeProto, cut: Cut
-    ) -> onnx.NodeProto:
+    def _lookup_in_own_rows(self, node: OnnxNode, new: onnx.NodeProto, cut: Cut) -> onnx.NodeProto:
         """The indices first go through tables of full length, which check their range."""
         own, (table, indices) = self._own, new.input
-        rows, *rest = self._graph.shape(node.input[0]) or ()
+        rows, *rest = self._graph.shape(node.inputs[0]) or ()
         held, kind = replace(cut, axis=0).take(np.arange(rows), self._rank), own.fact(table).type
         places, is_held = np.zeros(rows, np.int32), np.zeros((rows, *[1] * len(rest)), bool)
         places[held], is_held[held] = np.arange(len(held)), True
@@ -150,7 +148,7 @@ class _Writer:
         row = own.add("Gather", table, place, kind=kind)
         found = own.add("Gather", own.constant(is_held), indices, kind="tensor(bool)")
         zero = own.constant(np.zeros((), helper.tensor_dtype_to_np_dtype(types.element_of(kind))))
-        return helper.make_node("Where", [found, row, zero], new.output, node.name)
+        return helper.make_node("Where", [found, row, zero], new.output, node.proto.name)
 
     def _cut(self, whole: str, part: str, cut: Cut) -> None:
         size, (span, *others) = (self._graph.shape(whole) or ())[cut.axis], cut.spans(self._rank)

@@ -112,8 +112,8 @@ class Segments:
     def _take_in(self, name: str, draft: _Draft) -> list[str | onnx.NodeProto]:
         """Declare an input. Returns what else has to be added for it."""
         graph, fact = self._graph, self._own.fact(name)
-        if name in graph.inputs:
-            draft.graph.input.append(graph.inputs[name])
+        if name in graph.fed:
+            draft.graph.input.append(graph.fed[name])
             draft.intakes.append(Intake(name, name))
             return []
         if not (element := types.element_of(fact.type)):
