@@ -10,6 +10,7 @@ from shoal.plan.planner import make_plan
 from shoal.runtime.engine import Engine
 
 END = 2**63 - 1
+MS = {"domain": "com.microsoft"}
 
 
 class Case(Builder):
@@ -43,6 +44,12 @@ class Case(Builder):
         first = getattr(self, op_type)(*arguments, **attributes)
         self.nodes[-1].output.extend(f"{first}.{i}" for i in range(1, count))
         return list(self.nodes[-1].output)
+
+    def model(self, **outputs):
+        model = super().model(**outputs)
+        if any(node.domain == MS["domain"] for node in self.nodes):
+            model.opset_import.add(domain=MS["domain"], version=1)
+        return model
 
     def giving(self, *outputs):
         return self.model(**{f"y{i}": name for i, name in enumerate(outputs)})

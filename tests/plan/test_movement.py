@@ -163,3 +163,25 @@ def test_scalars_and_repeated_outputs():
     engine = c.check(y, y, x, c.Reshape(y, [1, 1]), c.Squeeze(c.Unsqueeze(x, [0])))
     results = [*on_plan(engine, feed := c.feed()), feed[x]]
     assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(results, 2))
+
+
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max"])
+def test_scatters_write_in_order(reduction):
+    c = Case()
+    x, how = c.given("n", 5, 19), {"reduction": reduction}
+    pairs, spots = (c.given(*s, dtype="int64", values=[-2, 0, 1]) for s in [("m", 2), ("n", 4, 11)])
+    joined = c.Concat(x, x, axis=1)
+    c.check(
+        c.ScatterND(x, pairs, c.given("m", 19), **how),
+        c.ScatterND(c.Neg(x), np.array([[1, 4, 18], [0, 0, 0]]), c.given(2), **how),
+        c.ScatterElements(x, spots, c.given("n", 4, 11), axis=1, **how),
+        c.ScatterElements(joined, spots, c.Slice(joined, [1, 0], [5, 11], [1, 2]), axis=2, **how),
+        at=[{"n": 2, "m": 7}, {"n": 3, "m": 0}],
+    )
+
+
+def test_a_scatter_checks_its_indices():
+    c = Case()
+    y = c.ScatterND(c.given(4, 3), c.given(2, 1, dtype="int64", values=[4]), c.given(2, 3))
+    with pytest.raises(ShoalError, match="index 4 is out of range"):
+        Engine(c.giving(y), threads=1).run(c.feed())

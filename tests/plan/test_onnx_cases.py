@@ -21,6 +21,7 @@ WITHOUT_EXAMPLE = {
     "LayerNormalization",
     "Not",
     "Range",
+    "SimplifiedLayerNormalization",
 }
 CONSTANT_OPERANDS = {"Conv", "ConvTranspose", "Resize", "ConvInteger", "QLinearConv"}
 # Its outputs are written down to four digits.

@@ -6,15 +6,13 @@ import numpy as np
 import onnx
 import pytest
 from encoders import VOCABULARY, encoder
-from onnx import TensorProto, helper
+from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
-from plan.support import Case, kinds, on_plan, plan_of, unoptimised
+from plan.support import MS, Case, kinds, on_plan, plan_of, unoptimised
 
 from shoal.ir.steps import OutsidePlan, Product
 from shoal.runtime.engine import Engine
-
-MS = {"domain": "com.microsoft"}
 
 
 class Quantised(Case):
@@ -27,11 +25,6 @@ class Quantised(Case):
 
     def scales(self, *shape):
         return self.random.uniform(0.002, 0.004, shape)
-
-    def model(self, **outputs):
-        model = super().model(**outputs)
-        model.opset_import.append(helper.make_opsetid(MS["domain"], 1))
-        return model
 
     def exact(self, *outputs, **sizes):
         """By the specification. ONNX Runtime's products of bytes saturate on some CPUs."""

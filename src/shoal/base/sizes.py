@@ -13,7 +13,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
@@ -187,7 +187,12 @@ def evaluate(size: Dim, sizes: Mapping[str, Any]) -> Any:
     return value
 
 
-_FUNCTIONS: dict[Kind, Callable[..., Any]] = {"floor": operator.floordiv, "Min": min, "Max": max}
+# Generated code cannot answer Python's comparisons, but it can do this arithmetic.
+_FUNCTIONS: dict[Kind, Callable[..., Any]] = {
+    "floor": operator.floordiv,
+    "Min": lambda *args: reduce(lambda a, b: (a + b - abs(a - b)) // 2, args),
+    "Max": lambda *args: reduce(lambda a, b: (a + b + abs(a - b)) // 2, args),
+}
 
 
 class Dims:

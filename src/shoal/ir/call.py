@@ -52,6 +52,9 @@ class Call:
     def optional(self, position: int) -> Node | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
+    def wants(self, output: int) -> bool:
+        return any(self._node.output[output : output + 1])
+
     def all(self) -> list[Node]:
         return [self[position] for position in range(len(self.inputs))]
 

@@ -5,7 +5,7 @@ is built. That leaves patterns few spellings to know.
 
     input, const, iota                   sources; a const of dtype object holds symbolic sizes
     reshape, transpose, expand, slice    views
-    concat, take                         copies
+    concat, take, scatter                copies
     add, exp, where, cast, ...           elementwise, listed in `folding.ELEMENTWISE`
     reduce, cumsum, norm, softmax        along one axis; all but reduce along the last
     extremes                             the least and the greatest of a tensor and 0
@@ -37,7 +37,7 @@ VIEWS = frozenset({"reshape", "transpose", "expand", "slice"})
 DTYPES = frozenset({"float32", "int64", "int32", "bool"})
 # These are only moved, converted, or multiplied by weights.
 NARROW = frozenset({"uint8", "int8", "int16", "float16"})
-_ON_NARROW = VIEWS | {"input", "concat", "take", "matmul", "conv"} | folding.CONVERSIONS
+_ON_NARROW = VIEWS | {"input", "concat", "take", "scatter", "matmul", "conv"} | folding.CONVERSIONS
 _ON_EMPTY = VIEWS | {"concat", "take", *folding.ELEMENTWISE}
 _MOST_POSITIONS = 1 << 16
 
@@ -248,13 +248,28 @@ class Graph:
 
     def take(self, data: Node, shape: Shape, coordinates: Sequence[int | Node]) -> Node:
         """For each axis of `data`: the result's axis that runs along it, or a tensor of indices."""
+        axes, indices = self._indexed(data, shape, coordinates)
+        return self.node("take", [data, *indices], shape, data.dtype, axes=axes)
+
+    def scatter(
+        self, data: Node, updates: Node, coordinates: Sequence[int | Node], combine: str = "none"
+    ) -> Node:
+        """`data` with each update written, in order, where `take` would read it from."""
+        require(data.dtype == updates.dtype, "operands of unlike types")
+        axes, indices = self._indexed(data, updates.shape, coordinates)
+        inputs = [data, updates, *indices]
+        return self.node("scatter", inputs, data.shape, data.dtype, axes=axes, combine=combine)
+
+    def _indexed(
+        self, data: Node, shape: Shape, coordinates: Sequence[int | Node]
+    ) -> tuple[tuple[int | None, ...], list[Node]]:
         axes = tuple(c if isinstance(c, int) else None for c in coordinates)
         indices = [self.expand(c, shape) for c in coordinates if isinstance(c, Node)]
         require(all(x.dtype in ("int32", "int64") for x in indices), "indices must be integers")
         for size, axis in zip(data.shape, axes, strict=True):
-            if axis is None:  # A wild index is reported, and reads the first entry meanwhile.
+            if axis is None:  # A wild index is reported, and stands for 0 meanwhile.
                 self.assume_at_most(1, size)
-        return self.node("take", [data, *indices], shape, data.dtype, axes=axes)
+        return axes, indices
 
     def broadcast(self, *shapes: Shape) -> Shape:
         """The common shape. Unlike symbols are assumed equal, which `expand` then guards."""

@@ -41,7 +41,7 @@ class Term:
 
     literal   `value`, kept as text because NaN equals nothing
     given     a literal that each step has its own of: the offset of `access` holds its bits
-    index     the position that `access` gives, as a number
+    index     the position that `access` gives, as a number, moved along `gathers` as a load is
     load      the element at `access`, moved along `gathers` by one checked index in each arg
     result    what the operation around the formula has computed
     others    see `folding.ELEMENTWISE`
@@ -83,6 +83,19 @@ class Map(Operation):
 
     core: ClassVar[int] = 0
     formula: Formula
+
+
+@dataclass(frozen=True)
+class Scatter(Operation):
+    """out, moved on by `shift` elements, = formula, in order. The rest of its buffer stays.
+
+    Unless `combine` is "none", it is the elementwise function that joins the old and new values.
+    """
+
+    core: ClassVar[int] = 0
+    formula: Formula
+    shift: Formula
+    combine: str
 
 
 @dataclass(frozen=True)

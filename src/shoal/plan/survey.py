@@ -42,7 +42,7 @@ class Lowering:
     def lower(self, g: Graph, node: OnnxNode, inputs: Sequence[Node | None]) -> dict[str, Node]:
         g.reason = node.label
         outputs = lower(g, node.proto, inputs, self._opsets, self._memos.setdefault(node, {}))
-        return dict(zip(node.outputs, outputs, strict=False))
+        return {name: x for name, x in zip(node.outputs, outputs, strict=False) if name}
 
 
 class Survey:

@@ -140,10 +140,10 @@ class Speller:
         element = f"b{access.buffer}[{self.position(access, index)}{moved}]"
         return f"widen({element})" if self._is_half(access) else element
 
-    def store(self, index: Sequence[str], value: str) -> str:
+    def store(self, index: Sequence[str], value: str, moved: str = "") -> str:
         out = self._op.out
         value = f"narrow({value})" if self._is_half(out) else value
-        return f"b{out.buffer}[{self.position(out, index)}] = {value};"
+        return f"b{out.buffer}[{self.position(out, index)}{moved}] = {value};"
 
     def value(self, formula: Formula, index: Sequence[str], result: str = "") -> str:
         """An expression. It is a lambda called at once, so that its terms have their own scope."""
@@ -159,13 +159,13 @@ class Speller:
             return result
         if term.op == "literal":
             return _literal(term)
-        if term.access and term.op == "index":
-            return self.position(term.access, index)
         if term.access:
             moves = (
                 f" + checked({arg}, {self.size(count)}, fault) * {self.size(stride)}"
                 for arg, (stride, count) in zip(args, term.gathers, strict=True)
             )
+            if term.op == "index":
+                return self.position(term.access, index) + "".join(moves)
             return self.load(term.access, index, "".join(moves))
         if term.op in ("cast", "halve") and term.dtype == "float16":
             return f"widen(narrow({args[0]}))"

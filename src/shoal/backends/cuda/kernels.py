@@ -37,6 +37,8 @@ def has_kernel(op: steps.Operation) -> bool:
     """An operation, a type or an arithmetic that is not known here is left to the CPU."""
     if op.extremes or (isinstance(op, steps.Product) and op.arithmetic != "float32"):
         return False
+    if isinstance(op, steps.Scatter) and op.combine != "none":
+        return False
     return type(op) in _KERNELS and all(map(can_spell, steps.parts_of(op, steps.Term)))
 
 
@@ -75,6 +77,13 @@ def _total(c: Speller, op: steps.Reduce, first: Sequence[str]) -> str:
     )
     kind = of_floats if op.formula[-1].dtype == "float32" else "i64"
     return f"typedef {kind} T; T total = {start};"
+
+
+def _scatter(c: Speller, op: steps.Scatter) -> tuple[str, Dim]:
+    """Of updates that share a place any may win, as the specification allows."""
+    start, index, threads = _each(c, op.shape)
+    moved = f" + {c.value(op.shift, index)}"
+    return f"{start}\n    {c.store(index, c.value(op.formula, index), moved)}", threads
 
 
 def _reduce(c: Speller, op: steps.Reduce) -> tuple[str, Dim]:
@@ -309,6 +318,7 @@ def _matmul(c: Speller, op: steps.MatMul) -> tuple[str, Dim]:
 
 _KERNELS: dict[type[steps.Operation], Callable[[Speller, Any], tuple[str, Dim]]] = {
     steps.Map: _map,
+    steps.Scatter: _scatter,
     steps.Reduce: _reduce,
     steps.ReduceColumns: _reduce_columns,
     steps.CumSum: _cumulative_sum,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node
+from shoal.ir.graph import Graph, Node, require
 from shoal.model.inference.shapes import same_shape
 from shoal.model.rows import bounds as b
 from shoal.model.rows.bounds import Bounds
@@ -49,6 +49,21 @@ def hard_sigmoid(g: Graph, call: Call) -> Node:
 @lowers("Gelu")
 def gelu(g: Graph, call: Call) -> Node:
     return g.map("gelu_tanh" if call.attribute("approximate") == "tanh" else "gelu", call[0])
+
+
+@lowers("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def gelu_with_bias(g: Graph, call: Call) -> Node:
+    x, bias = call[0], call.optional(1)
+    require(x.dtype == "float32", "element type")
+    x = g.map("add", x, g.expand(bias, x.shape)) if bias else x
+    return g.map("gelu_tanh" if call.op_type == "FastGelu" else "gelu", x)
+
+
+@lowers("QuickGelu", domain=MICROSOFT)
+def quick_gelu(g: Graph, call: Call) -> Node:
+    require(call[0].dtype == "float32", "element type")
+    gate = g.map("sigmoid", g.map("mul", call[0], call.attribute("alpha", 1.702)))
+    return g.map("mul", call[0], gate)
 
 
 @lowers("Swish")

@@ -38,7 +38,8 @@ from shoal.operators.registry import (
 
 
 def constant(g: Graph, array: Any) -> Node:
-    require(array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1, "element type")
+    is_plain = array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1
+    require(is_plain or array.dtype.name in ("int4", "uint4"), "element type")
     return g.const(array)
 
 

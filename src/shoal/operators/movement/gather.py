@@ -35,21 +35,21 @@ def gather(g: Graph, call: Call) -> Node:
     axis = call.axis(x.rank, 0)
     table: Quantised | None = x.attributes.get("quantised")
     if table is None or indices.known() is not None:
-        return _gathered(g, x, indices, axis)
+        return gathered(g, x, indices, axis)
 
     def rows_of(part: Node) -> Node:
         """Only the rows that are read get dequantised, so the table stays small."""
         shape = (1,) * (x.rank - part.rank) + part.shape
         if shape[axis] == 1 and part is not table.levels:
             return g.reshape(part, (*shape[:axis], *[1] * indices.rank, *shape[axis + 1 :]))
-        return _gathered(g, g.reshape(part, shape), indices, axis)
+        return gathered(g, g.reshape(part, shape), indices, axis)
 
     if table.scale.shape == x.shape and x.rank > 1:  # Its scales alone are as large as the floats.
-        return _gathered(g, x, indices, axis)
+        return gathered(g, x, indices, axis)
     return Quantised(*map(rows_of, (table.levels, table.scale, table.zero))).value(g)
 
 
-def _gathered(g: Graph, x: Node, indices: Node, axis: int) -> Node:
+def gathered(g: Graph, x: Node, indices: Node, axis: int) -> Node:
     after = x.rank - axis - 1
     result = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     table, chosen = x.known(), indices.known()

@@ -45,6 +45,16 @@ def matmul(g: Graph, call: Call) -> Node:
     return g.reshape(y, y.shape[:-2] + rows + columns)
 
 
+@lowers("FusedMatMul", domain=MICROSOFT, traits=Trait.HEAVY | Trait.HIDES_ROUNDING)
+def fused_matmul(g: Graph, call: Call) -> Node:
+    operands = []
+    for name, x in zip("AB", call.all(), strict=True):
+        require(x.rank > 1 and x.dtype == "float32", "element type or rank")
+        x = g.move_axis(x, 0, -2) if call.attribute(f"transBatch{name}") else x
+        operands.append(g.move_axis(x, -1, -2) if call.attribute(f"trans{name}") else x)
+    return g.map("mul", g.matmul(*operands), call.attribute("alpha", 1.0))
+
+
 @lowers("Gemm")
 def gemm(g: Graph, call: Call) -> Node:
     a, is_turned = turned(g, call[0], call.attribute("transA")), call.attribute("transB")

@@ -42,18 +42,18 @@ def linear_matmul(g: Graph, call: Call) -> Node:
 @lowers("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_quantise_matmul(g: Graph, call: Call) -> Node:
     b = Quantised.of(g, call[1], call[2], call.optional(3))
-    return _float_product(g, quantise_by_range(g, call[0]), b, call.optional(4))
+    return float_product(g, quantise_by_range(g, call[0]), b, call.optional(4))
 
 
 @lowers("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_integer_to_float(g: Graph, call: Call) -> Node:
     a = left(g, call[0], call[2], call.optional(4))
-    return _float_product(
+    return float_product(
         g, a, Quantised.of(g, call[1], call[3], call.optional(5)), call.optional(6)
     )
 
 
-def _float_product(g: Graph, a: Quantised, b: Quantised, bias: Node | None) -> Node:
+def float_product(g: Graph, a: Quantised, b: Quantised, bias: Node | None) -> Node:
     sums = floats(g, matrix_product(g, a, b))
     y = g.map("mul", sums, g.expand(g.map("mul", a.scale, b.scale), sums.shape))
     return g.map("add", y, g.expand(bias, y.shape)) if bias else y

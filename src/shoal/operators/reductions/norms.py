@@ -52,7 +52,7 @@ def _by_channel(g: Graph, values: Node, x: Node) -> Node:
     return g.reshape(values, (*values.shape, *[1] * (x.rank - 2)))
 
 
-@lowers("LayerNormalization", "RMSNormalization")
+@lowers("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def normalization(g: Graph, call: Call) -> Node:
     x, bias = call[0], call.optional(2)
     require(call.attribute("stash_type", 1) == 1 and x.dtype == "float32", "element type")

@@ -1,51 +1,66 @@
 """ONNX's Attention."""
 
 import math
+from functools import partial, reduce
 
+from shoal.base.sizes import Dim
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node, require, static
-from shoal.operators.movement.reshape import flatten_from
+from shoal.ir.graph import Graph, Node, require
 from shoal.operators.registry import lowers
+from shoal.operators.sequences.heads import (
+    by_row,
+    distances,
+    join_heads,
+    penalty,
+    score,
+    split_heads,
+    weighted_sum,
+)
 
 
 @lowers("Attention")
-def attention(g: Graph, call: Call) -> Node:
-    require(not any(call.inputs[4:]), "a key-value cache")
+def attention(g: Graph, call: Call) -> list[Node]:
     require(call.attribute("softmax_precision", 1) == 1, "element type")
-    require(not call.attribute("softcap"), "a soft cap")
-    call.attribute("qk_matmul_output_mode")  # It concerns an output that `lower` refuses.
     query_heads, key_heads = call.attribute("q_num_heads"), call.attribute("kv_num_heads")
-    q = _heads(g, call[0], query_heads)
-    k, v = (_share_heads(g, _heads(g, call[i], key_heads), q) for i in (1, 2))
-    (depth,) = static(q.shape[-1:])
-    scale = call.attribute("scale", depth**-0.5)
-    require(scale > 0, "a scale that is not positive")
-    scores = g.map("mul", g.matmul(q, g.move_axis(k, -1, -2)), scale)
+    q = split_heads(g, call[0], query_heads)
+    k, v = (split_heads(g, call[i], key_heads) for i in (1, 2))
+    past = g.size(0)
+    if call.optional(4) or call.optional(5):
+        require(call.optional(6) is None, "a cache beside the keys' lengths")
+        k, v, past = g.concat([call[4], k], 2), g.concat([call[5], v], 2), g.size(call[4].shape[2])
+    scale, cap = call.attribute("scale"), call.attribute("softcap", 0)
+    capped = masked = score(g, q, k, scale, cap)
     if mask := call.optional(3):
-        g.assume_equal(mask.shape[-1], scores.shape[-1])  # A shorter mask would be padded.
-        if mask.dtype == "bool":
-            mask = g.map("where", mask, g.const(0, "float32"), -math.inf)
-        scores = g.map("add", scores, g.expand(mask, scores.shape))
-    if call.attribute("is_causal"):
-        visible = g.map("le", g.iota(scores.shape[-2:], 1), g.iota(scores.shape[-2:], 0))
-        scores = g.map("add", scores, g.map("where", visible, g.const(0, "float32"), -math.inf))
-    y = g.matmul(g.along("softmax", scores, -1, zeros="masked"), v)
-    return flatten_from(g, g.move_axis(y, 1, 2), 2) if call[0].rank == 3 else y
+        masked = g.map("add", masked, g.expand(_bias(g, mask, k.shape[2]), masked.shape))
+    if visible := _visible(g, call, masked, past):
+        masked = g.map("add", masked, penalty(g, visible))
+    weights = g.along("softmax", masked, -1, zeros="masked")
+    y = weighted_sum(g, weights, v)
+    stages = (score(g, q, k, scale), capped, masked, weights)
+    shown = stages[call.attribute("qk_matmul_output_mode", 0)]
+    return [join_heads(g, y) if call[0].rank == 3 else y, k, v, shown]
 
 
-def _heads(g: Graph, x: Node, heads: int | None) -> Node:
-    """As batch × heads × length × depth."""
-    if x.rank == 4:
-        return x
-    (width,) = static(x.shape[2:])
-    require(heads, "the number of heads is missing")
-    return g.move_axis(g.reshape(x, (*x.shape[:2], heads or 1, width // (heads or 1))), 2, 1)
+def _bias(g: Graph, mask: Node, keys: Dim) -> Node:
+    """A mask that is too short hides the keys past its end."""
+    bias = penalty(g, mask) if mask.dtype == "bool" else mask
+    g.assume_at_most(bias.shape[-1], keys)
+    rest = g.full((*bias.shape[:-1], keys - bias.shape[-1]), -math.inf, "float32")
+    return g.concat([bias, rest], bias.rank - 1)
 
 
-def _share_heads(g: Graph, x: Node, q: Node) -> Node:
-    """Repeat each head of keys or values for its group of query heads."""
-    have, want = static([x.shape[1], q.shape[1]])
-    batch, _, *rest = x.shape
-    g.assume_equal(batch, q.shape[0])
-    x = g.expand(g.reshape(x, (batch, have, 1, *rest)), (batch, have, want // have, *rest))
-    return g.reshape(x, (batch, want, *rest))
+def _visible(g: Graph, call: Call, scores: Node, past: Node) -> Node | None:
+    """The keys that each query's position lets it see, or None for all."""
+    tests = []
+    if lengths := call.optional(6):
+        lengths = by_row(g, lengths, scores)
+        tests.append(g.map("lt", g.iota(scores.shape[-1:], 0), lengths))
+        past = g.map("sub", lengths, g.size(scores.shape[2]))
+    before, after = (call.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
+    require(min(before, after) >= -1, "a negative window")
+    after = 0 if call.attribute("is_causal") else after
+    if before >= 0:
+        tests.append(g.map("le", distances(g, scores.shape, past), before))
+    if after >= 0:
+        tests.append(g.map("le", -after, distances(g, scores.shape, past)))
+    return reduce(partial(g.map, "and"), tests) if tests else None

@@ -33,6 +33,26 @@ def recognise(g: Graph, outputs: Sequence[Node]) -> list[Node]:
     return rewrite(outputs, visit)
 
 
+def share_heads(g: Graph, outputs: Sequence[Node]) -> list[Node]:
+    """Where keys or values are repeated for a group of heads, splits the heads into their groups.
+
+    The repetition is then a stride of 0, where merging it with the heads' axis would be a copy.
+    """
+
+    def visit(old: Node, inputs: list[Node]) -> Node:
+        node = g.rebuild(old, inputs)
+        if node.op != "matmul" or inputs[1].op != "reshape":
+            return node
+        a, grouped = inputs[0], inputs[1].inputs[0]
+        source = grouped.inputs[0] if grouped.op == "transpose" else grouped
+        if source.op != "expand" or grouped.shape[-2:] != inputs[1].shape[-2:]:
+            return node
+        a = g.reshape(a, (*grouped.shape[:-2], *a.shape[-2:]))
+        return g.reshape(g.matmul(a, grouped), node.shape)
+
+    return rewrite(outputs, visit)
+
+
 def _scores(outputs: Sequence[Node]) -> set[Node]:
     """What goes into a softmax, in any spelling."""
     found: set[Node] = set()

@@ -70,7 +70,8 @@ class Fusion:
         self._values: dict[Node, Lazy] = {}
         nodes = in_order(outputs.values())
         self._users = users_of(nodes)
-        shared = shared_nodes(nodes, self._users, set(outputs.values()))
+        self._outputs = set(outputs.values())
+        shared = shared_nodes(nodes, self._users, self._outputs)
         for node in nodes:
             value = self._visit(node)
             value = replace(value, origins=value.origins | node.origins)
@@ -180,6 +181,32 @@ class Fusion:
         access = Access(table.buffer, offset, tuple(strides))
         term = Term("load", node.dtype, access=access, gathers=tuple(gathers))
         return Lazy(node.shape, formulas.apply(term, checked), origins=origins)
+
+    def _scatter(self, node: Node) -> Lazy:
+        data, *rest = node.inputs
+        updates, *indices = (self._settled(x) for x in rest)
+        result = self._values[data]
+        # A concat is stored already, and is written over if nothing else will read it.
+        is_spent = self._users[data] == [node] and data not in (*rest, *self._outputs)
+        if data.op != "concat" or not is_spent:
+            result = self._store(result)
+        whole, strides, gathers = self._access(result), list[Dim]([0] * len(updates.shape)), []
+        for axis, size, stride in zip(
+            node.attributes["axes"], data.shape, whole.strides, strict=True
+        ):
+            if axis is None:
+                gathers.append((stride, size))
+            elif updates.shape[axis] != 1:
+                strides[axis] = stride
+        origin = Access(None, 0, (0,) * len(strides))
+        term = Term("index", "int64", access=origin, gathers=tuple(gathers))
+        shift = formulas.apply(term, [x.formula for x in indices])
+        out, combine = replace(whole, strides=tuple(strides)), node.attributes["combine"]
+        operation = steps.Scatter(updates.shape, out, updates.formula, shift, combine)
+        self.calls.append(
+            (operation, frozenset(node.origins).union(*(x.origins for x in (updates, *indices))))
+        )
+        return replace(result, origins=frozenset())
 
     def _reduce(self, node: Node) -> Lazy:
         x, axis = self._settled(node.inputs[0]), node.attributes["axis"]
@@ -340,18 +367,25 @@ class Fusion:
     def _attention(self, node: Node, p: Lazy) -> Lazy:
         assert p.scores and isinstance(p.pending, steps.Softmax)
         v = self._access(self._stored(node.inputs[1]))
-        # Written in the order of the transpose that follows, the heads join without a copy.
-        perms = [user.attributes["perm"] for user in self._users[node] if user.op == "transpose"]
-        order = next((perm for perm in perms if perm[-1] == node.rank - 1), range(node.rank))
-        laid_out = tuple(node.shape[axis] for axis in order)
-        out = self._access(self._whole(Buffer("temporary", "", node.dtype, laid_out)))
-        out = replace(out, strides=tuple(out.strides[order.index(i)] for i in range(node.rank)))
+        out = self._as_next_read(node)
         qk, softmax = p.scores, p.pending
         operation = steps.Attention(
             qk.shape, out, qk.depth, node.shape[-1], qk.a, qk.b, v, softmax.formula, softmax.zeros
         )
         self.calls.append((operation, p.origins | node.origins))
         return Lazy(node.shape, load(out, node.dtype))
+
+    def _as_next_read(self, node: Node) -> Access:
+        """New memory in the order of a transpose that follows, so heads join without a copy."""
+        buffer = self._access(self._whole(Buffer("temporary", "", node.dtype, node.shape))).buffer
+        for x in (node, *(user for user in self._users[node] if user.op == "reshape")):
+            for order in (y.attributes["perm"] for y in self._users[x] if y.op == "transpose"):
+                strides = contiguous(None, tuple(x.shape[axis] for axis in order)).strides
+                out = Access(buffer, 0, tuple(strides[order.index(i)] for i in range(x.rank)))
+                found = formulas.reshaped(out, x.shape, node.shape)
+                if found and found.strides[-1] == 1:
+                    return found
+        return contiguous(buffer, node.shape)
 
     def _output(self, name: str, value: Lazy) -> None:
         access = plain(value.formula)

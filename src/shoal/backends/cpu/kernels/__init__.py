@@ -15,6 +15,7 @@ Config = Blocking | matmul.Tile | sliding.Strip | forest.Traversal | None
 
 _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.Map: rowwise.elementwise,
+    steps.Scatter: rowwise.scatter,
     steps.Reduce: rowwise.reduce_rows,
     steps.ReduceColumns: rowwise.reduce_columns,
     steps.CumSum: rowwise.cumulative_sum,

@@ -152,15 +152,15 @@ class Kernel(Function):
         mask: Value | None,
     ) -> Value:
         stride = access.strides[-1]
-        if term.op == "index":
-            position = self.offset(access, index)
-            return position + self.lane_numbers() * self.size(stride) if stride else position
         if term.op == "given":
             bits = self.offset(access, ())
             return bits if term.dtype == "int64" else bits.cast("int32").reinterpret(term.dtype)
         moved = self.value(0)
         for arg, (step, size) in zip(args, term.gathers, strict=True):
             moved += self._checked(arg.cast("int64"), self.size(size), mask) * self.size(step)
+        if term.op == "index":
+            position = self.offset(access, index) + moved
+            return position + self.lane_numbers() * self.size(stride) if stride else position
         is_bfloat16 = access.storage == "bfloat16"
         pointer = self.pointer(
             access, index, "int16" if is_bfloat16 else access.storage or term.dtype

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from itertools import takewhile
 
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.gauge import note_length
-from shoal.backends.cpu.kernels.scalar import exp_nonpositive, maximum, minimum
+from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, exp_nonpositive, maximum, minimum
 from shoal.backends.cpu.kernels.sums import may_be_long, runs, vectors_in_runs
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
-from shoal.base.sizes import floor_divide
+from shoal.base.sizes import floor_divide, product
 from shoal.ir import steps
 
 _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
@@ -29,6 +30,33 @@ def elementwise(k: Kernel, op: steps.Map, _: None) -> None:
         for j in k.vectors(k.size(width) if pieces == 1 else k.min(k.size(width) - start, _PIECE)):
             j = Lanes(start + j.start, j.mask)
             k.write(op.out, row, j, k.compute(op.formula, row, j))
+
+
+def scatter(k: Kernel, op: steps.Scatter, _: None) -> None:
+    """Threads share only the leading axes along which no two updates can meet."""
+    *rows, width = op.shape
+    apart = len(list(takewhile(bool, op.out.strides[:-1])))
+    inner, dtype, step = tuple(rows[apart:]), op.formula[-1].dtype, op.out.strides[-1]
+    shifts, values = (k.scratch(2 * k.lanes).view(kind) for kind in ("int64", dtype))
+
+    def combined(old: Value, new: Value) -> Value:
+        return new if op.combine == "none" else ELEMENTWISE[op.combine](old, new)
+
+    with (
+        k.parallel(tuple(rows[:apart]), k.size(product(inner) * width)) as outer,
+        k.loop(k.size(product(inner))) as i,
+    ):
+        row = [*outer, *k.unravel(i, inner)]
+        for j in k.vectors(k.size(width)):
+            shift, y = k.compute(op.shift, row, j), k.compute(op.formula, row, j)
+            start = k.pointer(op.out, [*row, j.start], dtype)
+            if shift.lanes == 1 and step == 1:
+                (start + shift).store(combined((start + shift).load(j.mask), y), j.mask)
+                continue
+            shifts.store(shift + k.lane_numbers() * k.size(step))
+            values.store(y)
+            with k.loop(k.min(k.size(width) - j.start, k.lanes)) as lane:
+                start[shifts[lane]] = combined(start[shifts[lane]], values[lane])
 
 
 def reduce_rows(k: Kernel, op: steps.Reduce, _: None) -> None:

@@ -1,0 +1,89 @@
+"""ONNX Runtime's GroupQueryAttention, in which ONNX Runtime GenAI's decoders are written.
+
+Each row's cache is filled from its start, to a length of its own. The cache has room for the
+longest row, or more if the past already had, as one that shares its buffer with the present does.
+"""
+
+import math
+
+from shoal.base.sizes import Dim, greatest
+from shoal.ir.call import Call
+from shoal.ir.graph import Graph, Node, replaced, require, static
+from shoal.operators.movement.gather import gathered
+from shoal.operators.registry import MICROSOFT, lowers
+from shoal.operators.sequences.heads import (
+    by_row,
+    distances,
+    join_heads,
+    score,
+    side_by_side,
+    split_heads,
+    weighted_sum,
+)
+from shoal.operators.sequences.rotary import rotated
+
+
+@lowers("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(g: Graph, call: Call) -> list[Node]:
+    require(call.attribute("smooth_softmax") != 1 and call.optional(11) is None, "attention sinks")
+    require(not any(call.inputs[12:]), "a quantised cache, norms or packed rows")
+    require(call.attribute("causal", 1) and not call.attribute("qk_output"), "not a plain decoder")
+    q, k, v = _heads(g, call)
+    (total,), new = call.sizes(6) or [], q.shape[2]
+    g.assume_at_most(1, q.shape[0] * new)
+    if call.optional(3):
+        g.assume_at_most(new, total)
+        places = greatest(total, call[3].shape[2])
+    else:
+        g.assume_equal(new, places := total)
+    lengths = g.map("add", by_row(g, call[5], q), 1)
+    # A first prompt is padded at its end. Later tokens are the last of their rows.
+    is_first = g.map("eq", g.size(new), g.size(total))
+    past = g.map("where", is_first, 0, g.map("sub", lengths, g.size(new)))
+    past = g.map("where", g.map("lt", past, 0), g.size(places), past)  # Out of range, as it should.
+    positions = g.map("add", g.iota((new, 1), 0), past)
+
+    is_interleaved = bool(call.attribute("rotary_interleaved"))
+    if call.attribute("do_rotary"):
+        angles = g.reshape(positions, (q.shape[0], new))
+        if given := call.optional(9):  # A first prompt counts on from the first of them.
+            start = g.slice(g.slice(given, 0, 0, 1), 1, 0, 1)
+            angles = g.map("where", is_first, g.map("add", angles, start), given)
+        tables = [gathered(g, call[i], angles, 0) for i in (7, 8)]
+        q, k = (rotated(g, x, tables, is_interleaved) for x in (q, k))
+    k, v = (
+        g.scatter(_kept(g, call.optional(i), x, past, places), x, [0, 1, positions, 3])
+        for i, x in ((3, k), (4, v))
+    )
+
+    scores = score(g, q, k, call.attribute("scale") or None, call.attribute("softcap", 0))
+    if bias := call.optional(10):
+        scores = g.map("add", scores, g.expand(bias, scores.shape))
+    before = distances(g, scores.shape, past)
+    visible = g.map("and", g.map("le", 0, before), g.map("lt", g.iota((places,), 0), lengths))
+    if (window := call.attribute("local_window_size", -1)) != -1:
+        require(window > 0, "a window of no keys")
+        visible = g.map("and", visible, g.map("lt", before, window))
+    weights = g.along("softmax", g.map("where", visible, scores, -math.inf), -1, zeros="masked")
+    return [join_heads(g, weighted_sum(g, weights, v)), k, v]
+
+
+def _heads(g: Graph, call: Call) -> list[Node]:
+    counts = [call.attribute("num_heads", 0), *[call.attribute("kv_num_heads", 0)] * 2]
+    require(call[0].rank == 3 and min(counts) > 0, "rank or heads")
+    if call.optional(1):
+        parts = [call[0], call[1], call[2]]
+    else:
+        depth = static(call[0].shape[2:])[0] // sum(counts)
+        parts = side_by_side(g, call[0], [count * depth for count in counts])
+    return [split_heads(g, x, count) for x, count in zip(parts, counts, strict=True)]
+
+
+def _kept(g: Graph, cache: Node | None, like: Node, past: Node, places: Dim) -> Node:
+    """Each row's first `past` entries, then zeros. The rest of a buffer may hold anything."""
+    if cache is None:
+        return g.full(replaced(like.shape, 2, places), 0, "float32")
+    have = cache.shape[2]
+    cache = g.expand(cache, replaced(like.shape, 2, have))
+    kept = g.map("where", g.map("lt", g.iota((have, 1), 0), past), cache, 0)
+    return g.concat([kept, g.full(replaced(like.shape, 2, places - have), 0, "float32")], 2)
