@@ -14,7 +14,7 @@ from shoal.runtime.placement import PlacedRegion, PlacedStep, Placement
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 # Classes of page.css, by the first word of a back end's name and of a step's title.
-_BACKENDS = {"generated": "generated", "ONNX": "ort"}
+_BACKENDS = {"reference": "reference", "ONNX": "ort"}
 _KINDS = {
     **dict.fromkeys(("linear", "mat", "forest", "LSTM", "GRU", "RNN"), "product"),
     **dict.fromkeys(("layer", "RMS", "softmax", "reduce"), "norm"),
@@ -199,7 +199,7 @@ def _labels(labels: Sequence[str]) -> Element:
 
 
 def _colour(region: PlacedRegion) -> str:
-    return _BACKENDS.get(region.backend.split()[0], "reference")
+    return _BACKENDS.get(region.backend.split()[0], "generated")
 
 
 def _kind(title: str) -> str:

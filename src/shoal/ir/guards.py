@@ -4,11 +4,14 @@ A symbol may be 0, and a step with nothing to write has no tasks. Whatever else 
 such as that an axis has a first element, is a `Guard`, checked before a run.
 """
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from shoal.base.sizes import Dim, Polynomial, at_most, divide, evaluate, of_atom, terms_of
+
+_RELATIONS = {"==": operator.eq, "!=": operator.ne, "<=": operator.le}
 
 
 @dataclass(frozen=True)
@@ -16,13 +19,18 @@ class Guard:
     """An assumption about sizes, and the part of the model that it comes from."""
 
     left: Dim
-    relation: Literal["==", "<="]
+    relation: Literal["==", "!=", "<="]
     right: Dim
     reason: str
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
         left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
-        return bool(left == right if self.relation == "==" else left <= right)
+        return bool(_RELATIONS[self.relation](left, right))
+
+    def opposite(self) -> "Guard":
+        if self.relation == "<=":
+            return Guard(self.right + 1, "<=", self.left, self.reason)
+        return Guard(self.left, "!=" if self.relation == "==" else "==", self.right, self.reason)
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right} ({self.reason})"

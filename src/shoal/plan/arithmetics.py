@@ -60,10 +60,11 @@ def notes_of(region: CompiledRegion) -> str:
 
 
 def float_products(plan: Plan) -> dict[Layer, Product]:
+    """Those that every run passes exactly once. What a sample shows of others proves nothing."""
     return {
         (i, number): op
-        for i, region in enumerate(plan.regions)
-        if isinstance(region, CompiledRegion)
+        for i in plan.main.regions
+        if isinstance(region := plan.regions[i], CompiledRegion)
         for number, step in enumerate(region.steps)
         if isinstance(op := region.operations[step.operation], Product)
         and op.arithmetic == "float32"

@@ -5,8 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from shoal.base.sizes import Shape, product
-from shoal.ir import steps
-from shoal.ir.regions import CompiledRegion
+from shoal.ir import regions, steps
 
 _WIDTH = 100
 
@@ -45,7 +44,7 @@ def title(operation: steps.Operation) -> str:
     return f"{name} {shape}" + (f", with {' '.join(fused)}" if fused else "")
 
 
-def compiled_lines(region: CompiledRegion) -> Iterator[str]:
+def compiled_lines(region: regions.CompiledRegion) -> Iterator[str]:
     for number, operation in enumerate(region.operations):
         yield f"  kernel {number}: {title(operation)}"
     temporaries = sum(buffer.kind == "temporary" for buffer in region.buffers)
@@ -56,6 +55,30 @@ def compiled_lines(region: CompiledRegion) -> Iterator[str]:
         yield f"  assumes {guard}"
     for number, step in enumerate(region.steps):
         yield from listing(f"  step {number}, kernel {step.operation}", step.nodes)
+
+
+def purpose(region: regions.UncompiledRegion) -> str:
+    """What a region does that needs neither kernels nor ONNX Runtime."""
+    match region:
+        case regions.Branch(test=test):
+            condition = repr(test) if isinstance(test, str) else test
+            return f"if {condition}, {_listed(region.then)}; otherwise {_listed(region.otherwise)}"
+        case regions.Loop():
+            return f"repeats {_listed(region.body)}" + " in native code" * region.is_steady
+        case regions.Reading():
+            return f"reads {', '.join(region.symbols)} from the data"
+        case regions.Selection():
+            return f"{region.operator} by NumPy"
+    return f"puts out {', '.join(region.outputs)}, known from planning"
+
+
+def uncompiled_lines(name: str, region: regions.UncompiledRegion) -> Iterator[str]:
+    yield f"{name}: {purpose(region)}"
+    yield from listing("  nodes", region.nodes) if region.nodes else ()
+
+
+def _listed(block: regions.Block) -> str:
+    return f"region{'s' * (len(block.regions) > 1)} {', '.join(map(str, block.regions))}"
 
 
 def listing(head: str, nodes: Sequence[str]) -> list[str]:

@@ -140,8 +140,8 @@ class _Planner:
             tuple(inputs),
             tuple(outputs),
             tuple(expected[name] for name in outputs if name in expected),
-            self._store(memoryview(model.SerializeToString())),
             tuple(self._graph.nodes[i].label for i in self._members[stage]),
+            self._store(memoryview(model.SerializeToString())),
         )
 
     @cached_property

@@ -11,11 +11,11 @@ from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSettings
 from shoal.base.cache import Cache
 from shoal.base.threads import available_threads
-from shoal.ir.regions import CompiledRegion
+from shoal.ir.regions import CompiledRegion, OrtRegion
 from shoal.model.graph.nodes import label_of
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
-from shoal.plan.explain import title
+from shoal.plan.explain import purpose, title
 from shoal.runtime.execution.variants import Variants
 from shoal.runtime.loading.loaded import Loaded, load
 from shoal.runtime.tuning.mismatches import KnownMismatches
@@ -81,6 +81,9 @@ def _placement(threads: int, loaded: Loaded) -> Placement:
         seconds = tuned.seconds[number] if tuned else None
         if isinstance(region, CompiledRegion):
             regions.append(_compiled(region, seconds, next(step_seconds, [])))
+        elif not isinstance(region, OrtRegion):
+            edges = region.inputs, region.outputs
+            regions.append(PlacedRegion(purpose(region), *edges, region.nodes, seconds))
         else:
             on_ort = PlacedRegion(ORT, region.inputs, region.outputs, region.nodes, seconds)
             regions += divided(loaded.session_of(region, threads), on_ort)

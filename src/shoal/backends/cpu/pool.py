@@ -16,6 +16,7 @@ from shoal.base.cache import Cache
 _libc = ctypes.CDLL(None)
 _libc.calloc.restype = ctypes.c_void_p
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+_Repeat = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class Workspaces(list[tuple[NDArray[np.uint8], int]]):
@@ -29,6 +30,7 @@ class Pool:
         self.threads = threads
         self._serve = addresses["serve"]
         self._run = _Run(addresses["run"])  # ctypes releases the GIL around the call.
+        self._repeat = _Repeat(addresses["repeat"])
         self._workspaces = weakref.ref(Workspaces())
         self.forget_threads()
 
@@ -43,13 +45,17 @@ class Pool:
         self._starting = threading.Lock()
         self._state = 0
 
-    def run(self, job: int, threads: int) -> None:
+    def run(self, job: int, threads: int, loop: int = 0) -> None:
         """With `threads` 1, or while another caller has the pool, the caller works alone."""
         if threads > 1 and not self._state:
             with self._starting:
                 if not self._state:
                     self._start()
-        self._run(self._state if threads > 1 else None, job)
+        state = self._state if threads > 1 else None
+        if loop:
+            self._repeat(state, job, loop)
+        else:
+            self._run(state, job)
 
     def _start(self) -> None:
         # Never freed, because the threads last as long as the process.
@@ -74,7 +80,7 @@ def shared_pool(threads: int, cache: Cache) -> Pool:
         "kernels", cache_key(cpu, "runtime"), lambda: compile_module(runtime.functions(cpu), cpu)
     )
     if threads not in _pools:
-        _pools.setdefault(threads, Pool(link(code, ["run", "serve"]), threads))
+        _pools.setdefault(threads, Pool(link(code, ["run", "repeat", "serve"]), threads))
     return _pools[threads]
 
 

@@ -15,7 +15,7 @@ from shoal.backends.cpu import chunks, frame, kernels, ledger, runtime
 from shoal.backends.cpu.language import Cpu, compile_module, compiler_version, link
 from shoal.backends.cpu.objects import CompiledKernel, cache_key, load_kernel
 from shoal.backends.cpu.pool import Pool
-from shoal.backends.cpu.replay import MOST_COPIED, MOST_KEPT, Replay
+from shoal.backends.cpu.prepared import Prepared
 from shoal.backends.cpu.weights import Weights
 from shoal.base.cache import Cache
 from shoal.base.memory import address_of, allocate
@@ -198,37 +198,27 @@ class Program:
             self.machine.pool.run(address_of(job), threads)
         finally:
             self._workspaces.append(workspace)
-        for start in launch.frames:
-            if job[start + frame.FAULTS]:
-                raise self._index_error(job[start:])
-        for start in launch.frames:
-            if job[start + frame.GAVE_UP]:
-                raise OutsidePlan(
-                    "it leads to NaN, or to values too large or too small for a kernel"
-                )
+        self._complain(job, launch.frames)
         return outputs
 
-    def replay(self, sizes: Mapping[str, int], outputs: Sequence[str]) -> Replay | None:
-        """A cheaper way to repeat a run of these sizes, or None if it is too large to matter."""
-        pool, region = self.machine.pool, self.region
-        launch = self._launch(sizes, pool.threads)
-        copied = sum(evaluate(buffer.bytes, sizes) for _, buffer in self._edges)
-        if (
-            copied > MOST_COPIED
-            or launch.job[runtime.SCRATCH] > MOST_KEPT
-            or self.cuts(sizes, pool.threads)
-        ):
-            return None
-        inputs = {
-            t.name: np.empty([evaluate(d, sizes) for d in t.shape], t.dtype) for t in region.inputs
-        }
+    def prepare(
+        self, inputs: Mapping[str, Array], sizes: Mapping[str, int], *, alone: bool = False
+    ) -> Prepared:
+        """A run on these very arrays, in one piece, which is cheap to repeat."""
+        pool = self.machine.pool
+        threads = 1 if alone else pool.threads
+        launch = self._launch(sizes, threads, whole=True)
         # Scratch has room for any size, and a small run touches little of it.
-        results, workspace = self._outputs(launch), allocate(launch.workspace_bytes, dense=False)
-        job = self._job(launch, inputs, results, address_of(workspace))
-        start = partial(pool.run, address_of(job), pool.threads)
-        wanted = [results[name] for name in outputs]
-        words = job[launch.frames.start :].data
-        return Replay(inputs, wanted, start, words, keep=(self, results, workspace))
+        outputs, workspace = self._outputs(launch), allocate(launch.workspace_bytes, dense=False)
+        job = self._job(launch, inputs, outputs, address_of(workspace))
+        complain = partial(self._complain, job, launch.frames)
+        keep = (workspace, [inputs[tensor.name] for tensor in self.region.inputs])
+        return Prepared(job, job[launch.frames.start :], outputs, pool, threads, complain, keep)
+
+    def is_small(self, sizes: Mapping[str, int], most_bytes: int) -> bool:
+        """Whether a run is not cut into chunks, and its temporaries fit in so much memory."""
+        launch = self._launch(sizes, self.machine.pool.threads)
+        return len(launch.frames) == 1 and bool(launch.job[runtime.SCRATCH] <= most_bytes)
 
     def cuts(self, sizes: Mapping[str, int], threads: int) -> list[int] | None:
         return chunks.cuts(self.region, self.choices.chunk, sizes, threads)
@@ -252,9 +242,12 @@ class Program:
         job[runtime.THREAD_BYTES] = len(scratch) // self.machine.pool.threads
         return job
 
-    def _launch(self, sizes: Mapping[str, int], threads: int) -> _Launch:
-        key = (threads, *sizes.items())
-        return self._launches.get(key) or self._launches.put(key, self._prepare(sizes, threads))
+    def _launch(self, sizes: Mapping[str, int], threads: int, *, whole: bool = False) -> _Launch:
+        key = (threads, whole, *sizes.items())
+        if found := self._launches.get(key):
+            return found
+        cuts = None if whole else self.cuts(sizes, threads)
+        return self._launches.put(key, self._new_launch(sizes, threads, cuts))
 
     def _outputs(self, launch: _Launch) -> dict[str, Array]:
         shapes = launch.shapes
@@ -280,9 +273,11 @@ class Program:
             job[launch.edges] += np.tile(addresses, len(launch.frames))
         return job
 
-    def _prepare(self, sizes: Mapping[str, int], threads: int) -> _Launch:
+    def _new_launch(
+        self, sizes: Mapping[str, int], threads: int, cuts: list[int] | None
+    ) -> _Launch:
         shapes = [[evaluate(dim, sizes) for dim in shape] for shape in self._shapes]
-        batch, cuts = self.region.batch, self.cuts(sizes, threads)
+        batch = self.region.batch
         if batch is None or cuts is None:
             frames = self.frame(sizes, threads)[None]
         else:
@@ -315,6 +310,16 @@ class Program:
         # Untouched pages cost nothing, and room to spare saves growing for every longer row.
         memory = allocate(size + size // 4)
         return memory, address_of(memory)
+
+    def _complain(self, job: NDArray[np.int64], frames: range) -> None:
+        for start in frames:
+            if job[start + frame.FAULTS]:
+                raise self._index_error(job[start:])
+        for start in frames:
+            if job[start + frame.GAVE_UP]:
+                raise OutsidePlan(
+                    "it leads to NaN, or to values too large or too small for a kernel"
+                )
 
     def _index_error(self, words: NDArray[np.int64]) -> InputError:
         number = list(self._table[self._first_step :, 1]).index(words[frame.FAULT_STEP])

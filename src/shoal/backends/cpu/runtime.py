@@ -5,7 +5,12 @@ all tasks of all steps are numbered in one sequence, a thread draws the next num
 until as many tasks are done as precede its step. Nobody waits for a thread that holds no task,
 so a sleeping or descheduled one delays nothing. With several frames, each a chunk of the batch's
 rows, a thread draws a frame and runs the whole program on it alone.
+
+A loop repeats a job of one frame, and moves some bytes before and after each turn.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +28,11 @@ _NEXT, _DONE, JOB_WORDS = 24, 40, 56
 # The words of a pool. Sixteen are room enough for any system's mutex or condition.
 MUTEX, CONDITION, POOL_WORDS = 0, 16, 48
 _EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, _TAKEN = range(32, 38)
+# The words of a loop: the next turn, the turn to stop before, the address that is told the turn,
+# that of the bool which lets it go on, and the numbers of moves before and after. These follow.
+TURN, _STOP, _COUNTER, _GOING, _BEFORE, _AFTER, _LOOP_WORDS = range(7)
+# The words of a move. Its target and source go a step further with each turn.
+_TARGET, _SOURCE, _TARGET_STEP, _SOURCE_STEP, _BYTES, _MOVE_WORDS = range(6)
 
 
 def job(program: NDArray[np.int64], frames: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -32,10 +42,31 @@ def job(program: NDArray[np.int64], frames: NDArray[np.int64]) -> NDArray[np.int
     return words
 
 
+def move(target: NDArray[Any], source: NDArray[Any], steps: tuple[int, int] = (0, 0)) -> list[int]:
+    return [address_of(target), address_of(source), *steps, min(target.nbytes, source.nbytes)]
+
+
+def loop(
+    turn: int,
+    stop: int,
+    counter: NDArray[np.int64],
+    going: NDArray[np.bool_],
+    before: Sequence[list[int]],
+    after: Sequence[list[int]],
+) -> NDArray[np.int64]:
+    head = [turn, stop, address_of(counter), address_of(going), len(before), len(after)]
+    return np.array([word for part in (head, *before, *after) for word in part], np.int64)
+
+
 def functions(cpu: Cpu) -> list[Function]:
-    """`run(pool or 0, job)` for the caller, and `serve(pool)` for every other thread."""
+    """`serve(pool)` is for the pool's threads, and these are for the caller, whose pool may be 0:
+
+    run(pool, job)
+    repeat(pool, job, loop)
+    """
     work = _work(cpu)
-    return [work, _run(cpu, work), _serve(cpu, work)]
+    run = _run(cpu, work)
+    return [work, run, _repeat(cpu, run), _serve(cpu, work)]
 
 
 def _step(
@@ -115,6 +146,31 @@ def _run(cpu: Cpu, work: Function) -> Function:
     (pool + _JOB).atomic("xchg", 0)
     k.spin_while(lambda: (pool + _ACTIVE).atomic_load() > 0)
     (pool + _TAKEN).atomic("xchg", 0)
+    return k
+
+
+def _repeat(cpu: Cpu, run: Function) -> Function:
+    k = Function("repeat", 3, cpu)
+    pool, job, words = (argument.as_pointer("int64") for argument in k.arguments)
+
+    def make_moves(first: Value | int, count: Value, turn: Value) -> None:
+        with k.loop(count) as i:
+            each = words + ((i + first) * _MOVE_WORDS + _LOOP_WORDS)
+            target = (each[_TARGET] + each[_TARGET_STEP] * turn).as_pointer("uint8")
+            source = (each[_SOURCE] + each[_SOURCE_STEP] * turn).as_pointer("uint8")
+            k.call("memcpy", [target, source, each[_BYTES]])
+
+    with k.loop(words[_STOP], start=words[TURN]) as turn:
+        words[_COUNTER].as_pointer("int64")[0] = turn
+        make_moves(0, words[_BEFORE], turn)
+        k.invoke(run, pool.address(), job.address())
+        flags = _frame(job, 0)
+        with k.when(~(flags[frame.FAULTS] | flags[frame.GAVE_UP]).equals(0)):
+            k.leave(0)
+        make_moves(words[_BEFORE], words[_AFTER], turn)
+        words[TURN] = turn + 1
+        with k.when(~words[_GOING].as_pointer("bool")[0]):
+            k.leave(0)
     return k
 
 

@@ -33,9 +33,6 @@ class Checked:
         self._agreed = Recent[None]()
         self.distrust = ""
 
-    def replay(self, sizes: Sizes, outputs: object) -> None:
-        """Its CUDA graphs are its replays."""
-
     def run(
         self, inputs: Mapping[str, Any], sizes: Sizes, *, alone: bool = False
     ) -> dict[str, Any]:

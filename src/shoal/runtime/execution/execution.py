@@ -3,46 +3,56 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
+from shoal.backends.cpu.prepared import Array, PreparedLoop
 from shoal.backends.cpu.program import Choices, Machine, Program
-from shoal.backends.cpu.replay import Replay
 from shoal.backends.cpu.weights import Weights
-from shoal.backends.mixed import General
 from shoal.base.recent import Recent
-from shoal.errors import ShoalError
-from shoal.ir.regions import CompiledRegion, OrtRegion, Plan
-from shoal.ir.steps import OutsidePlan
+from shoal.ir.regions import CompiledRegion, Knowns, Loop, OrtRegion, Plan
+from shoal.plan.arithmetics import NarrowedPlan
+from shoal.runtime.execution.replay import Replay
+from shoal.runtime.execution.walk import Parts, Sizes, Values, Walk, check
 from shoal.runtime.feeds import Feed, bind
 from shoal.runtime.loading.loaded import Loaded
+
+T = TypeVar("T")
+
+
+class Visit(NamedTuple):
+    """What a compiled region is given."""
+
+    values: Values
+    sizes: Sizes
 
 
 class Execution:
     """`programs` and `sessions` are the compiled regions and ONNX Runtime's, by position."""
 
-    def __init__(
-        self, plan: Plan, programs: dict[int, Program], sessions: dict[int, General]
-    ) -> None:
-        self.plan, self.programs, self.sessions = plan, programs, sessions
-        self._sizes = Recent[dict[str, int]]()
+    def __init__(self, parts: Parts) -> None:
+        self.plan, self.programs, self.sessions = parts.plan, parts.programs, parts.sessions
+        self._parts, self._main = parts, parts.plan.main
+        self._is_one_region = len(self.plan.regions) == len(self.programs) == 1
+        self._sizes = Recent[Sizes]()
 
     @classmethod
     def load(
         cls, loaded: Loaded, machine: Machine, plan: Plan, choices: Sequence[Choices]
     ) -> Execution:
-        programs, sessions, remaining = {}, {}, iter(choices)
+        programs, sessions, constants, remaining = {}, {}, dict[str, Array](), iter(choices)
         weights = Weights(loaded.constants.read)
         for i, region in enumerate(plan.regions):
             if isinstance(region, CompiledRegion):
                 programs[i] = Program(region, next(remaining), machine, weights)
-            else:
+            elif isinstance(region, OrtRegion):
                 sessions[i] = loaded.session_of(region, machine.pool.threads)
                 sessions[i].load()
+            elif isinstance(region, Knowns):
+                constants |= {x.digest: weights.read(x.digest) for x in region.values if x.digest}
         weights.read = loaded.reread
-        return cls(plan, programs, sessions)
+        return cls(Parts(plan, programs, sessions, constants))
 
     @property
     def choices(self) -> tuple[Choices, ...]:
@@ -57,70 +67,83 @@ class Execution:
                 self.programs.items(), choices, regions, strict=True
             )
         }
-        return Execution(plan, programs, self.sessions)
+        return self.with_programs(plan, programs)
+
+    def with_programs(self, plan: Plan, programs: Mapping[int, Any]) -> Execution:
+        """With these in place of its own, which may be another device's."""
+        return Execution(replace(self._parts, plan=plan, programs={**self.programs, **programs}))
 
     def run(self, feed: Feed, *, alone: bool = False) -> dict[str, Any]:
-        """Every value that a region puts out. Raises `OutsidePlan` if an assumption fails."""
-        if not self.sessions:  # One region, so the feed's shapes decide all.
+        """All that the outermost regions put out. Raises `OutsidePlan` if an assumption fails."""
+        if self._is_one_region:  # The feed's shapes decide all.
             shapes = tuple([feed[tensor.name].shape for tensor in self.plan.inputs])
             known = self._sizes.get(shapes) or self._sizes.put(shapes, self._checked_sizes(feed))
             return self.programs[0].run(feed, known, alone=alone)
-        values, sizes = dict(feed), dict[str, int]()
-        for i in self.walk(values, sizes):
-            values |= self.programs[i].run(values, sizes, alone=alone)
+        values = dict(feed)
+        Walk(self._parts, alone).through(self._main, values, {})
         return values
 
     def replay(self, feed: Feed, outputs: Sequence[str]) -> Replay | None:
         """A cheaper way to run small feeds of these shapes, if there is one."""
-        try:
-            sizes = None if self.sessions else self._checked_sizes(feed)
-        except OutsidePlan:
+        # Only a region that sees all the narrowed layers can tell by itself when to doubt a row.
+        needs_weighing = isinstance(self.plan, NarrowedPlan) and not self._is_one_region
+        is_native = all(region.is_steady for region in self.plan.regions if type(region) is Loop)
+        on_cpu = all(isinstance(program, Program) for program in self.programs.values())
+        if self.sessions or needs_weighing or not (is_native and on_cpu):
             return None
-        return None if sizes is None else self.programs[0].replay(sizes, outputs)
+        return Replay.of(self._parts, feed, outputs)
+
+    def visits(self, feed: Feed) -> dict[int, Visit]:
+        """For each compiled region that the feed reaches, what it is given the first time."""
+        if self._is_one_region:
+            return {0: Visit(dict(feed), self._checked_sizes(feed))}
+        return self._watch(feed).visits
 
     def profile(self, feed: Feed) -> list[float]:
-        """The seconds of each region in one run."""
-        values, sizes = dict(feed), dict[str, int]()
-        bind(self.plan.inputs, values, sizes)
-        seconds = []
-        for i in range(len(self.plan.regions)):
-            start = time.perf_counter()
-            if self._reach(i, values, sizes):
-                values |= self.programs[i].run(values, sizes)
-            seconds.append(time.perf_counter() - start)
-        return seconds
+        """The seconds of each region in one run. Those of an If or a Loop go to what it holds."""
+        return self._watch(feed).seconds
 
-    def walk(self, values: dict[str, Any], sizes: dict[str, int]) -> Iterator[int]:
-        """Run ONNX Runtime's regions, and yield each compiled one once it is safe to run."""
-        bind(self.plan.inputs, values, sizes)
-        return (i for i in range(len(self.plan.regions)) if self._reach(i, values, sizes))
+    def _watch(self, feed: Feed) -> _Watcher:
+        watcher = _Watcher(self._parts)
+        watcher.through(self._main, dict(feed), {})
+        return watcher
 
-    def _reach(self, i: int, values: dict[str, Any], sizes: dict[str, int]) -> bool:
-        """Run a region of ONNX Runtime's, or check a compiled one's guards and return True."""
-        region = self.plan.regions[i]
-        if isinstance(region, OrtRegion):
-            values |= self._run_foreign(region, self.sessions[i], values)
-            bind(region.expected, values, sizes)
-            return False
-        for guard in region.guards:
-            if not guard.holds(sizes):
-                given = ", ".join(f"{name} is {size}" for name, size in sizes.items())
-                raise OutsidePlan(f"the model needs {guard}, but {given}")
-        return True
-
-    def _checked_sizes(self, feed: Feed) -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        next(self.walk(dict(feed), sizes))
+    def _checked_sizes(self, feed: Feed) -> Sizes:
+        sizes: Sizes = {}
+        bind(self.plan.inputs, feed, sizes)
+        region = self.plan.regions[0]
+        assert isinstance(region, CompiledRegion)
+        check((*region.guards, *self.plan.guards), sizes)
         return sizes
 
-    @staticmethod
-    def _run_foreign(region: OrtRegion, session: General, values: Feed) -> dict[str, Any]:
-        try:
-            results = session.run(region.outputs, {name: values[name] for name in region.inputs})
-        except ShoalError as error:  # A guessed type or rank may be the cause.
-            raise OutsidePlan(error.message) from error
-        outputs = dict(zip(region.outputs, results, strict=True))
-        return outputs | {t.name: np.asarray(outputs[t.name], order="C") for t in region.expected}
+
+class _Watcher(Walk):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self.visits, self.seconds = dict[int, Visit](), [0.0] * len(parts.plan.regions)
+        self._body = 0
+
+    def compiled(self, i: int, values: Values, sizes: Sizes) -> Mapping[str, Array]:
+        self.visits.setdefault(i, Visit(dict(values), dict(sizes)))
+        return self._timed(i, super().compiled, i, values, sizes)
+
+    def foreign(self, i: int, region: OrtRegion, values: Values) -> list[Any]:
+        return self._timed(i, super().foreign, i, region, values)
+
+    def before_loop(self, i: int, values: Values, sizes: Sizes) -> None:
+        inputs = self.parts.programs[i].region.inputs  # The loop will write over some of them.
+        first = {tensor.name: values[tensor.name].copy() for tensor in inputs}
+        self.visits.setdefault(i, Visit(first, dict(sizes)))
+        self._body = i
+
+    def repeat(self, prepare: Callable[[], PreparedLoop]) -> list[Array]:
+        return self._timed(self._body, super().repeat, prepare)
+
+    def _timed(self, i: int, run: Callable[..., T], *arguments: Any) -> T:
+        start = time.perf_counter()
+        result = run(*arguments)
+        self.seconds[i] += time.perf_counter() - start
+        return result
 
 
 # Gives a plan's execution under some choices.

@@ -6,8 +6,8 @@ from shoal.backends.cpu.kernels import describe
 from shoal.backends.cpu.program import Machine
 from shoal.backends.mixed import General, MixedSession
 from shoal.base.plurals import counted
-from shoal.ir.regions import CompiledRegion, Plan
-from shoal.plan.explain import compiled_lines, listing
+from shoal.ir.regions import CompiledRegion, OrtRegion, Plan
+from shoal.plan.explain import compiled_lines, listing, uncompiled_lines
 from shoal.runtime.execution.variants import Variant, Variants
 
 
@@ -22,8 +22,10 @@ def explain(
     for number, region in enumerate(plan.regions):
         if isinstance(region, CompiledRegion):
             lines += [f"region {number}: generated CPU kernels", *compiled_lines(region)]
-        else:
+        elif isinstance(region, OrtRegion):
             lines += general_lines(f"region {number}", sessions[number], region.nodes)
+        else:
+            lines += uncompiled_lines(f"region {number}", region)
     if plan.regions:
         lines += ["defaults:", *_choices(plan, variants.default)]
         for _, variant in sorted(variants.tuned.items()):

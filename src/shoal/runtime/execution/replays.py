@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.cpu.replay import Replay
 from shoal.base.recent import Recent
+from shoal.runtime.execution.replay import Replay
 
 _MOST_REPLAYS = 16
 

@@ -37,20 +37,20 @@ class Variant:
 
 class Variants:
     def __init__(self, plan: Plan, machine: Machine) -> None:
-        self._plan, self._machine = plan, machine
+        self._inputs, self._machine = plan.bound, machine
         self._regions = [region for region in plan.regions if isinstance(region, CompiledRegion)]
         self.default = Variant(tuple(Choices.default(r, machine.cpu) for r in self._regions))
         work = [
             (r.operations, [step.operation for step in r.steps])
             if isinstance(r, CompiledRegion)
-            else r.model
+            else r
             for r in plan.regions
         ]
         self._key = cache_key(machine.cpu, machine.pool.threads, work)
         self.tuned = {size: found for size in _CLASSES if (found := self._read(size))}
 
     def class_of(self, feed: Feed) -> int:
-        largest = max((feed[tensor.name].size for tensor in self._plan.inputs), default=1)
+        largest = max((feed[name].size for name in self._inputs if name in feed), default=1)
         return round(math.log2(max(1, largest)))
 
     def nearest(self, size: int) -> int | None:

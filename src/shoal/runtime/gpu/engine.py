@@ -141,15 +141,9 @@ class GpuEngine(Engine):
 
     def _reached(self, feed: Feed) -> Iterator[tuple[Checked, Feed, Sizes]]:
         """Each region on the GPU, with the values and the sizes that this feed brings it."""
-        runner, values, sizes = self._runner, dict(feed), dict[str, int]()
-        if not runner.on_gpu:
-            return
-        cpu = runner.cpu.loaded
-        for i in cpu.walk(values, sizes):
-            if i in runner.on_gpu:
-                yield runner.on_gpu[i], values, sizes
-            if cpu.sessions:
-                values |= cpu.programs[i].run(values, sizes)
+        on_gpu = self._runner.on_gpu
+        visits = self._runner.cpu.loaded.visits(feed) if on_gpu else {}
+        return ((on_gpu[i], *visit) for i, visit in visits.items() if i in on_gpu)
 
     def _explain_regions(self, sessions: Mapping[int, General]) -> Iterable[str]:
         from shoal.runtime.gpu.explain import explain

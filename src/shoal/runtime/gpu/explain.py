@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from shoal.backends.cuda.checked import Checked
 from shoal.backends.cuda.program import Machine
 from shoal.backends.mixed import General
-from shoal.ir.regions import CompiledRegion
-from shoal.plan.explain import compiled_lines, listing, title
+from shoal.ir.regions import CompiledRegion, OrtRegion
+from shoal.plan.explain import compiled_lines, listing, title, uncompiled_lines
 from shoal.runtime.execution.explain import general_lines
 from shoal.runtime.gpu.runner import GpuRunner
 
@@ -23,8 +23,10 @@ def explain(runner: GpuRunner, machine: Machine, sessions: Mapping[int, General]
     if not plan.regions:
         yield from general_lines("the whole model, on the CPU", sessions[0], ())
     for i, region in enumerate(plan.regions):
-        if not isinstance(region, CompiledRegion):
+        if isinstance(region, OrtRegion):
             yield from general_lines(f"region {i}, on the CPU", sessions[i], region.nodes)
+        elif not isinstance(region, CompiledRegion):
+            yield from uncompiled_lines(f"region {i}, on the CPU", region)
         elif i in runner.obstacles:
             yield f"region {i}, on the CPU: generated kernels, since {runner.obstacles[i]}"
             yield from compiled_lines(region)

@@ -9,7 +9,7 @@ from shoal.backends.cpu import program as on_cpu
 from shoal.backends.cuda.checked import Checked
 from shoal.backends.cuda.lowering import obstacle
 from shoal.backends.cuda.program import Machine, Program
-from shoal.ir.regions import CompiledRegion, Plan
+from shoal.ir.regions import CompiledRegion, Loop, Plan
 from shoal.ir.steps import Term, parts_of
 from shoal.runtime.execution.execution import Execution
 from shoal.runtime.execution.replays import Replays
@@ -46,7 +46,7 @@ class GpuRunner(Runner):
         return self._with({i: program.gpu for i, program in self.on_gpu.items()})
 
     def _with(self, programs: dict[int, Any]) -> Execution:
-        return Execution(self.plan, self.cpu.loaded.programs | programs, self.cpu.loaded.sessions)
+        return self.cpu.loaded.with_programs(self.plan, programs)
 
 
 def _checked(
@@ -64,4 +64,6 @@ def _checked(
 def obstacles(plan: Plan) -> dict[int, str]:
     """Why compiled regions stay on the CPU."""
     compiled = ((i, r) for i, r in enumerate(plan.regions) if isinstance(r, CompiledRegion))
-    return {i: reason for i, region in compiled if (reason := obstacle(region))}
+    steady = (r.body.regions[0] for r in plan.regions if isinstance(r, Loop) and r.is_steady)
+    in_loops = dict.fromkeys(steady, "a loop repeats it in the CPU's own code")
+    return in_loops | {i: reason for i, region in compiled if (reason := obstacle(region))}

@@ -202,12 +202,10 @@ class Calibration:
                     yield Change(i, number, arithmetic.name, gain, trials[i].shifts[number].hex())
 
     def _format_trials(self, feed: Feed) -> dict[int, FormatTrials]:
-        values, sizes, trials = dict(feed), dict[str, int](), {}
-        for i in self._exact.walk(values, sizes):
-            trials[i] = FormatTrials(self._exact.programs[i], values, sizes)
-            if self._exact.sessions:
-                values |= self._exact.programs[i].run(values, sizes)
-        return trials
+        exact = self._exact
+        narrowable = {i for i, _ in float_products(exact.plan)}
+        visits = exact.visits(feed).items()
+        return {i: FormatTrials(exact.programs[i], *x) for i, x in visits if i in narrowable}
 
     def _record(self, trials: dict[int, FormatTrials], precision: Precision) -> None:
         chosen = {(change.region, change.step): change.arithmetic for change in precision.changes}

@@ -18,7 +18,6 @@ from shoal.backends.cpu.workload import BACKEND, RegionWorkload
 from shoal.backends.mixed import General
 from shoal.base.memory import tuning_memory_errors
 from shoal.errors import ShoalError
-from shoal.ir.regions import OrtRegion
 from shoal.ir.steps import (
     DRIFTING_SUM,
     Forest,
@@ -30,10 +29,11 @@ from shoal.ir.steps import (
     parts_of,
 )
 from shoal.plan.explain import title
-from shoal.runtime.execution.execution import Execution
+from shoal.runtime.execution.execution import Execution, Visit
+from shoal.runtime.execution.replay import Replay
 from shoal.runtime.execution.runner import Runner
 from shoal.runtime.execution.variants import Variant
-from shoal.runtime.feeds import Feed, bind
+from shoal.runtime.feeds import Feed
 from shoal.tuning.checks import EXACT, difference
 from shoal.tuning.contest import Contender, contest
 from shoal.tuning.log_records import WHOLE_MODEL, Record
@@ -118,14 +118,15 @@ class Tuner:
         start, feed = time.monotonic(), sample.feed
         if start >= deadline:
             return None
-        values = {**feed, **self._default.run(feed)}
+        values = self._default.run(feed)
         run_seconds = time.monotonic() - start
         # What follows cannot be cut short: ONNX Runtime's answers, a run to compare, and a profile.
         deadline -= run_seconds
         if time.monotonic() + 4 * run_seconds > deadline:
             return None
         ours, standard = [values[name] for name in self._outputs], self._standard(feed)
-        terms = self._longest_sum(values)
+        visits, regions = self._default.visits(feed), self._default.plan.regions
+        terms = max((longest_sum(regions[i], x.sizes) for i, x in visits.items()), default=0)
         if standard is not None and self._may_be_orts_fault(feed, ours, standard, terms):
             standard = None
         expected = ours if standard is None else standard
@@ -134,13 +135,12 @@ class Tuner:
             rival = replace(rival, may_win=False)
         left, logged = deadline - time.monotonic(), len(self.records)
         needed = _CONTEST_SECONDS + _CONTEST_RUNS * run_seconds + 2 * ort_seconds
-        sizes: dict[str, int] = {}
         choices, records = self._search_all(
-            values, sizes, run_seconds, deadline - min(_CONTEST_SHARE * left, needed)
+            visits, sample.current, run_seconds, deadline - min(_CONTEST_SHARE * left, needed)
         )
 
         default, *others = self._finalists(
-            self._default.under(self._default.plan, choices), sample.current, sizes
+            self._default.under(self._default.plan, choices), sample.current, visits
         )
         contenders = [self._contender(execution, feed) for execution in (default, *others)]
         # A default kernel that failed its check must not come back in with the others.
@@ -151,7 +151,8 @@ class Tuner:
         chosen = [default, default, *others][winner or 0]
         if _configs(chosen) != [each.configs for each in choices]:
             records = [[replace(record, winner=0) for record in each] for each in records]
-        name = ", ".join(f"{t.name} {feed[t.name].shape}" for t in self._default.plan.inputs)
+        name = ", ".join(f"{x} {feed[x].shape}" for x in self._default.plan.bound if x in feed)
+        sizes = {symbol: size for x in visits.values() for symbol, size in x.sizes.items()}
         self.records[logged:] = [record for each in records for record in each]
         self.records.append(self._machine.record(WHOLE_MODEL + name, sizes, 1, results, winner))
         if results[0].failure == "disqualified":
@@ -176,12 +177,6 @@ class Tuner:
             return True
         # Its long sums drift, by up to half a digit for each term.
         return terms > DRIFTING_SUM and not difference(ours, standard, terms * 2**-24)
-
-    def _longest_sum(self, values: Feed) -> int:
-        plan, sizes = self._default.plan, dict[str, int]()
-        expected = (t for r in plan.regions if isinstance(r, OrtRegion) for t in r.expected)
-        bind((*plan.inputs, *expected), values, sizes)
-        return longest_sum(plan, sizes)
 
     def _standard(self, feed: Feed) -> list[Any] | None:
         """None where the defaults have to stand in. Its session is gone before the next loads."""
@@ -222,18 +217,18 @@ class Tuner:
         return replace(rival, may_win=not (may_saturate and difference(theirs, ours))), seconds
 
     def _search_all(
-        self, values: dict[str, Any], sizes: dict[str, int], run_seconds: float, deadline: float
+        self, visits: dict[int, Visit], current: Execution | None, seconds: float, deadline: float
     ) -> tuple[list[Choices], list[list[Record]]]:
-        programs = [self._default.programs[i] for i in self._default.walk(values, sizes)]
-        choices, records = [], []
-        for done, program in enumerate(programs):
+        """A region that the sample does not reach keeps its `current` choices."""
+        programs = self._default.programs
+        starts = (current or self._default).programs | {i: programs[i] for i in visits}
+        found = {i: (program.choices, list[Record]()) for i, program in starts.items()}
+        for done, (i, visit) in enumerate(visits.items()):
             now = time.monotonic()
-            share = (deadline - now) / (len(programs) - done)
-            in_time = share > 2 * run_seconds / len(programs)
-            found = self._search(program, values, sizes, now + share) if in_time else None
-            choices.append(found[0] if found else program.choices)
-            records.append(found[1] if found else [])
-        return choices, records
+            share = (deadline - now) / (len(visits) - done)
+            if share > 2 * seconds / len(visits):
+                found[i] = self._search(programs[i], *visit, now + share)
+        return [choices for choices, _ in found.values()], [each for _, each in found.values()]
 
     def _search(
         self, program: Program, values: Feed, sizes: dict[str, int], deadline: float
@@ -258,7 +253,7 @@ class Tuner:
         return workload.choices([standing.winner() for standing in standings]), records
 
     def _finalists(
-        self, searched: Execution, current: Execution | None, sizes: dict[str, int]
+        self, searched: Execution, current: Execution | None, visits: dict[int, Visit]
     ) -> list[Execution]:
         """The defaults, the last winner, the search's, and that with each way to cut the batch."""
         others = (
@@ -267,7 +262,7 @@ class Tuner:
         )
         threads, distinct = self._machine.pool.threads, dict[str, Execution]()
         for execution in (self._default, current or self._default, searched, *others):
-            cuts = [program.cuts(sizes, threads) for program in execution.programs.values()]
+            cuts = [execution.programs[i].cuts(x.sizes, threads) for i, x in visits.items()]
             distinct.setdefault(repr((_configs(execution), cuts)), execution)
         return list(distinct.values())
 
@@ -278,10 +273,11 @@ class Tuner:
             "chunk": execution.choices[0].chunk,
         }
         replay = execution.replay(feed, self._outputs)
-        run = partial(replay.run, feed) if replay else partial(self._run, execution, feed)
-        return Contender(BACKEND, config, run)
+        return Contender(BACKEND, config, partial(self._run, execution, replay, feed))
 
-    def _run(self, execution: Execution, feed: Feed) -> list[Any]:
+    def _run(self, execution: Execution, replay: Replay | None, feed: Feed) -> list[Any]:
+        if replay and (results := replay.run(feed)):
+            return results
         values = execution.run(feed)
         return [values[name] for name in self._outputs]
 
