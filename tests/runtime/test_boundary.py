@@ -115,6 +115,27 @@ def test_strings_of_every_kind_arrive_whole():
         assert session.run(None, {"x": form})[0].tolist() == words
     with pytest.raises(shoal.ShoalError, match="holds None"):
         session.run(None, {"x": ["a", None]})
+    with pytest.raises(shoal.ShoalError, match="holds nan"):
+        session.run(None, {"x": np.array(["a", np.nan], object)})
+
+
+@pytest.mark.parametrize("rows", [1, 2, 300])
+def test_ort_gets_no_feed_that_it_would_misread(rows):
+    b = Builder()
+    texts, x = b.input("texts", ["n"], TensorProto.STRING), b.input("x", ["n"])
+    session = shoal.InferenceSession(b.model(same=texts, y=b.Hardmax(x)))
+    numbers = np.arange(1, rows + 1, dtype="f4")
+    for word, order in (("plain", "<"), ("a\0b", "<"), ("🐟", "<"), ("plain", ">")):
+        words = np.array([word] * rows, f"{order}U5")
+        for given in (numbers, numbers.astype(">f4"), misaligned(numbers)):
+            same, y, again = session.run(["same", "y", "y"], {"texts": words, "x": given})
+            assert not np.shares_memory(y, again)
+            same, y = session.run(None, {"texts": words, "x": given})
+            assert same.tolist() == [word] * rows and y[-1] == 1
+    with pytest.raises(shoal.ShoalError, match="has shape"):
+        session.run(None, {"texts": np.array(["a"]), "x": numbers[None]})
+    with pytest.raises(shoal.ShoalError):
+        session.run(None, {"texts": np.array(["\ud800"] * rows), "x": numbers})
 
 
 def test_a_repeated_small_call_is_checked_like_the_first(model, without_ort):

@@ -1,7 +1,9 @@
 """What a session says of the calls that its kernels did not answer."""
 
+from dataclasses import replace
+
 import numpy as np
-from session.models import WEIGHTS, X, parsed
+from session.models import WEIGHTS, X, assert_right, dense, parsed
 
 import shoal
 from shoal.runtime.execution.calls import Calls
@@ -23,6 +25,15 @@ def test_explain_counts_the_calls_that_left_the_plan_by_reason():
     ]
     shares = [session._engine.share_on_kernels({"x": X, "b": b[:rows]}) for rows in (2, 1)]
     assert shares == [1, 0]
+
+
+def test_calls_that_tuning_left_to_ort_are_counted():
+    session = shoal.InferenceSession(dense())
+    runner = session._engine.runner
+    runner.variants.tuned[3] = replace(runner.variants.default, on_ort=True)
+    for _ in range(3):
+        assert_right(session.run(["y"], {"x": X})[0])
+    assert "  3 calls: tuning found ONNX Runtime faster" in session.explain()
 
 
 def test_time_in_a_region_of_orts_is_not_on_kernels():

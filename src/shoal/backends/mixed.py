@@ -75,6 +75,9 @@ class MixedSession:
         self.seconds += perf_counter() - start
         return [values[name] for name in outputs]
 
+    def try_run(self, outputs: Sequence[str], feed: Mapping[str, Any], options: Any) -> None:
+        """The reference evaluator takes no unchecked feed."""
+
     def plain(self) -> Any:
         raise UnsupportedError(
             f"this needs ONNX Runtime to run all of {self._name} as it stands, which it cannot do "

@@ -126,6 +126,15 @@ class OrtSession:
                 hint="check the feed's sizes and values against what the model was made for",
             ) from error
 
+    def try_run(
+        self, outputs: Sequence[str], feed: Mapping[str, Any], options: Any
+    ) -> list[Any] | None:
+        """As `run` with nothing around it, for calls of microseconds. None if it fails."""
+        try:
+            return self._session._sess.run(outputs, feed, options)  # type: ignore[no-any-return]
+        except Exception:  # It may not even be loaded.
+            return None
+
     def _may_be_the_optimiser(
         self, error: Exception, feed: Mapping[str, Any], options: Any
     ) -> bool:

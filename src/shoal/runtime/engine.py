@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 # What choosing the arithmetic may take of a tuning's budget.
 _CALIBRATION_SHARE = 0.75
+_TUNED_FOR_ORT = "tuning found ONNX Runtime faster for feeds of this size"
 
 
 class Engine(Model):
@@ -91,7 +92,7 @@ class Engine(Model):
     def _use(self, plan: Plan, load: Loader) -> None:
         self._arithmetic = self._arithmetic_for(plan, load)
         self._online = OnlineCalibration(self._arithmetic, self.report)
-        self._is_direct = not (plan.regions or self.info.edges.inputs)
+        self._has_plan = bool(plan.regions)
         self._calls.place = self._place()
 
     def _place(self) -> str:
@@ -119,20 +120,21 @@ class Engine(Model):
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
     ) -> list[Any]:
-        info = self.info
-        if self._is_direct and options is None:  # With no plan there is nothing to choose.
-            names = info.boundary.outputs(outputs)
-            answer = self.fallback.session.run(names, info.boundary.feed(feed))
-            self._calls.planned += 1
-            return info.outputs_from_core(names, answer)
         needs_ort = options is not None and self._needs_ort(options)
-        key = None if needs_ort else key_of_call(feed, outputs)
+        if not self._has_plan and (results := self._run_unchecked(feed, outputs, options)):
+            self._calls.planned += 1
+            return results
+        info, key = self.info, None if needs_ort else key_of_call(feed, outputs)
         replays = self._arithmetic.runner.replays
         results = replays.run(key, feed)
         if results is not None:
             self._calls.planned += 1
             if info.edges.outputs:
                 info.edges.from_core(outputs or info.boundary.names, results, dicts=True)
+            return results
+        is_on_ort = replays.on_ort and key in replays.on_ort
+        if is_on_ort and (results := self._run_unchecked(feed, outputs, options)):
+            self._calls.left_plan(_TUNED_FOR_ORT)
             return results
         names, core_feed = info.boundary.outputs(outputs), info.checked(feed)
         # The model takes one map, so a list of them is a batch only if that changes nothing.
@@ -144,7 +146,22 @@ class Engine(Model):
         results = self._run(execution, core_feed, names, options=options)
         if execution and key and replays.wants(key):
             replays.offer(key, execution.replay(core_feed, names))
+        elif key and not execution and self._has_plan and self._overridable.isdisjoint(feed):
+            replays.on_ort.put(key, None)
         return info.outputs_from_core(names, results)
+
+    def _run_unchecked(
+        self, feed: Feed, outputs: Sequence[str] | None, options: Any
+    ) -> list[Any] | None:
+        """Wholly on ONNX Runtime, at the cost of its own call. None if that is not enough."""
+        info = self.info
+        if info.edges.inputs or not info.boundary.suits_ort(feed, outputs):
+            return None
+        names = outputs or info.boundary.names
+        results = self.fallback.session.try_run(names, feed, options)
+        if results and info.edges.outputs:
+            info.edges.from_core(names, results, dicts=True)
+        return results
 
     def run_batches(
         self, feeds: Iterable[Feed], outputs: Sequence[str] | None = None
@@ -243,7 +260,7 @@ class Engine(Model):
             return "the feed replaces a weight"
         if options is not None and self._overridable:
             return "run options may replace a weight"
-        return "tuning found ONNX Runtime faster for feeds of this size"
+        return _TUNED_FOR_ORT
 
     def share_on_kernels(self, feed: Feed) -> float:
         """Runs the feed. The share of that time that was spent outside the general back ends."""

@@ -1,6 +1,7 @@
 """The boundary. Generated code trusts its arguments, so every feed is checked here first."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -16,6 +17,10 @@ from shoal.model.signature import NodeArg, Signature, numpy_dtype
 
 Feed = Mapping[str, Any]
 
+# From here on, NumPy checks them sooner than Python.
+_MANY_STRINGS = 128
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 class Boundary:
     def __init__(self, signature: Signature) -> None:
@@ -25,6 +30,9 @@ class Boundary:
         self._takes = f"the model takes {_listed(self._required)}"
         self.names = [arg.name for arg in signature.outputs]
         self._known = frozenset(self.names)
+        dtypes = {arg.name: numpy_dtype(arg) for arg in signature.inputs}
+        self._texts = {name for name, x in dtypes.items() if x is not None and x.kind == "O"}
+        self._dtypes = dtypes | dict.fromkeys(self._texts)
 
     def outputs(self, names: Sequence[str] | None) -> Sequence[str]:
         if names is None:
@@ -56,6 +64,23 @@ class Boundary:
                 if name not in checked:
                     raise InputError(f"input {name!r} is missing", hint=self._takes)
         return checked
+
+    def suits_ort(self, feed: Any, outputs: Any) -> bool:
+        """Whether ONNX Runtime is sure to take this call rightly or to refuse it, unchecked."""
+        dtypes = self._dtypes
+        if type(feed) is not dict or len(feed) != len(dtypes):
+            return False
+        if outputs is not None and not _are_distinct(outputs):
+            return False
+        for name, value in feed.items():
+            if type(value) is not np.ndarray:
+                return False
+            if value.dtype is dtypes.get(name):
+                if not value.flags.aligned:
+                    return False
+            elif name not in self._texts or not _ort_reads(value):
+                return False
+        return True
 
 
 def check_run_options(options: Any) -> None:
@@ -205,6 +230,25 @@ def _are_strings(array: NDArray[Any]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _are_distinct(names: Any) -> bool:
+    try:
+        return type(names) is list and (len(names) < 2 or len(set(names)) == len(names))
+    except TypeError:
+        return False
+
+
+def _ort_reads(texts: NDArray[Any]) -> bool:
+    """It ends a string of fixed width at a NUL, and drops one with half a surrogate pair."""
+    dtype = texts.dtype
+    if dtype.kind != "U" or not dtype.isnative:
+        return dtype.kind == "O" and _are_strings(texts)
+    if texts.size < _MANY_STRINGS:
+        text = texts.item() if texts.size == 1 else "".join(texts.ravel().tolist())
+        return "\0" not in text and (text.isascii() or not _SURROGATE.search(text))
+    codes = texts.ravel().view(np.uint32)
+    return bool(codes.max() < 0xD800 and np.count_nonzero(codes) == np.strings.str_len(texts).sum())
 
 
 def _strings(arg: NodeArg, array: NDArray[Any]) -> NDArray[Any]:

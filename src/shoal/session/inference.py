@@ -119,7 +119,7 @@ class InferenceSession:
         }
         self._handover = Handover(source, options, keywords)
         if source.path is None:
-            self._model_path, self._model_bytes = None, source.read()
+            self._model_path, self._model_bytes = None, bytes(source.read())
         else:
             self._model_path = os.fspath(model if os.path.isfile(model) else source.path)
         self.__load(devices)

@@ -24,11 +24,14 @@ def key_of_call(feed: Any, outputs: Any) -> Hashable | None:
 
 
 class Replays:
-    """A call is prepared the second time that it is seen. A replay in use is out of its list."""
+    """A call is prepared the second time that it is seen. A replay in use is out of its list.
+
+    `on_ort` has the keys of the calls that tuning has left to ONNX Runtime.
+    """
 
     def __init__(self) -> None:
         self._idle = Recent[list[Replay]]()
-        self._offered = Recent[None]()
+        self._offered, self.on_ort = Recent[None](), Recent[None]()
 
     def run(self, key: Hashable, feed: Any) -> list[Any] | None:
         try:
