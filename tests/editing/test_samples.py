@@ -4,13 +4,13 @@ import numpy as np
 from editing.models import parse
 from encoders import VOCABULARY, encoder
 
-from shoal.editing.running import Runner
+from shoal.editing.running import Snapshot
 from shoal.editing.samples import Samples
 
 
 def accepted(model):
     samples = Samples(model)
-    return samples.feed(samples.style(Runner(model, Path(), "it")))
+    return samples.feed(samples.style(Snapshot(model, Path(), "it")))
 
 
 def test_tokens_vary_within_their_table_and_masks_are_padding():

@@ -28,7 +28,7 @@ from shoal.model.inference.facts import (
     stored,
 )
 from shoal.model.inference.shapes import by_library
-from shoal.model.inference.values import Analysis, Value
+from shoal.model.inference.values import Analysis, InferredValue
 from shoal.model.reading import limits
 from shoal.model.reading.nesting import FunctionKey, measure
 from shoal.operators.registry import Operator
@@ -262,14 +262,14 @@ def analyse_graph(graph: OnnxGraph) -> Analysis:
     return Analysis({name: _value(x) for name, x in facts.items()}, faults)
 
 
-def _value(fact: Fact) -> Value:
+def _value(fact: Fact) -> InferredValue:
     if fact.shape is None or "seq(" in fact.type:
-        return Value(fact.type, None, (), None)
+        return InferredValue(fact.type, None, (), None)
     contents = None
     if fact.contents is not None and "int" in fact.type:
         contents = tuple(map(_if_known, fact.contents.flat))
     denotations = tuple(axis.denotation for axis in fact.axes) or ("",) * len(fact.shape)
-    return Value(fact.type, tuple(map(_if_known, fact.shape)), denotations, contents)
+    return InferredValue(fact.type, tuple(map(_if_known, fact.shape)), denotations, contents)
 
 
 def _if_known(size: Dim | None) -> Dim | None:

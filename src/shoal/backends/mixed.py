@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Part:
+class LoadedPiece:
     """`reasons` say why it runs on the reference evaluator. With none, ONNX Runtime runs it."""
 
     inputs: tuple[str, ...]
@@ -33,7 +33,7 @@ class Part:
 
 @dataclass(frozen=True)
 class _Loaded:
-    parts: list[Part]
+    parts: list[LoadedPiece]
     signature: Signature
     constant_outputs: dict[str, Any]
 
@@ -105,7 +105,9 @@ class MixedSession:
                 session.load()
             nodes = tuple(map(label_of, piece.model.graph.node))
             parts.append(
-                Part(piece.inputs, piece.outputs, nodes, piece.reasons, session, piece.fed_weights)
+                LoadedPiece(
+                    piece.inputs, piece.outputs, nodes, piece.reasons, session, piece.fed_weights
+                )
             )
         outputs = {value.name for value in model.graph.output}
         constants = {

@@ -9,12 +9,12 @@ from onnx import helper, numpy_helper
 
 from shoal.analysis.rows import prove
 from shoal.editing import graphs
-from shoal.editing.dimensions import Axis, restate_nested, set_size
+from shoal.editing.dimensions import DeclaredAxis, restate_nested, set_size
 from shoal.editing.graphs import Names, Nodes, copy_of
-from shoal.editing.layouts import Batch, Layout
+from shoal.editing.layouts import FixedBatch, RowLayout
 from shoal.editing.repairs import Repair, Setting, loosen
 from shoal.editing.samples import Feed, Samples, Style
-from shoal.editing.walk import Step, rows_to_try, walk
+from shoal.editing.walk import Remedy, rows_to_try, walk
 from shoal.model.graph.nodes import constant_tensor, fed_inputs, op_of
 from shoal.model.graph.opsets import imports
 from shoal.model.graph.value_types import dims_of
@@ -22,11 +22,11 @@ from shoal.model.graph.view import OnnxGraph
 
 
 def free_batch(
-    model: onnx.ModelProto, batch: Batch, style: Style, tolerance: float, folder: Path
-) -> tuple[dict[str, Layout], Counter[str]]:
+    model: onnx.ModelProto, batch: FixedBatch, style: Style, tolerance: float, folder: Path
+) -> tuple[dict[str, RowLayout], Counter[str]]:
     """Where the batch lies in each value that has it, and how many of each operator changed."""
     for name, axis in batch.axes.items():
-        set_size(Axis(name, axis).of(model), batch.name)
+        set_size(DeclaredAxis(name, axis).of(model), batch.name)
     _sort(model)
     setting = Setting(batch, imports(model).get("", 1), Names(model), folder)
     feed = Samples(model).feed(style, sizes={batch.name: rows_to_try(batch)})
@@ -36,7 +36,7 @@ def free_batch(
         for node, step in zip(model.graph.node, steps, strict=True)
         if step.repair or step.loosens
     )
-    layouts = {name: Layout(axis) for name, axis in batch.axes.items()}
+    layouts = {name: RowLayout(axis) for name, axis in batch.axes.items()}
     for step in steps:
         layouts |= step.layouts
     _apply(model, steps, setting)
@@ -63,7 +63,7 @@ def _sort(model: onnx.ModelProto) -> None:
         model.graph.node.extend(ordered)
 
 
-def _apply(model: onnx.ModelProto, steps: Sequence[Step], setting: Setting) -> None:
+def _apply(model: onnx.ModelProto, steps: Sequence[Remedy], setting: Setting) -> None:
     graph, once_read = model.graph, graphs.reads(model)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
@@ -110,7 +110,7 @@ def _without_repeats(repair: Repair, made: dict[bytes, str]) -> Repair:
 
 
 def _batch_first(
-    model: onnx.ModelProto, batch: Batch, layouts: Mapping[str, Layout], feed: Feed
+    model: onnx.ModelProto, batch: FixedBatch, layouts: Mapping[str, RowLayout], feed: Feed
 ) -> onnx.ModelProto:
     """The model as the proof wants it: with one row for each entry of every value's first axis."""
     model, names = copy_of(model), Names(model)
@@ -131,7 +131,7 @@ def _batch_first(
         layout, rank = layouts.get(value.name), len(value.type.tensor_type.shape.dim)
         if layout is None:
             graph.output.remove(value)
-        elif layout != Layout(0) and rank:
+        elif layout != RowLayout(0) and rank:
             nodes = Nodes(names, value.name, opset)
             # Zeros copy the sizes before the batch's axis, and the rest become one.
             source, axis = next(iter(batch.axes.items()))

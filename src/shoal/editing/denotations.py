@@ -4,7 +4,7 @@ import onnx
 
 from shoal.base.plurals import counted
 from shoal.editing import dimensions
-from shoal.editing.dimensions import Axis, Dimension
+from shoal.editing.dimensions import DeclaredAxis, Dimension
 from shoal.editing.graphs import parts
 from shoal.errors import InputError
 from shoal.model.graph.value_types import dims_of
@@ -35,7 +35,7 @@ def denote(model: onnx.ModelProto, request: str) -> str | None:
     word, value = words[0], dimensions.signature(model).get(text)
     of_dimension = len(words) == 1 and word not in OF_TYPES
     if of_dimension and (target := dimensions.find(model, text)) is not None:
-        if isinstance(target, Axis):
+        if isinstance(target, DeclaredAxis):
             target.of(model).denotation = word
         for dim in parts(model, Dimension):
             if dim.dim_param == target:

@@ -22,7 +22,7 @@ _WORD = re.compile(r"[A-Za-z_]\w*\b(?!\()")
 
 
 @dataclass(frozen=True)
-class Axis:
+class DeclaredAxis:
     """Of an input or an output."""
 
     value: str
@@ -36,7 +36,7 @@ class Axis:
 
 
 # A name stands for every dimension that has it.
-Target = Axis | str
+Target = DeclaredAxis | str
 
 
 def signature(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
@@ -80,7 +80,7 @@ def find(model: onnx.ModelProto, text: str) -> Target | None:
         rank = len(dims_of(signature(model)[name].type))
         if not -rank <= int(number) < rank:
             raise InputError(f"{name!r} has no axis {number}", hint=_choices(model))
-        return Axis(name, int(number) % rank)
+        return DeclaredAxis(name, int(number) % rank)
     return text if text in names_in(model) else None
 
 
@@ -106,7 +106,7 @@ def parse(model: onnx.ModelProto, requests: Sequence[str]) -> dict[Target, int |
         if not found:
             raise not_found(model, request.rpartition("=")[0])
         target, text = found[-1]
-        if isinstance(target, Axis) and isinstance(name := size_of(target.of(model)), str):
+        if isinstance(target, DeclaredAxis) and isinstance(name := size_of(target.of(model)), str):
             target = name
         size = int(text) if re.fullmatch("[0-9]{1,18}", text) else text
         if changes.setdefault(target, size) != size:
@@ -130,7 +130,7 @@ def relabel(model: onnx.ModelProto, changes: Mapping[Target, int | str]) -> None
         if isinstance(label := size_of(dim), str):
             set_size(dim, _substituted(label, by_name, names))
     for target, new in changes.items():
-        if isinstance(target, Axis):
+        if isinstance(target, DeclaredAxis):
             set_size(target.of(model), new)
     known = _inferred(model)
     for axis, dim in _declared(model.graph):
@@ -177,19 +177,19 @@ def restate_nested(model: onnx.ModelProto) -> None:
                 set_size(dim, size if isinstance(size, int) or size in symbols else None)
 
 
-def _inferred(model: onnx.ModelProto) -> dict[Axis, Size]:
+def _inferred(model: onnx.ModelProto) -> dict[DeclaredAxis, Size]:
     """What follows from the inputs alone, whatever else the model declares."""
     forget_sizes(bare := weightless(model))
     shapes = {name: value.written_shape or () for name, value in analyse(bare).values.items()}
-    return {Axis(name, i): size for name in shapes for i, size in enumerate(shapes[name])}
+    return {DeclaredAxis(name, i): size for name in shapes for i, size in enumerate(shapes[name])}
 
 
-def _declared(graph: onnx.GraphProto) -> Iterator[tuple[Axis, Dimension]]:
+def _declared(graph: onnx.GraphProto) -> Iterator[tuple[DeclaredAxis, Dimension]]:
     return _axes([*graph.output, *graph.value_info])
 
 
-def _axes(values: Sequence[onnx.ValueInfoProto]) -> Iterator[tuple[Axis, Dimension]]:
-    return ((Axis(v.name, i), dim) for v in values for i, dim in enumerate(dims_of(v.type)))
+def _axes(values: Sequence[onnx.ValueInfoProto]) -> Iterator[tuple[DeclaredAxis, Dimension]]:
+    return ((DeclaredAxis(v.name, i), dim) for v in values for i, dim in enumerate(dims_of(v.type)))
 
 
 def _nested_bodies(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:

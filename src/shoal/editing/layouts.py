@@ -13,7 +13,7 @@ from shoal.tuning.checks import difference
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """Along `axis` there are `outer` blocks, each with `inner` entries for every row in turn."""
 
     axis: int
@@ -45,7 +45,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Batch:
+class FixedBatch:
     """The axis that holds it in each input that has one, its old size, and its new name."""
 
     axes: Mapping[str, int]
@@ -55,7 +55,7 @@ class Batch:
     def groups(self, feed: Feed, rows: int) -> list[Feed]:
         """Feeds for the original model that cover these rows. The last is filled from the first."""
         return [
-            feed | {x: Layout(axis).take(feed[x], chosen) for x, axis in self.axes.items()}
+            feed | {x: RowLayout(axis).take(feed[x], chosen) for x, axis in self.axes.items()}
             for start in range(0, rows, self.fixed)
             for chosen in [[row % rows for row in range(start, start + self.fixed)]]
         ]
@@ -81,7 +81,7 @@ def _is_maps(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def possible_layouts(alone: Any, together: Any, fixed: int, rows: int) -> Iterator[Layout]:
+def possible_layouts(alone: Any, together: Any, fixed: int, rows: int) -> Iterator[RowLayout]:
     """Those that fit the shapes that a value has with `fixed` rows and with `rows`."""
     small, large = shape_of(alone), shape_of(together)
     if len(small) != len(large):
@@ -91,12 +91,12 @@ def possible_layouts(alone: Any, together: Any, fixed: int, rows: int) -> Iterat
         per_row, spare = divmod(small[grown[0]], fixed)
         for outer in range(1, 1 if spare else per_row + 1):
             if per_row % outer == 0:
-                yield Layout(grown[0], outer, per_row // outer)
+                yield RowLayout(grown[0], outer, per_row // outer)
 
 
 def layout_of(
     groups: Sequence[Any], together: Any, fixed: int, rows: int, tolerance: float
-) -> Layout | None:
+) -> RowLayout | None:
     """The one in which `together` holds the first rows of groups that were run apart."""
     if len({(shape_of(x), len(x) if isinstance(x, list) else 0) for x in groups}) > 1:
         return None

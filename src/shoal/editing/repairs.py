@@ -23,7 +23,7 @@ from shoal.editing.graphs import (
     copy_of,
     small_constants,
 )
-from shoal.editing.layouts import Batch, Layout, shape_of
+from shoal.editing.layouts import FixedBatch, RowLayout, shape_of
 from shoal.model.graph.nodes import op_of
 from shoal.model.reading.proto import subgraphs
 
@@ -37,11 +37,11 @@ _MOST_COMBINATIONS = 64
 
 
 @dataclass(frozen=True)
-class Operand:
+class SampledOperand:
     """`alone` is its value in the original model. With no `layout`, it does not grow."""
 
     alone: Any
-    layout: Layout | None = None
+    layout: RowLayout | None = None
     is_literal: bool = False
 
 
@@ -49,7 +49,7 @@ class Operand:
 class Setting:
     """What every repair in one model needs. `folder` holds its external data."""
 
-    batch: Batch
+    batch: FixedBatch
     opset: int
     names: Names
     folder: Path
@@ -60,7 +60,7 @@ class Setting:
         return next(iter(self.batch.axes.items()))
 
 
-class Draft(Nodes):
+class RepairDraft(Nodes):
     """A copy of a node, and new nodes that compute its operands."""
 
     def __init__(self, node: onnx.NodeProto, setting: Setting) -> None:
@@ -81,7 +81,7 @@ class Draft(Nodes):
         pieces = (list(sizes[:index]), size, list(sizes[index + 1 :]))
         return self.add("Concat", *filter(None, pieces), axis=0)
 
-    def grown(self, name: str, sizes: Operand, index: int, size: int) -> str:
+    def grown(self, name: str, sizes: SampledOperand, index: int, size: int) -> str:
         """A vector of sizes, with the entry that was `size` in proportion to the rows."""
         per_row = size // self._setting.batch.fixed
         if sizes.is_literal and sizes.alone[index] > 0:
@@ -96,7 +96,7 @@ class Draft(Nodes):
         return self.add("Concat", *before, entry, *after, axis=0)
 
 
-def reshaped_axes(data: Operand, result: Sequence[int], fixed: int) -> list[int]:
+def reshaped_axes(data: SampledOperand, result: Sequence[int], fixed: int) -> list[int]:
     """The axes of a Reshape's result that could hold the batch, the likeliest first.
 
     There can be several only for a batch of 1, which fits between any two axes.
@@ -115,10 +115,15 @@ def reshaped_axes(data: Operand, result: Sequence[int], fixed: int) -> list[int]
 
 
 def reshapes(
-    node: onnx.NodeProto, data: Operand, target: Operand, axis: int, size: int, setting: Setting
+    node: onnx.NodeProto,
+    data: SampledOperand,
+    target: SampledOperand,
+    axis: int,
+    size: int,
+    setting: Setting,
 ) -> Iterator[Repair]:
     """Ways to make a Reshape put the batch on an axis that had this size."""
-    draft = Draft(node, setting)
+    draft = RepairDraft(node, setting)
     if target.is_literal:
         sizes = target.alone.copy()
         sizes[axis] = -1
@@ -127,12 +132,12 @@ def reshapes(
         elif data.layout and data.layout.axis == axis and not attributes_of(node).get("allowzero"):
             sizes[axis] = 0
             yield draft.done(1, sizes)
-    draft = Draft(node, setting)
+    draft = RepairDraft(node, setting)
     yield draft.done(1, draft.grown(node.input[1], target, axis, size))
 
 
 def repairs(
-    node: onnx.NodeProto, operands: Sequence[Operand | None], setting: Setting
+    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: Setting
 ) -> Iterator[Repair]:
     """For any node. `operands` has None for one that is left out."""
     if data := operands[0] if operands else None:
@@ -144,7 +149,7 @@ def repairs(
 
 
 def _sizes(
-    node: onnx.NodeProto, operands: Sequence[Operand | None], setting: Setting
+    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: Setting
 ) -> Iterator[Repair]:
     index = _SIZES_OPERAND.get(op_of(node), len(operands))
     sizes = operands[index] if index < len(operands) else None
@@ -156,13 +161,16 @@ def _sizes(
         if op_of(node) == "Expand" and sizes.is_literal:  # It broadcasts both ways.
             broadcasting = sizes.alone.copy()
             broadcasting[entry] = 1
-            yield Draft(node, setting).done(index, broadcasting)
-        draft = Draft(node, setting)
+            yield RepairDraft(node, setting).done(index, broadcasting)
+        draft = RepairDraft(node, setting)
         yield draft.done(index, draft.grown(node.input[index], sizes, entry, size))
 
 
 def _whole_batch_slice(
-    node: onnx.NodeProto, operands: Sequence[Operand | None], layout: Layout, setting: Setting
+    node: onnx.NodeProto,
+    operands: Sequence[SampledOperand | None],
+    layout: RowLayout,
+    setting: Setting,
 ) -> Iterator[Repair]:
     """Some exporters give an end for every axis. A Slice of the batch alone picks rows."""
     ends = operands[2] if op_of(node) == "Slice" and len(operands) > 2 else None
@@ -170,11 +178,14 @@ def _whole_batch_slice(
         for entry in np.flatnonzero(ends.alone == setting.batch.fixed * layout.per_row):
             open_ended = ends.alone.copy()
             open_ended[entry] = np.iinfo(open_ended.dtype).max
-            yield Draft(node, setting).done(2, open_ended)
+            yield RepairDraft(node, setting).done(2, open_ended)
 
 
 def _lookup_by_row(
-    node: onnx.NodeProto, operands: Sequence[Operand | None], layout: Layout, setting: Setting
+    node: onnx.NodeProto,
+    operands: Sequence[SampledOperand | None],
+    layout: RowLayout,
+    setting: Setting,
 ) -> Iterator[Repair]:
     """`mask[rows, columns]` with its row numbers spelled out: look up in every row at once."""
     if op_of(node) not in ("Gather", "GatherND") or layout.axis:
@@ -184,7 +195,7 @@ def _lookup_by_row(
     shape = shape_of(indices.alone)
     if indices.layout or len(shape) < 2 or shape[0] != setting.batch.fixed:
         return
-    draft = Draft(node, setting)
+    draft = RepairDraft(node, setting)
     table, is_flat = node.input[0], op_of(node) == "Gather"
     if layout.inner == 1 if is_flat else shape[-1] != 2:
         return
@@ -200,12 +211,12 @@ def _lookup_by_row(
 
 
 def _repeated_operands(
-    node: onnx.NodeProto, operands: Sequence[Operand | None], setting: Setting
+    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: Setting
 ) -> Iterator[Repair]:
     """A constant with the same content for each row: a class token, a mask, an initial state."""
     layouts = [x.layout for x in operands if x and x.layout]
     if not layouts and setting.batch.fixed == 1:
-        layouts = [Layout(0)]
+        layouts = [RowLayout(0)]
     options = {
         index: found
         for index, x in enumerate(operands)
@@ -222,7 +233,7 @@ def _repeated_operands(
     )
     for choice in filter(None, [*alike, *itertools.islice(mixtures, _MOST_COMBINATIONS)]):
         for may_broadcast in (True, False)[setting.batch.fixed == 1 :]:
-            draft = Draft(node, setting)
+            draft = RepairDraft(node, setting)
             for index, layout in choice.items():
                 operand = operands[index]
                 assert operand
@@ -233,7 +244,9 @@ def _repeated_operands(
             yield [*draft.made, draft.node]
 
 
-def _repeating_layouts(operand: Operand, others: Sequence[Layout], fixed: int) -> list[Layout]:
+def _repeating_layouts(
+    operand: SampledOperand, others: Sequence[RowLayout], fixed: int
+) -> list[RowLayout]:
     value = operand.alone
     if operand.layout or not isinstance(value, np.ndarray) or not value.size:
         return []
@@ -242,11 +255,13 @@ def _repeating_layouts(operand: Operand, others: Sequence[Layout], fixed: int) -
         layout
         for axis, inner in itertools.product(range(value.ndim), inners)
         if value.shape[axis] == fixed * inner
-        if np.array_equal((layout := Layout(axis, 1, inner)).take(value, [0] * fixed), value)
+        if np.array_equal((layout := RowLayout(axis, 1, inner)).take(value, [0] * fixed), value)
     ]
 
 
-def _one_row(draft: Draft, name: str, operand: Operand, layout: Layout, fixed: int) -> str:
+def _one_row(
+    draft: RepairDraft, name: str, operand: SampledOperand, layout: RowLayout, fixed: int
+) -> str:
     if fixed == 1:
         return name
     if operand.is_literal:
@@ -254,7 +269,7 @@ def _one_row(draft: Draft, name: str, operand: Operand, layout: Layout, fixed: i
     return draft.slice(name, 0, layout.inner, layout.axis)
 
 
-def _every_row(draft: Draft, name: str, shape: Sequence[int], layout: Layout) -> str:
+def _every_row(draft: RepairDraft, name: str, shape: Sequence[int], layout: RowLayout) -> str:
     axis = layout.axis
     if layout.inner == 1:
         return draft.add("Expand", name, draft.vector([1] * len(shape), axis, draft.batch()))

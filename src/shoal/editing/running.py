@@ -22,7 +22,7 @@ from shoal.model.reading.tensors import embed, is_external, location
 _FATAL_ONLY = 4
 
 
-class Runner:
+class Snapshot:
     """A snapshot, of which `model` is a weightless copy. `folder` holds its external data."""
 
     def __init__(self, model: onnx.ModelProto, folder: Path, name: str) -> None:

@@ -11,10 +11,10 @@ from shoal.analysis.inference import analyse
 from shoal.base.plurals import counted
 from shoal.editing import denotations, dimensions, opset, verification
 from shoal.editing.batch import free_batch
-from shoal.editing.dimensions import Axis, Target, set_size, shown, size_of
-from shoal.editing.layouts import Batch
+from shoal.editing.dimensions import DeclaredAxis, Target, set_size, shown, size_of
+from shoal.editing.layouts import FixedBatch
 from shoal.editing.output import staged
-from shoal.editing.running import Runner
+from shoal.editing.running import Snapshot
 from shoal.editing.zipmap import replace_zipmaps
 from shoal.errors import InputError
 from shoal.model.graph.nodes import fed_inputs
@@ -68,7 +68,7 @@ def edit(location: str, path: Path, edits: Edits, report: Report) -> list[Path]:
 class _Editor:
     def __init__(self, model: onnx.ModelProto, folder: Path, name: str, report: Report) -> None:
         self._model, self._folder, self._report = model, folder, report
-        self._latest = Runner(model, folder, name)
+        self._latest = Snapshot(model, folder, name)
 
     def denote(self, requests: Sequence[str], new_names: set[int | str]) -> list[str]:
         """Returns the requests that must wait for one of the new names."""
@@ -114,14 +114,14 @@ class _Editor:
         """A fixed size of an input is freed first, even on its way to another fixed size."""
         model, changes = self._model, dict(requested)
         fixed = {axis: size for axis, size in _input_sizes(model).items() if isinstance(size, int)}
-        freeing: dict[str, list[Axis]] = {}
+        freeing: dict[str, list[DeclaredAxis]] = {}
         for axis, size in fixed.items():
             if (new := changes.pop(axis, size)) != size:
                 # Axes that are only given the same number have nothing else in common.
                 name = new if isinstance(new, str) else _unused(model, f"from_{size}_to_{new}")
                 freeing.setdefault(name, []).append(axis)
                 changes |= {} if name == new else {name: new}
-        others: dict[Axis, str] = {}
+        others: dict[DeclaredAxis, str] = {}
         for name, axes in freeing.items():
             size = fixed[axes[0]]
             if not size or any(fixed[axis] != size for axis in axes):
@@ -138,8 +138,8 @@ class _Editor:
         if changes:
             self._relabel(changes)
 
-    def _free_batch(self, axes: Sequence[Axis], size: int, name: str) -> None:
-        batch = Batch({axis.value: axis.index for axis in axes}, size, name)
+    def _free_batch(self, axes: Sequence[DeclaredAxis], size: int, name: str) -> None:
+        batch = FixedBatch({axis.value: axis.index for axis in axes}, size, name)
         style = verification.working_style(self._latest, self._latest.samples)
         tolerance = self._latest.tolerance
         layouts, repaired = free_batch(self._model, batch, style, tolerance, self._folder)
@@ -149,7 +149,7 @@ class _Editor:
             changes.append(f"repaired the constants of {_tally(repaired)}")
         self._tell(changes, verification.same_rows(before, after, batch, layouts, style))
 
-    def _free(self, names: Mapping[Axis, str], fixed: Mapping[Axis, int]) -> None:
+    def _free(self, names: Mapping[DeclaredAxis, str], fixed: Mapping[DeclaredAxis, int]) -> None:
         for axis, name in names.items():
             set_size(axis.of(self._model), name)
         dimensions.restate(self._model)
@@ -181,9 +181,9 @@ class _Editor:
         ]
         self._tell(told, verification.same_results(before, after, after.samples))
 
-    def _advance(self, may_outgrow_ort: bool = False) -> tuple[Runner, Runner]:
+    def _advance(self, may_outgrow_ort: bool = False) -> tuple[Snapshot, Snapshot]:
         """The model as it was last verified, and as it is now."""
-        before, self._latest = self._latest, Runner(self._model, self._folder, "the edited model")
+        before, self._latest = self._latest, Snapshot(self._model, self._folder, "the edited model")
         if refusal := verification.check_loads(before, self._latest, may_outgrow_ort):
             self._report(
                 "note:", f"shoal runs the result, but this ONNX Runtime does not: {refusal[:200]}"
@@ -196,9 +196,9 @@ class _Editor:
         self._report("verified:", "; ".join(checks))
 
 
-def _input_sizes(model: onnx.ModelProto) -> dict[Axis, dimensions.Size]:
+def _input_sizes(model: onnx.ModelProto) -> dict[DeclaredAxis, dimensions.Size]:
     return {
-        Axis(value.name, index): size_of(dim)
+        DeclaredAxis(value.name, index): size_of(dim)
         for value in fed_inputs(model.graph)
         for index, dim in enumerate(dims_of(value.type))
     }
@@ -209,8 +209,8 @@ def _unused(model: onnx.ModelProto, name: str) -> str:
 
 
 def _companions(
-    model: onnx.ModelProto, axes: Sequence[Axis], name: str, requested: Container[Target]
-) -> list[Axis]:
+    model: onnx.ModelProto, axes: Sequence[DeclaredAxis], name: str, requested: Container[Target]
+) -> list[DeclaredAxis]:
     """The axes of other inputs that hold the same batch, without having been asked for."""
     sizes, first = _input_sizes(model), axes[0]
     return [
@@ -222,7 +222,7 @@ def _companions(
     ]
 
 
-def _is_batch(model: onnx.ModelProto, axis: Axis, name: str) -> bool:
+def _is_batch(model: onnx.ModelProto, axis: DeclaredAxis, name: str) -> bool:
     if denotation := axis.of(model).denotation:
         return bool(denotation == "DATA_BATCH")
     return axis.index == 0 or "batch" in name.lower()

@@ -11,8 +11,8 @@ import onnx
 from shoal.base.plurals import counted
 from shoal.editing.dimensions import evaluate, size_of
 from shoal.editing.graphs import parts
-from shoal.editing.layouts import Batch, Layout, shape_of
-from shoal.editing.running import Runner
+from shoal.editing.layouts import FixedBatch, RowLayout, shape_of
+from shoal.editing.running import Snapshot
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.zipmap import Labels
 from shoal.errors import InputError, ModelError, UnsupportedError
@@ -26,7 +26,7 @@ _LARGE = 1 << 20
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
-def working_style(before: Runner, samples: Samples) -> Style:
+def working_style(before: Snapshot, samples: Samples) -> Style:
     try:
         return samples.style(before)
     except InputError as error:
@@ -37,7 +37,7 @@ def working_style(before: Runner, samples: Samples) -> Style:
 
 
 def same_results(
-    before: Runner, after: Runner, samples: Samples, labels: Mapping[str, Labels] | None = None
+    before: Snapshot, after: Snapshot, samples: Samples, labels: Mapping[str, Labels] | None = None
 ) -> str:
     """What was verified. The outputs in `labels` were maps, and are now tensors."""
     count = 0
@@ -59,7 +59,11 @@ def same_results(
 
 
 def same_rows(
-    before: Runner, after: Runner, batch: Batch, layouts: Mapping[str, Layout], style: Style
+    before: Snapshot,
+    after: Snapshot,
+    batch: FixedBatch,
+    layouts: Mapping[str, RowLayout],
+    style: Style,
 ) -> str:
     """Run rows together, and as the original takes them, with other values than the repairs saw."""
     counts = sorted({1, batch.fixed, batch.fixed + 3})
@@ -84,7 +88,7 @@ def same_rows(
     )
 
 
-def runs_at_other_sizes(after: Runner, style: Style, freed: Mapping[str, int], hint: str) -> str:
+def runs_at_other_sizes(after: Snapshot, style: Style, freed: Mapping[str, int], hint: str) -> str:
     """The original takes no other size, so there are only the outputs' shapes to go by."""
     usual, refusal = (
         after.samples.feed(style, sizes=freed),
@@ -116,7 +120,7 @@ def _rows(values: Iterable[Any]) -> tuple[int, ...]:
     return shape_of(next(iter(values)))[:1]
 
 
-def check_loads(before: Runner, after: Runner, may_outgrow_ort: bool) -> str | None:
+def check_loads(before: Snapshot, after: Snapshot, may_outgrow_ort: bool) -> str | None:
     """Why ONNX Runtime cannot load the result, where that is both new and allowed."""
     _ = before.session
     try:
@@ -149,7 +153,7 @@ def check_standard(original: Path, edited: Path) -> bool:
     return False
 
 
-def _feeds(before: Runner, samples: Samples, style: Style) -> Iterator[tuple[Feed, list[Any]]]:
+def _feeds(before: Snapshot, samples: Samples, style: Style) -> Iterator[tuple[Feed, list[Any]]]:
     feed = samples.feed(style)
     yield feed, before(feed)
     if sum(np.size(x) for x in feed.values() if isinstance(x, np.ndarray)) > _LARGE:
@@ -164,21 +168,21 @@ def _feeds(before: Runner, samples: Samples, style: Style) -> Iterator[tuple[Fee
         return
 
 
-def _run(after: Runner, feed: Feed) -> list[Any]:
+def _run(after: Snapshot, feed: Feed) -> list[Any]:
     try:
         return after(feed)
     except InputError as error:
         raise UnsupportedError(f"after the edit, {error.message}", _NOTHING_WRITTEN) from error
 
 
-def _compare(before: Runner, actual: Sequence[Any], expected: Sequence[Any], where: str) -> None:
+def _compare(before: Snapshot, actual: Sequence[Any], expected: Sequence[Any], where: str) -> None:
     for name, new, old in zip(before.outputs, actual, expected, strict=True):
         if found := difference(new, old, before.tolerance):
             message = f"the edit would change output {name!r}{where}: {found}"
             raise UnsupportedError(message, _NOTHING_WRITTEN)
 
 
-def _is_random(runner: Runner) -> bool:
+def _is_random(runner: Snapshot) -> bool:
     return any(
         op_of(node).startswith(_RANDOM) or (op_of(node) == "Dropout" and node.input[2:])
         for node in parts(runner.model, onnx.NodeProto)
@@ -186,7 +190,7 @@ def _is_random(runner: Runner) -> bool:
 
 
 def _check_declared(
-    after: Runner, feed: Feed, actual: Sequence[Any], before: Runner, expected: Sequence[Any]
+    after: Snapshot, feed: Feed, actual: Sequence[Any], before: Snapshot, expected: Sequence[Any]
 ) -> None:
     """An edit may leave a false size as it is, but must not state one."""
     excused = dict(_false_sizes(before, feed, expected))
@@ -199,7 +203,7 @@ def _check_declared(
 
 
 def _false_sizes(
-    runner: Runner, feed: Feed, results: Sequence[Any]
+    runner: Snapshot, feed: Feed, results: Sequence[Any]
 ) -> Iterator[tuple[tuple[str, int], str]]:
     def sizes(value: onnx.ValueInfoProto, given: Any) -> list[tuple[int | str | None, int]]:
         return list(zip(map(size_of, dims_of(value.type)), shape_of(given), strict=False))

@@ -18,9 +18,9 @@ from onnx import helper, numpy_helper
 
 from shoal.editing import repairs
 from shoal.editing.graphs import copy_of, described, parts
-from shoal.editing.layouts import Batch, Layout, layout_of, possible_layouts, shape_of
-from shoal.editing.repairs import Operand, Repair, Setting
-from shoal.editing.running import Runner
+from shoal.editing.layouts import FixedBatch, RowLayout, layout_of, possible_layouts, shape_of
+from shoal.editing.repairs import Repair, SampledOperand, Setting
+from shoal.editing.running import Snapshot
 from shoal.editing.samples import Feed
 from shoal.errors import InputError, ModelError
 from shoal.model.graph.nodes import op_of
@@ -35,44 +35,44 @@ _CONTENTS_READ = {"Shape": 0, "Size": 0, "CastLike": 1}
 
 
 @dataclass(frozen=True)
-class Step:
+class Remedy:
     """What to do with a node, and where the batch then lies in its results."""
 
     repair: Repair | None
     loosens: bool
-    layouts: Mapping[str, Layout]
+    layouts: Mapping[str, RowLayout]
 
 
 @dataclass(frozen=True)
-class _Value:
+class _Results:
     """`alone` has an entry for each group, or just one if the rows' content plays no part."""
 
     alone: Sequence[Any]
     together: Any
-    layout: Layout | None = None
+    layout: RowLayout | None = None
 
     @property
     def has_rows(self) -> bool:
         return len(self.alone) > 1
 
 
-_Values = dict[str, _Value]
-_Outcome = tuple[Step, _Values]
+_Values = dict[str, _Results]
+_Outcome = tuple[Remedy, _Values]
 
 
-def rows_to_try(batch: Batch) -> int:
+def rows_to_try(batch: FixedBatch) -> int:
     """Two rows could pass for two heads, and a multiple would let rows mix within a group."""
     return max(3, batch.fixed + 1)
 
 
-def walk(model: onnx.ModelProto, feed: Feed, setting: Setting, tolerance: float) -> list[Step]:
+def walk(model: onnx.ModelProto, feed: Feed, setting: Setting, tolerance: float) -> list[Remedy]:
     """A step for each node of the main graph. The feed has `rows_to_try` rows."""
     batch, bench = setting.batch, _Bench(model, setting, tolerance)
     groups, nodes = batch.groups(feed, bench.rows), bench.graph.nodes
-    values = {name: _Value([value], value) for name, value in feed.items()}
+    values = {name: _Results([value], value) for name, value in feed.items()}
     for name, axis in batch.axes.items():
-        values[name] = _Value([group[name] for group in groups], feed[name], Layout(axis))
-    steps: list[Step] = []
+        values[name] = _Results([group[name] for group in groups], feed[name], RowLayout(axis))
+    steps: list[Remedy] = []
     guesses: deque[tuple[int, _Values, Iterator[_Outcome]]] = deque(maxlen=_GUESSES_KEPT)
     furthest, objection, retries = -1, "", 0
     while (index := len(steps)) < len(nodes):
@@ -111,13 +111,13 @@ class _Bench:
 
     def runner(
         self, nodes: Sequence[onnx.NodeProto], feed: Feed, outputs: Sequence[str], loosens: bool
-    ) -> Runner | None:
+    ) -> Snapshot | None:
         """None if there is nothing to loosen."""
         inputs = {name: self._type(name, value) for name, value in feed.items()}
         model = self.graph.cut(nodes, inputs, outputs, "trial")
         if loosens and not repairs.loosen(model, model.graph.node[0], self.setting):
             return None
-        return Runner(model, self.setting.folder, "it")
+        return Snapshot(model, self.setting.folder, "it")
 
     def _type(self, name: str, value: Any) -> onnx.TypeProto:
         if isinstance(value, np.ndarray) and not self._is_optional(name):
@@ -142,11 +142,11 @@ class _Trial:
         """Each way to run the node that gives every row its own result, the likeliest first."""
         node, setting = self._node, self._bench.setting
         if not self._outputs:
-            yield Step(None, False, {}), {}
+            yield Remedy(None, False, {}), {}
             return
         original = self._run_alone()
         if all(value.together is value.alone[0] for value in self._values.values()):
-            yield Step(None, False, {}), {x: _Value(v, v[0]) for x, v in self._alone.items()}
+            yield Remedy(None, False, {}), {x: _Results(v, v[0]) for x, v in self._alone.items()}
             return
         unchanged = self._judge(original)
         data = self._values.get(node.input[0]) if op_of(node) == "Reshape" else None
@@ -175,7 +175,7 @@ class _Trial:
                     break
         self.objection = self.objection or f"{described(node)} splits the batch between axes"
 
-    def _run_alone(self) -> Runner:
+    def _run_alone(self) -> Snapshot:
         node = self._node
         read = (
             node.input[: _CONTENTS_READ[op_of(node)]]
@@ -210,7 +210,7 @@ class _Trial:
         return feed
 
     def _judge(
-        self, runner: Runner, repair: Repair | None = None, loosens: bool = False
+        self, runner: Snapshot, repair: Repair | None = None, loosens: bool = False
     ) -> _Outcome | None:
         fixed, rows, values = self._batch.fixed, self._bench.rows, {}
         try:
@@ -234,15 +234,17 @@ class _Trial:
                     "depends on the other rows of its batch"
                 )
                 return None
-            values[name] = _Value(alone, together, layout)
+            values[name] = _Results(alone, together, layout)
         layouts = {name: value.layout for name, value in values.items() if value.layout}
-        return Step(repair, loosens, layouts), values
+        return Remedy(repair, loosens, layouts), values
 
-    def _operand(self, name: str) -> Operand | None:
+    def _operand(self, name: str) -> SampledOperand | None:
         if value := self._values.get(name):
             maker = self._bench.graph.value(name).node
-            return Operand(value.alone[0], value.layout, bool(maker and maker.op == "Constant"))
+            return SampledOperand(
+                value.alone[0], value.layout, bool(maker and maker.op == "Constant")
+            )
         if tensor := self._bench.graph.weights.get(name):
             folder = str(self._bench.setting.folder)
-            return Operand(numpy_helper.to_array(copy_of(tensor), folder), is_literal=True)
+            return SampledOperand(numpy_helper.to_array(copy_of(tensor), folder), is_literal=True)
         return None

@@ -13,7 +13,7 @@ from shoal.base.sizes import terms_of
 from shoal.model import costs
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.dimensions import size_text
-from shoal.model.inference.values import Value
+from shoal.model.inference.values import InferredValue
 from shoal.operators.registry import ML, Trait
 
 # As it is declared.
@@ -21,7 +21,7 @@ Batch = int | str | None
 
 
 @dataclass(frozen=True)
-class Term:
+class WorkTerm:
     """`factor` times each of `sizes`, which are dimensions' names or expressions over them."""
 
     factor: int
@@ -36,15 +36,15 @@ class Uncounted:
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class WorkPerRow:
     """`counts` is a sum for each kind of work: comparisons for trees, and else multiply-adds."""
 
     batch: Batch
-    counts: dict[str, list[Term]]
+    counts: dict[str, list[WorkTerm]]
     uncounted: list[Uncounted]
 
 
-def count_arithmetic(model: onnx.ModelProto, values: Mapping[str, Value]) -> Arithmetic:
+def count_arithmetic(model: onnx.ModelProto, values: Mapping[str, InferredValue]) -> WorkPerRow:
     """For a batch of one, or one row's share of a fixed batch. Changes the inputs of `model`."""
     graph = OnnxGraph(model)
     batch = _pin_batch(graph.inputs, values)
@@ -59,10 +59,10 @@ def count_arithmetic(model: onnx.ModelProto, values: Mapping[str, Value]) -> Ari
         except _Unknown as unknown:
             uncounted[node.op_type, str(unknown)] += 1
     counts = {
-        kind: [Term(round(n), sizes) for sizes, n in sorted(terms.items()) if round(n)]
+        kind: [WorkTerm(round(n), sizes) for sizes, n in sorted(terms.items()) if round(n)]
         for kind, terms in sums.items()
     }
-    return Arithmetic(
+    return WorkPerRow(
         batch,
         {kind: terms for kind, terms in counts.items() if terms},
         [Uncounted(operator, nodes, why) for (operator, why), nodes in uncounted.most_common()],
@@ -73,7 +73,7 @@ class _Unknown(Exception):
     """Says why a node's work cannot be counted."""
 
 
-def _pin_batch(inputs: list[onnx.ValueInfoProto], values: Mapping[str, Value]) -> Batch:
+def _pin_batch(inputs: list[onnx.ValueInfoProto], values: Mapping[str, InferredValue]) -> Batch:
     """Set a free batch to 1 and name the other unknown sizes. Returns the batch."""
     batches: list[Batch] = []
     for value in inputs:
@@ -106,7 +106,7 @@ def _varying(graph: OnnxGraph) -> Iterator[OnnxNode]:
             yield node
 
 
-def _work(node: OnnxNode, values: Mapping[str, Value]) -> list[tuple[str, costs.Factors]]:
+def _work(node: OnnxNode, values: Mapping[str, InferredValue]) -> list[tuple[str, costs.Factors]]:
     operator = operators.of(node)
     if operator.cost is None:
         if _may_be_heavy(node):

@@ -8,7 +8,7 @@ from shoal.base.plurals import counted
 from shoal.inspection import wording
 from shoal.inspection.lanes import draw_lanes
 from shoal.inspection.markup import Child, tag
-from shoal.inspection.report import Port, Report
+from shoal.inspection.report import ModelReport, Port
 from shoal.inspection.wording import Row, duration, percent, rounded
 from shoal.runtime.placement import PlacedRegion, PlacedStep, Placement
 
@@ -23,7 +23,7 @@ _KINDS = {
 _MOST_NODES_SHOWN = 12
 
 
-def as_page(report: Report, name: str) -> str:
+def as_page(report: ModelReport, name: str) -> str:
     style = Element("style")
     style.text = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     head = tag(
@@ -45,7 +45,7 @@ def as_page(report: Report, name: str) -> str:
     return f"<!DOCTYPE html>\n{html}\n"
 
 
-def _figures(report: Report) -> Element:
+def _figures(report: ModelReport) -> Element:
     nodes = sum(sum(counts.values()) for counts in report.operators.values())
     figures = {
         "parameters": rounded(report.parameters.count),
@@ -64,7 +64,7 @@ def _facts(heading: str, rows: Sequence[Row]) -> Element:
     return tag("section.card", tag("h2", heading), tag("dl", *cells))
 
 
-def _plan(report: Report) -> Iterator[Child]:
+def _plan(report: ModelReport) -> Iterator[Child]:
     yield tag("h2", "Plan")
     regions = []
     if plan := report.plan:

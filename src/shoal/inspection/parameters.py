@@ -14,7 +14,7 @@ _ELEMENT_NAMES = {number: name.lower() for name, number in onnx.TensorProto.Data
 
 
 @dataclass(frozen=True)
-class Parameters:
+class ParameterCount:
     """`external_bytes` is the part of `bytes` that lies in other files."""
 
     count: int
@@ -23,7 +23,7 @@ class Parameters:
     count_by_type: dict[str, int]
 
 
-def count_parameters(model: onnx.ModelProto) -> Parameters:
+def count_parameters(model: onnx.ModelProto) -> ParameterCount:
     counts: Counter[str] = Counter()
     size = external = 0
     for tensor in _tensors(model):
@@ -32,7 +32,7 @@ def count_parameters(model: onnx.ModelProto) -> Parameters:
         stored = byte_size(tensor.data_type, [elements])
         size += sum(map(len, tensor.string_data)) if tensor.data_type == tensor.STRING else stored
         external += stored * is_external(tensor)
-    return Parameters(counts.total(), size, external, dict((+counts).most_common()))
+    return ParameterCount(counts.total(), size, external, dict((+counts).most_common()))
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

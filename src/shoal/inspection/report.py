@@ -13,11 +13,11 @@ from shoal.analysis.check import faults_in
 from shoal.analysis.inference import analyse
 from shoal.analysis.rows import prove
 from shoal.errors import ShoalError
-from shoal.inspection.counting import Arithmetic, count_arithmetic
-from shoal.inspection.parameters import Parameters, count_parameters
+from shoal.inspection.counting import WorkPerRow, count_arithmetic
+from shoal.inspection.parameters import ParameterCount, count_parameters
 from shoal.model.faults import Fault
 from shoal.model.graph import opsets
-from shoal.model.inference.values import Value
+from shoal.model.inference.values import InferredValue
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
 from shoal.runtime.placement import Placement, placement
@@ -75,7 +75,7 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Report:
+class ModelReport:
     """Exactly one of `plan` and `cannot_run` is None. `operators` counts nodes, by domain."""
 
     version: int
@@ -84,8 +84,8 @@ class Report:
     outputs: list[Output]
     opsets: dict[str, int]
     operators: dict[str, dict[str, int]]
-    parameters: Parameters
-    arithmetic: Arithmetic
+    parameters: ParameterCount
+    arithmetic: WorkPerRow
     faults: list[Finding]
     warnings: list[Finding]
     plan: Placement | None
@@ -94,7 +94,7 @@ class Report:
 
 def make_report(
     parsed: proto.Parsed, source: ModelSource, threads: int | None, cache_dir: Path | None
-) -> Report:
+) -> ModelReport:
     """Says all that it can of a model that is damaged or cannot run. Uses up `parsed`."""
     model = parsed.model
     # First, because looking for faults moves the smallest external tensors into the model.
@@ -108,7 +108,7 @@ def make_report(
     values, proofs = analyse(model).values, prove(model)
     weights = {tensor.name for tensor in model.graph.initializer}
     outputs = [(_port(value, values), proofs[value.name]) for value in model.graph.output]
-    return Report(
+    return ModelReport(
         version=JSON_VERSION,
         model=_about(model),
         inputs=[_port(value, values) for value in model.graph.input if value.name not in weights],
@@ -139,8 +139,8 @@ def _finding(fault: Fault) -> Finding:
     return Finding(fault.node or None, fault.operator or None, fault.cause, fault.remedy)
 
 
-def _port(info: onnx.ValueInfoProto, values: Mapping[str, Value]) -> Port:
-    value = values.get(info.name, Value("", None, (), None))
+def _port(info: onnx.ValueInfoProto, values: Mapping[str, InferredValue]) -> Port:
+    value = values.get(info.name, InferredValue("", None, (), None))
     return Port(info.name, value.type, value.written_shape, info.type.denotation, value.denotations)
 
 

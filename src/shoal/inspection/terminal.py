@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from shoal.inspection import wording
-from shoal.inspection.report import Report
+from shoal.inspection.report import ModelReport
 from shoal.inspection.wording import Row, visible
 from shoal.runtime.placement import Placement
 
@@ -12,7 +12,7 @@ _WIDTH = 100
 _WIDEST_LABEL = 32
 
 
-def as_text(report: Report) -> str:
+def as_text(report: ModelReport) -> str:
     sections = wording.sections(report)
     if refusal := report.cannot_run:
         sections["Cannot run"] = [("cause", refusal.cause), ("remedy", refusal.remedy)]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from shoal.analysis.rows.padding import NO_SEQUENCE
 from shoal.base.plurals import counted
-from shoal.inspection.counting import Arithmetic, Term
-from shoal.inspection.parameters import Parameters
-from shoal.inspection.report import Finding, Output, Port, Report
+from shoal.inspection.counting import WorkPerRow, WorkTerm
+from shoal.inspection.parameters import ParameterCount
+from shoal.inspection.report import Finding, ModelReport, Output, Port
 from shoal.model.costs import TREES
 from shoal.runtime.placement import PlacedRegion, PlacedStep, Placement
 
@@ -23,7 +23,7 @@ Row = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class Kernel:
+class StepGroup:
     """All the steps of a region that do the same work."""
 
     title: str
@@ -31,7 +31,7 @@ class Kernel:
     seconds: float | None
 
 
-def sections(report: Report) -> dict[str, list[Row]]:
+def sections(report: ModelReport) -> dict[str, list[Row]]:
     """By heading, without the plan."""
     found = {
         "Model": _model(report),
@@ -59,16 +59,16 @@ def signature(port: Port) -> str:
     return " ".join([*words, port.denotation]).rstrip()
 
 
-def formula(terms: Sequence[Term]) -> str:
+def formula(terms: Sequence[WorkTerm]) -> str:
     return " + ".join(map(_term, terms))
 
 
-def kernels(steps: Sequence[PlacedStep]) -> list[Kernel]:
+def kernels(steps: Sequence[PlacedStep]) -> list[StepGroup]:
     """The slowest first, or else in the order of their first use."""
     by_title = defaultdict(list)
     for step in steps:
         by_title[step.title].append(step.seconds or 0.0)
-    found = [Kernel(title, len(times), sum(times) or None) for title, times in by_title.items()]
+    found = [StepGroup(title, len(times), sum(times) or None) for title, times in by_title.items()]
     return sorted(found, key=lambda kernel: -(kernel.seconds or 0))
 
 
@@ -116,7 +116,7 @@ def visible(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _model(report: Report) -> Iterator[Row]:
+def _model(report: ModelReport) -> Iterator[Row]:
     about = report.model
     facts = {
         "producer": about.producer,
@@ -140,13 +140,13 @@ def _output(port: Output) -> Iterator[Row]:
         yield "", f"padding: may matter, since {port.reads_padding}"
 
 
-def _operator_sets(report: Report) -> Iterator[Row]:
+def _operator_sets(report: ModelReport) -> Iterator[Row]:
     for domain in report.opsets | dict.fromkeys(report.operators):
         used = _tally(report.operators.get(domain, {}))
         yield f"{domain} {report.opsets.get(domain, '(not imported)')}", used or "not used"
 
 
-def _parameters(parameters: Parameters) -> Iterator[Row]:
+def _parameters(parameters: ParameterCount) -> Iterator[Row]:
     size = rounded(parameters.bytes, "B")
     if parameters.external_bytes:
         size += f", {rounded(parameters.external_bytes, 'B')} of it in external data"
@@ -155,7 +155,7 @@ def _parameters(parameters: Parameters) -> Iterator[Row]:
         yield element, f"{count:,}"
 
 
-def _arithmetic(arithmetic: Arithmetic) -> Iterator[Row]:
+def _arithmetic(arithmetic: WorkPerRow) -> Iterator[Row]:
     for kind, terms in arithmetic.counts.items():
         unit = "comparisons at most" if kind == TREES else "multiply-adds"
         yield kind, f"{formula(terms)} {unit}"
@@ -178,7 +178,7 @@ def _tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name}×{count:,}" for name, count in counts.items())
 
 
-def _term(term: Term) -> str:
+def _term(term: WorkTerm) -> str:
     factors = [] if term.factor == 1 and term.sizes else [f"{term.factor:,}"]
     for size in dict.fromkeys(term.sizes):
         power = term.sizes.count(size)

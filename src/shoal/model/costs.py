@@ -6,7 +6,7 @@ import onnx
 
 from shoal.base.sizes import Dim
 from shoal.model.graph.view import OnnxNode
-from shoal.model.inference.values import Value
+from shoal.model.inference.values import InferredValue
 
 Factors = tuple[Dim | None, ...]
 Products = Iterator[Factors]
@@ -22,7 +22,7 @@ class NoCount(Exception):
 class Operands(OnnxNode):
     """A node's shapes and attributes. Asking for one that is not known raises LookupError."""
 
-    def __init__(self, proto: onnx.NodeProto, values: Mapping[str, Value]) -> None:
+    def __init__(self, proto: onnx.NodeProto, values: Mapping[str, InferredValue]) -> None:
         super().__init__(proto)
         self.values = values
 

@@ -15,13 +15,13 @@ from shoal.model.graph.value_types import forget_sizes, weightless, with_types
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.reading.proto import all_nodes
 
-U = TypeVar("U", bound="Use")
+U = TypeVar("U", bound="Occurrence")
 # An operand, and the axes of it that make up each sum. None stands for any.
 Summed = tuple[str, Sequence[int] | None]
 
 
 @dataclass(frozen=True)
-class Use:
+class Occurrence:
     """A node that may be replaced, in a graph whose types are inferred."""
 
     node: OnnxNode
@@ -87,31 +87,31 @@ def spell_out(
 
 
 @dataclass(frozen=True)
-class Value:
+class Expr:
     w: Writer
     name: str
 
-    def __add__(self, other: Any) -> Value:
+    def __add__(self, other: Any) -> Expr:
         return self.w("Add", self, other)
 
-    def __sub__(self, other: Any) -> Value:
+    def __sub__(self, other: Any) -> Expr:
         return self.w("Sub", self, other)
 
-    def __mul__(self, other: Any) -> Value:
+    def __mul__(self, other: Any) -> Expr:
         return self.w("Mul", self, other)
 
-    def __truediv__(self, other: Any) -> Value:
+    def __truediv__(self, other: Any) -> Expr:
         """Integers round toward zero."""
         return self.w("Div", self, other)
 
-    def cast(self, element: int) -> Value:
+    def cast(self, element: int) -> Expr:
         return self.w("Cast", self, to=element)
 
-    def at_least(self, bound: Any) -> Value:
+    def at_least(self, bound: Any) -> Expr:
         """Max and Min take integers only from opset 12 on."""
         return self.w("Where", self.w("Less", self, bound), bound, self)
 
-    def at_most(self, bound: Any) -> Value:
+    def at_most(self, bound: Any) -> Expr:
         return self.w("Where", self.w("Less", bound, self), bound, self)
 
 
@@ -122,43 +122,43 @@ class Writer:
         self._names, self.opset = names, opset
         self.nodes: list[onnx.NodeProto] = []
 
-    def __call__(self, op_type: str, *operands: Any, **attributes: Any) -> Value:
+    def __call__(self, op_type: str, *operands: Any, **attributes: Any) -> Expr:
         inputs = [self._name_of(x) for x in operands]
         self.nodes.append(helper.make_node(op_type, inputs, [next(self._names)], **attributes))
-        return Value(self, self.nodes[-1].output[0])
+        return Expr(self, self.nodes[-1].output[0])
 
-    def either(self, condition: Value, then: Callable[[], Any], other: Callable[[], Any]) -> Value:
+    def either(self, condition: Expr, then: Callable[[], Any], other: Callable[[], Any]) -> Expr:
         first, second = self._graph(lambda: [then()]), self._graph(lambda: [other()])
         return self("If", condition, then_branch=first, else_branch=second)
 
-    def repeat(self, count: Value, start: Value, step: Callable[[Value, Value], Value]) -> Value:
+    def repeat(self, count: Expr, start: Expr, step: Callable[[Expr, Expr], Expr]) -> Expr:
         """`step` takes the round's number and a tensor of int64, and gives the next."""
-        i, go, carried = (Value(self, next(self._names)) for _ in range(3))
+        i, go, carried = (Expr(self, next(self._names)) for _ in range(3))
         body = self._graph(lambda: [self("Identity", go), step(i, carried)])
         body.input.append(helper.make_tensor_value_info(i.name, TensorProto.INT64, []))
         body.input.append(helper.make_tensor_value_info(go.name, TensorProto.BOOL, []))
         body.input.append(helper.make_tensor_value_info(carried.name, TensorProto.INT64, None))
         return self("Loop", count, self("Less", 0, 1), start, body=body)
 
-    def _graph(self, write: Callable[[], Sequence[Value]]) -> onnx.GraphProto:
+    def _graph(self, write: Callable[[], Sequence[Expr]]) -> onnx.GraphProto:
         outer, self.nodes = self.nodes, []
         results = [onnx.ValueInfoProto(name=value.name) for value in write()]
         inner, self.nodes = self.nodes, outer
         return helper.make_graph(inner, "part", [], results)
 
-    def like(self, node: OnnxNode, *operands: Any, op_type: str = "") -> Value:
+    def like(self, node: OnnxNode, *operands: Any, op_type: str = "") -> Expr:
         """A node with the attributes of another, and by default its operator."""
         result = self(op_type or node.op_type, *operands)
         self.nodes[-1].attribute.extend(node.proto.attribute)
         return result
 
-    def summed(self, x: Value, axis: int, *, keep: bool) -> Value:
+    def summed(self, x: Expr, axis: int, *, keep: bool) -> Expr:
         if self.opset < 13:
             return self("ReduceSum", x, axes=[axis], keepdims=keep)
         return self("ReduceSum", x, [axis], keepdims=keep)
 
     def _name_of(self, x: Any) -> str:
-        if isinstance(x, Value | str):
+        if isinstance(x, Expr | str):
             return x if isinstance(x, str) else x.name
         array = np.float32(x) if isinstance(x, float) else np.array(x, np.int64)
         return self("Constant", value=numpy_helper.from_array(np.asarray(array))).name

@@ -16,7 +16,7 @@ from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import BoundsRule, OutputSite
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes
-from shoal.model.spelling import Summed, Use
+from shoal.model.spelling import Occurrence, Summed
 
 ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
 # The versions of an operator that a lowering implements, unless it says otherwise. A later one may
@@ -75,7 +75,7 @@ class Operator:
     work: str = ""
     sharding: Callable[[ShardSite, Cut], Takes] | None = None
     departure: Callable[[TypedNode], str | None] | None = None
-    summed: Callable[[Use], Summed] | None = None
+    summed: Callable[[Occurrence], Summed] | None = None
     traits: Trait = Trait.NONE
 
 

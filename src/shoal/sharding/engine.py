@@ -26,7 +26,7 @@ from shoal.runtime.model import Model, Report
 from shoal.sharding import resources
 from shoal.sharding.agreement import compared, fingerprint, together
 from shoal.sharding.part import Part, Trace
-from shoal.sharding.split.program import Program
+from shoal.sharding.split.program import MemberProgram
 from shoal.sharding.stored import StoredModel
 from shoal.tuning.log_records import Record
 
@@ -205,7 +205,7 @@ class ShardedEngine(Model):
             self.info = stored
         return self.info
 
-    def _load(self, program: Program, threads: int) -> None:
+    def _load(self, program: MemberProgram, threads: int) -> None:
         if self._part:
             return
         group, load = self._group, self._settings.load

@@ -10,7 +10,7 @@ from shoal.base.plurals import counted
 from shoal.group import Group
 from shoal.runtime.feeds import Feed
 from shoal.runtime.model import Model
-from shoal.sharding.split.program import Exchange, Program, Segment
+from shoal.sharding.split.program import Exchange, MemberProgram, Segment
 from shoal.sharding.stored import StoredModel
 
 # By segment: its feed, and the seconds that it took.
@@ -31,7 +31,7 @@ class Part:
     def __init__(
         self,
         model: StoredModel,
-        program: Program,
+        program: MemberProgram,
         place: tuple[int, int],
         make_engine: Callable[[Any], Model],
     ) -> None:

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from shoal.base.cache import Cache, code_digest, key_of
 from shoal.errors import InputError, ModelError, UnsupportedError
 from shoal.model.reading.skeleton import skeleton_of
-from shoal.model.reading.source import ModelSource, Recipe
+from shoal.model.reading.source import ModelRecipe, ModelSource
 from shoal.model.signature import Edge, Signature
 from shoal.runtime.feeds import Feed
 from shoal.runtime.info import ModelInfo
-from shoal.sharding.split.program import Program
+from shoal.sharding.split.program import MemberProgram
 
 if TYPE_CHECKING:
-    from shoal.sharding.split.division import Division
+    from shoal.sharding.split.division import MemberShare
     from shoal.sharding.split.graph import UnsplitGraph
 
 
@@ -29,7 +29,7 @@ class StoredModel(ModelInfo):
     def __init__(self, model: Any, cache: Cache) -> None:
         self.original = ModelSource(model)
         self.source = skeleton_of(self.original)
-        self._division: tuple[tuple[int, int], Division] | None = None
+        self._division: tuple[tuple[int, int], MemberShare] | None = None
         self._made: tuple[tuple[int, int, int], bytes] | None = None
         key = key_of(self.original.digest, code_digest("sharding"))
         entry = cache.get_json("plans", key)
@@ -59,18 +59,18 @@ class StoredModel(ModelInfo):
                 hint="save the model with those weights, or leave out `group`",
             )
 
-    def program(self, rank: int, members: int) -> Program:
+    def program(self, rank: int, members: int) -> MemberProgram:
         key = self._key(rank, members)
         entry = self.cache.get_json("plans", key)
         if entry is not None:
-            return Program.from_json(entry)
+            return MemberProgram.from_json(entry)
         program = self._divided(rank, members).program
         self.cache.put_json("plans", key, asdict(program))
         return program
 
-    def segment(self, rank: int, members: int, number: int) -> Recipe:
+    def segment(self, rank: int, members: int, number: int) -> ModelRecipe:
         make = partial(self._make_segment, rank, members, number)
-        return Recipe(self.original, self._key(rank, members, number), make)
+        return ModelRecipe(self.original, self._key(rank, members, number), make)
 
     def forget_segment(self) -> None:
         self._made = None
@@ -102,11 +102,11 @@ class StoredModel(ModelInfo):
 
         return UnsplitGraph(self.original, self.source)
 
-    def _divided(self, rank: int, members: int) -> Division:
-        from shoal.sharding.split.division import Division
+    def _divided(self, rank: int, members: int) -> MemberShare:
+        from shoal.sharding.split.division import MemberShare
 
         if self._division is None or self._division[0] != (rank, members):
-            self._division = (rank, members), Division(self._graph, rank, members)
+            self._division = (rank, members), MemberShare(self._graph, rank, members)
         return self._division[1]
 
     def _make_segment(self, rank: int, members: int, number: int) -> bytes:

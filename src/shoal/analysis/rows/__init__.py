@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import onnx
 
 from shoal.analysis.inference import analyse_graph
-from shoal.analysis.rows.batch import Rows
+from shoal.analysis.rows.batch import RowFollower
 from shoal.analysis.rows.follow import describe
 from shoal.analysis.rows.padding import NO_SEQUENCE, Padding
 from shoal.model.rows.graph import FlatGraph
@@ -36,5 +36,5 @@ def prove(model: onnx.ModelProto) -> Mapping[str, Proof]:
     except Unproven as reason:
         return dict.fromkeys(outputs, Proof(str(reason), str(reason)))
     flows, ramps = describe(graph)
-    rows, padding = Rows(graph, flows), Padding(graph, flows, ramps)
+    rows, padding = RowFollower(graph, flows), Padding(graph, flows, ramps)
     return {name: Proof(rows.verdict(name), padding.verdict(name, rows)) for name in outputs}

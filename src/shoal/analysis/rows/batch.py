@@ -15,7 +15,7 @@ from shoal.model.rows.outline import Unproven
 from shoal.operators.control.loops import LOOPS
 
 
-class Rows(Follower):
+class RowFollower(Follower):
     measure = "the size of the batch"
 
     def __init__(self, graph: FlatGraph, flows: dict[str, Flow]) -> None:

@@ -8,7 +8,7 @@ be shown to ignore the padded places: they add zero to a sum, or lie far below a
 
 from __future__ import annotations
 
-from shoal.analysis.rows.batch import Rows
+from shoal.analysis.rows.batch import RowFollower
 from shoal.analysis.rows.follow import Follower, Tracks
 from shoal.analysis.rows.regions import ATTENTIONS, At, Region, Regions, has_window, witnesses
 from shoal.analysis.rows.result_bounds import PRODUCTS, SUMS
@@ -37,7 +37,7 @@ class Padding(Follower):
         if graph.padded:
             self.follow(graph.padded, axis=1)
 
-    def verdict(self, output: str, rows: Rows) -> str | None:
+    def verdict(self, output: str, rows: RowFollower) -> str | None:
         if not self.graph.padded:
             return NO_SEQUENCE
         if reason := self.reason(output):

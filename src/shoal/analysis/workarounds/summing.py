@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from shoal import operators
 from shoal.model.reading.limits import DRIFTING_SUM
-from shoal.model.spelling import Summed, Use, Value, Writer, spell_out
+from shoal.model.spelling import Expr, Occurrence, Summed, Writer, spell_out
 from shoal.operators.registry import Trait
 
 _FEW_TESTS = 8
@@ -38,7 +38,7 @@ def with_exact_sums(
     return spell_out(model, _uses(model, among), _exact)
 
 
-class _Sum(Use):
+class _Sum(Occurrence):
     @cached_property
     def summed(self) -> Summed:
         rule = operators.of(self.node).summed
@@ -107,7 +107,7 @@ def _uses(model: onnx.ModelProto, among: Collection[str] | None = None) -> list[
     return [use for use in found if not (is_deep and use.may_be_of_a_layer)]
 
 
-def _exact(w: Writer, use: _Sum) -> Value:
+def _exact(w: Writer, use: _Sum) -> Expr:
     node = use.node
     if use.element == TensorProto.INT64:
         return {"Pow": _power, "ReduceProd": _product}.get(node.op_type, _integer_sum)(w, use)
@@ -117,17 +117,17 @@ def _exact(w: Writer, use: _Sum) -> Value:
     return w.either(is_long, partial(_in_doubles, w, use), partial(w.like, node, *node.inputs))
 
 
-def _count(w: Writer, x: str, axes: Sequence[int] | None) -> Value:
+def _count(w: Writer, x: str, axes: Sequence[int] | None) -> Expr:
     if axes is None:
         return w("Size", x)
     return w("ReduceProd", w("Gather", w("Shape", x), list(axes)), keepdims=0)
 
 
-def _in_doubles(w: Writer, use: _Sum) -> Value:
+def _in_doubles(w: Writer, use: _Sum) -> Expr:
     node = use.node
     if node.op_type != "GlobalAveragePool":
         floats = 1 if node.op_type.startswith(("Reduce", "CumSum")) else len(node.inputs)
-        wide = [name and Value(w, name).cast(TensorProto.DOUBLE) for name in node.inputs[:floats]]
+        wide = [name and Expr(w, name).cast(TensorProto.DOUBLE) for name in node.inputs[:floats]]
         return w.like(node, *wide, *node.inputs[floats:]).cast(TensorProto.FLOAT)
     # It has no kernel for doubles.
     planes = w("Flatten", node.inputs[0], axis=2).cast(TensorProto.DOUBLE)
@@ -136,13 +136,13 @@ def _in_doubles(w: Writer, use: _Sum) -> Value:
     return w("Reshape", means, w("Shape", w.like(node, *node.inputs)))
 
 
-def _integer_sum(w: Writer, use: _Sum) -> Value:
+def _integer_sum(w: Writer, use: _Sum) -> Expr:
     """The sums of the upper and the lower halves of two million terms still fit in a double."""
-    node, x = use.node, Value(w, use.node.inputs[0])
+    node, x = use.node, Expr(w, use.node.inputs[0])
     if node.op_type in ("ReduceL1", "ReduceSumSquare"):
         x = w("Abs", x) if node.op_type == "ReduceL1" else x * x
 
-    def total_of(terms: Value) -> Value:
+    def total_of(terms: Expr) -> Expr:
         # Of the four, ReduceSum was the first to take its axes as an input.
         if w.opset >= 13 and use.get("axes", None):
             return w("ReduceSum", terms, use.get("axes", None), keepdims=use.get("keepdims", 1))
@@ -161,15 +161,15 @@ def _integer_sum(w: Writer, use: _Sum) -> Value:
     return w("Where", is_too_far, mean + w("Sign", left), mean)
 
 
-def _product(w: Writer, use: _Sum) -> Value:
+def _product(w: Writer, use: _Sum) -> Expr:
     node, (name, axes) = use.node, use.summed
     rounded = w.like(node, *node.inputs)
 
-    def term_by_term() -> Value:
-        x = Value(w, name) if axes else w("Reshape", name, [-1])
+    def term_by_term() -> Expr:
+        x = Expr(w, name) if axes else w("Reshape", name, [-1])
         for axis in axes or [0]:
 
-            def step(i: Value, product: Value, x: Value = x, axis: int = axis) -> Value:
+            def step(i: Expr, product: Expr, x: Expr = x, axis: int = axis) -> Expr:
                 return product * w("Gather", x, w("Reshape", i, [1]), axis=axis)
 
             ones = w("Expand", 1, w("Shape", w.summed(x, axis, keep=True)))
@@ -182,9 +182,9 @@ def _product(w: Writer, use: _Sum) -> Value:
     return w.either(is_small, partial(w, "Identity", rounded), term_by_term)
 
 
-def _power(w: Writer, use: _Sum) -> Value:
+def _power(w: Writer, use: _Sum) -> Expr:
     """By squaring. A whole power that is too large for a double has an exponent below 64."""
-    base, given = (Value(w, name) for name in use.node.inputs)
+    base, given = (Expr(w, name) for name in use.node.inputs)
     rounded, exponent = w.like(use.node, base, given), given.cast(TensorProto.INT64)
     fraction = w("Abs", given.cast(TensorProto.FLOAT) - exponent.cast(TensorProto.FLOAT))
     is_small = w("Less", w("Abs", rounded.cast(TensorProto.FLOAT)), _EXACT_DOUBLES)

@@ -9,7 +9,7 @@ from shoal.model.inference.dimensions import published
 
 
 @dataclass(frozen=True)
-class Value:
+class InferredValue:
     """A size is None unless the inputs' named dimensions settle it.
 
     `type` is spelled as ONNX Runtime spells it, and is empty if unknown. Each axis has a
@@ -31,5 +31,5 @@ class Value:
 class Analysis:
     """`values` are those of the main graph. `faults` cover subgraphs and functions too."""
 
-    values: Mapping[str, Value]
+    values: Mapping[str, InferredValue]
     faults: list[Fault]

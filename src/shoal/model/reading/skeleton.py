@@ -10,7 +10,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from shoal.base.cache import key_of
-from shoal.model.reading.source import OWN_FILE, ModelSource, Recipe
+from shoal.model.reading.source import OWN_FILE, ModelRecipe, ModelSource
 from shoal.wire.binary import FIXED32, FIXED64, LENGTH, VARINT, read_varint, varint
 
 LARGE_BYTES = 64 << 10
@@ -46,7 +46,7 @@ def skeleton_of(source: ModelSource) -> ModelSource:
         except DecodeError:  # The parser has the words for what is wrong with it.
             return bytes(source.read())
 
-    return ModelSource(Recipe(source, key_of(source.digest, "skeleton"), make))
+    return ModelSource(ModelRecipe(source, key_of(source.digest, "skeleton"), make))
 
 
 def _without_weights(source: ModelSource, kind: str, start: int, stop: int) -> bytes:

@@ -23,7 +23,7 @@ _ONNX_HEAD = b"\x08"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelRecipe:
     """A model that is made from `origin` whenever it is read, so that it takes up no memory.
 
     `digest` stands for that of its content.
@@ -41,11 +41,11 @@ class ModelSource:
         check_platform()
         self.name: str
         self.path: Path | None = None
-        self.recipe: Recipe | None = None
+        self.recipe: ModelRecipe | None = None
         self._content = b""
         if isinstance(model, ModelSource):
             vars(self).update(vars(model), _owner_of_file=model)
-        elif isinstance(model, Recipe):
+        elif isinstance(model, ModelRecipe):
             self.recipe, self.name, self.digest = model, model.origin.name, model.digest
         elif isinstance(model, str | os.PathLike):
             self.path = locate(model).absolute()

@@ -90,7 +90,7 @@ Spread = Cut | Partial | Owned | None
 
 
 @dataclass(frozen=True)
-class Placement:
+class Sharding:
     """How a node takes each of its inputs, and gives each of its outputs."""
 
     takes: tuple[Cut | None, ...]

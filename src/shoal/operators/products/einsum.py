@@ -11,7 +11,7 @@ from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import OutputSite
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes, insist
-from shoal.model.spelling import Summed, Use
+from shoal.model.spelling import Occurrence, Summed
 from shoal.operators.registry import Trait, counts, define, follows_rows, infers_shapes, shards
 
 
@@ -79,7 +79,7 @@ def _contracted(equation: str) -> list[list[int]]:
     ]
 
 
-def _einsum_sums(use: Use) -> Summed:
+def _einsum_sums(use: Occurrence) -> Summed:
     operands = zip(use.node.inputs, _contracted(use.get("equation", "")), strict=True)
     return max(operands, key=lambda pair: len(pair[1]))
 

@@ -17,7 +17,7 @@ from shoal.model.rows.graph import NoRule
 from shoal.model.rows.rules import OutputSite
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes, insist
-from shoal.model.spelling import Summed, Use
+from shoal.model.spelling import Occurrence, Summed
 from shoal.operators.registry import (
     MICROSOFT,
     Trait,
@@ -201,7 +201,7 @@ def _gemm_cuts(site: ShardSite, cut: Cut) -> Takes:
     return [*([None, operand] if cut.axis else [operand, None]), site.broadcast(2, cut)]
 
 
-def _product_sums(use: Use) -> Summed:
+def _product_sums(use: Occurrence) -> Summed:
     return use.node.inputs[0], [0 if use.get("transA", 0) else -1]
 
 

@@ -19,7 +19,7 @@ from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import OutputSite, of_first
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes, insist
-from shoal.model.spelling import Summed, Use
+from shoal.model.spelling import Occurrence, Summed
 from shoal.operators.registry import (
     Trait,
     define,
@@ -127,7 +127,7 @@ def _extreme_departure(node: TypedNode) -> str | None:
     return "refuses to reduce an empty set of booleans" if is_boolean else None
 
 
-def given_axes(use: Use) -> Summed:
+def given_axes(use: Occurrence) -> Summed:
     given = use.node.input(1).constant()
     axes = use.get("axes", None) if given is None else given.ravel().tolist()
     return use.node.inputs[0], axes or None

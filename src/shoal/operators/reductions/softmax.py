@@ -10,7 +10,7 @@ from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import OutputSite
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes, insist
-from shoal.model.spelling import Summed, Use
+from shoal.model.spelling import Occurrence, Summed
 from shoal.operators.movement.reshape import flatten_from
 from shoal.operators.registry import (
     Trait,
@@ -84,7 +84,7 @@ def _log_softmax_departure(node: TypedNode) -> str | None:
     return "rounds a log-probability that is near 0 to 0" if is_double else None
 
 
-def _softmax_sums(use: Use) -> Summed:
+def _softmax_sums(use: Occurrence) -> Summed:
     if use.node.opset >= 13:
         return use.node.inputs[0], [use.get("axis", -1)]
     return use.axes_from(use.get("axis", 1))

@@ -16,7 +16,7 @@ import onnx
 from onnx import TensorProto
 
 from shoal.model.graph.opsets import imports
-from shoal.model.spelling import Use, Value, Writer, spell_out
+from shoal.model.spelling import Expr, Occurrence, Writer, spell_out
 
 TRANSFORMS = (
     *("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel"),
@@ -65,7 +65,7 @@ def with_exact_resizes(model: onnx.ModelProto, *, for_ort: bool = True) -> onnx.
     return spell_out(model, chosen, partial(_exact, for_ort=for_ort))
 
 
-class _Resize(Use):
+class _Resize(Occurrence):
     @property
     def mode(self) -> str:
         return str(self.get("mode", "nearest"))
@@ -124,7 +124,7 @@ def _has_sizes(node: onnx.NodeProto) -> bool:
 
 def _exact(w: Writer, use: _Resize, for_ort: bool) -> None:
     """The last node that is written gives the result."""
-    x, counts = (Value(w, use.node.inputs[i]) for i in (0, 3))
+    x, counts = (Expr(w, use.node.inputs[i]) for i in (0, 3))
     sizes = w("Shape", x)
     if use.axes:  # ONNX's inference refuses sizes of unknown length.
         counts = w("Reshape", counts, [len(use.axes)])
@@ -138,13 +138,13 @@ def _exact(w: Writer, use: _Resize, for_ort: bool) -> None:
         p, q = (w("Expand", w("Gather", each, chosen), w("Shape", sizes)) for each in (p, q))
         counts = (sizes * p * 2 + q) / (q * 2)
 
-    def as_given() -> Value:
+    def as_given() -> Expr:
         y = w("Resize", *use.node.inputs[:3], counts)
         kept = (a for a in use.node.proto.attribute if a.name != "keep_aspect_ratio_policy")
         w.nodes[-1].attribute.extend(kept)
         return y
 
-    def by_axis() -> Value:
+    def by_axis() -> Expr:
         vectors, axes, y = [sizes, counts, p, q], use.axes, x
         if axes is None:
             ones = w("Expand", 1, w("Sub", _MOST_AXES, w("Shape", sizes)))
@@ -169,8 +169,8 @@ def _exact(w: Writer, use: _Resize, for_ort: bool) -> None:
 
 
 def _along(
-    w: Writer, use: _Resize, x: Value, axis: int, size: Value, count: Value, p: Value, q: Value
-) -> Value:
+    w: Writer, use: _Resize, x: Expr, axis: int, size: Expr, count: Expr, p: Expr, q: Expr
+) -> Expr:
     is_same = w("Equal", p, q)
     a, b, half = line(use.transform, size, count, p, q, (count - 1).at_most(1))
     outputs = w("Range", 0, count, 1)
@@ -180,7 +180,7 @@ def _along(
         pixels = ((numerators + half * halves + units) / denominator).at_most(size - 1)
         return w("Gather", x, w("Where", is_same, outputs, pixels), axis=axis)
 
-    def interpolated() -> Value:
+    def interpolated() -> Expr:
         pixels, weights = _taps(w, use, w("Reshape", numerators, [-1, 1]), denominator, p, q)
         inside = pixels.at_least(0).at_most(size - 1)
         if use.get("exclude_outside", 0):
@@ -197,8 +197,8 @@ def _along(
 
 
 def _taps(
-    w: Writer, use: _Resize, numerators: Value, denominator: Value, p: Value, q: Value
-) -> tuple[Value, Value]:
+    w: Writer, use: _Resize, numerators: Expr, denominator: Expr, p: Expr, q: Expr
+) -> tuple[Expr, Expr]:
     """The pixels that each output reads, and their weights, which need not sum to 1."""
     # Antialiasing stretches the filter by q / p where that is over 1.
     q = q.at_least(p) if use.get("antialias", 0) else p

@@ -11,7 +11,7 @@ from dataclasses import replace
 import onnx
 
 from shoal.model.graph.view import OnnxNode
-from shoal.model.shards.cuts import Cut, Owned, Placement, Spread, even_shares
+from shoal.model.shards.cuts import Cut, Owned, Sharding, Spread, even_shares
 from shoal.model.shards.site import reshaped
 from shoal.sharding.split import rules
 from shoal.sharding.split.derivation import Placements
@@ -52,7 +52,7 @@ class Annotations:
                 self.placements[i] = placement
                 self._spreads |= zip(node.outputs, placement.gives, strict=True)
 
-    def _stated(self, node: OnnxNode, entry: onnx.NodeDeviceConfigurationProto) -> Placement | None:
+    def _stated(self, node: OnnxNode, entry: onnx.NodeDeviceConfigurationProto) -> Sharding | None:
         specs = {spec.tensor_name: self._spread(node, spec) for spec in entry.sharding_spec}
         cuts = {name: cut for name, cut in specs.items() if isinstance(cut, Cut)}
         owners = [spread.rank for spread in specs.values() if isinstance(spread, Owned)]
@@ -68,10 +68,10 @@ class Annotations:
             stage = self._stages.index(entry.pipeline_stage)
             return owned_by(node, stage * self._members // max(len(self._stages), self._members))
         if specs and specs.keys() >= {x for x in node.inputs if x in self._graph.constants}:
-            return Placement((None,) * len(node.inputs), (None,) * len(node.outputs))
+            return Sharding((None,) * len(node.inputs), (None,) * len(node.outputs))
         return None
 
-    def _inherited(self, i: int) -> Placement | None:
+    def _inherited(self, i: int) -> Sharding | None:
         node = self._graph.nodes[i]
         spreads = [self._spreads.get(name) for name in node.inputs]
         if node.op == "Shape":
@@ -80,7 +80,7 @@ class Annotations:
             return owned_by(node, max(owners))
         return self._taking(node, [x if isinstance(x, Cut) else None for x in spreads])
 
-    def _taking(self, node: OnnxNode, takes: list[Cut | None]) -> Placement | None:
+    def _taking(self, node: OnnxNode, takes: list[Cut | None]) -> Sharding | None:
         """A placement that takes these inputs so cut, and the others as it needs them."""
         given = {place: cut for place, cut in enumerate(takes) if cut}
         options = (x for place, cut in given.items() for x in self._options(node, place, cut))
@@ -89,7 +89,7 @@ class Annotations:
                 return placement
         return None
 
-    def _options(self, node: OnnxNode, place: int, cut: Cut) -> Iterator[Placement | None]:
+    def _options(self, node: OnnxNode, place: int, cut: Cut) -> Iterator[Sharding | None]:
         graph = self._graph
         shapes = [graph.shape(name) or () for name in node.outputs]
         if rules.summed_axes(graph, node).get(place) == cut.axis:
@@ -151,5 +151,5 @@ class Annotations:
         return cut
 
 
-def owned_by(node: OnnxNode, rank: int) -> Placement:
-    return Placement((None,) * len(node.inputs), (Owned(rank),) * len(node.outputs), rank)
+def owned_by(node: OnnxNode, rank: int) -> Sharding:
+    return Sharding((None,) * len(node.inputs), (Owned(rank),) * len(node.outputs), rank)

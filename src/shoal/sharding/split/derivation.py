@@ -14,18 +14,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from shoal.model.shards.cuts import Cut, Placement, even_shares
+from shoal.model.shards.cuts import Cut, Sharding, even_shares
 from shoal.sharding.split import rules
 from shoal.sharding.split.graph import UnsplitGraph
 
 # The smallest lone matrices stay whole up to this share of the weights, to save their exchanges.
 _LEFT_WHOLE = 0.01
 
-Placements = dict[int, Placement]
+Placements = dict[int, Sharding]
 
 
 @dataclass(frozen=True)
-class _Block:
+class _SplitBlock:
     """`spared` are the bytes of its matrices that its busiest member need not hold.
 
     It `is_closed` if all that it takes cut is its own or a weight.
@@ -68,7 +68,9 @@ def split_bytes(graph: UnsplitGraph, placements: Placements) -> int:
     return sum(graph.constants[name] for name in names)
 
 
-def _blocks(graph: UnsplitGraph, last: int, members: int, placed: Placements) -> Iterator[_Block]:
+def _blocks(
+    graph: UnsplitGraph, last: int, members: int, placed: Placements
+) -> Iterator[_SplitBlock]:
     for seed in _sums(graph, last, members):
         block = _grow(graph, last, seed, placed)
         if block.matrices > 1:
@@ -93,7 +95,7 @@ def _matrix_bytes(graph: UnsplitGraph, i: int) -> int:
     return 0 if place is None else graph.constants[graph.nodes[i].inputs[place]]
 
 
-def _sums(graph: UnsplitGraph, i: int, members: int) -> Iterator[Placement]:
+def _sums(graph: UnsplitGraph, i: int, members: int) -> Iterator[Sharding]:
     """With the most units first."""
     node = graph.nodes[i]
     axes = rules.summed_axes(graph, node)
@@ -105,7 +107,7 @@ def _sums(graph: UnsplitGraph, i: int, members: int) -> Iterator[Placement]:
                 yield from filter(None, [rules.summing(graph, node, cut)])
 
 
-def _columns(graph: UnsplitGraph, i: int, members: int) -> Iterator[Placement]:
+def _columns(graph: UnsplitGraph, i: int, members: int) -> Iterator[Sharding]:
     node, place = graph.nodes[i], _matrix(graph, i) or 0
     shape = graph.shape(node.outputs[0]) or ()
     axis = len(shape) - (1 if place or node.op_type == "Gather" else 2)
@@ -115,12 +117,12 @@ def _columns(graph: UnsplitGraph, i: int, members: int) -> Iterator[Placement]:
             yield placement
 
 
-def _grow(graph: UnsplitGraph, last: int, seed: Placement, placed: Placements) -> _Block:
+def _grow(graph: UnsplitGraph, last: int, seed: Sharding, placed: Placements) -> _SplitBlock:
     """Add each earlier node whose outputs are needed only in the block, and cut in one way."""
     block: Placements = {}
     waiting: list[int] = []
 
-    def add(i: int, placement: Placement) -> None:
+    def add(i: int, placement: Sharding) -> None:
         block[i] = placement
         for name, cut in zip(graph.nodes[i].inputs, placement.takes, strict=True):
             if cut and name in graph.producer:
@@ -154,4 +156,4 @@ def _grow(graph: UnsplitGraph, last: int, seed: Placement, placed: Placements) -
         if cut
     )
     is_closed = all(name in graph.weights or graph.producer.get(name) in block for name in taken)
-    return _Block(block, len(split), round(spared), is_closed)
+    return _SplitBlock(block, len(split), round(spared), is_closed)

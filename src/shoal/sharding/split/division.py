@@ -19,7 +19,7 @@ from shoal.sharding.split.annotations import Annotations
 from shoal.sharding.split.derivation import Placements, derive, split_bytes
 from shoal.sharding.split.graph import RUN_IT_WHOLE, UnsplitGraph
 from shoal.sharding.split.member_graph import MemberGraph
-from shoal.sharding.split.program import Program
+from shoal.sharding.split.program import MemberProgram
 from shoal.sharding.split.rewriting import rewrite
 from shoal.sharding.split.segments import Segments
 
@@ -42,7 +42,7 @@ def describe(graph: UnsplitGraph) -> dict[str, Any]:
     }
 
 
-class Division:
+class MemberShare:
     """One member's `program`, and the `segments` that it runs."""
 
     def __init__(self, graph: UnsplitGraph, rank: int, members: int) -> None:
@@ -50,7 +50,7 @@ class Division:
         own = rewrite(graph, placements, rank, members)
         self.segments = Segments(own)
         split = [basis, *_weights(graph, own), *_owners(graph, placements)]
-        self.program = Program(self.segments.steps, split, ignored)
+        self.program = MemberProgram(self.segments.steps, split, ignored)
 
 
 def place_nodes(graph: UnsplitGraph, members: int) -> tuple[Placements, str, list[str]]:

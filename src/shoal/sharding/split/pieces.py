@@ -11,7 +11,7 @@ from onnx import helper
 
 from shoal.model.graph.nodes import op_of
 from shoal.model.inference.facts import Fact
-from shoal.model.shards.cuts import Cut, Partial, Placement, even_shares
+from shoal.model.shards.cuts import Cut, Partial, Sharding, even_shares
 from shoal.sharding.split.graph import set_attribute
 from shoal.sharding.split.member_graph import MemberGraph
 
@@ -24,7 +24,7 @@ def segment_bytes(weight_bytes: int, members: int) -> int:
     return min(max(_LEAST_BYTES, int(_SHARE_OF_PART * weight_bytes / members)), _MOST_BYTES)
 
 
-def in_pieces(member: MemberGraph, node: onnx.NodeProto, placement: Placement) -> onnx.NodeProto:
+def in_pieces(member: MemberGraph, node: onnx.NodeProto, placement: Sharding) -> onnx.NodeProto:
     """The node as it is, or one that puts together the pieces that this adds."""
     spread = placement.gives[0]
     cut = spread.over if isinstance(spread, Partial) else spread

@@ -44,7 +44,7 @@ class Segment:
 
 
 @dataclass(frozen=True)
-class Program:
+class MemberProgram:
     """`split` describes the split for people, and `ignored` the annotations that it passes over."""
 
     steps: list[Segment | Exchange]
@@ -64,7 +64,7 @@ class Program:
         return sum(segment.bytes for segment in self.segments)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Program":
+    def from_json(cls, data: dict[str, Any]) -> "MemberProgram":
         """The reverse of `dataclasses.asdict`."""
         return cls(list(map(_step, data["steps"])), data["split"], data["ignored"])
 

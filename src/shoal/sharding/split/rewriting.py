@@ -16,7 +16,7 @@ from shoal.model import types
 from shoal.model.graph.view import OnnxNode
 from shoal.model.inference.facts import Fact, is_small
 from shoal.model.reading.proto import names_read
-from shoal.model.shards.cuts import Cut, Owned, Partial, Placement, Spread
+from shoal.model.shards.cuts import Cut, Owned, Partial, Sharding, Spread
 from shoal.sharding.split.annotations import owned_by
 from shoal.sharding.split.derivation import Placements
 from shoal.sharding.split.graph import UnsplitGraph, set_attribute
@@ -52,12 +52,12 @@ class _Writer:
         self._spreads: dict[str, Spread] = {}
         self._forms: dict[tuple[str, Spread], str] = {}
 
-    def place(self, node: OnnxNode, placement: Placement | None) -> None:
+    def place(self, node: OnnxNode, placement: Sharding | None) -> None:
         graph, own = self._graph, self._own
         repeats = all(map(own.is_repeated, node.reads)) and not graph.is_random(node)
         repeats &= all(x in graph.constants or is_small(graph.shape(x)) for x in node.outputs)
         if placement is None or (repeats and placement.owner is not None):
-            placement = Placement((None,) * len(node.inputs), (None,) * len(node.outputs))
+            placement = Sharding((None,) * len(node.inputs), (None,) * len(node.outputs))
         new = onnx.NodeProto()
         new.CopyFrom(node.proto)
         new.ClearField("device_configurations")

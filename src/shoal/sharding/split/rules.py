@@ -8,7 +8,7 @@ from dataclasses import replace
 from shoal import operators
 from shoal.base import sizes
 from shoal.model.graph.view import OnnxNode
-from shoal.model.shards.cuts import Cut, Partial, Placement
+from shoal.model.shards.cuts import Cut, Partial, Sharding
 from shoal.model.shards.site import ShardSite, Takes, Unsplittable, insist
 from shoal.operators.registry import Trait
 from shoal.sharding.split.graph import UnsplitGraph
@@ -20,7 +20,7 @@ _SUMMABLE = ("tensor(float)", "tensor(double)")
 _FIRST_WITH_WHERE = 9
 
 
-def giving(graph: UnsplitGraph, node: OnnxNode, cuts: Takes) -> Placement | None:
+def giving(graph: UnsplitGraph, node: OnnxNode, cuts: Takes) -> Sharding | None:
     """The placement that gives the outputs so cut, if there is one."""
     operator, first = operators.of(node), cuts[0]
     try:
@@ -51,7 +51,7 @@ def summed_axes(graph: UnsplitGraph, node: OnnxNode) -> dict[int, int]:
     return {0: 0} if is_by_row and graph.opset >= _FIRST_WITH_WHERE else {}
 
 
-def summing(graph: UnsplitGraph, node: OnnxNode, cut: Cut) -> Placement | None:
+def summing(graph: UnsplitGraph, node: OnnxNode, cut: Cut) -> Sharding | None:
     """The placement in which each member sums over its share of the `summed_axes`."""
     site, axes = ShardSite(node, graph.fact, [None]), summed_axes(graph, node)
     try:
@@ -69,8 +69,8 @@ def fits(graph: UnsplitGraph, name: str, cut: Cut) -> bool:
     return graph.is_polynomial(sizes.fraction(shape[cut.axis], cut.period))
 
 
-def _checked(graph: UnsplitGraph, node: OnnxNode, takes: Takes, gives: Takes) -> Placement:
+def _checked(graph: UnsplitGraph, node: OnnxNode, takes: Takes, gives: Takes) -> Sharding:
     takes = (*takes, *[None] * len(node.inputs))[: len(node.inputs)]
     for name, cut in zip(node.inputs, takes, strict=True):
         insist(cut is None or fits(graph, name, cut))
-    return Placement(takes, tuple(gives))
+    return Sharding(takes, tuple(gives))
