@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
+from plan.support import assert_same, unoptimised
 from session.models import WEIGHTS, X, assert_right, dense, parsed
 
 import shoal
 from shoal.runtime.execution.calls import Calls
+from shoal.runtime.execution.replays import key_of_call
 
 
 def test_explain_counts_the_calls_that_left_the_plan_by_reason():
@@ -39,6 +42,24 @@ def test_calls_that_tuning_left_to_ort_are_counted():
 def test_time_in_a_region_of_orts_is_not_on_kernels():
     text = "(float[n, 4] x) => (seq(float) s) {y = MatMul(x, w) s = SequenceConstruct(y)}"
     assert 0 < shoal.InferenceSession(parsed(text))._engine.share_on_kernels({"x": X}) < 1
+
+
+def test_repeated_small_calls_follow_what_orts_regions_give():
+    model = parsed("""(float[n, 4] x, int64[k] picks) => (y, z, picked) {
+        p = MatMul(x, w) h = Hardmax(p) y = MatMul(h, p)
+        z = Unique(picks) picked = Gather(x, z) }""")
+    session, theirs = shoal.InferenceSession(model), unoptimised(model)
+    assert session._engine.runner.loaded.sessions
+    random, answers = np.random.default_rng(0), []
+    for turn in range(12):
+        feed = {"x": random.random((3, 4), "f"), "picks": random.integers(3, size=4)}
+        answers.append((session.run(None, feed), theirs.run(None, feed)))
+        if turn == 6:
+            with pytest.raises(shoal.ShoalError, match="9"):
+                session.run(None, feed | {"picks": np.full(4, 9)})
+    for found, expected in answers:
+        assert_same(found, expected)
+    assert session._engine.runner.replays.run(key_of_call(feed, None), feed)
 
 
 def test_endless_reasons_take_few_lines():

@@ -89,7 +89,7 @@ class Execution:
         needs_weighing = isinstance(self.plan, NarrowedPlan) and not self._is_one_region
         is_native = all(region.is_steady for region in self.plan.regions if type(region) is Loop)
         on_cpu = all(isinstance(program, Program) for program in self.programs.values())
-        if self.sessions or needs_weighing or not (is_native and on_cpu):
+        if needs_weighing or not (is_native and on_cpu):
             return None
         return Replay.of(self._parts, feed, outputs)
 

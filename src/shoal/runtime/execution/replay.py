@@ -1,7 +1,8 @@
 """A small run, prepared once. Copying its data in and out is cheaper than preparing it again.
 
 A replay is a tree. Each stretch of it runs prepared jobs, and then looks at the numbers that decide
-what follows: an If's condition, or a size. The first call to go a new way records the next stretch.
+what follows: an If's condition, a size, or the shapes that a region of ONNX Runtime's gives. The
+first call to go a new way records the next stretch.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shoal.backends.cpu.prepared import Array, PreparedLoop
+from shoal.errors import ShoalError
+from shoal.ir.regions import OrtRegion
 from shoal.ir.steps import OutsidePlan
 from shoal.runtime.execution.walk import Parts, Sizes, Values, Walk
 from shoal.runtime.feeds import Feed
@@ -63,7 +66,10 @@ class Replay:
     @classmethod
     def of(cls, parts: Parts, feed: Feed, outputs: Sequence[str]) -> Replay | None:
         """For feeds of these shapes, unless they are too large to matter."""
-        inputs = {name: feed[name] for name in parts.plan.bound if name in feed}
+        foreign = (x for r in parts.plan.regions if isinstance(r, OrtRegion) for x in r.inputs)
+        inputs = {name: feed[name] for name in (*parts.plan.bound, *foreign) if name in feed}
+        if not all(type(x) is np.ndarray and x.dtype.kind != "O" for x in inputs.values()):
+            return None  # Each string needs its check.
         with suppress(OutsidePlan, _TooLarge):
             if sum(x.nbytes for x in inputs.values()) <= _MOST_COPIED:
                 return cls(parts, inputs, outputs)
@@ -123,6 +129,37 @@ class _Recorder(Walk):
             self._add(prepared.run, prepared.bytes)
             return prepared.outputs
 
+        return self._once(prepare)
+
+    def foreign(self, i: int, region: OrtRegion, values: Values) -> list[Any]:
+        latest: list[Any] = self._once(list)
+        session, feed = self.parts.sessions[i], {name: values[name] for name in region.inputs}
+
+        def outcome() -> Hashable:
+            try:
+                latest[:] = session.run(region.outputs, feed)
+                return tuple([(x.shape, x.dtype) for x in latest])
+            except ShoalError:
+                latest.clear()
+                return None
+            except AttributeError:
+                return ()
+
+        def prepare() -> list[Array]:
+            if not latest:
+                raise OutsidePlan("ONNX Runtime refuses what its region is given")
+            if not all(type(x) is np.ndarray for x in latest):
+                raise _TooLarge  # A sequence or a map may be of any size.
+            targets = [np.empty(x.shape, x.dtype) for x in latest]
+
+            def fill() -> None:
+                for place, target in enumerate(targets):
+                    target[...] = latest[place]
+
+            self._add(fill, 2 * sum(x.nbytes for x in targets))
+            return targets
+
+        self._decide(outcome)
         return self._once(prepare)
 
     def read(self, array: Array) -> list[Any]:

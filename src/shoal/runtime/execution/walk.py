@@ -13,7 +13,7 @@ import numpy as np
 from shoal.backends.cpu.prepared import Array, PreparedLoop
 from shoal.backends.cpu.program import Program
 from shoal.backends.mixed import General
-from shoal.base.sizes import evaluate
+from shoal.base.sizes import evaluate, symbols_of
 from shoal.errors import ShoalError
 from shoal.ir import regions
 from shoal.ir.guards import Guard
@@ -218,8 +218,9 @@ class Walk:
 def check(guards: Iterable[Guard], sizes: Sizes) -> None:
     for guard in guards:
         if not guard.holds(sizes):
-            given = ", ".join(f"{name} is {size}" for name, size in sizes.items())
-            raise OutsidePlan(f"the model needs {guard}, but {given}")
+            names = sorted(symbols_of(guard.left) | symbols_of(guard.right))
+            given = ", ".join(f"{name} is {sizes[name]}" for name in names)
+            raise OutsidePlan(f"the model needs {guard}" + f", but {given}" * bool(given))
 
 
 def _oriented(array: Array, sweep: regions.Sweep) -> Array:
