@@ -21,8 +21,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.ir.attributes import RANKS, SCALE_WORDS, ForestLayout
 from shoal.ir.graph import require
-from shoal.ir.steps import RANKS, SCALE_WORDS, ForestLayout
 from shoal.model.trees.forest import Forest
 
 _INT32 = np.iinfo(np.int32)

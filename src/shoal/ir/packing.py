@@ -8,7 +8,7 @@ right by `bits` × s and masked, its bytes are the levels at depths 4s to 4s + 3
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.ir.steps import Packing
+from shoal.ir.attributes import Packing
 
 
 def unpacked(bytes_: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:

@@ -9,12 +9,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from shoal.base.sizes import Dim, Polynomial, Shape, evaluate, product, symbols_of
+from shoal.ir.attributes import Activation, ForestLayout, Packing, RecurrentLayout, Span
 from shoal.model.reading import limits
 
 T = TypeVar("T")
-
-# Added one by one in float32, this many equal terms stay within 1e-4. More are a long sum.
-LONGEST_SUM = 4096
 DRIFTING_SUM = limits.DRIFTING_SUM
 
 
@@ -199,21 +197,6 @@ class Linear(Product):
 
 
 @dataclass(frozen=True)
-class Span:
-    """Windows along an axis of `size`. Tap t of window i reads i·stride + t·dilation − pad."""
-
-    size: Dim
-    taps: int
-    stride: int
-    dilation: int
-    pad: Dim
-
-    @property
-    def reach(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-
-@dataclass(frozen=True)
 class Conv(Product):
     """The rows are windows, padded with zeros, of batch × height × width × channels.
 
@@ -253,20 +236,6 @@ class Sliding(Operation):
     a: Access
     weights: Access | None
     epilogue: Formula
-
-
-@dataclass(frozen=True)
-class Packing:
-    """Weights of `bits` bits, with a scale for each `block` of the depth. See `packing`."""
-
-    GROUP: ClassVar[int] = 16
-    bits: int
-    block: int
-    has_zeros: bool  # If not, 0 is the middle level.
-
-    @property
-    def lines(self) -> int:
-        return 1 + self.has_zeros + self.block * self.bits // 32
 
 
 @dataclass(frozen=True)
@@ -314,12 +283,8 @@ class Attention(Operation):
         return product(self.shape[:-1]) * self.width
 
 
-# A function's name, and a hard sigmoid's slope and offset.
-Activation = tuple[str, float, float]
-
-
 @dataclass(frozen=True)
-class Recurrent(Operation):
+class Recurrent(Operation, RecurrentLayout):
     """An LSTM, GRU or RNN. `shape` is batch × (times + STATES) × directions × units.
 
     After the times come the last state, a spare one, and an LSTM's last cell. The units are
@@ -329,9 +294,6 @@ class Recurrent(Operation):
     """
 
     core: ClassVar[int] = 3
-    STATES: ClassVar[int] = 3
-    GROUP: ClassVar[int] = 16
-    GATES: ClassVar[dict[str, int]] = {"rnn": 1, "gru": 3, "gru reset after": 3, "lstm": 4}
     inputs: Access
     table: Access
     initial: tuple[Formula, ...]
@@ -345,25 +307,6 @@ class Recurrent(Operation):
     @property
     def gates(self) -> int:
         return self.GATES[self.cell]
-
-
-# A byte holds a rank among this many thresholds, and a rank above all for NaN.
-RANKS = 254
-SCALE_WORDS = 32 + 256
-
-
-@dataclass(frozen=True)
-class ForestLayout:
-    """The sizes of a forest's tables, and the word at which each starts. See `forest_tables`."""
-
-    trees: int
-    columns: int
-    width: int
-    depth: int
-    combine: str
-    scales: int  # 0 if the forest cannot be swept
-    moves: int
-    starts: tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from shoal.base.sizes import Shape, product
 from shoal.ir import regions, steps
+from shoal.ir.attributes import Span
 
 _WIDTH = 100
 
@@ -94,7 +95,7 @@ def listing(head: str, nodes: Sequence[str]) -> list[str]:
     return [line.replace("\0", " ") for line in lines]
 
 
-def _window(spans: Sequence[steps.Span]) -> str:
+def _window(spans: Sequence[Span]) -> str:
     text = f"windows {_times(tuple(span.taps for span in spans))}"
     for name in ("stride", "dilation"):
         sizes = tuple(getattr(span, name) for span in spans)

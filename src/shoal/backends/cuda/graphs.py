@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from shoal.backends.cuda.lowering import Problem
 from shoal.base.sizes import Dim, evaluate
 from shoal.ir import steps
+from shoal.ir.attributes import Span
 from shoal.ir.steps import Access, Formula
 
 Numbers = tuple[int, ...]
@@ -235,7 +236,7 @@ def _spelled_out(dims: Numbers, strides: Numbers, kind: str) -> Numbers:
     return tuple(spelled)
 
 
-def _padding_after(span: steps.Span, size: int, before: int, windows: int) -> int:
+def _padding_after(span: Span, size: int, before: int, windows: int) -> int:
     """What gives that many windows: as much as `before` if that does, since more engines can."""
     least = (windows - 1) * span.stride + span.reach - size - before
     after = before if least <= before < least + span.stride else max(0, least)

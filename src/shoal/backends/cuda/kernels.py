@@ -17,6 +17,7 @@ from shoal.backends.cuda.expressions import (
 )
 from shoal.base.sizes import Dim, floor_divide, product
 from shoal.ir import steps
+from shoal.ir.attributes import LONGEST_SUM, Span
 
 THREADS = 256
 _WARP = 32
@@ -62,7 +63,7 @@ def _each(c: Speller, dims: Sequence[Dim], lanes: int = 1) -> tuple[str, list[st
 
 def _sum_type(terms: Dim) -> str:
     """A sum that may be long needs doubles."""
-    return "float" if isinstance(terms, int) and terms <= steps.LONGEST_SUM else "double"
+    return "float" if isinstance(terms, int) and terms <= LONGEST_SUM else "double"
 
 
 def _map(c: Speller, op: steps.Map) -> tuple[str, Dim]:
@@ -208,7 +209,7 @@ def _attention(c: Speller, op: steps.Attention) -> tuple[str, Dim]:
     return body, product(op.shape[:-1]) * floor_divide(op.width + span - 1, span) * _WARP
 
 
-def _tap(c: Speller, spans: Sequence[steps.Span], pixel: Sequence[str]) -> tuple[str, str]:
+def _tap(c: Speller, spans: Sequence[Span], pixel: Sequence[str]) -> tuple[str, str]:
     """A statement that places `tap` of a pixel's window at (y, x), and whether that is inside."""
     down, across = spans
     y, x = (
@@ -274,7 +275,7 @@ def _tiled(
                 for (int j = 0; j < 4; j++)
                     sums[i][j] = fmaf(as[k][u + i * 16], bs[k][v + j * 16], sums[i][j]);
         __syncthreads();
-        if (K > {steps.LONGEST_SUM} && start % 1024 == 0) {{
+        if (K > {LONGEST_SUM} && start % 1024 == 0) {{
             #pragma unroll
             for (int cell = 0; cell < 16; cell++) {{
                 totals[cell / 4][cell % 4] += sums[cell / 4][cell % 4];

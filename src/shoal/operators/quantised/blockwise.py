@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.ir import packing
+from shoal.ir.attributes import Packing
 from shoal.ir.call import Call, axis_in
 from shoal.ir.graph import Graph, Node, require, static
 from shoal.ir.quantising import floats
-from shoal.ir.steps import Packing
 from shoal.model.costs import PRODUCTS
 from shoal.model.rows.flow import Flow
 from shoal.model.rows.graph import NoRule

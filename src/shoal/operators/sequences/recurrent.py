@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
+from shoal.ir.attributes import LONGEST_SUM, Activation, RecurrentLayout
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, NoKernel, require
-from shoal.ir.steps import LONGEST_SUM, Activation, Recurrent
 from shoal.model.costs import RECURRENT, Operands, Products
 from shoal.model.graph.typed import TypedNode
 from shoal.model.inference.denotations import BATCH, FEATURE, TIME, OutputAxes, expect
@@ -50,7 +50,7 @@ def recurrent(g: Graph, call: Call) -> list[Node]:
     require(not call.attribute("input_forget", 0), "coupled gates")
     require(call.optional(7) is None, "peepholes")
     backward = _BACKWARD.get(call.attribute("direction", "forward"), ())
-    x, directions, gates = batch_first(call[0]), len(backward), Recurrent.GATES[cell]
+    x, directions, gates = batch_first(call[0]), len(backward), RecurrentLayout.GATES[cell]
     batch, times, features = x.shape
     g.assume_at_most(1, times)
     w, r = _weights(call[1]), _weights(call[2])
@@ -71,7 +71,9 @@ def recurrent(g: Graph, call: Call) -> list[Node]:
     operands = [g.reshape(inputs, (batch, times, directions, gates * units))]
     operands.append(
         g.const(
-            r.reshape(directions, gates, -1, Recurrent.GROUP, hidden + 1).transpose(0, 2, 1, 4, 3)
+            r.reshape(directions, gates, -1, RecurrentLayout.GROUP, hidden + 1).transpose(
+                0, 2, 1, 4, 3
+            )
         )
     )
     for position in (5, 6) if cell == "lstm" else (5,):
@@ -86,7 +88,7 @@ def recurrent(g: Graph, call: Call) -> list[Node]:
     if lengths := call.optional(4):
         operands.append(g.reshape(_exactly(g, lengths, (batch,)), (batch, 1, 1, 1)))
 
-    shape = (batch, times + Recurrent.STATES, directions, units)
+    shape = (batch, times + RecurrentLayout.STATES, directions, units)
     activations = _activations(call, directions)
     given_as = {"cell": cell, "hidden": hidden, "backward": backward, "activations": activations}
     result = g.slice(g.node("recurrent", operands, shape, "float32", **given_as), 3, 0, hidden)
@@ -113,7 +115,7 @@ def _exactly(g: Graph, x: Node, shape: tuple[Any, ...]) -> Node:
 def _by_unit(weights: NDArray[Any], gates: int) -> NDArray[Any]:
     """Directions × gates × units × depth, with zeros for the units that fill the last group."""
     apart = weights.reshape(len(weights), gates, -1, weights.shape[-1])
-    return np.pad(apart, [(0, 0), (0, 0), (0, -apart.shape[2] % Recurrent.GROUP), (0, 0)])
+    return np.pad(apart, [(0, 0), (0, 0), (0, -apart.shape[2] % RecurrentLayout.GROUP), (0, 0)])
 
 
 def _activations(call: Call, directions: int) -> tuple[Activation, ...]:

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from shoal.ir.attributes import Span
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
-from shoal.ir.steps import Span
 from shoal.model.costs import CONVOLUTIONS, Operands, Products
 from shoal.model.rows.rules import by_first_axis
 from shoal.operators.registry import Trait, counts, define, lowers

@@ -2,10 +2,10 @@
 
 from shoal.base import sizes
 from shoal.base.sizes import Dim, at_most, product
+from shoal.ir.attributes import Span
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, is_static, require, static
 from shoal.ir.quantising import BYTES, floats, quantise
-from shoal.ir.steps import Span
 from shoal.model.graph.typed import TypedNode
 from shoal.model.inference.denotations import OutputAxes, expect, image_layout, kept_axes
 from shoal.model.inference.facts import Fact, Shape, ShapeCall

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shoal.base.sizes import Dim, floor_divide
+from shoal.ir.attributes import Span
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
-from shoal.ir.steps import Span
 
 _NO_SPAN = Span(1, 1, 1, 1, 0)
 # Kernels count positions within a window in 32 bits.

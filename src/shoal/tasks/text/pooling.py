@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.errors import InputError
-from shoal.ir.steps import LONGEST_SUM
+from shoal.ir.attributes import LONGEST_SUM
 from shoal.tasks.results import Result
 
 EMBEDDING = "embedding"

@@ -10,6 +10,7 @@ from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value
 from shoal.ir import steps
+from shoal.ir.attributes import SCALE_WORDS
 
 _INT32_MIN = -(2**31)
 _NO_VOTE = {"sum": 0.0, "min": float("inf"), "max": float("-inf")}
@@ -231,7 +232,7 @@ def _rank(k: Kernel, block: _Block, ranks: Pointer, rows: int) -> None:
     with k.loop(rows // 4) as i:
         ranks[i] = 0x7F7F7F7F
     with k.loop(block.layout.scales) as number:
-        scale = block.scales + number * steps.SCALE_WORDS
+        scale = block.scales + number * SCALE_WORDS
         feature, pivots = scale[0], (scale + 16).load(lanes=16)
         nan_first = ranks.view("int8") + (1 + 2 * number) * rows
         with k.loop(block.count) as row:

@@ -11,6 +11,7 @@ from shoal.backends.cpu.kernels.sums import may_be_long, runs, vectors_in_runs
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
 from shoal.base.sizes import floor_divide, product
 from shoal.ir import steps
+from shoal.ir.attributes import LONGEST_SUM
 
 _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "sum": (Value.__add__, 0),
@@ -96,7 +97,7 @@ def cumulative_sum(k: Kernel, op: steps.CumSum, _: None) -> None:
         for j in k.vectors(width):
             k.write(op.out, row, j, k.compute(op.formula, row, j))
         y = k.pointer(op.out, row, dtype)
-        is_long = (k.value(width) > steps.LONGEST_SUM) & (dtype == "float32")
+        is_long = (k.value(width) > LONGEST_SUM) & (dtype == "float32")
         with k.when(~is_long), k.loop(width, start=1) as i:
             y[i] = y[i - 1] + y[i]
         if dtype == "float32":
@@ -135,7 +136,7 @@ def norm(k: Kernel, op: steps.Norm, _: None) -> None:
 def _recentred(k: Kernel, x: Pointer, width: Operand, mean: Value) -> Value:
     """Take the mean off a long row, and return what its own rounding has left there."""
     rest = k.variable(mean)
-    with k.when(k.value(width) > steps.LONGEST_SUM):
+    with k.when(k.value(width) > LONGEST_SUM):
         total = k.accumulator()
         for j in vectors_in_runs(k, width, total):
             deviation = (x + j.start).load() - mean

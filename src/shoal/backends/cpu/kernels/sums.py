@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Lanes, Operand, Value, Variable
-from shoal.ir.steps import LONGEST_SUM
+from shoal.ir.attributes import LONGEST_SUM
 
 _RUN = 1024
 

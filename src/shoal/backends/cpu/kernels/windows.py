@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
 from shoal.ir import steps
+from shoal.ir.attributes import Span
 
 
-def origin(k: Kernel, span: steps.Span, output: Operand) -> Value:
+def origin(k: Kernel, span: Span, output: Operand) -> Value:
     """The position of a window's first tap, which is negative in the padding."""
     return k.value(output) * span.stride - k.value(k.size(span.pad))
 
 
-def is_inside(k: Kernel, span: steps.Span, position: Value) -> Value:
+def is_inside(k: Kernel, span: Span, position: Value) -> Value:
     return (position >= 0) & (position < k.value(k.size(span.size)))
 
 
-def taps_inside(k: Kernel, span: steps.Span, first: Value) -> tuple[Value, Value]:
+def taps_inside(k: Kernel, span: Span, first: Value) -> tuple[Value, Value]:
     """The range of taps that miss the padding, for a window that starts at `first`."""
     start = k.ceil_divide(k.max(-first, 0), span.dilation)
     stop = k.ceil_divide(k.max(k.value(k.size(span.size)) - first, 0), span.dilation)

@@ -10,6 +10,7 @@ from shoal.backends.cpu.kernels.sums import cut, may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import Dim, floor_divide
 from shoal.ir import steps
+from shoal.ir.attributes import LONGEST_SUM
 
 Cell = tuple[int, int]
 
@@ -83,7 +84,7 @@ def multiply(
     if arithmetic.sums != "float32" or not (totals or may_be_long(depth)):
         _multiply_run(k, tile, rows, depth, a, panels, c, arithmetic, resume, each_pass)
         return
-    is_long = (k.value(depth) > steps.LONGEST_SUM) | (totals is not None)
+    is_long = (k.value(depth) > LONGEST_SUM) | (totals is not None)
     totals = totals or k.scratch(2 * tile.rows * width).view("float64")
     with cut(k, depth) as (start, length):
 

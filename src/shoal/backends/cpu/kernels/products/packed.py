@@ -12,9 +12,10 @@ from shoal.backends.cpu.kernels.sums import runs
 from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value, dots
 from shoal.base.sizes import product
 from shoal.ir import steps
+from shoal.ir.attributes import Packing
 
 _VECTORS = 2
-_GROUP = steps.Packing.GROUP
+_GROUP = Packing.GROUP
 # Up to this many rows, unpacking the weights anew for each beats storing them as floats.
 _FEW_ROWS = 2
 # A task's rows stay in the second-level cache.
@@ -196,7 +197,7 @@ def _bytes_times_panel(
 
 
 def _block_sums(
-    k: Kernel, packing: steps.Packing, rows: list[Pointer], panel: _Panel, block: Value, j: int
+    k: Kernel, packing: Packing, rows: list[Pointer], panel: _Panel, block: Value, j: int
 ) -> list[Value]:
     """Levels of 8 bits would saturate a product of bytes, so they go as two halves."""
     bits, run = min(packing.bits, 4), min(packing.block, 4 * dots.MOST_NIBBLE_WORDS)
