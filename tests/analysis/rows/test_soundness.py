@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
-from model.rows.random_graphs import FIXED, RandomGraph
+from analysis.rows.random_graphs import FIXED, RandomGraph
 
 from shoal.analysis.rows import prove
 

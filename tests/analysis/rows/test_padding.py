@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from analysis.rows.test_batch import MICROSOFT, outputs
 from encoders import SPELLINGS, Builder, encoder, on_ort
-from model.rows.test_batch import MICROSOFT, outputs
 from onnx import TensorProto, helper
 
 from shoal.analysis.rows import NO_SEQUENCE, Proof, prove
