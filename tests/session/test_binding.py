@@ -74,7 +74,12 @@ def test_values_that_python_cannot_make_come_from_ort_and_explain_says_so():
     session = shoal.InferenceSession(parsed(text))
     (s,) = session.run_with_ort_values(None, {"x": OrtValue.ortvalue_from_numpy(X)})
     assert s.is_tensor_sequence()
-    assert "1 of 1 call left the plan" in session.explain()
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", X)
+    binding.bind_output("s")
+    session.run_with_iobinding(binding)
+    assert binding.get_outputs()[0].is_tensor_sequence()
+    assert "2 of 2 calls left the plan" in session.explain()
 
 
 def test_a_callback_gets_the_outputs_or_the_error(session):

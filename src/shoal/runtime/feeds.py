@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -149,20 +150,17 @@ def _narrow_dtype(element: str) -> np.dtype[Any]:
 
 def _tensor_checker(arg: NodeArg, dtype: np.dtype[Any]) -> Callable[[Any], NDArray[Any]]:
     """As `_tensor`, but quick for an array that is right as it is."""
-    last_fitting, is_numeric = None, dtype.kind != "O"
+    rank, is_numeric = len(arg.shape), dtype.kind != "O"
+    fixed = [axis for axis, size in enumerate(arg.shape) if type(size) is int and size >= 0]
+    sizes_in: Callable[[Any], Any] = itemgetter(*fixed) if fixed else len
+    wanted = sizes_in(arg.shape)
 
     def check(value: Any) -> NDArray[Any]:
-        nonlocal last_fitting
         if type(value) is np.ndarray and value.dtype == dtype:
-            shape, flags = value.shape, value.flags
-            fits = shape == last_fitting or _fits(shape, arg.shape)
-            if (
-                fits
-                and flags.c_contiguous
-                and flags.aligned
-                and (is_numeric or _are_strings(value))
-            ):
-                last_fitting = shape
+            fits = not rank or (value.ndim == rank and sizes_in(value.shape) == wanted)
+            flags = value.flags
+            is_plain = flags.c_contiguous and flags.aligned and (is_numeric or _are_strings(value))
+            if fits and is_plain:
                 return value
         return _tensor(arg, dtype, value)
 

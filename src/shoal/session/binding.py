@@ -84,7 +84,15 @@ class Buffer:
 
 
 class IOBinding:
-    """Inputs are read when the session runs, and outputs are written after it has."""
+    """Inputs are read when the session runs, and outputs are written after it has.
+
+    For a model with more than tensors of numbers, the binding is ONNX Runtime's own.
+    """
+
+    def __new__(cls, session: Any) -> Any:
+        if has_only_numbers(session._engine.signature):
+            return super().__new__(cls)
+        return session._ort_session().io_binding()
 
     def __init__(self, session: Any) -> None:
         self._owner = session
@@ -184,9 +192,14 @@ def run_bound(binding: IOBinding, model: Model, run: Callable[..., list[Any]]) -
 
 def ort_value(array: NDArray[Any]) -> Any:
     """With `ortvalue_from_numpy`, what `.numpy()` gave would outlive its memory."""
-    import onnxruntime
+    from onnxruntime import OrtValue
 
-    return onnxruntime.OrtValue.from_dlpack(np.require(array, requirements=["C", "W"]))
+    if array.dtype != bool:
+        return OrtValue.from_dlpack(np.require(array, requirements=["C", "W"]))
+    # Version 1.30 does not know DLPack's booleans.
+    value = OrtValue.ortvalue_from_shape_and_type(array.shape, np.bool_)
+    value.update_inplace(array)
+    return value
 
 
 def _on_host(array: Any) -> NDArray[Any]:

@@ -232,11 +232,6 @@ class InferenceSession:
         return list(map(ort_value, self.__run(output_names, feed, run_options)))
 
     def io_binding(self) -> Any:
-        if has_only_numbers(self._engine.signature):
-            return self._new_binding()
-        return self._ort_session().io_binding()
-
-    def _new_binding(self) -> IOBinding:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:

@@ -57,7 +57,7 @@ class PatchedSession(InferenceSession, ort.InferenceSession):  # type: ignore[mi
             model = self._model_path or self._model_bytes
             _start_session(self, model, self.get_session_options(), providers, provider_options)
 
-    def _new_binding(self) -> IOBinding:
+    def io_binding(self) -> Any:
         return PatchedBinding(self)
 
     def _after_refusal(self, error: Exception, outputs: Any, feed: Feed, options: Any) -> list[Any]:

@@ -24,7 +24,7 @@ from shoal.runtime.feeds import Feed
 
 T = TypeVar("T")
 
-_MOST_COPIED = 64 << 10
+MOST_COPIED = 64 << 10
 _MOST_KEPT = 2 << 20
 _MOST_STRETCHES = 64
 
@@ -71,7 +71,7 @@ class Replay:
         if not all(type(x) is np.ndarray and x.dtype.kind != "O" for x in inputs.values()):
             return None  # Each string needs its check.
         with suppress(OutsidePlan, _TooLarge):
-            if sum(x.nbytes for x in inputs.values()) <= _MOST_COPIED:
+            if sum(x.nbytes for x in inputs.values()) <= MOST_COPIED:
                 return cls(parts, inputs, outputs)
         return None
 
@@ -107,7 +107,7 @@ class Replay:
             stretch.outputs = [values[name] for name in self._outputs]
         self._room, self._stretches = recorder.room, self._stretches + 1
         copied = self._copied + sum(x.nbytes for x in stretch.outputs)
-        if copied > _MOST_COPIED or self._stretches > _MOST_STRETCHES:
+        if copied > MOST_COPIED or self._stretches > _MOST_STRETCHES:
             raise _TooLarge
         return stretch
 

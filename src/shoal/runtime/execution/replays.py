@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from shoal.base.recent import Recent
-from shoal.runtime.execution.replay import Replay
+from shoal.runtime.execution.replay import MOST_COPIED, Replay
 
 _MOST_REPLAYS = 16
 
 
 def key_of_call(feed: Any, outputs: Any) -> Hashable | None:
-    """All that the boundary's checks look at; None unless the feed is a dict of plain arrays."""
+    """All that the boundary's checks look at; None unless the feed is a dict of small arrays."""
     if type(feed) is not dict or (outputs is not None and type(outputs) is not list):
         return None
     key: list[Any] = [*outputs] if outputs else []
     for name, value in feed.items():
-        if type(value) is not np.ndarray:
+        if type(value) is not np.ndarray or value.nbytes > MOST_COPIED:
             return None
         key.append((name, value.shape, value.dtype))
     return tuple(key)
