@@ -193,7 +193,12 @@ class Product(Operation):
 
 @dataclass(frozen=True)
 class Linear(Product):
-    """The rows are those of `a`, which are evenly spaced and contiguous."""
+    """The rows are those of `a`, which are evenly spaced and contiguous.
+
+    Weights that suit Winograd's inner product come with its table (see `pairing`).
+    """
+
+    pairing: Access | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from shoal.ir.steps import Tensor, symbols_in
 from shoal.model.graph.view import OnnxGraph, read_from_outside
 from shoal.operators.spatial.exact_resize import with_exact_resizes
 from shoal.plan.partition import partition, summarise
-from shoal.plan.rounding import discerned_convolutions, mark_rounding
+from shoal.plan.rounding import discerned_products, mark_rounding
 from shoal.plan.scheduling.rows import leading_symbol
 from shoal.plan.scheduling.schedule import schedule
 from shoal.plan.survey import Survey
@@ -40,7 +40,7 @@ def make_plan(model: onnx.ModelProto, store: Store) -> Plan:
 class _Planner:
     def __init__(self, survey: Survey, stages: Sequence[int], store: Store) -> None:
         self._survey, self._graph, self._store = survey, survey.graph, store
-        self._discerned = discerned_convolutions(survey.graph)
+        self._discerned = discerned_products(survey.graph)
         self._members: dict[int, list[int]] = {}
         for i in sorted(set(range(len(stages))) - survey.folded, key=lambda i: (stages[i], i)):
             self._members.setdefault(stages[i], []).append(i)

@@ -1,4 +1,4 @@
-"""Finds the convolutions whose rounding would show, so that they are summed as the model says.
+"""Finds the products whose rounding would show, so that they are summed as the model says.
 
 A trained filter's sum is rounded whichever way it is computed. But the plain sum of a filter made
 by hand is often exact, and any plain sum is the same for equal windows. Models rely on both.
@@ -12,18 +12,19 @@ from numpy.typing import NDArray
 
 from shoal import operators
 from shoal.analysis.discerning import discerns
-from shoal.ir.graph import Graph, Node, in_order, rewrite
+from shoal.ir.graph import Graph, Node, has_weights, in_order, rewrite
 from shoal.model.graph.view import OnnxGraph
 from shoal.operators.registry import Trait
 
 _WINDOWS = ("conv", "sliding")
+_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "FusedMatMul")
 # Multiples of this, times whole numbers, add up exactly.
 _UNIT = 2**-10
 _FEW_VALUES = 16
 _SAMPLED_FILTERS = 16
 
 
-def discerned_convolutions(graph: OnnxGraph) -> set[int]:
+def discerned_products(graph: OnnxGraph) -> set[int]:
     """The ONNX nodes, by position, whose result reaches a comparison or the like."""
     names: set[str] = set()
     found = set()
@@ -35,22 +36,24 @@ def discerned_convolutions(graph: OnnxGraph) -> set[int]:
             names.update(node.reads)
         elif node.op_type == "Div":
             names.add(node.inputs[1])
-        elif is_seen and node.op_type in ("Conv", "ConvTranspose"):
+        elif is_seen and node.op_type in _PRODUCTS:
             found.add(i)
     return found
 
 
 def mark_rounding(g: Graph, outputs: Mapping[str, Node], discerned: set[int]) -> dict[str, Node]:
-    """Give `rounding_shows` to those convolutions, and to any with filters made by hand."""
+    """Give `rounding_shows` to those products, and to convolutions with filters made by hand."""
     marked = set()
     for node in in_order(outputs.values()):
         if not discerned.isdisjoint(node.origins):
-            marked.add(_windows_behind(node))
-        if _has_float_filters(node) and _is_made_by_hand(node):
-            marked.add(node)
+            marked.add(_product_behind(node))
+        if node.op in _WINDOWS and _has_float_weights(node):
+            down, across = node.attributes["spans"]
+            if is_made_by_hand(np.asarray(node.inputs[1].array), down.taps * across.taps):
+                marked.add(node)
 
     def visit(old: Node, inputs: list[Node]) -> Node:
-        if old not in marked or not _has_float_filters(old):
+        if old not in marked or not _has_float_weights(old):
             return g.rebuild(old, inputs)
         return g.node(old.op, inputs, old.shape, old.dtype, **old.attributes, rounding_shows=True)
 
@@ -58,30 +61,31 @@ def mark_rounding(g: Graph, outputs: Mapping[str, Node], discerned: set[int]) ->
     return dict(zip(outputs, rewrite(nodes, visit) if marked else nodes, strict=True))
 
 
-def _windows_behind(result: Node) -> Node:
+def _product_behind(result: Node) -> Node:
     """Lowering follows them with views and a bias."""
-    while result.op not in _WINDOWS and result.inputs:
+    while result.op not in (*_WINDOWS, "matmul") and result.inputs:
         result = result.inputs[0]
     return result
 
 
-def _has_float_filters(node: Node) -> bool:
-    return node.op in _WINDOWS and node.dtype == "float32" and len(node.inputs) == 2
+def _has_float_weights(node: Node) -> bool:
+    return (
+        (node.op in _WINDOWS or has_weights(node))
+        and node.dtype == "float32"
+        and len(node.inputs) == 2
+    )
 
 
-def _is_made_by_hand(node: Node) -> bool:
+def is_made_by_hand(filters: NDArray[Any], window: int = 1) -> bool:
     """Whether any filter is whole, or most hold few values or ignore half of the channels."""
-    filters, (down, across) = node.inputs[1].array, node.attributes["spans"]
-    assert filters is not None
-    likely = filters[:, _is_whole(filters[0])]
+    likely = filters[:, _is_whole(filters[:8]).all(0)]
     if (_is_whole(likely).all(0) & likely.any(0)).any():
         return True
     sample = filters[:, :: -(-filters.shape[1] // _SAMPLED_FILTERS)]
     sample = sample[:, sample.any(0)]
     few = min(_FEW_VALUES, len(filters) // 4)
     plain = sum(
-        len(np.unique(taps)) <= few
-        or taps.reshape(down.taps * across.taps, -1).any(0).mean() <= 0.5
+        len(np.unique(taps)) <= few or taps.reshape(window, -1).any(0).mean() <= 0.5
         for taps in sample.T
     )
     return bool(2 * plain > sample.shape[1])

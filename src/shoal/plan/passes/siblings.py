@@ -135,6 +135,8 @@ def _projection(node: Node) -> tuple[Node, Node | None]:
 def _join(g: Graph, source: Node, group: Sequence[Node]) -> dict[Node, Node]:
     matmuls, biases = zip(*map(_projection, group), strict=True)
     joined = g.matmul(source, g.concat([matmul.inputs[1] for matmul in matmuls], 1))
+    if marks := next((matmul.attributes for matmul in matmuls if matmul.attributes), None):
+        joined = g.node(joined.op, joined.inputs, joined.shape, joined.dtype, **marks)
     if biases[0] is not None:
         rows = [g.reshape(bias, bias.shape[-1:]) for bias in biases]
         joined = g.map("add", joined, g.concat(rows, 0))

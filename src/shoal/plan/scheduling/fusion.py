@@ -22,6 +22,7 @@ from shoal.ir.quantising import arithmetic_for
 from shoal.ir.steps import Access, Buffer, Formula, Operation, Term, parts_of, with_accesses
 from shoal.plan.scheduling import formulas
 from shoal.plan.scheduling.formulas import RESULT, SUMS, contiguous, load, plain
+from shoal.plan.scheduling.pairing import pairing_table
 from shoal.plan.scheduling.saturation import room_for_spills
 from shoal.plan.scheduling.sharing import shared_nodes
 
@@ -317,6 +318,8 @@ class Fusion:
         if len(formulas.merged(rows)) > 1 or 1 not in last:
             a = self._store(a)
         linear = steps.Linear(node.shape, _UNPLACED, depth, self._access(a), weights, RESULT)
+        if table := pairing_table(node):
+            linear = replace(linear, pairing=self._weights(table, node.rank))
         return Lazy(node.shape, RESULT, linear)
 
     def _packed(self, node: Node) -> Lazy:

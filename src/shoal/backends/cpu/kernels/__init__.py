@@ -66,7 +66,8 @@ def _convolutions(op: steps.Conv, cpu: Cpu) -> list[Config]:
 def trusted(operation: steps.Operation, cpu: Cpu) -> Config:
     """The candidate that the others must agree with: the first that sums as the model says."""
     options = candidates(operation, cpu)
-    return next((c for c in options if not isinstance(c, winograd.Winograd)), options[0])
+    plain = (c for c in options if not isinstance(c, winograd.Winograd))
+    return next((c for c in plain if not (isinstance(c, Blocking) and c.pairs)), options[0])
 
 
 def distinct_candidates(

@@ -38,8 +38,8 @@ class Cpu:
 
     @property
     def has_idle_adders(self) -> bool:
-        """Whether two more vector units stand beside the two that multiply, as in AMD's Zen."""
-        return self.name.startswith("znver") and self.name != "znver1"
+        """Whether two more vector units stand beside the two that multiply, as since Zen 3."""
+        return self.name.startswith("znver") and self.name not in ("znver1", "znver2")
 
     @property
     def byte_shuffle(self) -> tuple[str, int]:

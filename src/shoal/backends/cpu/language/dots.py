@@ -1,4 +1,4 @@
-"""Sums of products of the narrow numbers that share a 32-bit word.
+"""Sums of products of the narrow numbers that share a 32-bit word, and of pairs of floats.
 
 Each function takes vectors of words, and adds each lane's products to that lane of `sums`. Where
 the CPU has no instruction for that at the vectors' width, plain arithmetic gives the same result.
@@ -21,6 +21,11 @@ MOST_NIBBLE_WORDS = 8
 
 def has_vnni(cpu: Cpu) -> bool:
     return cpu.has("avx512vnni") or (cpu.has("avxvnni") and cpu.lanes <= 8)
+
+
+def has_pairs(cpu: Cpu) -> bool:
+    """Whether `dot_pair` exists at the vectors' width."""
+    return cpu.has({8: "fma", 16: "avx512f"}.get(cpu.lanes, "none"))
 
 
 def largest_byte(cpu: Cpu) -> int:
@@ -94,6 +99,27 @@ def dot_bfloat16(a: Value, b: Value, sums: Value) -> Value:
     for x, y in ((a & -65536, b & -65536), (a << 16, b << 16)):
         sums = k.fma(x.reinterpret("float32"), y.reinterpret("float32"), sums)
     return sums
+
+
+def dot_pair(
+    a: Sequence[Value], b: Sequence[Value], c: Sequence[Value], sums: Sequence[Value], sign: int
+) -> tuple[Value, Value]:
+    """On x86, adds a₀b₀ + a₁b₁ to the first sum, and ±(a₀ ± c₁)(a₁ ± c₀) to the second.
+
+    It is assembly because LLVM reorders the plain form until the registers overflow.
+    """
+    k, kind, combine = a[0].k, a[0].type, "vaddps" if sign > 0 else "vsubps"
+    code = (
+        f"vfmadd231ps $8, $2, $0; vfmadd231ps $9, $3, $0; {combine} $11, $2, $2; "
+        f"{combine} $10, $3, $3; vf{'' if sign > 0 else 'n'}madd231ps $2, $3, $1"
+    )
+    results, operands = f"{{{', '.join([kind] * 4)}}}", ", ".join(map(str, [*sums, *a, *b, *c]))
+    places = "=&v,=&v,=&v,=&v,0,1,2,3,v,v,v,v"
+    both = k.emit(f'call {results} asm sideeffect "{code}", "{places}"({operands})', "float32").name
+    first, second = (
+        k.emit(f"extractvalue {results} {both}, {i}", "float32", k.lanes) for i in (0, 1)
+    )
+    return first, second
 
 
 def _x86(name: str, operands: list[Value], like: Value) -> Value:

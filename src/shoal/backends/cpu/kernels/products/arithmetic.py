@@ -53,6 +53,12 @@ class Arithmetic:
     def dots(self, a: Sequence[Value], b: Sequence[Value], sums: Value) -> Value:
         return self.dot(a[0], b[0], sums)
 
+    def row_dots(
+        self, a: Sequence[Value], b: Sequence[Sequence[Value]], sums: Sequence[Value], step: int
+    ) -> list[Value]:
+        """`dots` for each vector of a tile's row. The words start at that step of a pass."""
+        return [self.dots(a, column, total) for column, total in zip(b, sums, strict=True)]
+
     def columns(self, weights: Floats, cpu: Cpu) -> Floats:
         """From ... × depth × columns to ... × (words + notes) × columns."""
         return weights

@@ -13,6 +13,7 @@ from shoal.backends.cpu.kernels.products.matmul import (
     multiply,
     tile_lanes,
 )
+from shoal.backends.cpu.kernels.products.pairs import either
 from shoal.backends.cpu.kernels.products.panels import per_line, row_of
 from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
@@ -39,6 +40,7 @@ class Blocking(Tile):
     direct: int = 0  # 1 finishes whole tiles straight from their registers, in more code
     widens: int = 0  # 1 widens a panel of 16-bit weights once for all tiles, not in each one
     streams: int = 0  # panels that are read side by side where there are only a few rows
+    pairs: int = 0  # 1 takes Winograd's inner product (see `pairs`)
 
 
 def blocking_for(
@@ -104,7 +106,7 @@ class Sweep:
         self.width = blocking.vectors * k.lanes
         self.panel_words = (self._words + arithmetic.notes) * self.width
         in_blocks = blocking.block_depth < self._words
-        rows = most_rows(blocking) if in_blocks else blocking.rows
+        rows = blocking.rows * (most_tiles(blocking) + blocking.pairs if in_blocks else 1)
         self._sums = k.scratch(rows * self.width).view(arithmetic.sums)
         is_long = arithmetic.sums == "float32" and may_be_long(self._words)
         self._totals = k.scratch(2 * rows * self.width).view("float64") if is_long else None
@@ -122,6 +124,19 @@ class Sweep:
                         (weights + (row + j * k.lanes)).store(vector)
             yield p, weights
 
+    @contextmanager
+    def _tiles(self, height: Value, paired: Value | None) -> Iterator[tuple[Value, Value, Value]]:
+        """Loop over each tile's number, first row and height. None has rows of both kinds."""
+        k, rows = self._k, self._blocking.rows
+        top, tile = k.variable(0), k.variable(0)
+        with k.while_(lambda: top.value < height):
+            first = top.value
+            stop = height if paired is None else k.where(first < paired, paired, height)
+            count = k.min(stop - first, rows)
+            yield tile.value, first, count
+            tile.value += 1
+            top.value = first + (rows if paired is None else count)
+
     def __call__(
         self,
         a: Pointer,
@@ -131,8 +146,11 @@ class Sweep:
         column: Value,
         finish: Callable[[Value, Lanes, Value], None],
         expect: Callable[[Value], None] | None = None,
+        paired: Value | None = None,
     ) -> None:
         """`finish` gets each row's number, and each vector from `column` on with its values.
+
+        The first rows may be `paired`.
 
         for each block of the depth:
             for each tile of rows:
@@ -159,9 +177,9 @@ class Sweep:
         def deliver(i: Value, place: Operand, j: Lanes, sums: Value) -> None:
             finish(i, j, arithmetic.widen(sums, row_notes(i), column_notes(place), width))
 
-        with self._blocks(panel) as (p, weights), k.loop(height, step=blocking.rows) as top:
+        with self._blocks(panel) as (p, weights), self._tiles(height, paired) as (nth, top, count):
             left = Matrix(a + (top * k.size(pitch) + p), pitch, 1)
-            upcoming = panel + ((p + depth) * width + top // blocking.rows * passes * stride)
+            upcoming = panel + ((p + depth) * width + nth * passes * stride)
             is_last = p.equals(self._words - depth)
 
             def prefetch(number: Value) -> None:
@@ -182,7 +200,7 @@ class Sweep:
                     expect(top)
             is_whole, tile = k.constant(False, "bool"), blocking
             if blocking.direct and not (in_blocks or self._totals) and self._columns >= width:
-                is_whole = (height - top >= blocking.rows) & (column + width <= self._columns)
+                is_whole = count.equals(blocking.rows) & (column + width <= self._columns)
                 with k.when(is_whole):
                     sums = accumulate(k, tile, depth, left, [weights], arithmetic, None, prefetch)
                     for j in range(blocking.vectors if arithmetic.has_remainder else 0):
@@ -193,21 +211,23 @@ class Sweep:
                         deliver(top + i, j * k.lanes, Lanes(column + j * k.lanes), value)
                 tile = replace(blocking, unroll=1)
             with k.when(~is_whole):
-                first = top * width if in_blocks else 0
+                first = nth * (blocking.rows * width) if in_blocks else 0
                 c = self._sums + first
-                multiply(
-                    k,
-                    tile,
-                    height - top,
-                    depth,
-                    left,
-                    weights,
-                    Matrix(c, width, 1),
-                    arithmetic=arithmetic,
-                    resume=p > 0 if in_blocks else None,
-                    totals=self._totals + first if self._totals else None,
-                    each_pass=prefetch if tile is blocking else None,
-                )
+                for chosen in either(k, arithmetic, None if paired is None else top < paired):
+                    multiply(
+                        k,
+                        tile,
+                        count,
+                        depth,
+                        left,
+                        weights,
+                        Matrix(c, width, 1),
+                        arithmetic=chosen,
+                        resume=p > 0 if in_blocks else None,
+                        totals=self._totals + first if self._totals else None,
+                        each_pass=prefetch if tile is blocking else None,
+                        heights=(2, tile.rows)[chosen is arithmetic :] if blocking.pairs else (),
+                    )
                 # Rows past the block's end lie in scratch too, and are never delivered.
                 for start in range(0, width if arithmetic.has_remainder else 0, k.lanes):
                     with k.when(is_last):
@@ -215,6 +235,6 @@ class Sweep:
                         whole = completed(top, start, [each.load() for each in places])
                         for each, value in zip(places, whole, strict=True):
                             each.store(value)
-                with k.when(is_last), k.loop(k.min(height - top, blocking.rows)) as row:
+                with k.when(is_last), k.loop(count) as row:
                     for place, lanes in tile_lanes(k, column, width, self._columns):
                         deliver(top + row, place, lanes, (c + (row * width + place)).load())

@@ -19,13 +19,15 @@ from shoal.backends.cpu.kernels.products.blocking import (
 from shoal.backends.cpu.kernels.products.gauge import Gauge
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, tiles_for
+from shoal.backends.cpu.kernels.products.pairs import PairedRows
 from shoal.backends.cpu.kernels.products.panels import storage_of
 from shoal.backends.cpu.kernels.products.staging import is_staged, staged
 from shoal.backends.cpu.kernels.products.streaming import FEW_ROWS, stream, streams_for
-from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value
+from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value, dots
 from shoal.base.sizes import evaluate, product
 from shoal.ir import steps
 from shoal.plan.scheduling.formulas import merged
+from shoal.plan.scheduling.pairing import PERIOD
 
 # Weights of this size stay in the second-level cache, while a few rows at a time stream past.
 _RESIDENT_BYTES = 256 << 10
@@ -66,9 +68,12 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
     default, rival = plain(first), plain(second)
     unrolled = replace(default, unroll=2 * default.unroll, prefetches=2 * default.prefetches)
     other_rows = 204 if is_wide else 96
+    paired = _paired(op, cpu)
     yield from dict.fromkeys(
         [
+            *paired[: len(paired) * cpu.has_idle_adders],
             default,
+            *paired[:1],
             *[unrolled] * is_wide,
             *[replace(default, widens=1 - default.widens)] * bool(storage),
             replace(default, block_rows=other_rows),
@@ -87,6 +92,22 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
             *map(plain, others),
         ]
     )
+
+
+def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
+    """The blockings for Winograd's inner product, if it applies."""
+    has_table = isinstance(op, steps.Linear) and op.pairing and op.arithmetic == "float32"
+    if not (has_table and dots.has_pairs(cpu)):
+        return []
+    tile = Tile(5, cpu.vector_registers // 8, PERIOD)
+    first = replace(
+        blocking_for(tile, op.depth, cpu, span=PERIOD),
+        pairs=1,
+        block_rows=100,
+        shares=1,
+        streams=streams_for(op, tile, cpu),
+    )
+    return [first, replace(first, block_rows=200), replace(first, shares=2)]
 
 
 def effect(
@@ -116,40 +137,48 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     sweep = Sweep(k, blocking, arithmetic, op.depth, columns)
     share = share_of(k, blocking, k.size(product(op.shape[:-1])), columns, op.depth, op.groups)
     gauge = Gauge(k, op, blocking, share)
+    paired = None
     if is_staged(op):
-        a, pitch = staged(k, op, share, most_rows(blocking), gauge), arithmetic.pitch(op.depth)
+        a = Matrix(staged(k, op, share, most_rows(blocking), gauge), arithmetic.pitch(op.depth), 1)
     else:
-        a = k.pointer(op.a) + share.first * k.size(op.a.strides[-2])
+        a = Matrix(k.pointer(op.a) + share.first * k.size(op.a.strides[-2]), op.a.strides[-2], 1)
+    if blocking.pairs:
+        assert isinstance(op, steps.Linear)
+        room = most_rows(blocking) + blocking.rows
+        paired = PairedRows.copied(k, op, a.start, share.height, room)
+        a = Matrix(paired.start, arithmetic.pitch(op.depth), 1)
     index_of, width = _row_index(k, op), sweep.width
     panels, offset = -(-columns // width), share.group * columns
     # The rows of the output and of a residual lie too far apart for the processor to foresee.
     loads = [term.access for term in op.epilogue if term.op == "load" and not term.gathers]
-    streams = [x for x in (op.out, *loads) if x and x.strides[-1] == 1 and x.strides[-2] != 0]
+    scattered = [x for x in (op.out, *loads) if x and x.strides[-1] == 1 and x.strides[-2] != 0]
 
     def finish(i: Value, j: Lanes, result: Value) -> None:
+        if paired:
+            i, result = paired.number(i), paired.corrected(i, j, result)
         row, j = index_of(share.first + i), Lanes(j.start + offset, j.mask)
         gauge.see(row, j, result)
         gauge.credit(i)
         k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))
 
-    down = pitch if is_staged(op) else op.a.strides[-2]
     table = k.pointer(op.weights, (), storage_of(op) or "float32")
     table += share.group * panels * sweep.panel_words
     is_few = (share.height <= FEW_ROWS) & bool(blocking.streams)
     if blocking.streams:
         with k.when(is_few):
-            stream(k, op, blocking, share, Matrix(a, down, 1), table, finish)
+            stream(k, op, blocking, share, a, table, finish, paired.count if paired else None)
     with k.when(~is_few), k.loop(share.stop, start=share.start) as panel:
 
         def expect(top: Value) -> None:
-            for access in streams:
+            for access in scattered:
                 start = k.pointer(access, [*index_of(share.first + top), panel * width + offset])
                 for i in range(blocking.rows):
                     for line in range(0, width, LINE):
                         (start + (k.size(access.strides[-2]) * i + line)).prefetch()
 
         weights = table + panel * sweep.panel_words
-        sweep(a, down, share.height, weights, panel * width, finish, expect)
+        count = paired.count if paired else None
+        sweep(a.start, a.down, share.height, weights, panel * width, finish, expect, count)
     gauge.report(k.size(product(op.shape[:-1])))
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import product
 
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
@@ -72,17 +74,19 @@ def multiply(
     resume: Value | None = None,
     totals: Pointer | None = None,
     each_pass: Callable[[Value], None] | None = None,
+    heights: Sequence[int] = (),
 ) -> None:
     """c = a @ panel for up to `tile.rows` rows, added to what c holds if `resume`.
 
     Several panels count as one, side by side. A long sum is kept in `totals`, a tile of float64.
-    A caller that resumes one provides them.
+    A caller that resumes one provides them. There is a copy of the code for each number of rows,
+    or only for the rising `heights` if a and c have room for the rows that this adds.
     """
     panels = [panel] if isinstance(panel, Pointer) else panel
     rows, each = k.min(rows, tile.rows), tile.vectors * k.lanes
-    width = each * len(panels)
+    width, heights = each * len(panels), heights or range(1, tile.rows + 1)
     if arithmetic.sums != "float32" or not (totals or may_be_long(depth)):
-        _multiply_run(k, tile, rows, depth, a, panels, c, arithmetic, resume, each_pass)
+        _multiply_run(k, tile, rows, heights, depth, a, panels, c, arithmetic, resume, each_pass)
         return
     is_long = (k.value(depth) > LONGEST_SUM) | (totals is not None)
     totals = totals or k.scratch(2 * tile.rows * width).view("float64")
@@ -94,7 +98,9 @@ def multiply(
 
         left = replace(a, start=a.start + start * k.size(a.across))
         right = [panel + start * each for panel in panels]
-        _multiply_run(k, tile, rows, length, left, right, c, arithmetic, None, each_pass_of_run)
+        _multiply_run(
+            k, tile, rows, heights, length, left, right, c, arithmetic, None, each_pass_of_run
+        )
         has_earlier = (start > 0) | (False if resume is None else resume)
         with k.when(is_long), k.loop(rows) as i, k.loop(width, step=k.lanes) as j:
             part, total = c.start + (i * k.size(c.down) + j), totals + (i * width + j)
@@ -106,6 +112,7 @@ def _multiply_run(
     k: Kernel,
     tile: Tile,
     rows: Value,
+    heights: Sequence[int],
     depth: Operand,
     a: Matrix,
     panels: Sequence[Pointer],
@@ -114,8 +121,9 @@ def _multiply_run(
     resume: Value | None,
     each_pass: Callable[[Value], None] | None,
 ) -> None:
-    """There is a copy of the code for each number of rows."""
-    for count in k.cases(rows, range(tile.rows, 0, -1)):
+    if len(heights) < tile.rows:
+        rows = reduce(lambda x, n: k.where(rows <= n, n, x), heights[::-1], k.value(tile.rows))
+    for count in k.cases(rows, heights[::-1]):
         cells = [(i, j) for i in range(count) for j in range(tile.vectors * len(panels))]
         places = {(i, j): c.start + (k.size(c.down) * i + j * k.lanes) for i, j in cells}
         part, earlier = replace(tile, rows=count), None if resume is None else (resume, places)
@@ -156,13 +164,14 @@ def accumulate(
         # Fixed offsets from one address for each pass keep the code short, and quick to compile.
         left, right = a.start + first * across, [panel + first * width for panel in panels]
         totals = {cell: sums[cell].value for cell in cells}
-        for start in range(0, count, arithmetic.span):
+        for start, n in product(range(0, count, arithmetic.span), range(len(panels))):
             words = range(start, min(start + arithmetic.span, count))
-            b = [[x for at in right for x in row_of(at + p * width, tile.vectors)] for p in words]
+            b = [*zip(*(row_of(right[n] + p * width, tile.vectors) for p in words), strict=True)]
             for i in range(tile.rows):
                 elements = [left[p * across + i * down].vector() for p in words]
-                for j, column in enumerate(zip(*b, strict=True)):
-                    totals[i, j] = arithmetic.dots(elements, column, totals[i, j])
+                row = [(i, n * tile.vectors + j) for j in range(tile.vectors)]
+                added = arithmetic.row_dots(elements, b, [totals[cell] for cell in row], start)
+                totals.update(zip(row, added, strict=True))
         for cell in cells:
             sums[cell].value = totals[cell]
 

@@ -11,10 +11,12 @@ from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.blocking import Blocking, Share
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply
+from shoal.backends.cpu.kernels.products.pairs import either
 from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value
 from shoal.base.sizes import evaluate, product
 from shoal.ir import steps
+from shoal.plan.scheduling.pairing import PERIOD
 
 FEW_ROWS = 3
 _STREAMS = 4
@@ -39,8 +41,11 @@ def stream(
     a: Matrix,
     table: Pointer,
     finish: Callable[[Value, Lanes, Value], None],
+    paired: Value | None,
 ) -> None:
     """Each stream is an equal part of the task's panels. The sums are those of `Sweep`, to the bit.
+
+    That many rows are `paired`, if any may be.
 
     for each panel of a part:
         for each row:
@@ -48,7 +53,7 @@ def stream(
     """
     arithmetic, depth = arithmetic_of(op, k.cpu), blocking.block_depth
     words, width = arithmetic.words(op.depth), blocking.vectors * k.lanes
-    tile, span = Tile(1, blocking.vectors, max(2, arithmetic.span)), blocking.streams * width
+    tile, span = Tile(1, blocking.vectors, 2), blocking.streams * width
     panel_words = (words + arithmetic.notes) * width
     sums = k.scratch(span).view(arithmetic.sums)
     is_long = arithmetic.sums == "float32" and may_be_long(words)
@@ -59,19 +64,20 @@ def stream(
         # A stream that has run out repeats the first, whose weights are at hand.
         numbers = (first + part * n for n in range(blocking.streams))
         panels = [table + k.where(n < share.stop, n, first) * panel_words for n in numbers]
-        with k.loop(words, step=depth) as p:
-            multiply(
-                k,
-                tile,
-                k.value(1),
-                depth,
-                replace(a, start=row + p),
-                [panel + p * width for panel in panels],
-                Matrix(sums, span, 1),
-                arithmetic=arithmetic,
-                resume=p > 0 if depth < words else None,
-                totals=totals,
-            )
+        for chosen in either(k, arithmetic, None if paired is None else i < paired):
+            with k.loop(words, step=depth) as p:
+                multiply(
+                    k,
+                    tile if chosen is arithmetic else replace(tile, unroll=PERIOD),
+                    k.value(1),
+                    depth,
+                    replace(a, start=row + p),
+                    [panel + p * width for panel in panels],
+                    Matrix(sums, span, 1),
+                    arithmetic=chosen,
+                    resume=p > 0 if depth < words else None,
+                    totals=totals,
+                )
         with k.loop(span, step=k.lanes) as place:
             number, within = first + place // width * part, place % width
             column = number * width + within

@@ -1,0 +1,129 @@
+"""Winograd's inner product, which gives a quarter of the multiplications to a CPU's idle adders.
+
+`scheduling.pairing` has the identity. It is accurate only if a row is as large as the weights,
+so each is scaled by a power of two as it is copied. A row that would still lose some gets the plain
+sum. That depends on the row alone, and so does its result.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shoal.backends.cpu.kernels.kernel import Kernel
+from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
+from shoal.backends.cpu.language import Lanes, Pointer, Value, dots
+from shoal.ir import steps
+from shoal.plan.scheduling.pairing import PERIOD, SIGNS
+
+# A row must have about this many terms that matter. With fewer, the plain sum is nearly exact.
+_LEAST_TERMS = 16
+# Its squares, weighed by those of each channel's weights, must keep this share of their sum.
+_LEAST_WEIGHED = 1 / 16
+# What the identity adds to its sums must stay below this share of its sum of squares.
+_MOST_CORRECTION = 1 / 6
+_LEAST_SQUARES, _MOST_SQUARES = 1e-20, 1e20
+_EXPONENT = 0x7F800000
+# A row's notes: its corrections by phase, then these.
+_UNSCALE, _IS_PAIRED, _NUMBER, _NOTES = range(2, 6)
+
+
+class _Pairs(Arithmetic):
+    span = 2
+
+    def row_dots(
+        self, a: Sequence[Value], b: Sequence[Sequence[Value]], sums: Sequence[Value], step: int
+    ) -> list[Value]:
+        """A column's phase is its vector's number, so one of every two vectors is paired."""
+        if len(a) < 2:  # The loop for what is left of the depth, which is nothing.
+            return list(sums)
+        signs, added = [signs[step % PERIOD // 2] for signs in SIGNS], list(sums)
+        for first in range(0, len(sums), 2):
+            i, j = first + signs.index(0), first + 1 - signs.index(0)
+            added[i], added[j] = dots.dot_pair(a, b[i], b[j], (sums[i], sums[j]), sum(signs))
+        return added
+
+
+def either(k: Kernel, arithmetic: Arithmetic, is_paired: Value | None) -> Iterator[Arithmetic]:
+    """Build the body for the identity too, if there are rows that may take it."""
+    if is_paired is None:
+        yield arithmetic
+    else:
+        for case in k.cases(is_paired.cast("int64"), (1, 0)):
+            yield _Pairs() if case else arithmetic
+
+
+@dataclass(frozen=True)
+class PairedRows:
+    """A task's rows in scratch. The first `count` take the identity, and the others follow."""
+
+    op: steps.Linear
+    start: Pointer
+    count: Value
+
+    @classmethod
+    def copied(
+        cls, k: Kernel, op: steps.Linear, source: Pointer, height: Value, room: int
+    ) -> "PairedRows":
+        pitch, count = FLOAT32.pitch(op.depth), k.variable(0)
+        start = k.scratch(room * pitch)
+        with k.loop(height) as i:
+            line = source + i * k.size(op.a.strides[-2])
+            is_paired, scale, corrections = _measure(k, op, line)
+            row = start + k.where(is_paired, count.value, height - 1 - i + count.value) * pitch
+            count.value += is_paired.cast("int64")
+            for j in k.vectors(op.depth):
+                (row + j.start).store((line + j.start).load(j.mask) * scale)
+            notes = row + (pitch - _NOTES)
+            for phase, correction in enumerate(corrections):
+                notes[phase] = k.where(is_paired, correction * scale * scale, 0.0)
+            notes[_UNSCALE], notes[_IS_PAIRED] = 1 / scale, is_paired
+            notes.view("int32")[_NUMBER] = i
+        return cls(op, start, count.value)
+
+    def number(self, i: Value) -> Value:
+        """Which of the task's rows lies at place i."""
+        return self._notes(i).view("int32")[_NUMBER].cast("int64")
+
+    def corrected(self, i: Value, j: Lanes, sums: Value) -> Value:
+        k, op, notes = sums.k, self.op, self._notes(i)
+        assert op.pairing and isinstance(k, Kernel)
+        phase = j.start // k.lanes & 1
+        columns = (k.pointer(op.pairing) + (phase * op.columns + j.start + 1 + op.depth)).load(
+            j.mask
+        )
+        return (sums - k.fma(columns, notes[_IS_PAIRED], notes[phase])) * notes[_UNSCALE]
+
+    def _notes(self, i: Value) -> Pointer:
+        return self.start + ((i + 1) * FLOAT32.pitch(self.op.depth) - _NOTES)
+
+
+def _measure(k: Kernel, op: steps.Linear, row: Pointer) -> tuple[Value, Value, list[Value]]:
+    """Whether a row suits the identity, its scale, and by phase its sum of ±a₁a₂."""
+    assert op.pairing
+    table = k.pointer(op.pairing)
+    squares, weighed, sizes, differences = (k.accumulator() for _ in range(4))
+    for j in k.vectors(op.depth):
+        x = (row + j.start).load(j.mask)
+        square = x * x
+        squares.value += square
+        weighed.value = k.fma(square, (table + (j.start + 1)).load(j.mask), weighed.value)
+        sizes.value += abs(x)
+        # Pairs of opposite signs lie half a period apart, and cancel before they can pile up.
+        products = x * _swapped(x, 1)
+        differences.value += products - _swapped(products, PERIOD // 2)
+    square, size = k.sum(squares.value), k.sum(sizes.value)
+    # A row with a NaN or an infinity fails these too.
+    suits = (square > _LEAST_SQUARES) & (square < _MOST_SQUARES)
+    suits &= size * size >= square * _LEAST_TERMS
+    suits &= k.sum(weighed.value) >= square * _LEAST_WEIGHED
+    corrections = []
+    for signs in SIGNS:
+        is_first = (k.lane_numbers("int32") & PERIOD - 1).equals(2 * signs.index(1))
+        corrections.append(k.sum(k.where(is_first, differences.value, 0.0)))
+        suits &= abs(corrections[-1]) <= square * _MOST_CORRECTION
+    ratio = table[0] * k.math("sqrt", (2 * op.depth) / square)
+    scale = (ratio.reinterpret("int32") & _EXPONENT).reinterpret("float32")
+    return suits, k.where(suits, scale, 1.0), corrections
+
+
+def _swapped(x: Value, distance: int) -> Value:
+    return x.shuffle(x, [i ^ distance for i in range(x.lanes)])

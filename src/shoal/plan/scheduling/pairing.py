@@ -1,0 +1,63 @@
+"""What Winograd's inner product needs to know of a layer's weights, and whether they suit it.
+
+    a₁b₁ + a₂b₂ = ±(a₁ ± b₂)(a₂ ± b₁) ∓ a₁a₂ ∓ b₁b₂
+
+The depth is cut into pairs. A column takes the identity for every other pair, starting with the
+first or the second by its *phase*, and with alternate signs, so that the terms to be taken off do
+not pile up. The error follows the sizes of a whole row and column, not of each product, so only
+dense columns of like size will do. The table holds:
+
+    1              the root mean square of the weights, which rows are scaled to
+    depth          each channel's mean square, relative to that of all
+    2 × columns    by phase, each column's sum of ±b₁b₂
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.ir.graph import Graph, Node
+from shoal.ir.storage import narrowest
+from shoal.plan.rounding import is_made_by_hand
+
+# By phase, the sign of each pair in a period of the depth. With 0 it is multiplied as it is.
+SIGNS = ((0, 1, 0, -1), (1, 0, -1, 0))
+PERIOD = 8
+# In a smaller product, scaling the rows and correcting the sums cost what is saved.
+_LEAST_DEPTH, _LEAST_COLUMNS = 256, 192
+# How many times larger or smaller than their root mean square the columns may be.
+_MOST_SPREAD = 12
+_SAMPLED_CHANNELS = 64
+
+
+def pairing_table(product: Node) -> Node | None:
+    """None unless the product's weights suit the identity."""
+    weights = np.asarray(product.inputs[1].array)
+    depth, columns = weights.shape
+    if depth < _LEAST_DEPTH or columns < _LEAST_COLUMNS or depth % PERIOD:
+        return None
+    # Widening bfloat16 keeps the adders busy as it is.
+    if "rounding_shows" in product.attributes or narrowest(weights[:128])[0] == "bfloat16":
+        return None
+    with np.errstate(all="ignore"):
+        sizes = np.sqrt(np.einsum("ij,ij->j", weights, weights) / depth)
+        size = np.sqrt(np.mean(sizes**2))
+    # Within this range no square or product of scaled values overflows, or loses digits.
+    if not (1e-10 < size < 1e10 and _are_alike(weights, sizes, size)) or is_made_by_hand(weights):
+        return None
+    channels = np.einsum("ij,ij->i", weights, weights) / (columns * size**2)
+
+    def products(pair: int) -> NDArray[np.float32]:
+        return weights[2 * pair :: PERIOD] * weights[2 * pair + 1 :: PERIOD]
+
+    corrections = [(products(x.index(1)) - products(x.index(-1))).sum(0) for x in SIGNS]
+    return Graph().const(np.concatenate([[size], channels, *corrections]), "float32")
+
+
+def _are_alike(weights: NDArray[np.float32], sizes: NDArray[np.float32], size: float) -> bool:
+    """Whether the columns are dense, of like size, and distinct, as equal ones must stay so."""
+    if sizes.min() * _MOST_SPREAD < size or sizes.max() > size * _MOST_SPREAD:
+        return False
+    # An odd step does not fall in with a pattern of zeros.
+    sample = abs(weights[:: len(weights) // _SAMPLED_CHANNELS | 1])
+    is_dense = ((sample < sizes / 64).mean(0) < 1 / 3).all()
+    return bool(is_dense and len(np.unique(sizes + 1j * sample.sum(0))) == len(sizes))
