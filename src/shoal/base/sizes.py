@@ -195,6 +195,26 @@ _FUNCTIONS: dict[Kind, Callable[..., Any]] = {
 }
 
 
+def with_atoms(size: Size, change: Callable[[Atom], Size]) -> Size:
+    """With other sizes in the place of its outermost atoms."""
+    return total(math.prod(map(change, atoms), start=factor) for atoms, factor in terms_of(size))
+
+
+def substituted(size: Dim, sizes: Mapping[str, Dim]) -> Dim:
+    """With these in the place of its symbols."""
+
+    def change(atom: Atom) -> Size:
+        if atom.kind == "symbol":
+            return sizes[atom.args[0]]
+        args = [substituted(arg, sizes) for arg in atom.args]
+        if atom.kind == "floor":
+            return floor_divide(args[0], args[1])
+        return reduce(least if atom.kind == "Min" else greatest, args)
+
+    result: Dim = with_atoms(size, change)
+    return result
+
+
 class Dims:
     """Many sizes, of which few differ, as in equal layers. Each of those is evaluated once."""
 

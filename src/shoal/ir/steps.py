@@ -13,6 +13,8 @@ from shoal.ir.attributes import Activation, ForestLayout, Packing, RecurrentLayo
 from shoal.model.reading import limits
 
 T = TypeVar("T")
+Part = TypeVar("Part")
+
 DRIFTING_SUM = limits.DRIFTING_SUM
 
 
@@ -397,17 +399,22 @@ def parts_of(value: object, kind: type[T]) -> Iterator[T]:
             waiting += reversed(vars(part).values())
 
 
-def with_accesses(value: T, change: Callable[[Access], Access]) -> T:
-    """A piece of a plan with every access in it changed."""
+def with_parts(value: T, kind: type[Part], change: Callable[[Part], Any]) -> T:
+    """A piece of a plan with everything of a given class in it changed."""
     changed: Any = value
-    if isinstance(value, Access):
+    if isinstance(value, kind):
         changed = change(value)
     elif isinstance(value, tuple):
-        changed = tuple(with_accesses(item, change) for item in value)
-    elif isinstance(value, Term | Operation):
-        changed = type(value)(**{name: with_accesses(x, change) for name, x in vars(value).items()})
+        changed = tuple([with_parts(item, kind, change) for item in value])
+    elif hasattr(value, "__dataclass_fields__"):
+        fields = {name: with_parts(x, kind, change) for name, x in vars(value).items()}
+        changed = type(value)(**fields)
     result: T = changed
     return result
+
+
+def with_accesses(value: T, change: Callable[[Access], Access]) -> T:
+    return with_parts(value, Access, change)
 
 
 def symbols_in(value: object) -> list[str]:

@@ -71,7 +71,7 @@ class FormatTrials:
             if self._seconds[i] < _LEAST_SHARE * total or time.monotonic() > deadline:
                 break
             operations[i] = computed_in(arithmetic.name, op)
-            machine.kernel(operations[i], kernels.candidates(operations[i], machine.cpu)[0])
+            machine.kernels.load(operations[i], kernels.candidates(operations[i], machine.cpu)[0])
             narrowed.append(i)
         if not narrowed:
             return

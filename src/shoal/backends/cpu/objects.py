@@ -1,19 +1,29 @@
 """Compiled kernels, from the cache or from LLVM."""
 
 import json
+import math
+import resource
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from shoal.backends.cpu import kernels
-from shoal.backends.cpu.language import Cpu, compile_module, compiler_version, link
+from shoal.backends.cpu.language import MOST_AT_ONCE, Cpu, compile_module, compiler_version, link
 from shoal.base.cache import Cache, key_of
-from shoal.base.sizes import Dim
+from shoal.base.sizes import Atom, Dim, Polynomial, of_atom, substituted, symbol, with_atoms
+from shoal.base.threads import available_threads
 from shoal.ir import codec
-from shoal.ir.steps import Operation
+from shoal.ir.steps import Operation, symbols_in, with_parts
+
+Wanted = tuple[Operation, kernels.Config]
 
 
 @dataclass(frozen=True)
 class CompiledKernel:
+    """`sizes` follow the buffers among its operands."""
+
     address: int
+    sizes: tuple[Dim, ...]
     scratch_bytes: Dim  # for each thread
 
 
@@ -21,16 +31,80 @@ def cache_key(cpu: Cpu, *what: object) -> str:
     return key_of(vars(cpu), compiler_version(), *what)
 
 
-def load_kernel(
-    operation: Operation, config: kernels.Config, cpu: Cpu, cache: Cache
-) -> CompiledKernel:
-    """An entry is a line of JSON for the scratch size, then the object code."""
+class KernelLoader:
+    """An entry of the cache is a line of JSON for the scratch size, then the object code."""
 
-    def build() -> bytes:
-        k = kernels.build(operation, config, cpu)
+    def __init__(self, cpu: Cpu, cache: Cache) -> None:
+        self._cpu, self._cache = cpu, cache
+        self._entries: dict[Wanted, bytes] = {}
+        self._loaded: dict[Wanted, CompiledKernel] = {}
+        self._generalised: dict[Operation, tuple[Operation, dict[str, Dim]]] = {}
+
+    def load(self, operation: Operation, config: kernels.Config) -> CompiledKernel:
+        if (operation, config) not in self._loaded:
+            general, sizes = self._general(operation)
+            if not self._is_at_hand((general, config)):
+                self._compile((general, config))
+            scratch, code = self._entries[general, config].split(b"\n", 1)
+            self._loaded[operation, config] = CompiledKernel(
+                link(code, ["kernel"])["kernel"],
+                tuple(sizes[name] for name in symbols_in(general)),
+                substituted(codec.decode(json.loads(scratch)), sizes),
+            )
+        return self._loaded[operation, config]
+
+    @contextmanager
+    def compiling(self, wanted: Iterable[Wanted]) -> Iterator[None]:
+        """Meanwhile, other threads compile those of these kernels that the cache lacks."""
+        general = dict.fromkeys((self._general(op)[0], config) for op, config in wanted)
+        missing = [each for each in general if not self._is_at_hand(each)]
+        # LLVM aborts where it finds no memory, and threads would take each other's.
+        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+        if len(missing) < 2 or is_limited:
+            yield
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        compilers = ThreadPoolExecutor(min(available_threads(), MOST_AT_ONCE))
+        try:
+            # Those with a config are the longest, and should not be left to one thread at the end.
+            done = compilers.map(self._compile, sorted(missing, key=lambda each: not each[1]))
+            yield
+            list(done)
+        finally:
+            compilers.shutdown(cancel_futures=True)
+
+    def _general(self, operation: Operation) -> tuple[Operation, dict[str, Dim]]:
+        if operation not in self._generalised:
+            self._generalised[operation] = generalised(operation)
+        return self._generalised[operation]
+
+    def _is_at_hand(self, wanted: Wanted) -> bool:
+        if wanted not in self._entries:
+            entry = self._cache.get("kernels", cache_key(self._cpu, *wanted))
+            if entry is not None:
+                self._entries[wanted] = bytes(entry)
+        return wanted in self._entries
+
+    def _compile(self, wanted: Wanted) -> None:
+        k = kernels.build(*wanted, self._cpu)
         scratch = json.dumps(codec.encode(k.scratch_floats * 4)).encode()
-        return scratch + b"\n" + compile_module([k], cpu)
+        self._entries[wanted] = scratch + b"\n" + compile_module([k], self._cpu)
+        self._cache.put("kernels", cache_key(self._cpu, *wanted), self._entries[wanted])
 
-    entry = cache.remember("kernels", cache_key(cpu, operation, config), build)
-    scratch, code = entry.split(b"\n", 1)
-    return CompiledKernel(link(code, ["kernel"])["kernel"], codec.decode(json.loads(scratch)))
+
+def generalised(operation: Operation) -> tuple[Operation, dict[str, Dim]]:
+    """The operation with a numbered symbol for each size that varies, and what they stand for.
+
+    Layers that differ only in such sizes, as a network's do at each scale, then share a kernel.
+    So do models that only name their sizes differently.
+    """
+    names: dict[Atom, tuple[str, float]] = {}
+
+    def symbol_for(atom: Atom) -> Dim:
+        # A kernel may rely on the bound, so it is part of the name, and thus of the cache's key.
+        low = min(atom.low, 1) if atom.low >= 0 else -math.inf
+        return symbol(*names.setdefault(atom, (f"{len(names):03} from {low:.0f}", low)))
+
+    general = with_parts(operation, Polynomial, lambda size: with_atoms(size, symbol_for))
+    return general, {name: of_atom(atom) for atom, (name, _) in names.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, chain
 from typing import Any
@@ -13,17 +13,17 @@ from numpy.typing import NDArray
 
 from shoal.backends.cpu import chunks, frame, kernels, ledger, runtime
 from shoal.backends.cpu.language import Cpu, compile_module, compiler_version, link
-from shoal.backends.cpu.objects import CompiledKernel, cache_key, load_kernel
+from shoal.backends.cpu.objects import KernelLoader, cache_key
 from shoal.backends.cpu.pool import Pool
 from shoal.backends.cpu.prepared import Prepared
 from shoal.backends.cpu.weights import Weights
 from shoal.base.cache import Cache
 from shoal.base.memory import address_of, allocate
 from shoal.base.recent import Recent
-from shoal.base.sizes import Dim, Dims, Shape, evaluate, symbol
+from shoal.base.sizes import Dim, Dims, Shape, evaluate, name_of
 from shoal.errors import InputError
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Buffer, Operation, OutsidePlan, Product, Tensor, symbols_in
+from shoal.ir.steps import Buffer, OutsidePlan, Product, Step, Tensor
 from shoal.plan.arithmetics import gauged_steps, takes_lengths
 from shoal.tuning.log_records import Record, Result
 
@@ -52,14 +52,10 @@ class Machine:
     cpu: Cpu
     cache: Cache
     pool: Pool
-    _kernels: dict[object, CompiledKernel] = field(default_factory=dict, compare=False, repr=False)
 
-    def kernel(self, operation: Operation, config: kernels.Config) -> CompiledKernel:
-        found = self._kernels.get((operation, config))
-        if found is None:
-            found = load_kernel(operation, config, self.cpu, self.cache)
-            self._kernels[operation, config] = found
-        return found
+    @cached_property
+    def kernels(self) -> KernelLoader:
+        return KernelLoader(self.cpu, self.cache)
 
     @cached_property
     def bookkeepers(self) -> dict[str, int]:
@@ -101,8 +97,9 @@ class Program:
         self, region: CompiledRegion, choices: Choices, machine: Machine, weights: Weights
     ) -> None:
         self.region, self.choices, self.machine, self.weights = region, choices, machine, weights
-        self.kernels = list(map(machine.kernel, region.operations, choices.configs))
-        self.constants = weights.of(region, choices.configs, machine.cpu)
+        with machine.kernels.compiling(zip(region.operations, choices.configs, strict=True)):
+            self.constants = weights.of(region, choices.configs, machine.cpu)
+        self.kernels = list(map(machine.kernels.load, region.operations, choices.configs))
         self._workspaces = machine.pool.workspaces()
         self._launches = Recent[_Launch]()
 
@@ -116,8 +113,7 @@ class Program:
             frame.HEADER + buffer.slot if buffer.kind == "temporary" else first_buffer + i
             for i, buffer in enumerate(region.buffers)
         ]
-        symbols = [{name: symbol(name) for name in symbols_in(op)} for op in region.operations]
-        needs = [(symbols[step.operation] | dict(step.sizes)).values() for step in region.steps]
+        needs = [_given(step, self.kernels[step.operation].sizes) for step in region.steps]
         word_of = {dim: i for i, dim in enumerate(dict.fromkeys(chain(*needs)), first_symbol)}
         self._sizes: dict[int, Dim] = {i: x for x, i in word_of.items() if not isinstance(x, int)}
         self._edges = [
@@ -332,6 +328,12 @@ class Program:
             + (f", in a lookup that reads {names}" if names else ""),
             hint=f"keep indices below {size}; for text, use the model's own tokenizer",
         )
+
+
+def _given(step: Step, sizes: Shape) -> Shape:
+    """With the step's own values for the symbols that its operation leaves to it."""
+    own = dict[str | None, Dim](step.sizes)
+    return tuple(own.get(name_of(dim), dim) for dim in sizes) if own else sizes
 
 
 def _whole_lines(size: int) -> int:

@@ -7,6 +7,7 @@ code. A value is a scalar or a vector of `cpu.lanes` elements, and scalars broad
 from shoal.backends.cpu.language import dots
 from shoal.backends.cpu.language.builder import Function, Lanes, Variable
 from shoal.backends.cpu.language.compiler import (
+    MOST_AT_ONCE,
     Cpu,
     compile_module,
     compiler_version,
@@ -16,6 +17,7 @@ from shoal.backends.cpu.language.compiler import (
 from shoal.backends.cpu.language.values import Operand, Pointer, Value
 
 __all__ = [
+    "MOST_AT_ONCE",
     "Cpu",
     "Function",
     "Lanes",

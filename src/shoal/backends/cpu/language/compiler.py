@@ -11,16 +11,23 @@ from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from shoal.base.memory import allocate
+
+# Compilations side by side. Each takes some tens of megabytes.
+MOST_AT_ONCE = 8
 
 _lock = threading.RLock()
 _library_numbers = itertools.count()
 _linked: dict[bytes, dict[str, int]] = {}
+# A compilation holds one of these, and uses the target machines that go by its number.
+_slots = [threading.Lock() for _ in range(MOST_AT_ONCE)]
 # A child must not inherit LLVM in the middle of another thread's call.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+for _held in list[Any]([_lock, *_slots]):
+    os.register_at_fork(
+        before=_held.acquire, after_in_parent=_held.release, after_in_child=_held.release
+    )
 
 
 @dataclass(frozen=True)
@@ -93,9 +100,10 @@ def compile_module(functions: Sequence[object], cpu: Cpu, *, assembly: bool = Fa
     source = "\n".join(
         [*(line for line in lines if line not in declarations), *sorted(declarations)]
     )
-    with _lock:
+    slot = next((i for i, lock in enumerate(_slots) if not lock.locked()), 0)
+    with _slots[slot]:
         _require_room((32 << 20) + 100 * len(source))
-        return _compile(source, cpu, assembly)
+        return _compile(source, cpu, _target_machine(cpu, slot), assembly)
 
 
 def _require_room(size: int) -> None:
@@ -103,9 +111,8 @@ def _require_room(size: int) -> None:
     allocate(size, dense=False)
 
 
-def _compile(source: str, cpu: Cpu, assembly: bool) -> bytes:
+def _compile(source: str, cpu: Cpu, machine: Any, assembly: bool) -> bytes:
     """A function of its own, so that LLVM's objects are also freed under the lock."""
-    machine = _target_machine(cpu)
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = cpu.triple, str(machine.target_data)
         module.verify()
@@ -114,10 +121,24 @@ def _compile(source: str, cpu: Cpu, assembly: bool) -> bytes:
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
-        return bytes(
-            machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
-        )
+        _unlocked("RunNewModulePassManager")(builder.getModulePassManager(), module, builder)
+        with ffi.OutputString() as error:
+            code = _unlocked("TargetMachineEmitToMemory")(machine, module, not assembly, error)
+            if not code:
+                raise RuntimeError(str(error))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(code), ffi.lib.LLVMPY_GetBufferSize(code)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(code)
+
+
+def _unlocked(name: str) -> Any:
+    """A function of llvmlite's library, without the lock that it puts around every call.
+
+    LLVM needs none where each thread has a context and a target machine of its own.
+    """
+    return getattr(ffi.lib, f"LLVMPY_{name}")._cfn
 
 
 def link(code: bytes, names: Sequence[str]) -> dict[str, int]:
@@ -135,7 +156,7 @@ def link(code: bytes, names: Sequence[str]) -> dict[str, int]:
 
 
 @functools.cache
-def _target_machine(cpu: Cpu) -> Any:
+def _target_machine(cpu: Cpu, slot: int) -> Any:
     if cpu.triple != llvm.get_process_triple():
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
