@@ -20,6 +20,7 @@ from shoal.backends.reference_repairs import flaw_of
 from shoal.errors import ModelError
 from shoal.model.graph.value_types import is_narrow, value_types
 from shoal.model.graph.view import OnnxGraph, OnnxNode, read_from_outside
+from shoal.model.reading.proto import version_at
 from shoal.model.types import element_of
 from shoal.operators.registry import Trait
 
@@ -90,8 +91,10 @@ class Division:
 
     def _ort_loads(self, node: OnnxNode) -> bool:
         known = self._known_opsets()
-        if any(_schema(x, self._graph.opsets) != _schema(x, known) for x in node.with_nested()):
-            return False
+        for each in node.with_nested():
+            opsets = (each.opset, known.get(each.domain, 0))
+            if len({version_at(each.op_type, opset, each.domain) for opset in opsets}) > 1:
+                return False
         if not all(name in self.types for name in node.reads):
             return True  # An input comes from an operator that only ONNX Runtime knows.
         outputs = list(filter(None, node.outputs))
@@ -169,13 +172,6 @@ def _types_of(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
                 shape = None if value.shape is None else [None] * len(value.shape)
                 types[name] = helper.make_tensor_type_proto(element, shape)
     return types
-
-
-def _schema(node: OnnxNode, opsets: Mapping[str, int]) -> int | None:
-    try:
-        return onnx.defs.get_schema(node.op_type, opsets[node.domain], node.domain).since_version
-    except (KeyError, onnx.defs.SchemaError):
-        return None
 
 
 def _without_sizes(kind: onnx.TypeProto) -> onnx.TypeProto:

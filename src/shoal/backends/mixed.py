@@ -117,21 +117,15 @@ class MixedSession:
 
 
 def _signature(model: "onnx.ModelProto", types: Mapping[str, "onnx.TypeProto"]) -> Signature:
-    from shoal.model.types import spell
+    from shoal.model.types import size_of, spell
 
     edges = (*model.graph.input, *model.graph.output)
-    declared = {dim.dim_param for value in edges for dim in value.type.tensor_type.shape.dim} - {""}
+    declared = {dim.dim_param for value in edges for dim in value.type.tensor_type.shape.dim}
 
     def argument(value: "onnx.ValueInfoProto") -> NodeArg:
         kind = types.get(value.name, value.type)
-        shape = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param
-            if dim.dim_param in declared
-            else None
-            for dim in kind.tensor_type.shape.dim
-        ]
+        sizes = map(size_of, kind.tensor_type.shape.dim)
+        shape = [size if isinstance(size, int) or size in declared else None for size in sizes]
         return NodeArg(value.name, spell(kind), shape)
 
     graph = model.graph

@@ -13,6 +13,7 @@ from shoal.errors import InputError
 from shoal.model.graph.nodes import fed_inputs
 from shoal.model.graph.opsets import normalise
 from shoal.model.graph.value_types import dims_of, forget_sizes, weightless, with_types
+from shoal.model.types import size_of
 
 Dimension = onnx.TensorShapeProto.Dimension
 Size = int | str | None
@@ -41,13 +42,6 @@ Target = DeclaredAxis | str
 
 def signature(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:
     return {value.name: value for value in (*model.graph.output, *fed_inputs(model.graph))}
-
-
-def size_of(dim: _Sized) -> Size:
-    """Old exporters spell an unknown size as -1 or as a question mark."""
-    if dim.HasField("dim_value"):
-        return dim.dim_value if dim.dim_value >= 0 else None
-    return None if dim.dim_param in ("", "?") else str(dim.dim_param)
 
 
 def set_size(dim: _Sized, size: Size) -> None:

@@ -1,6 +1,5 @@
 """Ways to say a node in an older operator set that ONNX's converter lacks, or gets wrong."""
 
-import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.defs import OpSchema
 
 from shoal.editing.graphs import (
     SMALL,
@@ -22,6 +20,7 @@ from shoal.editing.graphs import (
 )
 from shoal.model.graph.nodes import constant_tensor
 from shoal.model.graph.value_types import dims_of
+from shoal.model.reading.proto import schema_at
 from shoal.model.types import spell
 
 
@@ -31,14 +30,6 @@ class Impossible(Exception):
     def __init__(self, cause: str, reached: int) -> None:
         super().__init__(cause)
         self.reached = reached
-
-
-@functools.cache
-def schema_at(op_type: str, version: int) -> OpSchema | None:
-    try:
-        return onnx.defs.get_schema(op_type, version)
-    except onnx.defs.SchemaError:
-        return None
 
 
 @dataclass(frozen=True)

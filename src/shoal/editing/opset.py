@@ -15,13 +15,13 @@ from onnx import helper, numpy_helper, version_converter
 
 from shoal.analysis.inference import analyse
 from shoal.editing import graphs
-from shoal.editing.downgrades import DowngradeSite, Impossible, downgraded, expanded, schema_at
+from shoal.editing.downgrades import DowngradeSite, Impossible, downgraded, expanded
 from shoal.editing.graphs import Array, Body, Names, described, parts
 from shoal.errors import UnsupportedError
 from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import domain_of, imports, normalise
 from shoal.model.graph.value_types import types_in, weightless, with_types
-from shoal.model.reading.proto import subgraphs
+from shoal.model.reading.proto import schema_at, subgraphs, version_at
 
 # ONNX Runtime has no kernels for older ones, so the result could not be verified.
 OLDEST = 7
@@ -107,7 +107,9 @@ class _Converter:
             source, version = own.since_version, own.since_version - 1
         else:
             later = range(site.version + 1, target + 1)
-            version = next((v for v in later if _since(node.op_type, v) != own.since_version), 0)
+            version = next(
+                (v for v in later if version_at(node.op_type, v) != own.since_version), 0
+            )
             if not version:
                 return [node]
             source = version - 1
@@ -122,11 +124,6 @@ class _Converter:
         # Operands that became attributes leave their constants unread.
         read = {*node.output, *(name for x in done for name in x.input)}
         return [x for x in done if op_of(x) != "Constant" or x.output[0] in read]
-
-
-def _since(op_type: str, version: int) -> int | None:
-    schema = schema_at(op_type, version)
-    return schema.since_version if schema else None
 
 
 def _by_onnx(site: DowngradeSite, source: int, target: int) -> list[onnx.NodeProto]:

@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from shoal.editing.dimensions import evaluate, size_of
+from shoal.editing.dimensions import evaluate
 from shoal.editing.graphs import Array, attributes_of, copy_of
 from shoal.errors import InputError, UnsupportedError
 from shoal.model.graph.nodes import fed_inputs, op_of
 from shoal.model.graph.value_types import dims_of
+from shoal.model.types import size_of
 
 Feed = dict[str, Any]
 Values = Literal["varied", "positive", "ones", "zeros"]

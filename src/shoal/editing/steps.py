@@ -11,7 +11,7 @@ from shoal.analysis.inference import analyse
 from shoal.base.plurals import counted
 from shoal.editing import denotations, dimensions, opset, verification
 from shoal.editing.batch import free_batch
-from shoal.editing.dimensions import DeclaredAxis, Target, set_size, shown, size_of
+from shoal.editing.dimensions import DeclaredAxis, Target, set_size, shown
 from shoal.editing.layouts import FixedBatch
 from shoal.editing.output import staged
 from shoal.editing.running import Snapshot
@@ -22,6 +22,7 @@ from shoal.model.graph.opsets import imports
 from shoal.model.graph.value_types import dims_of
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
+from shoal.model.types import size_of
 
 # Takes a label, such as "changed:", and a sentence.
 Report = Callable[[str, str], None]

@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 import onnx
 
+from shoal import operators
 from shoal.base.plurals import counted
-from shoal.editing.dimensions import evaluate, size_of
+from shoal.editing.dimensions import evaluate
 from shoal.editing.graphs import parts
 from shoal.editing.layouts import FixedBatch, RowLayout, shape_of
 from shoal.editing.running import Snapshot
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.zipmap import Labels
 from shoal.errors import InputError, ModelError, UnsupportedError
-from shoal.model.graph.nodes import op_of
 from shoal.model.graph.value_types import dims_of
+from shoal.model.types import size_of
+from shoal.operators.registry import Trait
 from shoal.tuning.checks import difference
 
 _NOTHING_WRITTEN = "nothing was written; export the model again with this change instead"
 # One feed with more elements than this says enough, and another would be slow.
 _LARGE = 1 << 20
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def working_style(before: Snapshot, samples: Samples) -> Style:
@@ -184,7 +185,7 @@ def _compare(before: Snapshot, actual: Sequence[Any], expected: Sequence[Any], w
 
 def _is_random(runner: Snapshot) -> bool:
     return any(
-        op_of(node).startswith(_RANDOM) or (op_of(node) == "Dropout" and node.input[2:])
+        operators.has(node, Trait.RANDOM) and (node.op_type != "Dropout" or node.input[2:])
         for node in parts(runner.model, onnx.NodeProto)
     )
 

@@ -17,6 +17,7 @@ from shoal.inspection.counting import WorkPerRow, count_arithmetic
 from shoal.inspection.parameters import ParameterCount, count_parameters
 from shoal.model.faults import Fault
 from shoal.model.graph import opsets
+from shoal.model.graph.nodes import fed_inputs
 from shoal.model.inference.values import InferredValue
 from shoal.model.reading import proto
 from shoal.model.reading.source import ModelSource
@@ -106,12 +107,11 @@ def make_report(
     except ShoalError as error:
         refusal = Refusal(error.message, error.hint)
     values, proofs = analyse(model).values, prove(model)
-    weights = {tensor.name for tensor in model.graph.initializer}
     outputs = [(_port(value, values), proofs[value.name]) for value in model.graph.output]
     return ModelReport(
         version=JSON_VERSION,
         model=_about(model),
-        inputs=[_port(value, values) for value in model.graph.input if value.name not in weights],
+        inputs=[_port(value, values) for value in fed_inputs(model.graph)],
         outputs=[
             Output(**vars(port), mixes_rows=proof.mixes_rows, reads_padding=proof.reads_padding)
             for port, proof in outputs

@@ -7,7 +7,10 @@ import onnx
 
 _ELEMENTS = {number: name.lower() for name, number in onnx.TensorProto.DataType.items() if number}
 _NUMBERS = {f"tensor({name})": number for number, name in _ELEMENTS.items()}
-_KEYS = {"string"} | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_KEYS = {"string", *_INTEGERS}
+# The tensors that NumPy computes with.
+NUMERIC = {f"tensor({name})" for name in ("bool", "float16", "float", "double", *_INTEGERS)}
 
 
 class InvalidType(Exception):
@@ -77,6 +80,13 @@ def declared_shape(kind: onnx.TypeProto) -> onnx.TensorShapeProto | None:
         case "optional_type":
             return declared_shape(kind.optional_type.elem_type)
     return None
+
+
+def size_of(dim: onnx.TensorShapeProto.Dimension | onnx.SimpleShardedDimProto) -> int | str | None:
+    """Old exporters spell an unknown size as -1 or as a question mark."""
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param in ("", "?") else str(dim.dim_param)
 
 
 def _element(number: int, owner: str, role: str) -> str:

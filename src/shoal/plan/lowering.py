@@ -1,6 +1,5 @@
 """Lowers an ONNX node to primitives, by its operator's rule."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, NoKernel, require
 from shoal.ir.halves import as_float32
 from shoal.model.graph.opsets import domain_of
+from shoal.model.reading.proto import version_at
 from shoal.operators.registry import Trait
 
 # Before this, broadcasting had other rules.
@@ -30,7 +30,9 @@ def lower(
     if operator.lowering is None:
         raise NoKernel("no kernel")
     require(domain or _LEAST_OPSET <= opset <= onnx.defs.onnx_opset_version(), f"opset {opset}")
-    require(_version_of(node.op_type, opset, domain) in operator.versions, f"opset {opset}")
+    # ONNX Runtime offers some operators before ONNX had them, and then as ONNX first did.
+    version = version_at(node.op_type, opset, domain) or opset
+    require(version in operator.versions, f"opset {opset}")
     call = Call(node, _widened(g, node, inputs), opset, memo)
     try:
         result = operator.lowering(g, call)
@@ -41,15 +43,6 @@ def lower(
     require(not call.unread, f"attribute {', '.join(call.unread)}")
     require(not any(node.output[len(outputs) :]), "optional outputs")
     return _narrowed(g, node.op_type, inputs, outputs)
-
-
-@functools.cache
-def _version_of(op_type: str, opset: int, domain: str) -> int:
-    """ONNX Runtime offers some operators before ONNX had them, and then as ONNX first did."""
-    try:
-        return onnx.defs.get_schema(op_type, opset, domain).since_version
-    except onnx.defs.SchemaError:
-        return opset
 
 
 def _widened(g: Graph, node: onnx.NodeProto, inputs: Sequence[Node | None]) -> list[Node | None]:

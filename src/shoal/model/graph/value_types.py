@@ -11,7 +11,7 @@ from shoal.model.reading.proto import all_graphs
 from shoal.model.types import declared_shape
 
 # Larger constants are weights, whose values no shape depends on.
-MOST_COPIED = 1024
+_MOST_COPIED = 1024
 
 
 def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
@@ -28,14 +28,17 @@ def weightless(model: onnx.ModelProto) -> onnx.ModelProto:
     )
     for field in ("node", "input", "output", "value_info", "sparse_initializer"):
         getattr(copy.graph, field).extend(getattr(model.graph, field))
-    for x in model.graph.initializer:
-        if math.prod(x.dims) <= MOST_COPIED:
-            copy.graph.initializer.append(x)
-        else:
-            stub = copy.graph.initializer.add(name=x.name, data_type=x.data_type, dims=x.dims)
-            stub.data_location = onnx.TensorProto.EXTERNAL
-            stub.external_data.add(key="location", value="elsewhere")
+    copy.graph.initializer.extend(map(stub_if_large, model.graph.initializer))
     return copy
+
+
+def stub_if_large(weight: onnx.TensorProto) -> onnx.TensorProto:
+    if math.prod(weight.dims) <= _MOST_COPIED:
+        return weight
+    stub = onnx.TensorProto(name=weight.name, data_type=weight.data_type, dims=weight.dims)
+    stub.data_location = onnx.TensorProto.EXTERNAL
+    stub.external_data.add(key="location", value="elsewhere")
+    return stub
 
 
 def with_types(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -23,8 +23,6 @@ FIX_NODE = "correct the node, or export the model again"
 Shape = tuple[Size, ...]
 # Each element is a number, a symbolic size, or None where it is unknown.
 Contents = NDArray[Any]
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_CARRIES_CONTENTS = {f"tensor({x})" for x in ("bool", "float", "double", "float16", *_INTEGERS)}
 Element = Any
 
 
@@ -210,7 +208,7 @@ def is_small(shape: Shape | None) -> bool:
 
 
 def carries_contents(fact: Fact) -> bool:
-    return fact.type in _CARRIES_CONTENTS and is_small(fact.shape)
+    return fact.type in types.NUMERIC and is_small(fact.shape)
 
 
 def contents_or_blanks(fact: Fact) -> Contents | None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import onnx
@@ -63,15 +63,27 @@ def parse(source: ModelSource) -> Parsed:
     return Parsed(model, list(filter(tensors.is_external, stored)), defects)
 
 
+@lru_cache(maxsize=4096)
+def schema_at(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    """ONNX's own, if it has one."""
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):  # The latter for an opset that is too large.
+        return None
+
+
+def version_at(op_type: str, opset: int, domain: str = "") -> int | None:
+    """The operator set in which it last changed."""
+    schema = schema_at(op_type, opset, domain)
+    return schema.since_version if schema else None
+
+
 def functions_differ(model: onnx.ModelProto) -> bool:
     """Whether a function's own import gives one of its operators another meaning."""
 
     def version(importer: onnx.ModelProto | onnx.FunctionProto, op_type: str) -> int | None:
         stated = [x.version for x in importer.opset_import if x.domain in ("", "ai.onnx")]
-        try:
-            return onnx.defs.get_schema(op_type, max(stated, default=0)).since_version
-        except (onnx.defs.SchemaError, TypeError):
-            return None
+        return version_at(op_type, max(stated, default=0))
 
     uses = {(i, node.op_type) for i, f in enumerate(model.functions) for node in f.node}
     pairs = ({version(model, op), version(model.functions[i], op)} for i, op in uses)

@@ -25,6 +25,7 @@ from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.dimensions import is_known
 from shoal.model.inference.values import Analysis
 from shoal.model.rows.outline import Body, Outline, Unproven
+from shoal.model.types import size_of
 
 _BATCH, _LENGTH = "B", "L"
 # Enough for a causal mask of 2,048 positions.
@@ -63,9 +64,8 @@ class FlatGraph(OnnxGraph):
         self.bodies, self.states = outline.bodies, outline.states
         self._inferred = analyse(self).values
         self._shapes: dict[str, Shape | None] = {}
-        # The outline takes the large ones as inputs.
-        self.weights = {tensor.name: tensor for tensor in model.graph.initializer} | self.weights
-        self.sources = [*self.weights, *(value.name for value in self.inputs)]
+        self.weights |= {tensor.name: tensor for tensor in model.graph.initializer}
+        self.sources = [*self.weights, *self.sparse_weights, *(value.name for value in self.inputs)]
 
     def _node(self, proto: onnx.NodeProto, position: int) -> FlatNode:
         return FlatNode(proto, position, self)
@@ -177,10 +177,7 @@ Declared = list[int | str | None]
 def _declared(value: onnx.ValueInfoProto) -> Declared:
     if not value.type.tensor_type.HasField("shape"):
         raise Unproven(f"the input {value.name!r} is not a tensor of known rank")
-    return [
-        dim.dim_value if dim.dim_value > 0 else None if dim.dim_param in "?" else dim.dim_param
-        for dim in value.type.tensor_type.shape.dim
-    ]
+    return [size_of(dim) or None for dim in value.type.tensor_type.shape.dim]
 
 
 def _batch(declared: dict[str, Declared]) -> tuple[int | None, list[str]]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ import onnx.inliner
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from shoal.model.graph import opsets
-from shoal.model.graph.value_types import MOST_COPIED
+from shoal.model.graph.value_types import stub_if_large, weightless
 from shoal.model.graph.view import in_order
 from shoal.model.reading import proto
 
@@ -43,16 +42,11 @@ class Outline:
         self.bodies: dict[tuple[tuple[str, ...], str], Body] = {}
         self.states: set[str] = set()
         self._numbers = itertools.count()
-        self.model = onnx.ModelProto(
-            ir_version=max(model.ir_version, 4),
-            opset_import=model.opset_import,
-            functions=model.functions,
-        )
+        self.model = weightless(model)
         graph = self.model.graph
-        graph.node.extend(model.graph.node)
+        del graph.input[:], graph.output[:]
         graph.input.extend(inputs)
         graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in model.graph.output)
-        self._add_weights(model.graph)
         opsets.normalise(self.model)
         if model.functions:
             try:
@@ -72,15 +66,6 @@ class Outline:
                 if value.type.HasField("tensor_type"):
                     value.type.tensor_type.ClearField("shape")
 
-    def _add_weights(self, source: GraphProto) -> None:
-        for tensor in source.initializer:
-            if tensor.external_data or math.prod(tensor.dims) > MOST_COPIED:
-                self._add_input(tensor.name, tensor.data_type, tensor.dims)
-            else:
-                self.model.graph.initializer.append(tensor)
-        for sparse in source.sparse_initializer:
-            self._add_input(sparse.values.name, sparse.values.data_type, sparse.dims)
-
     def _add_input(self, name: str, element: int, shape: Sequence[int]) -> None:
         self.model.graph.input.append(helper.make_tensor_value_info(name, element, shape))
 
@@ -95,7 +80,8 @@ class Outline:
                     _rename(body, proto.names_defined(body), f" (copy {next(self._numbers)})")
                     names = ([value.name for value in side] for side in (body.input, body.output))
                     self.bodies[tuple(node.output), attribute.name] = Body(*names)
-                    self._add_weights(body)
+                    self.model.graph.initializer.extend(map(stub_if_large, body.initializer))
+                    self.model.graph.sparse_initializer.extend(body.sparse_initializer)
                     yield from self._enter(node, body)
                     yield from self._flatten(body.node)
             yield node

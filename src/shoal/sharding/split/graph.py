@@ -13,6 +13,7 @@ from shoal.analysis import inference
 from shoal.base import sizes
 from shoal.base.sizes import Size
 from shoal.errors import ModelError, UnsupportedError
+from shoal.model import types
 from shoal.model.edges import strip_edges
 from shoal.model.graph import opsets
 from shoal.model.graph.nodes import fed_inputs
@@ -27,8 +28,6 @@ from shoal.operators.registry import Trait
 from shoal.sharding.split.normalisation import constants_as_weights, slices_as_splits
 
 RUN_IT_WHOLE = "leave out --shards or `group`; --workers N runs N whole copies side by side"
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_NUMERIC = {f"tensor({name})" for name in ("float", "double", "float16", "bool", *_INTEGERS)}
 _FIRST_TO_BROADCAST = 7
 _READ_BYTES = 1 << 20
 
@@ -89,7 +88,7 @@ class UnsplitGraph(OnnxGraph):
         return self.fact(name).shape
 
     def is_numeric(self, name: str) -> bool:
-        return self.fact(name).type in _NUMERIC
+        return self.fact(name).type in types.NUMERIC
 
     def is_polynomial(self, size: Size) -> bool:
         """Whether sums and products of the inputs' sizes give it."""
@@ -184,6 +183,6 @@ def set_attribute(node: onnx.NodeProto, name: str, value: Any) -> None:
 def _with_named_sizes(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
     named = helper.make_value_info(value.name, value.type)
     for axis, dim in enumerate(named.type.tensor_type.shape.dim):
-        if dim.dim_param in ("", "?") and not (dim.HasField("dim_value") and dim.dim_value >= 0):
+        if types.size_of(dim) is None:
             dim.dim_param = f"{value.name}[{axis}]"
     return named
