@@ -103,6 +103,25 @@ def test_attention(cpu, depth, width, some):
     check_candidates(model, steps.Attention, cpu, cases, some)
 
 
+def test_attention_of_grouped_heads_under_masks_that_hide_either_end(cpu):
+    b = Builder()
+    q, mask = b.input("q", ["n", 3, "queries", 24]), b.input("mask", ["n", 1, "queries", "keys"])
+    k, v = b.input("k", ["n", 1, "keys", 24]), b.input("v", ["n", 1, "keys", 136])
+    scores = b.Add(b.MatMul(q, b.Transpose(k, perm=[0, 1, 3, 2])), mask)
+    model, cases = b.model(y=b.MatMul(b.Softmax(scores), v)), []
+    for queries, keys, window in [(1, 150, 9), (2, 70, 70), (90, 90, 90), (37, 500, 20)]:
+        q, k, v = (
+            normal(b.random, 2, *s) for s in [(3, queries, 24), (1, keys, 24), (1, keys, 136)]
+        )
+        before = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
+        hidden = np.stack([(before < 0) | (before >= window)] * 2)[:, None]
+        hidden[1, ..., : keys // 3] = True  # Padding, which leaves some rows nothing to see.
+        mask = np.where(hidden, np.finfo("float32").min, 0).astype("float32")
+        expected = softmax(q.astype(np.float64) @ k.swapaxes(2, 3) + mask) @ v
+        cases.append(({"q": q, "k": k, "v": v, "mask": mask}, expected))
+    check_candidates(model, steps.Attention, cpu, cases, slice(0, 2))
+
+
 def layer_norm(x):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 

@@ -179,6 +179,16 @@ def test_onnx_attention_follows_the_specification(attributes, is_cached):
         assert_same(on_plan(engine, feed), ReferenceEvaluator(model).run(None, feed))
 
 
+@pytest.mark.parametrize(("name", "value"), [("x1", np.nan), ("x1", 3e38), ("x2", np.inf)])
+def test_a_masked_key_that_would_show_is_not_skipped(name, value):
+    c = Case()
+    q, k, v = c.given(1, 12, 8, values=[1]), c.given(1, 8, 40), c.given(1, 40, 8)
+    y = c.MatMul(c.Softmax(c.Add(c.MatMul(q, k), np.where(np.arange(40) < 9, 0, -2e38))), v)
+    model, feed = c.giving(y), c.feed()
+    feed[name][0, -1, -1] = value
+    assert_same(on_plan(Engine(model, threads=1), feed), unoptimised(model).run(None, feed))
+
+
 def test_an_exported_decoder_copies_its_cache_once_and_repeats_no_head():
     c = Case()
     q, one = c.given("n", 6, "new", 8), c.constant(1.0)

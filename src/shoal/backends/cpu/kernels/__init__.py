@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from shoal.backends.cpu.kernels import attention, forest, recurrent, rowwise, sliding
+from shoal.backends.cpu.kernels import forest, recurrent, rowwise, sliding
+from shoal.backends.cpu.kernels.attention import attention
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products import linear, matmul, packed, winograd
 from shoal.backends.cpu.kernels.products.blocking import Blocking

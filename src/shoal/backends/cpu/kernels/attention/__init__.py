@@ -1,0 +1,1 @@
+"""Attention: its tasks and softmax, its two products, and the keys that it may skip."""
