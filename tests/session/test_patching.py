@@ -26,6 +26,9 @@ class Doubling(ImportedEarlier):
 
 
 class Reopening(Doubling):
+    def run(self, outputs, feed):
+        return [2 * y for y in ImportedEarlier.run(self, outputs, feed)]
+
     def __reduce__(self):
         return self.__class__, (self.path,)
 
@@ -86,6 +89,15 @@ def test_a_session_has_all_that_orts_has(path, providers, request):
     assert_on_kernels(ours, 1)
     assert [name for name in dir(theirs) if not hasattr(ours, name)] == []
     assert len(ours.get_input_memory_infos()) == 1
+
+
+def test_overrides_of_free_dimensions_show_in_the_signature(patched, path):
+    options = onnxruntime.SessionOptions()
+    options.add_free_dimension_override_by_name("n", 2)
+    session = ImportedEarlier(path, options)
+    assert (session.get_inputs()[0].shape, session.get_outputs()[0].shape) == ([2, 4], [2, 3])
+    assert_right(session.run(None, {"x": X})[0])
+    assert_on_kernels(session, 1)
 
 
 @pytest.mark.parametrize(

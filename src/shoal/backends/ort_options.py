@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _COPIED = (
     "use_deterministic_compute",
 )
 _FATAL_ONLY = 4
-_MARK = -7.25e11
+_MARK, _MARKS = -7.25e11, "shoal's marks"
 # Without these, fused products of bytes saturate on x86 without VNNI, and a product with quantised
 # weights rounds its floats to bytes. They have no name to turn off, so `rewrites` makes one up.
 _NO_SHORTCUTS = {"session.x64quantprecision": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
@@ -74,8 +74,15 @@ def changed(options: Any, **settings: Any) -> Iterator[None]:
             setattr(options, name, value)
 
 
-def weights_probe(model: "onnx.ModelProto") -> bytes:
-    """A model that gives out a marked stand-in for each of this one's weights."""
+class Probed(NamedTuple):
+    """What options do to a model. `shapes` are its inputs', after overrides of free dimensions."""
+
+    replaces_weights: bool
+    shapes: dict[str, list[int | str | None]]
+
+
+def options_probe(model: "onnx.ModelProto") -> bytes:
+    """A model with inputs of this one's shapes, and a marked stand-in for each of its weights."""
     from onnx import TensorProto, helper
 
     from shoal.model.reading.proto import all_graphs, all_nodes
@@ -85,15 +92,17 @@ def weights_probe(model: "onnx.ModelProto") -> bytes:
     names |= {x for node in all_nodes(model) if node.op_type == "Constant" for x in node.output}
     ordered = sorted((names | {"shoal's mark"}) - {""})
     weights = [helper.make_tensor(name, TensorProto.FLOAT, [1], [_MARK]) for name in ordered]
-    node = helper.make_node("Concat", ordered, ["shoal's marks"], axis=0)
+    node = helper.make_node("Concat", ordered, [_MARKS], axis=0)
     output = helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None)
-    graph = helper.make_graph([node], "probe", [], [output], weights)
+    inputs = [x for x in model.graph.input if x.type.tensor_type.shape.dim and x.name not in names]
+    graph = helper.make_graph([node], "probe", inputs, [output], weights)
+    for value in graph.input:
+        value.type.tensor_type.elem_type = TensorProto.FLOAT
     probe = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
     return bytes(probe.SerializeToString())
 
 
-def replace_weights(options: Any, probe: bytes) -> bool:
-    """Whether these options change any weight of the model that the probe was made for."""
+def try_on_probe(options: Any, probe: bytes) -> Probed:
     import onnxruntime
 
     with changed(
@@ -106,6 +115,8 @@ def replace_weights(options: Any, probe: bytes) -> bool:
     ):
         try:
             session = unpatched_session(probe, options)
-            return not (session.run(None, {})[0] == np.float32(_MARK)).all()
+            (marks,) = session._sess.run([_MARKS], {}, None)
         except Exception:  # A replacement of another type or shape does not fit.
-            return True
+            return Probed(True, {})
+    shapes = {arg.name: arg.shape for arg in session.get_inputs()}
+    return Probed(not (marks == np.float32(_MARK)).all(), shapes)

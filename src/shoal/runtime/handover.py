@@ -51,7 +51,8 @@ class Handover:
             )
         self.digests = engine.info.digests
         self.needs_options = any("session options" in note for note in engine.plan.notes)
-        is_foreign = self.needs_options or engine.info.source.is_in_orts_format()
+        is_profiled = options and options.enable_profiling
+        is_foreign = self.needs_options or is_profiled or engine.info.source.is_in_orts_format()
         self.only_ort = engine.plan.notes[0] if is_foreign else ""
         # The other process may have another working directory, or another environment.
         self.keywords = self.keywords | {"cache_dir": Cache(self.keywords["cache_dir"]).folder}
@@ -76,7 +77,7 @@ class Handover:
         if isinstance(model, ModelSource):
             has_other_files = len(self.digests or ()) > 1
             is_named = model.path and (has_other_files or model.is_in_place())
-            model = os.fspath(model.path or "") if is_named else model.read()
+            model = os.fspath(model.path or "") if is_named else bytes(model.read())
         if options is not None and not isinstance(options, dict):
             found = ((name, getattr(options, name)) for name in dir(options) if name[0] != "_")
             options = {name: value for name, value in found if not callable(value)}

@@ -1,7 +1,7 @@
 """Makes every new session of ONNX Runtime's in this process shoal's.
 
 A library may hold ONNX Runtime's class under any name, or derive from it. So the class stays, and
-only its `__init__` is replaced, by one that moves the new object to a class with shoal's methods
+its `__init__` is replaced by one that moves the new object to a class with shoal's methods
 before ONNX Runtime's. Where shoal refuses, the object moves back, and the real `__init__` runs.
 """
 
@@ -26,16 +26,21 @@ from shoal.session.ort_errors import joined
 
 _session_init = inspect.unwrap(ort.InferenceSession.__init__)
 _binding_init = inspect.unwrap(ort.IOBinding.__init__)
+_WAYS_TO_RUN = {"run", "run_async", "run_with_iobinding", "run_with_ort_values"}
 
 
 def patch() -> None:
     """From now on, every new `onnxruntime.InferenceSession` in this process is shoal's."""
     ort.InferenceSession.__init__, ort.IOBinding.__init__ = _start_session, _start_binding
+    for name in _WAYS_TO_RUN:
+        setattr(ort.InferenceSession, name, _for_either_kind(name))
 
 
 def unpatch() -> None:
     """New sessions are ONNX Runtime's again. Those made meanwhile stay shoal's."""
     ort.InferenceSession.__init__ = _session_init
+    for name in _WAYS_TO_RUN & vars(ort.InferenceSession).keys():
+        delattr(ort.InferenceSession, name)
 
 
 class PatchedSession(InferenceSession, ort.InferenceSession):  # type: ignore[misc]
@@ -127,6 +132,17 @@ def _start_binding(self: Any, session: Any) -> None:
         _binding_init(self, session)
 
 
+def _for_either_kind(name: str) -> Any:
+    """A subclass may call `InferenceSession.run(self, ...)`, which passes over shoal's class."""
+    ours, theirs = getattr(PatchedSession, name), getattr(ort.Session, name)
+
+    @wraps(theirs)
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return (ours if isinstance(self, PatchedSession) else theirs)(self, *arguments, **keywords)
+
+    return method
+
+
 @cache
 def _with_methods_of(patched: Any, written_as: Any) -> Any:
     """A subclass's own methods come first, and its `super()` reaches shoal's."""
@@ -160,4 +176,4 @@ def _check_model(model: Any, options: Any) -> None:
 
 
 def _reason(error: Exception) -> str:
-    return error.message if isinstance(error, ShoalError) else f"shoal failed with {error!r}"
+    return error.message if isinstance(error, ShoalError) else repr(error)

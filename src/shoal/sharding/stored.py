@@ -50,10 +50,11 @@ class StoredModel(ModelInfo):
 
     def refuse_replaced_weights(self, ort_options: Any) -> None:
         """Parts are read from the model's files, so would give the old weights' answer."""
-        from shoal.backends.ort_options import replace_weights, weights_probe
+        from shoal.backends.ort_options import options_probe, try_on_probe
         from shoal.model.reading import proto
 
-        if replace_weights(ort_options, weights_probe(proto.usable(self.source).model)):
+        probe = options_probe(proto.usable(self.source).model)
+        if try_on_probe(ort_options, probe).replaces_weights:
             raise UnsupportedError(
                 f"{self.source.name} cannot be split: its SessionOptions replace some weights",
                 hint="save the model with those weights, or leave out `group`",

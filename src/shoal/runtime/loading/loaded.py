@@ -77,7 +77,7 @@ class Loaded:
     """The model's core: all of it but the `edges`. `general` runs it whole, without kernels.
 
     `digests` are the original file's, then those of its external data in order of their names.
-    `probe` names the model of `weights_probe`, and `rewrites_off` are as in `OrtSettings`.
+    `probe` names the model of `options_probe`, and `rewrites_off` are as in `OrtSettings`.
     `region_sessions` are those from `session_of` that are still in use.
     """
 

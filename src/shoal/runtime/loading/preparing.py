@@ -10,7 +10,7 @@ from shoal.analysis.workarounds import rewrites
 from shoal.analysis.workarounds.departures import departures
 from shoal.analysis.workarounds.summing import inexact_sums
 from shoal.backends.ort import OrtSettings
-from shoal.backends.ort_options import weights_probe
+from shoal.backends.ort_options import options_probe
 from shoal.errors import ModelError
 from shoal.ir import codec
 from shoal.ir.regions import Plan
@@ -51,7 +51,7 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
     original, parsed = source, proto.usable(source)
     model, files = parsed.model, parsed.external_files
     del parsed
-    entry["probe"] = store(weights_probe(model))
+    entry["probe"] = store(options_probe(model))
     external = entry["external"] = {name: source.neighbour_digest(name) for name in files}
     mixed = opsets.normalise(model) or proto.functions_differ(model)
     if strip_edges(model):

@@ -3,14 +3,16 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain, repeat
 from typing import Any
 
 from shoal.backends.mixed import General
 from shoal.backends.ort import OrtSession, OrtSettings
-from shoal.backends.ort_options import own_options, replace_weights
+from shoal.backends.ort_options import Probed, own_options, try_on_probe
 from shoal.base.cache import Cache
 from shoal.errors import ModelError
 from shoal.model.reading.source import ModelSource
+from shoal.model.signature import NodeArg, Signature
 from shoal.runtime.loading.fallback import Fallback, fallback_session
 from shoal.runtime.loading.loaded import Loaded, as_it_stands, load
 
@@ -25,11 +27,16 @@ def load_under_options(
     options, original = theirs.options, fallback_session(source, {}, theirs, mixed=False)
 
     def use(loaded: Loaded) -> Fallback:
-        if options and (reason := _why_only_ort(options, loaded)):
-            loaded = as_it_stands(source, original, cache, reason)
-        elif options and not loaded.plan.regions and isinstance(loaded.general, OrtSession):
+        if not options:
+            return adopt(loaded, original)
+        probed = Probed(False, {})
+        if loaded.probe:
+            probed = try_on_probe(options, bytes(loaded.constants.read(loaded.probe)))
+        if reason := _why_only_ort(options, loaded, probed):
+            return adopt(as_it_stands(source, original, cache, reason), original)
+        if not loaded.plan.regions and isinstance(loaded.general, OrtSession):
             loaded = replace(loaded, general=loaded.general.under(theirs))
-        return adopt(loaded, original)
+        return adopt(replace(loaded, signature=_overridden(loaded.signature, probed)), original)
 
     try:
         ours = replace(theirs, options=options and own_options(like=options))
@@ -47,7 +54,24 @@ def load_under_options(
         fallback.original.unload()
 
 
-def _why_only_ort(options: Any, loaded: Loaded) -> str | None:
+def _overridden(signature: Signature, probed: Probed) -> Signature:
+    """With the sizes that the options give to free dimensions. Programs shape feeds by them."""
+    by_name: dict[str, int] = {}
+
+    def fixed(old: Any, new: Any) -> Any:
+        if type(new) is int and type(old) is not int:
+            return by_name.setdefault(old, new) if old else new
+        return by_name.get(old, old)
+
+    def overridden(arg: NodeArg) -> NodeArg:
+        found = chain(probed.shapes.get(arg.name, ()), repeat(None))
+        return replace(arg, shape=list(map(fixed, arg.shape, found)))
+
+    inputs = list(map(overridden, signature.inputs))
+    return replace(signature, inputs=inputs, outputs=list(map(overridden, signature.outputs)))
+
+
+def _why_only_ort(options: Any, loaded: Loaded, probed: Probed) -> str | None:
     if options.enable_profiling:
         if not isinstance(loaded.general, OrtSession):
             warnings.warn(
@@ -55,6 +79,6 @@ def _why_only_ort(options: Any, loaded: Loaded) -> str | None:
                 stacklevel=2,
             )
         return "ONNX Runtime's profiler was asked for"
-    if loaded.probe and replace_weights(options, bytes(loaded.constants.read(loaded.probe))):
+    if probed.replaces_weights:
         return "the session options replace weights"
     return None
