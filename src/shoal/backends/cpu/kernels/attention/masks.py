@@ -22,7 +22,7 @@ class Visible:
 
     def __init__(self, k: Kernel, op: steps.Attention, block: Block, packed: Packed) -> None:
         self._k, self._op, self._block, self._packed = k, op, block, packed
-        self._keys = k.size(op.shape[-1])
+        self._keys = k.value(k.size(op.shape[-1]))
         varies = any(term.access and term.access.strides[-1] != 0 for term in op.scores)
         self.may_skip = varies and _rises_with_result(op.scores)
         # The squares of all keys and values, added up when first needed.
@@ -54,7 +54,7 @@ class Visible:
         k = self._k
 
         def count(start: Value, product: float, test: Callable[[Value], Value]) -> Value:
-            mask = k.first_lanes(k.value(self._keys) - start)
+            mask = k.first_lanes(self._keys - start)
             result = k.constant(product, "float32").vector()
             return (
                 test(k.compute(self._op.scores, row, Lanes(start, mask), result)) & mask
@@ -73,7 +73,7 @@ class Visible:
                 place.value += step
             return place.value
 
-        last = first_shown((k.value(self._keys) - 1) // k.lanes * k.lanes, -k.lanes)
+        last = first_shown((self._keys - 1) // k.lanes * k.lanes, -k.lanes)
         is_seen = count(last, -_LARGEST_PRODUCT, lambda x: x > _SEEN) > 0
         first, stop = first_shown(0, k.lanes), k.min(last + k.lanes, self._keys)
         return k.where(is_seen, first, 0), k.where(is_seen, stop, self._keys)

@@ -11,6 +11,7 @@ from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply, p
 from shoal.backends.cpu.language import Operand, Pointer, Value
 from shoal.base.sizes import Dim, floor_divide
 from shoal.ir import steps
+from shoal.ir.attributes import LONGEST_SUM
 
 # So many keys' values stay in the first-level cache while each row sums them.
 _RUN = 64
@@ -32,7 +33,7 @@ class Block:
         self.q, self.p, self.out = map(rows_of, (op.depth, op.shape[-1], op.width))
 
     def scores_of(self, row: Value) -> Pointer:
-        return self.p.start + row * self._k.size(self.p.down)
+        return _from(self._k, self.p, row).start
 
 
 def _from(k: Kernel, m: Matrix, row: Operand, column: Operand = 0) -> Matrix:
@@ -52,7 +53,7 @@ class Packed:
         self._out_tile = replace(tile, vectors=-(-k.size(op.width) // k.lanes)) if narrow else tile
         self.key_step, self._step = tile.vectors * k.lanes, self._out_tile.vectors * k.lanes
         count = op.shape[-1]
-        self._count = k.size(count)
+        self._count: Operand = k.size(count)
         # Each with the floats that it holds.
         self.panels = [
             (k.scratch(floats), floats)
@@ -86,7 +87,7 @@ class Packed:
             multiply(k, tile, rows - i, length, p, panel, _from(k, block.out, i, j))
 
     def _key_panel(self, key: Value) -> Pointer:
-        return self.panels[0][0] + key * self._k.size(self._op.depth)
+        return self.panels[0][0] + self._k.value(key * self._k.size(self._op.depth))
 
     def _value_panel(self, column: Value) -> Pointer:
         return self.panels[1][0] + column * self._count
@@ -104,15 +105,14 @@ class InPlace:
 
     @staticmethod
     def can_read(op: steps.Attention) -> bool:
-        are_short = all(isinstance(n, int) and n <= steps.LONGEST_SUM for n in (op.depth, op.width))
+        are_short = all(isinstance(n, int) and n <= LONGEST_SUM for n in (op.depth, op.width))
         return are_short and op.k.strides[-2] == op.v.strides[-1] == 1
 
     @staticmethod
     def suits(k: Kernel, op: steps.Attention) -> Value:
         """Its runs are added in float32, so they must not be too many."""
-        return (k.value(k.size(op.shape[-1])) <= _RUN * steps.LONGEST_SUM // 2) & InPlace.can_read(
-            op
-        )
+        keys = k.value(k.size(op.shape[-1]))
+        return (keys <= _RUN * LONGEST_SUM // 2) & InPlace.can_read(op)
 
     def scores(self, rows: Value, first: Operand, length: Operand) -> None:
         """A vector of keys at a time: a sum for each, and one transpose to add up their lanes."""
