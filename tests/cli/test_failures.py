@@ -50,8 +50,8 @@ def test_mistakes_are_found_before_the_model_is_needed(shoal, folder, arguments,
         "",
         "swim",
         "run model.onnx in.csv",
-        "run model.onnx in.csv -o out.csv --pool mean",
-        f"{RUN} --pool max",
+        f"{RUN} --text id --text text",
+        f"{RUN} --pool median",
         f"{RUN} --max-length 0",
         f"{RUN} --threads 0",
         f"{RUN} --device tpu",
@@ -64,8 +64,9 @@ def test_wrong_usage_exits_with_2(shoal, line):
 
 
 def test_mistakes_that_only_the_model_shows(shoal, folder):
-    err = shoal("run model.onnx in.csv -o out.csv", status=1)
-    assert "--text; its columns are 'id', 'text'" in err
+    (folder / "numbers.csv").write_text("id,age\n1,30\n")
+    err = shoal("run model.onnx numbers.csv -o out.csv", status=1)
+    assert "--text; its columns are 'id', 'age'" in err
     assert "at least 3" in shoal(f"{RUN} --max-length 2", status=1)
     assert "cannot read the tokenizer" in shoal(f"{RUN} --tokenizer in.csv", status=1)
 

@@ -25,7 +25,7 @@ def job(tmp_path, monkeypatch):
     model = write_encoder(tmp_path / "model.onnx")
     write_tokenizer(tmp_path / "tokenizer.json")
     pq.write_table(pa.table({"text": TEXTS}), tmp_path / "in.parquet")
-    text = Options.of(TextOptions("text", "mean", max_length=64))
+    text = Options.of(TextOptions(("text",), "mean", max_length=64))
     return Job(str(model), tmp_path / "in.parquet", tmp_path / "out.parquet", options=text)
 
 
@@ -132,7 +132,7 @@ def test_the_rate_that_decides_on_tuning_leaves_out_stalls(pauses, rate):
 
 
 def test_samples_are_feeds_of_the_usual_sizes(job):
-    text = Options.of(TextOptions("text", "mean"))
+    text = Options.of(TextOptions(("text",), "mean"))
     engine, feeds = sample_feeds(Job(job.model, job.data, None, options=text), print, {})
     assert [engine.run(feed)[0].shape[1] for feed in feeds] == [9, 6, 4]
     pq.write_table(pa.table({"text": pa.nulls(3)}), job.data)

@@ -16,7 +16,7 @@ from huggingface_hub import __version__, constants, file_download, utils
 from shoal.base.notes import warn_once
 from shoal.errors import ModelError
 from shoal.model.reading.hub import fetch_relative, find_beside, find_relative, locate, onnx_files
-from shoal.tasks.text.tokenizer import default_limit
+from shoal.tasks.text.recipe.transformers import TransformersFiles
 
 COMMIT = "c0ffee" + "0" * 34
 MODEL = "hf://acme/tiny/onnx/model.onnx"
@@ -305,7 +305,7 @@ def test_an_address_may_say_that_it_is_a_models():
 
 
 def limit():
-    return default_limit(SimpleNamespace(max_length=None), MODEL)[0]
+    return TransformersFiles(MODEL, {}).limit()[0]
 
 
 @pytest.mark.parametrize("method", ["HEAD", "GET"])

@@ -28,8 +28,6 @@ from shoal.tasks.task import Task
 
 @dataclass(frozen=True)
 class LengthOptions(OptionGroup):
-    column_option = "words"
-
     words: Annotated[str | None, Option("COLUMN", "The column to measure.")] = None
     at_most: Annotated[int | None, Option("N", "The longest length.", "count")] = None
 
@@ -82,8 +80,6 @@ def test_keywords_follow_from_the_options(model):
     assert shoal.Predictor(model, words="w")(WORDS)["y"].to_pylist() == [-1, -4, -6]
     with pytest.raises(shoal.ShoalError, match="at_most is 0"):
         shoal.run(model, WORDS, words="w", at_most=0)
-    with pytest.raises(shoal.ShoalError, match="a column of words"):
-        shoal.run(model, WORDS, at_most=5)
 
 
 def test_flags_and_identity_follow_from_the_options(model):
@@ -95,8 +91,6 @@ def test_flags_and_identity_follow_from_the_options(model):
         given.append(task_options)
 
     app(["in.csv", "--words", "w"], standalone_mode=False)
-    with pytest.raises(typer.BadParameter, match="it needs --words COLUMN"):
-        app(["in.csv", "--at-most", "5"], standalone_mode=False)
     job = Job(model, WORDS, None, options=given[0])
     identity = identify(job, set_up(job, open_data(job, print), print).task, "", [])
     assert {key: identity[key] for key in identity if key.startswith("--")} == {"--words": "w"}

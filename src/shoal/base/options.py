@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from shoal.errors import InputError
 
@@ -48,7 +48,7 @@ class Option:
         if self.kind == "count":
             check_count(name, given)
         if self.choices and given not in self.choices:
-            hint = f"give {_joined(list(map(repr, self.choices)), 'or')}"
+            hint = f"give {_one_of(list(map(repr, self.choices)))}"
             raise InputError(f"{name} is {given!r}", hint)
         if self.kind == "file":
             return Path(given)
@@ -59,10 +59,6 @@ class Option:
 
 @dataclass(frozen=True)
 class OptionGroup:
-    """Where `column_option` is set, the group's other options mean nothing without that one."""
-
-    column_option: ClassVar[str | None] = None
-
     @classmethod
     def options(cls) -> dict[str, Option]:
         annotated = {each.name: getattr(each.type, "__metadata__", ()) for each in fields(cls)}
@@ -76,19 +72,17 @@ class OptionGroup:
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """Those of other groups are passed over."""
-        options, given, column = cls.options(), cls.given_in(keywords), cls.column_option
-        values = {name: options[name].value_of(name, value) for name, value in given.items()}
-        if column and given and column not in given:
-            others = _joined([name for name in options if name != column], "and")
-            raise InputError(
-                f"{others} apply to a column of {column}", hint=f"name that column with {column}="
-            )
-        return cls(**values)
+        options, given = cls.options(), cls.given_in(keywords)
+        return cls(**{name: options[name].value_of(name, value) for name, value in given.items()})
 
     def files(self) -> dict[str, Path]:
         """By the option that names each."""
         names = [name for name, each in self.options().items() if each.kind.startswith("file")]
         return {name: Path(file) for name in names if (file := getattr(self, name))}
+
+    def with_files(self, files: Mapping[str, Any]) -> Self:
+        """The same options, with their `files` in other places."""
+        return replace(self, **{name: files[name] for name in self.files() & self.options().keys()})
 
 
 Group = TypeVar("Group", bound=OptionGroup)
@@ -115,9 +109,7 @@ class Options:
         return {name: path for group in self.groups for name, path in group.files().items()}
 
     def with_files(self, files: Mapping[str, Any]) -> Self:
-        """The same options, with their `files` in other places."""
-        moved = (replace(each, **{n: files[n] for n in each.files()}) for each in self.groups)
-        return replace(self, groups=tuple(moved))
+        return replace(self, groups=tuple(each.with_files(files) for each in self.groups))
 
 
 NO_OPTIONS = Options()
@@ -132,6 +124,6 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _joined(words: Sequence[str], conjunction: str) -> str:
+def _one_of(words: Sequence[str]) -> str:
     *most, last = words
-    return f"{', '.join(most)} {conjunction} {last}" if most else last
+    return f"{', '.join(most)} or {last}" if most else last

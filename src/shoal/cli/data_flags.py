@@ -74,13 +74,10 @@ def _annotation(name: str, option: Option) -> Any:
 
 def _read(group: type[OptionGroup], arguments: Mapping[str, Any]) -> OptionGroup:
     """Any fault in a flag's value is wrong usage."""
-    options, given, column = group.options(), group.given_in(arguments), group.column_option
+    options, given = group.options(), group.given_in(arguments)
     values = {}
     for name, value in given.items():
         option, flag = options[name], flag_of(name)
-        if column and column not in given:
-            needed = f"{flag_of(column)} {options[column].metavar}"
-            raise typer.BadParameter(f"it needs {needed}", param_hint=flag)
         if option.needs_data and not arguments["data"]:
             raise typer.BadParameter("it needs a DATA file", param_hint=flag)
         try:

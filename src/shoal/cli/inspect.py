@@ -2,15 +2,19 @@
 
 import dataclasses
 import json
+import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shoal.cli import options
 from shoal.cli.display import say
-from shoal.errors import DataError
+from shoal.errors import DataError, ShoalError
+
+if TYPE_CHECKING:
+    from shoal.inspection.report import ModelReport
 
 
 def inspect(
@@ -39,6 +43,8 @@ def inspect(
     if html:
         _write(html, as_page(report, model if "://" in model else path.name), files)
     text = json.dumps(dataclasses.asdict(report), indent=2) if as_json else as_text(report)
+    if not as_json and report.inputs and not (report.cannot_run or parsed.defects):
+        text += f"\n\n{_how_to_run(model, report)}"
     encoding = sys.stdout.encoding or "utf-8"
     # Flushed, or what follows on stderr would overtake it in a pipe.
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -46,6 +52,23 @@ def inspect(
         say(f"wrote {html}")
     if parsed.defects:
         raise parsed.defects[0]
+
+
+def _how_to_run(model: str, report: "ModelReport") -> str:
+    from shoal.inspection.wording import visible
+    from shoal.model.signature import NodeArg
+    from shoal.tasks import suggest_run
+
+    inputs, outputs = (
+        [NodeArg(port.name, port.type, list(port.shape or ())) for port in ports]
+        for ports in (report.inputs, report.outputs)
+    )
+    try:
+        suggestion = suggest_run(model, inputs, outputs)
+        lines = [suggestion.remark, f"shoal run {shlex.quote(model)} {suggestion.arguments}"]
+    except ShoalError as error:
+        lines = [error.message, f"hint: {error.hint}"]
+    return "\n  ".join(["Run", *map(visible, filter(None, lines))])
 
 
 def _write(path: Path, page: str, model_files: list[Path]) -> None:

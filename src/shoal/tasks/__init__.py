@@ -4,25 +4,44 @@ A task is a folder with two modules, and its name in `TASKS`:
 
     options.py    `OPTIONS`, its group of options, from which flags and keywords follow
     task.py       `bind(request)`, which gives a `Task`, or None to leave the request to the next;
-                  and `MODEL_FILES`, the names of any files that it reads from beside a model
+                  `MODEL_FILES`, the names of any files that it reads from beside a model; and
+                  `suggest(model, inputs, outputs)`, a `Suggestion` for a model that it would take
+
+Each kind of work that a folder does has a name among the choices of `--task`. A task for several
+graphs goes early in `TASKS`, and looks at the model's files (`hub.find_beside`, `hub.onnx_files`)
+without asking for `request.engine`, since such a folder has no one file to load.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from shoal.base.options import OptionGroup
+from shoal.errors import InputError
+from shoal.tasks.options import TaskOptions
 
 if TYPE_CHECKING:
+    from shoal.model.signature import NodeArg
     from shoal.tasks.task import Request, Task
 
 # In the order in which they are offered a request. The last takes any.
-TASKS = ("images", "text", "tables")
+TASKS = ("text", "images", "tables")
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """What follows `shoal run MODEL` in a command that suits the model, and a word on why."""
+
+    arguments: str
+    remark: str = ""
 
 
 def option_groups() -> list[type[OptionGroup]]:
     """The most general come first."""
-    return [import_module(f"{__name__}.{name}.options").OPTIONS for name in reversed(TASKS)]
+    own = [import_module(f"{__name__}.{name}.options").OPTIONS for name in TASKS]
+    return [TaskOptions, own[-1], *own[:-1]]
 
 
 def task_modules() -> list[ModuleType]:
@@ -35,4 +54,16 @@ def model_file_names() -> set[str]:
 
 def bind_task(request: "Request") -> "Task":
     task: Task = next(filter(None, (module.bind(request) for module in task_modules())))
+    if (asked := request.options[TaskOptions].task) not in (None, task.name):
+        raise InputError(
+            f"--task {asked} does not go with this model and data", hint="leave out --task"
+        )
     return task
+
+
+def suggest_run(
+    model: str, inputs: "Sequence[NodeArg]", outputs: "Sequence[NodeArg]"
+) -> Suggestion:
+    offers = (module.suggest(model, inputs, outputs) for module in task_modules())
+    suggestion: Suggestion = next(filter(None, offers))
+    return suggestion

@@ -18,6 +18,7 @@ from shoal.base.plurals import counted
 from shoal.errors import DataError, InputError, ShoalError
 from shoal.model.reading.declared import declared
 from shoal.tables.source import listed
+from shoal.tasks.activations import sigmoid, softmax
 from shoal.tasks.model_files import beside, model_config, read_json, read_text
 from shoal.tasks.results import Result
 
@@ -39,7 +40,7 @@ class Classes:
 
 
 def read_classes(model: Any, file: Path | None) -> Classes:
-    config, names = model_config(model), None
+    config, names = model_config(model).values, None
     if file:
         is_json = file.suffix.lower() == ".json"
         names = _names(read_json(file), file) if is_json else _lines(read_text(file))
@@ -51,6 +52,11 @@ def read_classes(model: Any, file: Path | None) -> Classes:
         str(file) if file else None,
         str(problem) if problem else None,
     )
+
+
+def unnamed(count: int) -> tuple[str, ...]:
+    """What transformers calls classes that have no names."""
+    return tuple(f"LABEL_{number}" for number in range(count))
 
 
 def offer_labels(model: Any, results: list[Result], note: Callable[[str], None]) -> None:
@@ -66,10 +72,17 @@ def offer_labels(model: Any, results: list[Result], note: Callable[[str], None])
 
 
 def with_labels(
-    classes: Classes, top: int, engine: Model, results: list[Result], note: Callable[[str], None]
+    classes: Classes,
+    top: int | None,
+    engine: Model,
+    results: list[Result],
+    note: Callable[[str], None],
 ) -> list[Result]:
-    """The results, with a label and a score for each of the best classes in place of one."""
-    chosen = _scores_among(results, classes)
+    """The results, with a label and a score for each of the `top` classes in place of one.
+
+    Without a `top`, those of the best class are added.
+    """
+    chosen = _scores_among(results, classes, "--top" if top else "the task classify")
     count = _count(chosen) or len(classes.names or ())
     if classes.names is not None and len(classes.names) != count:
         raise DataError(
@@ -77,7 +90,9 @@ def with_labels(
             f"but the model's output {chosen.output!r} has {counted(count, 'value')}",
             hint="give --labels a file with one name a line, in the order of the model's classes",
         )
-    names = np.array(classes.names or list(map(str, range(count))), object)
+    names = np.array(
+        classes.names or ([*map(str, range(count))] if top else unnamed(count)), object
+    )
 
     score: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray
     if maker := declared(engine.info.source, engine.info.cache).scored.get(chosen.output):
@@ -85,9 +100,9 @@ def with_labels(
     elif classes.problem == "regression":
         how = "as it is"
     elif classes.problem == "multi_label_classification" or count == 1:
-        score, how = _sigmoid, "after a sigmoid"
+        score, how = sigmoid, "after a sigmoid"
     else:
-        score, how = _softmax, "after a softmax"
+        score, how = softmax, "after a softmax"
     named = (
         f"named by {classes.file}" if classes.file else "numbers, as no --labels file names them"
     )
@@ -95,18 +110,21 @@ def with_labels(
 
     ranking = _Ranking(chosen.output, names, score)
     columns = []
-    for rank in range(min(top, count)):
+    for rank in range(min(top or 1, count)):
         for word, dtype in (("label", object), ("score", np.float32)):
+            is_taken = any(each.name == word for each in results)
             columns.append(
                 replace(
                     chosen,
-                    name=f"{word}_{rank + 1}",
+                    name=f"{word}_{rank + 1}" if top else "predicted_" * is_taken + word,
                     dtype=np.dtype(dtype),
                     sizes=(),
                     column=None,
                     derive=_Pick(ranking, rank, is_label=word == "label"),
                 )
             )
+    if not top:
+        return [*results, *columns]
     at = results.index(chosen)
     if taken := [
         r.name for r in results if r is not chosen and r.name in {c.name for c in columns}
@@ -162,16 +180,6 @@ class _Pick:
         return labels
 
 
-def _softmax(x: NDArray[Any]) -> NDArray[Any]:
-    powers: NDArray[Any] = np.exp(x - x.max(axis=1, keepdims=True))
-    powers /= powers.sum(axis=1, keepdims=True)
-    return powers
-
-
-def _sigmoid(x: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(1 / (1 + np.exp(-x)))
-
-
 def _is_scores(result: Result) -> bool:
     """Some classifiers end in [batch, classes, 1, 1]."""
     is_vector = sum(size != 1 for size in result.sizes) <= 1 and not result.per_token
@@ -183,15 +191,16 @@ def _count(result: Result) -> int:
     return math.prod(size or 0 for size in result.sizes)
 
 
-def _scores_among(results: list[Result], classes: Classes) -> Result:
+def _scores_among(results: list[Result], classes: Classes, asker: str) -> Result:
     found = [each for each in results if _is_scores(each) and (_count(each) or classes.names)]
     found = [each for each in found if each.output == "logits"] or found
     found = [each for each in found if _count(each) == len(classes.names or ())] or found
     if len(found) != 1:
         raise InputError(
-            "--top needs one output with a score for each class, and the model has "
+            f"{asker} needs one output with a score for each class, and the model has "
             + (f"several: {listed([each.name for each in found])}" if found else "none"),
-            hint=f"leave out --top to write {listed([each.name for each in results])}",
+            hint=("leave out --top" if asker == "--top" else "give --task raw")
+            + f" to write {listed([each.name for each in results])}",
         )
     return found[0]
 

@@ -2,13 +2,17 @@
 
 import json
 import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Self
 
-from shoal.errors import DataError
+from shoal.errors import DataError, UnsupportedError
 from shoal.model.reading.hub import find_beside
 from shoal.tables.readers.encoding import decode
 from shoal.tables.readers.files import File
+from shoal.tables.source import brief, listed
 
 _MOST_BYTES = 64 << 20
 
@@ -18,9 +22,52 @@ def beside(model: Any, filename: str) -> Path | None:
     return find_beside(model, filename) if isinstance(model, str | os.PathLike) else None
 
 
-def model_config(model: Any) -> dict[str, Any]:
-    path = beside(model, "config.json")
-    return read_object(path) if path else {}
+@dataclass(frozen=True)
+class Settings:
+    """An object in a JSON file, whose values are checked as they are asked for."""
+
+    path: Path | None
+    values: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, path: Path | None) -> Self:
+        """A file that is not there has none."""
+        return cls(path, read_object(path) if path else {})
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def get(self, key: str, kind: type | UnionType, among: Collection[str] | None = None) -> Any:
+        """None if it is null or not there. Of a list, each entry must be `among` these."""
+        value = self.values.get(key)
+        if value is None:
+            return None
+        if not isinstance(value, kind):
+            raise DataError(
+                f"{key} in {self.path} cannot be {brief(value)}",
+                hint="correct the file, or fetch it again",
+            )
+        entries = value if isinstance(value, list) else [value]
+        if among is not None and any(str(each) not in among for each in entries):
+            raise UnsupportedError(
+                f"{key} in {self.path} is {brief(value)}, which shoal does not know",
+                hint=f"it can be {listed(list(among))}" if among else "remove it from the file",
+            )
+        return value
+
+    def part(self, key: str) -> Self:
+        return replace(self, values=self.get(key, dict) or {})
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        return replace(self, values={**self.values, **values})
+
+    def has_head(self, head: str) -> bool:
+        """Whether it is the config.json of a class such as BertForTokenClassification."""
+        return any(head in str(each) for each in self.get("architectures", list) or ())
+
+
+def model_config(model: Any) -> Settings:
+    return Settings.read(beside(model, "config.json"))
 
 
 def read_text(path: Path) -> str:

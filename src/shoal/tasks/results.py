@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from shoal.errors import InputError, UnsupportedError
 from shoal.model.signature import numpy_dtype
 from shoal.tables.arrays import tensor_type
-from shoal.tasks.feeder import Feeder, fixed_batch
+from shoal.tasks.feeder import Feeder, Tensors, fixed_batch
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model
@@ -87,10 +87,14 @@ class Result:
                 tensor = tensor[:, :tokens]
             # The copy lets go of the whole output, of which this may be a small view.
             tensor = tensor.astype(self.dtype)
-            if self.normalize:
-                norms = np.sqrt(np.square(tensor, dtype=np.float64).sum(axis=-1, keepdims=True))
-                tensor /= np.where(norms == 0, 1, norms)
-        return tensor
+            return unit_length(tensor) if self.normalize else tensor
+
+
+def unit_length(vectors: NDArray[Any]) -> NDArray[Any]:
+    """A vector of zeros stays as it is."""
+    norms = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=-1, keepdims=True))
+    scaled: NDArray[Any] = vectors / (norms + (norms == 0))
+    return scaled.astype(vectors.dtype)
 
 
 def check_writable(engine: Model, names: Sequence[str]) -> None:
@@ -131,10 +135,9 @@ def describe_tensors(
     doubted = [classical and shape[1:] == [1] for shape in shapes]
     if not all(shapes) or any(doubted):
         # The file's schema comes before its rows, so ask the model what it does not declare.
-        rows, example = fixed_batch(inputs) or 1, feeder.example()
-        example |= {n: x.repeat(rows, axis=0) for n, x in example.items() if rows > 1}
+        example = feeder.example()
         try:
-            [tensors] = engine.run_batches([example], [arg.name for arg in outputs])
+            tensors = example_outputs(engine, example, [arg.name for arg in outputs])
         except InputError:
             if not all(shapes):
                 raise
@@ -156,6 +159,14 @@ def describe_tensors(
         sizes = tuple(size if isinstance(size, int) and size > 0 else None for size in shape[1:])
         results.append(Result(arg.name, arg.name, dtype, sizes, per_token))
     return results
+
+
+def example_outputs(engine: Model, row: Tensors, names: Sequence[str]) -> list[NDArray[Any]]:
+    """What the model gives for a feed of one `row`, or of as many copies as it insists on."""
+    rows = fixed_batch(engine.signature.inputs) or 1
+    feed = {name: x.repeat(rows, axis=0) for name, x in row.items()} if rows > 1 else row
+    [tensors] = engine.run_batches([feed], names)
+    return tensors
 
 
 def _map_keys(engine: Model) -> dict[str, Sequence[Any]]:

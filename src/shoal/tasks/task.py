@@ -22,6 +22,7 @@ from shoal.tasks.feeder import Feeder, Tensors, fixed_batch
 from shoal.tasks.label_options import LabelOptions
 from shoal.tasks.layout import Layout
 from shoal.tasks.limits import FeedLimits, may_share_feeds, usual_tokens
+from shoal.tasks.options import TaskOptions
 from shoal.tasks.output_options import OutputOptions
 from shoal.tasks.results import Result, as_columns, check_writable, describe_tensors
 
@@ -130,6 +131,8 @@ class Task(ABC):
     def __init__(self, request: Request, feeder: Feeder) -> None:
         self.request, self.engine, self.feeder = request, request.engine, feeder
         self._labels = request.options[LabelOptions]
+        # As `--task` has it. Any kind of rows can be classified.
+        self.name = "classify" if request.options[TaskOptions].task == "classify" else "raw"
 
     def outputs(self, note: Note) -> list[Result]:
         """The columns that the model's outputs become, without any that no column can hold."""
@@ -139,7 +142,7 @@ class Task(ABC):
         """The columns to write."""
         self._check_outputs()
         results = self.chosen(self.outputs(self.request.note))
-        if not self._labels.count:
+        if not self._names_classes:
             return results
         return labels.with_labels(
             self._classes, self._labels.count, self.engine, results, self.request.note
@@ -197,7 +200,7 @@ class Task(ABC):
         A key is a flag, which is left out where its value is empty, or a noun for messages.
         """
         identity = self._identity()
-        if self._labels.count:
+        if self._names_classes:
             identity |= {"labels": self._classes.digest, "--top": self._labels.count}
         if OutputOptions in self.request.options:
             identity["--outputs"] = self._output_names
@@ -208,9 +211,9 @@ class Task(ABC):
 
         They state all that was found out here. The files that they name are sent along.
         """
-        top = self._labels.count
-        chosen = LabelOptions(top, classes=self._classes if top else None)
-        return Options.of(self._portable_options(), chosen, self.request.options[OutputOptions])
+        classes = self._classes if self._names_classes else None
+        general = TaskOptions(self.name), LabelOptions(self._labels.count, classes=classes)
+        return Options.of(self._portable_options(), *general, self.request.options[OutputOptions])
 
     def check_table(self, source: Source) -> None:  # noqa: B027
         """Stop if another table, with the same columns, cannot be run as the first was."""
@@ -240,6 +243,10 @@ class Task(ABC):
                 hint=f"give --outputs some of {listed(known, 20)}",
             )
         return list(dict.fromkeys(names)) or known
+
+    @property
+    def _names_classes(self) -> bool:
+        return bool(self._labels.count) or self.name == "classify"
 
     @cached_property
     def _classes(self) -> labels.Classes:

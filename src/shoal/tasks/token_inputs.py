@@ -1,26 +1,35 @@
 """Tells which of a model's inputs hold token ids, masks and the like, as text or a table gives."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shoal.errors import InputError
 from shoal.model.signature import NodeArg, numpy_dtype
 
+ID_NAMES = ("input_ids", "input_word_ids", "token_ids")
 _ROLES = {
-    "input_ids": "ids",
-    "input_word_ids": "ids",
-    "token_ids": "ids",
+    **dict.fromkeys(ID_NAMES, "ids"),
     "attention_mask": "mask",
     "input_mask": "mask",
     "token_type_ids": "types",
     "input_type_ids": "types",
     "segment_ids": "types",
     "position_ids": "positions",
+    "use_cache_branch": "has cache",
 }
 _INDICES = ("tensor(int32)", "tensor(int64)")
 
 
 def takes_tokens(inputs: Sequence[NodeArg]) -> bool:
-    return any(_role(arg) == "ids" for arg in inputs)
+    return names_token_ids(arg.name for arg in inputs)
+
+
+def names_token_ids(names: Iterable[str]) -> bool:
+    return any(name.removesuffix(":0") in ID_NAMES for name in names)
+
+
+def is_cache(name: str) -> bool:
+    """Whether an input or output holds a decoder's keys or values for earlier tokens."""
+    return name.startswith(("past_key_values.", "present."))
 
 
 def token_roles(inputs: Sequence[NodeArg]) -> dict[str, str]:
@@ -28,9 +37,7 @@ def token_roles(inputs: Sequence[NodeArg]) -> dict[str, str]:
     roles = {}
     for arg in inputs:
         role = _role(arg) or ("ids" if len(inputs) == 1 else None)
-        dtype = numpy_dtype(arg)
-        kinds = "iufb" if role == "mask" else "iu"
-        if not role or dtype is None or dtype.kind not in kinds or len(arg.shape) not in (0, 2):
+        if not role or not _can_hold(arg, role):
             raise InputError(
                 f"the model's input {arg.name!r}, {arg.type} {arg.shape}, cannot be made from text",
                 hint="--text makes input_ids, attention_mask, token_type_ids and position_ids, "
@@ -42,6 +49,15 @@ def token_roles(inputs: Sequence[NodeArg]) -> dict[str, str]:
     return roles
 
 
+def _can_hold(arg: NodeArg, role: str) -> bool:
+    dtype = numpy_dtype(arg)
+    if dtype is None or role == "has cache":
+        return dtype is not None
+    if role == "cache":  # It is left empty along its one open axis.
+        return sum(not isinstance(size, int) for size in arg.shape[1:]) == 1
+    return dtype.kind in ("iufb" if role == "mask" else "iu") and len(arg.shape) in (0, 2)
+
+
 def mask_input(inputs: Sequence[NodeArg]) -> str | None:
     """The name of the one mask of a model that takes nothing but matrices of tokens."""
     masks = [arg.name for arg in inputs if _role(arg) == "mask"]
@@ -51,10 +67,10 @@ def mask_input(inputs: Sequence[NodeArg]) -> str | None:
 
 
 def fixed_length(inputs: Sequence[NodeArg]) -> int | None:
-    lengths = (size for arg in inputs for size in arg.shape[1:2])
+    lengths = (size for arg in inputs if not is_cache(arg.name) for size in arg.shape[1:2])
     return next((size for size in lengths if isinstance(size, int) and size > 0), None)
 
 
 def _role(arg: NodeArg) -> str | None:
     # TensorFlow's exporter appends ":0".
-    return _ROLES.get(arg.name.removesuffix(":0"))
+    return "cache" if is_cache(arg.name) else _ROLES.get(arg.name.removesuffix(":0"))

@@ -11,16 +11,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.base.cache import Cache
-from shoal.base.options import Options
-from shoal.errors import InputError
+from shoal.base.options import Options, flag_of
+from shoal.errors import DataError, InputError
 from shoal.model.reading.declared import declared
 from shoal.model.reading.source import ModelSource
+from shoal.model.signature import NodeArg
 from shoal.tables.names import match_names
 from shoal.tables.readers.image_source import ImageSource
-from shoal.tasks import labels, limits
+from shoal.tasks import Suggestion, labels, limits
 from shoal.tasks.images.image_input import could_be_image
 from shoal.tasks.images.options import ImageOptions
 from shoal.tasks.limits import FeedLimits
+from shoal.tasks.model_files import beside, model_config
+from shoal.tasks.options import TaskOptions
+from shoal.tasks.output_options import OutputOptions
 from shoal.tasks.results import Result
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.tables.task import TableTask, refuse_levels
@@ -35,25 +39,47 @@ MODEL_FILES = ("config.json", "preprocessor_config.json", "processor_config.json
 
 def takes_images(model: Any, options: Options, cache_dir: Path | None) -> bool:
     """Asked only of a folder that has both tables and images."""
-    if ImageOptions in options or TextOptions in options:
-        return TextOptions not in options
+    if ImageOptions in options or options[TextOptions].given:
+        return not options[TextOptions].given
     inputs = declared(ModelSource(model), Cache(cache_dir)).denotations
     return list(map(len, inputs.values())) == [4]
 
 
+def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion | None:
+    if len(inputs) != 1 or len(inputs[0].shape) != 4 or not could_be_image(inputs[0]):
+        return None
+    has_recipe = any(beside(model, name) for name in MODEL_FILES[1:])
+    remark = (
+        "" if has_recipe else "Unless the model says how to prepare an image, add flags that do."
+    )
+    if _is_classifier(model):
+        return Suggestion(
+            "images/ -o labels.parquet", remark or "The task is classify, from config.json."
+        )
+    return Suggestion("images/ -o outputs.parquet", remark)
+
+
+def _is_classifier(model: Any) -> bool:
+    """Only labels need a config.json, so one that cannot be read stops no job."""
+    try:
+        return model_config(model).has_head("ForImageClassification")
+    except DataError:
+        return False
+
+
 def bind(request: Request) -> Task | None:
-    is_text = TextOptions in request.options
+    for_text = request.options[TextOptions].given
     if ImageOptions in request.options or isinstance(request.source, ImageSource):
         column, bound = request.options[ImageOptions].image, _bound_column(request)
-        if is_text or (request.options[ColumnOptions].bind and (column or not bound)):
+        if for_text or (request.options[ColumnOptions].bind and (column or not bound)):
             raise InputError(
-                f"{'--text' if is_text else '--bind'} does not go with this job on images",
+                f"{flag_of([*for_text, 'bind'][0])} does not go with this job on images",
                 hint="leave it out; --image COLUMN says where a table has its images",
             )
         from shoal.tasks.images.binding import ImageBinder
 
         return ImageTask(request, ImageBinder(request).feeder(column or bound))
-    if is_text or request.source.is_blank:
+    if request.source.is_blank:
         return None
     inputs = request.engine.signature.inputs
     return _images_or_tensors(request) if len(inputs) == 1 and could_be_image(inputs[0]) else None
@@ -102,10 +128,16 @@ class ImageTask(Task):
         super().__init__(request, feeder)
         refuse_levels(request)
         self.linked_files = linked_images(feeder.column, feeder.recipe)
+        is_open = not any(each in request.options for each in (TaskOptions, OutputOptions))
+        is_classifier = is_open and not self._labels.count and _is_classifier(request.model)
+        # A classifier may have been exported without its head.
+        if is_classifier and any(arg.name == "logits" for arg in self.engine.signature.outputs):
+            self.name = "classify"
+            request.note("task classify, from config.json")
 
     def results(self) -> list[Result]:
         results = super().results()
-        if not self._labels.count:
+        if not self._labels.count and self.name == "raw":
             labels.offer_labels(self.request.model, results, self.request.note)
         return results
 

@@ -66,6 +66,21 @@ class Columns:
         is_nested = pa.types.is_map(kind) or pa.types.is_struct(kind)
         return is_nested or (is_text(kind) and self._mostly_match(name, r"\s*\{"))
 
+    def is_text(self, name: str) -> bool:
+        return is_text(self._type(name))
+
+    def holds_words(self, name: str) -> bool:
+        """Whether it is text, most of which is neither numbers nor lists, if there is any."""
+        if not self.is_text(name) or self.holds_lists(name):
+            return False
+        sample = self._sample(name)
+        faults = parse(sample, np.dtype(np.float64)).faults
+        return 2 * sum(len(at) for at, _ in faults) >= sum(map(bool, sample.to_pylist()))
+
+    def characters(self, name: str) -> int:
+        """How many the first rows of a column of text have."""
+        return sum(len(text or "") for text in self._sample(name).to_pylist())
+
     def starts_empty(self, name: str) -> bool:
         """Whether it is text whose first rows give nothing away."""
         return is_text(self._type(name)) and not any(self._sample(name).to_pylist())

@@ -15,8 +15,9 @@ import pyarrow as pa
 
 from shoal.base.cache import digest
 from shoal.errors import InputError
+from shoal.model.signature import NodeArg
 from shoal.tables.source import Source
-from shoal.tasks import limits
+from shoal.tasks import Suggestion, limits
 from shoal.tasks.feeder import Feeder
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.results import Result, as_columns, describe_tensors
@@ -37,6 +38,10 @@ _LIGHT_BYTES = 256 << 10
 _LIGHT_GROWTH = 4
 # If a row also takes no more memory than this on its way through, feeds grow as much again.
 _NARROW_BYTES = 1 << 10
+
+
+def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion:
+    return Suggestion("table.csv -o scores.parquet")
 
 
 def bind(request: Request) -> Task:

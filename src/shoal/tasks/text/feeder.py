@@ -1,6 +1,7 @@
-"""Makes a model's token inputs from a column of text."""
+"""Makes a model's token inputs from one or two columns of text."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,80 +11,124 @@ from shoal.base.plurals import counted
 from shoal.errors import InputError
 from shoal.model.signature import NodeArg, numpy_dtype
 from shoal.tasks.feeder import Prepared, Remark, Tensors
-from shoal.tasks.text.tokenizer import Tokenizer, Tokens
+from shoal.tasks.text.recipe import Feeding
+from shoal.tasks.text.tokens.tokenizer import Text, Tokenizer, Tokens
 from shoal.tasks.token_inputs import fixed_length, token_roles
 
 # Unlike any usual width, so that the token axis stands out in the example's outputs.
 _EXAMPLE_LENGTH = 7
 
 
-class TextFeeder:
-    """Pads a feed to the model's fixed length, or else to its longest row."""
+class TokenInputs:
+    """Pads a feed to the `width` that the model needs, or else to its longest row."""
 
-    def __init__(
-        self, inputs: Sequence[NodeArg], field: pa.Field, tokenizer: Tokenizer, limit: int
-    ) -> None:
-        self.reads = [field]
-        self._inputs = inputs
-        self._roles = token_roles(inputs)
-        self._fixed = fixed_length(inputs)
-        self._tokenizer = tokenizer
-        self.limit = limit
-        self._cut = self._empty = self._null = 0
-        if self._fixed and limit > self._fixed:
+    def __init__(self, inputs: Sequence[NodeArg], feeding: Feeding, pad_id: int) -> None:
+        roles = token_roles(inputs)
+        self._inputs = [(arg, roles[arg.name], numpy_dtype(arg)) for arg in inputs]
+        self._feeding, self._pad_id = feeding, pad_id
+        self.width = fixed_length(inputs) or feeding.width
+        if self.width and feeding.limit > self.width:
             raise InputError(
-                f"--max-length is {limit}, but the model's length is fixed at {self._fixed}",
+                f"--max-length is {feeding.limit}, but the model's length is fixed at {self.width}",
                 hint="leave out --max-length",
             )
-        if limit <= tokenizer.special_tokens:
-            raise InputError(
-                f"a limit of {counted(limit, 'token')} leaves no room for text beside the "
-                f"tokenizer's {counted(tokenizer.special_tokens, 'special token')}",
-                hint=f"use a --max-length of at least {tokenizer.special_tokens + 1}",
-            )
 
-    def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
-        texts = columns[0].to_pylist()
-        tokens = self._tokenizer.encode([text for text in texts if text is not None], self.limit)
-        lengths = np.zeros(len(texts), np.int64)
-        lengths[[text is not None for text in texts]] = tokens.lengths
+    def prepared(self, tokens: Tokens, lengths: NDArray[np.int64]) -> Prepared:
+        """`lengths` are those of the tokens, with a 0 wherever there is nothing to feed."""
         starts = lengths.cumsum() - lengths
-        self._cut += tokens.cut
-        self._null += int((lengths == 0).sum())
-        self._empty += texts.count("") if self._tokenizer.special_tokens else 0
-        work = np.where(lengths, self._fixed, 0) if self._fixed else lengths
+        work = np.where(lengths, self.width, 0) if self.width else lengths
         return Prepared(lengths, work, lambda rows: self._feed(tokens, starts[rows], lengths[rows]))
 
     def example(self) -> Tensors:
-        length = self._fixed or min(_EXAMPLE_LENGTH, self.limit)
-        zeros = np.zeros(length, np.int32)
-        return self._feed(
-            Tokens(zeros, zeros, np.array([length]), 0), np.array([0]), np.array([length])
-        )
-
-    def remarks(self) -> list[Remark]:
-        cut = Remark("cut", f"cut at {self.limit} tokens", self._cut, is_omission=self._cut > 0)
-        empty = Remark("empty", "with empty text, run as the empty text", self._empty)
-        null = Remark("null", "with no text, given empty outputs", self._null, is_omission=True)
-        return [cut, *(each for each in (empty, null) if each.rows)]
+        length = self.width or min(_EXAMPLE_LENGTH, self._feeding.limit)
+        zeros, lengths = np.zeros(length, np.int32), np.array([length])
+        return self._feed(Tokens(zeros, zeros, lengths), np.array([0]), lengths)
 
     def _feed(
         self, tokens: Tokens, starts: NDArray[np.int64], lengths: NDArray[np.int64]
     ) -> Tensors:
-        width = self._fixed or int(lengths.max())
-        real = np.arange(width) < lengths[:, None]
-        places = (starts[:, None] + np.arange(width))[real]
+        feeding, steps = self._feeding, np.arange(self.width or lengths.max())
+        real, places = steps < lengths[:, None], starts[:, None] + steps
+        ids = np.where(real, tokens.ids.take(places, mode="clip"), self._pad_id)
         feed = {}
-        for arg in self._inputs:
-            tensor = feed[arg.name] = np.zeros(real.shape, numpy_dtype(arg))
-            match self._roles[arg.name]:
+        for arg, role, dtype in self._inputs:
+            tensor: NDArray[Any]
+            match role:
                 case "ids":
-                    tensor[real] = tokens.ids[places]
-                    tensor[~real] = self._tokenizer.pad_id
+                    tensor = ids
                 case "mask":
-                    tensor[:] = real
+                    tensor = real if feeding.masks else np.ones_like(real)
                 case "types":
-                    tensor[real] = tokens.type_ids[places]
+                    tensor = tokens.type_ids.take(places, mode="clip") * (real & feeding.types)
+                case "positions" if feeding.after_pad is None:
+                    tensor = np.tile(steps, (len(ids), 1))
                 case "positions":
-                    tensor[:] = np.arange(width)
+                    counts = ids != feeding.after_pad
+                    tensor = counts.cumsum(axis=1) * counts + feeding.after_pad
+                case "cache":
+                    sizes = (size if isinstance(size, int) else 0 for size in arg.shape[1:])
+                    tensor = np.zeros((len(ids), *sizes))
+                case "has cache":
+                    tensor = np.zeros((1,) * len(arg.shape))
+            feed[arg.name] = tensor.astype(dtype)
         return feed
+
+
+class TextFeeder:
+    """Feeds each row's text or pair as one, cut at the limit."""
+
+    def __init__(
+        self,
+        inputs: Sequence[NodeArg],
+        fields: Sequence[pa.Field],
+        tokenizer: Tokenizer,
+        feeding: Feeding,
+    ) -> None:
+        self.reads = list(fields)
+        self.inputs = TokenInputs(inputs, feeding, tokenizer.pad_id)
+        self._tokenizer, self._prefix, self._limit = tokenizer, feeding.prefix, feeding.limit
+        self._cut = self._empty = self._null = 0
+        [taken] = tokenizer.encode([(self._prefix, "") if fields[1:] else self._prefix]).lengths
+        # How many tokens are left for the text.
+        self._room = self._limit - int(taken)
+        if self._room < 1:
+            own = f"{counted(int(taken), 'special token')}"
+            raise InputError(
+                f"a limit of {counted(self._limit, 'token')} leaves no room for text beside "
+                + (f"the prefix's {taken}" if self._prefix else f"the tokenizer's {own}"),
+                hint=f"use a --max-length of at least {taken + 1}",
+            )
+        self._start()
+
+    def _start(self) -> None:
+        self._tokenizer.cut_at(self._limit)
+
+    def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
+        texts: list[Any] = columns[0].to_pylist()
+        self._empty += texts.count("") if self._tokenizer.special_tokens else 0
+        if self._prefix:
+            texts = [None if text is None else self._prefix + text for text in texts]
+        if len(columns) == 2:
+            pairs = zip(texts, columns[1].to_pylist(), strict=True)
+            texts = [None if None in pair else pair for pair in pairs]
+        present: list[Text] = [text for text in texts if text is not None]
+        tokens = self._tokenizer.encode(present)
+        lengths = tokens.lengths
+        if len(present) < len(texts):
+            lengths = np.zeros(len(texts), np.int64)
+            lengths[[text is not None for text in texts]] = tokens.lengths
+        self._cut += tokens.cut
+        self._null += len(lengths) - int(np.count_nonzero(lengths))
+        return self.inputs.prepared(tokens, lengths)
+
+    def example(self) -> Tensors:
+        return self.inputs.example()
+
+    def remarks(self) -> list[Remark]:
+        cut = Remark("cut", f"cut at {self._limit} tokens", self._cut, is_omission=self._cut > 0)
+        return [cut, *self._lacking()]
+
+    def _lacking(self) -> list[Remark]:
+        empty = Remark("empty", "with empty text, run as the empty text", self._empty)
+        null = Remark("null", "with no text, given empty outputs", self._null, is_omission=True)
+        return [each for each in (empty, null) if each.rows]

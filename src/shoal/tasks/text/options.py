@@ -1,26 +1,72 @@
 """How a column of text reaches the model, and what becomes of the token vectors."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from shoal.base.options import Option, OptionGroup
+from shoal.errors import InputError
+
+if TYPE_CHECKING:
+    from shoal.tasks.text.recipe import Recipe
+
+
+def _columns(name: str, given: Any) -> tuple[str, ...]:
+    """A data frame's columns may be numbers."""
+    is_one = isinstance(given, str) or not isinstance(given, Sequence)
+    columns = (str(given),) if is_one else tuple(map(str, given))
+    if len(columns) > 2:
+        raise InputError(
+            f"{len(columns)} columns are named with --text, but a model takes a text or a pair",
+            hint="name one or two",
+        )
+    return columns
+
+
+def _text(name: str, given: Any) -> str:
+    if not isinstance(given, str):
+        raise InputError(f"{name} is {given!r}", hint="give a string")
+    return given
 
 
 @dataclass(frozen=True)
 class TextOptions(OptionGroup):
-    column_option = "text"
+    """`recipe` is what the model's files and the other options come to, once they are read."""
 
-    text: Annotated[str | None, Option("COLUMN", "The column of text to tokenize.")] = None
+    text: Annotated[
+        tuple[str, ...],
+        Option(
+            "COLUMN",
+            "The column of text, if there are several. Given twice, it makes pairs.",
+            "list",
+            read=_columns,
+        ),
+    ] = ()
     pool: Annotated[
         str | None,
         Option(
             None,
-            "Make one `embedding` a row: the mean of its tokens, or its first token.",
-            choices=("mean", "cls", "none"),
+            "Make one `embedding` a row from its tokens' vectors, in place of the model's own way.",
+            choices=("mean", "cls", "max", "last", "none"),
         ),
     ] = None
-    normalize: Annotated[bool, Option(None, "Scale each vector to length 1.", "switch")] = False
+    normalize: Annotated[
+        bool | None,
+        Option(None, "Scale each vector to length 1. Default: as the model does.", "toggle"),
+    ] = None
+    dimensions: Annotated[
+        int | None, Option("N", "Keep only the first N values of each embedding.", "count")
+    ] = None
+    prefix: Annotated[
+        str | None, Option("TEXT", "Put this before each text, such as 'query: '.", read=_text)
+    ] = None
+    prompt: Annotated[
+        str | None, Option("NAME", "Put the model's prompt of this name before each text.")
+    ] = None
+    chunk: Annotated[
+        bool, Option(None, "Write a row for each overlapping piece of a long text.", "switch")
+    ] = False
     max_length: Annotated[
         int | None,
         Option(
@@ -33,10 +79,29 @@ class TextOptions(OptionGroup):
     tokenizer: Annotated[
         Path | None, Option("FILE", "A tokenizer.json. Default: the one beside the model.", "file")
     ] = None
+    recipe: "Recipe | None" = None
+
+    def __post_init__(self) -> None:
+        if self.prefix is not None and self.prompt is not None:
+            raise InputError(
+                "--prefix and --prompt both say what goes before each text",
+                hint="leave out one of them",
+            )
+
+    @property
+    def given(self) -> list[str]:
+        """The options that only a task on text can follow."""
+        return [name for name in self.options() if getattr(self, name) not in (None, False, ())]
 
     @property
     def pooling(self) -> str | None:
         return None if self.pool == "none" else self.pool
+
+    def files(self) -> dict[str, Path]:
+        return super().files() | (self.recipe.files() if self.recipe else {})
+
+    def with_files(self, files: Mapping[str, Any]) -> Self:
+        return replace(super().with_files(files), recipe=self.recipe and self.recipe.moved(files))
 
 
 OPTIONS = TextOptions

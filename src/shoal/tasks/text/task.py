@@ -1,67 +1,132 @@
-"""Runs a model over a column of text, as tokens or as it is."""
+"""Takes on the requests to run a model over text, as tokens or as it is."""
 
 import os
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import pyarrow as pa
-
-from shoal.base.cache import digest
+from shoal.base.cache import Cache
+from shoal.base.options import NO_OPTIONS, Options, flag_of
 from shoal.errors import DataError, InputError
-from shoal.model.reading.hub import find_beside
-from shoal.tables.names import column_named
-from shoal.tasks import limits
-from shoal.tasks.feeder import fixed_batch
-from shoal.tasks.limits import FeedLimits
-from shoal.tasks.results import Result, as_columns, describe_tensors
+from shoal.model.reading.declared import declared
+from shoal.model.reading.source import ModelSource
+from shoal.model.signature import NodeArg
+from shoal.tables.readers.image_source import ImageSource
+from shoal.tasks import Suggestion
+from shoal.tasks.label_options import LabelOptions
+from shoal.tasks.model_files import beside
+from shoal.tasks.options import TaskOptions
+from shoal.tasks.output_options import OutputOptions
 from shoal.tasks.tables.options import ColumnOptions
-from shoal.tasks.tables.task import refuse_levels, string_feeder, table_limits
-from shoal.tasks.task import Identity, Note, Request, Task
-from shoal.tasks.text.feeder import TextFeeder
+from shoal.tasks.tables.task import refuse_levels, string_feeder
+from shoal.tasks.task import Request, Task
+from shoal.tasks.text.choosing import Chooser
+from shoal.tasks.text.columns import holds_text, text_fields
+from shoal.tasks.text.kinds import KINDS, StringTask, TokenTask
 from shoal.tasks.text.options import TextOptions
-from shoal.tasks.text.pooling import is_token_vectors, normalized, pooled
-from shoal.tasks.text.tokenizer import Tokenizer, default_limit
-from shoal.tasks.token_inputs import fixed_length, token_roles
+from shoal.tasks.text.recipe import TOKEN_VECTORS, sentence_transformers, transformers
+from shoal.tasks.text.tokens.tokenizer import Tokenizer
+from shoal.tasks.token_inputs import names_token_ids, takes_tokens, token_roles
 
-MODEL_FILES = ("tokenizer.json", "tokenizer_config.json", "config.json")
+MODEL_FILES = (*transformers.FILES, *sentence_transformers.FILES)
+_KNOWN_OPTIONS = (TextOptions, TaskOptions, LabelOptions, OutputOptions, ColumnOptions)
+# The chooser is None on a worker, which is sent the recipe.
+_Reading = tuple[Chooser | None, Tokenizer | None]
+
+
+def takes_text(model: Any, options: Options, cache_dir: Path | None) -> bool:
+    """Whether this is a task on text, for which no column is named. The model is not loaded."""
+    if options[TextOptions].text or options[ColumnOptions].bind:
+        return False
+    inputs = declared(ModelSource(model), Cache(cache_dir)).denotations
+    return _is_asked(options) or names_token_ids(inputs)
+
+
+def takes_pairs(model: Any, options: Options) -> bool:
+    """Whether the task is rerank, whatever the rows are."""
+    if options[TaskOptions].task or options[TextOptions].pool or OutputOptions in options:
+        return options[TaskOptions].task == "rerank"
+    is_path = isinstance(model, str | os.PathLike)
+    return is_path and Chooser(model, options).found_task([], has_pairs=False)[0] == "rerank"
+
+
+def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion | None:
+    if not takes_tokens(inputs):
+        return None
+    names = [arg.name for arg in outputs]
+    task, origin = Chooser(model, NO_OPTIONS).found_task(names, has_pairs=True)
+    token_roles(inputs)
+    flags = "" if beside(model, "tokenizer.json") else " --tokenizer tokenizer.json"
+    if task == "raw" and set(TOKEN_VECTORS) & set(names):
+        remark = "The model's files do not say how to make one vector a row. The mean is usual."
+        return Suggestion(f"texts.csv -o vectors.parquet --pool mean{flags}", remark)
+    arguments = {
+        "embed": "texts.csv -o vectors.parquet",
+        "classify": "texts.csv -o labels.parquet",
+        "rerank": "pairs.csv -o scores.parquet --text query --text passage",
+        "entities": "texts.csv -o entities.parquet",
+        "raw": "texts.csv -o outputs.parquet",
+    }
+    return Suggestion(arguments[task] + flags, f"The task is {task}, {origin}.")
 
 
 def bind(request: Request) -> Task | None:
     options, source = request.options[TextOptions], request.source
-    if options.text is None:
+    if isinstance(source, ImageSource) or not all(
+        isinstance(group, _KNOWN_OPTIONS) for group in request.options.groups
+    ):
         return None
-    column = source.field(column_named(options.text, source), "text")
-    tokenizer = _start_tokenizer(request, options.tokenizer)
+    is_asked, is_bound = _is_asked(request.options), bool(request.options[ColumnOptions].bind)
+    if not is_asked and (is_bound or not _may_be_for_text(request)):
+        return None
+    # A mistake that can be told without the model is told first.
+    fields = text_fields(request) if options.text else None
+    _check_files(request)
+    read = _start_reading(request)
     inputs = request.engine.signature.inputs
-    if request.options[ColumnOptions].bind:
+    if not is_asked and not takes_tokens(inputs):
+        return None
+    if is_bound:
         raise InputError(
             "--text and --bind both say what the model is fed", hint="leave out one of them"
         )
-    task: Task
-    if [arg.type for arg in inputs] != ["tensor(string)"]:
-        token_roles(inputs)  # A model that takes no text is the first thing to mention.
-        if tokenizer is None:
-            raise DataError(
-                f"there is no tokenizer.json beside {os.fspath(request.model)}",
-                hint="name the model's tokenizer.json with --tokenizer",
-            )
-        task = TokenTask(request, column, tokenizer.result())
-    elif options.max_length or options.tokenizer:
-        raise InputError(
-            "the model takes text as it is, with no tokenizer",
-            hint="leave out --max-length and --tokenizer",
-        )
-    else:
-        task = TextTask(request, string_feeder(request, column))
     refuse_levels(request)
-    return task
+    if [arg.type for arg in inputs] == ["tensor(string)"]:
+        return _string_task(request)
+    token_roles(inputs)  # A model that takes no text is the first thing to mention.
+    fields = fields or text_fields(request, wants_pair=takes_pairs(request.model, request.options))
+    chooser, tokenizer = read()
+    if tokenizer is None:
+        raise DataError(
+            f"there is no tokenizer.json beside {os.fspath(request.model)}",
+            hint="name the model's tokenizer.json with --tokenizer",
+        )
+    recipe = options.recipe
+    if chooser:
+        graph = request.engine.signature
+        recipe = chooser.recipe(graph, len(fields), tokenizer.saved_limit, request.note)
+    assert recipe
+    return KINDS.get(recipe.task, TokenTask)(request, fields, tokenizer, recipe)
 
 
-def _start_tokenizer(request: Request, path: Path | None) -> Future[Tokenizer] | None:
-    """It loads on a thread, which leaves the caller free to load the model."""
+def _is_asked(options: Options) -> bool:
+    return bool(options[TextOptions].given) or options[TaskOptions].task in KINDS
+
+
+def _may_be_for_text(request: Request) -> bool:
+    """A tokenizer is reason enough to start on it before the model is loaded."""
+    if not isinstance(request.model, str | os.PathLike):
+        return False
+    has_tokenizer = beside(request.locate(), "tokenizer.json")
+    return (bool(has_tokenizer) or takes_tokens(request.engine.signature.inputs)) and holds_text(
+        request
+    )
+
+
+def _check_files(request: Request) -> None:
+    path = request.options[TextOptions].tokenizer
     if path and not os.path.isfile(path):
         raise DataError(
             f"the tokenizer {path} is not a file",
@@ -72,96 +137,37 @@ def _start_tokenizer(request: Request, path: Path | None) -> Future[Tokenizer] |
             "a job on text reads the tokenizer's settings from beside the model",
             hint="give the model's path",
         )
-    request.locate()  # A model that cannot be found is the first thing to mention.
-    if not (path := path or find_beside(request.model, "tokenizer.json")):
-        return None
+
+
+def _start_reading(request: Request) -> Callable[[], _Reading]:
+    """A tokenizer that is at hand loads on a thread, which leaves the caller to load the model."""
+    file = request.options[TextOptions].tokenizer or beside(request.locate(), "tokenizer.json")
+    if not file:
+        return partial(_read, request)
     loader = ThreadPoolExecutor(1)
-    tokenizer = loader.submit(Tokenizer, path, request.threads)
+    reading = loader.submit(_read, request)
     loader.shutdown(wait=False)
-    return tokenizer
+    return reading.result
 
 
-class TextTask(Task):
-    """For a model that takes text as it is. `TokenTask` adds a tokenizer."""
+def _read(request: Request) -> _Reading:
+    options = request.options[TextOptions]
+    path = options.tokenizer or beside(request.model, "tokenizer.json")
+    if path is None:
+        return None, None
+    if options.recipe:
+        return None, Tokenizer(path, options.recipe.tokenizing, request.threads)
+    chooser = Chooser(request.model, request.options)
+    return chooser, Tokenizer(path, chooser.tokenizing(), request.threads)
 
-    _has_tokens = False
 
-    @property
-    def options(self) -> TextOptions:
-        return self.request.options[TextOptions]
-
-    def outputs(self, note: Note) -> list[Result]:
-        options = self.options
-        results = self.chosen(
-            describe_tensors(self.engine, self.feeder, of_tokens=self._has_tokens)
+def _string_task(request: Request) -> Task:
+    options, [field, *second] = request.options[TextOptions], text_fields(request)
+    others = [flag_of(name) for name in options.given if name not in ("text", "normalize")]
+    if others := [x for x in others if x != "--pool" or options.pooling] + ["a --text"] * len(
+        second
+    ):
+        raise InputError(
+            "the model takes one text as it is, with no tokenizer", hint=f"leave out {others[0]}"
         )
-        if options.pooling:
-            results = [pooled(results, options.pooling, note)]
-        elif options.pool is None and (wide := list(filter(is_token_vectors, results))):
-            note(f"writing {wide[0].name!r} for every token; --pool mean gives one vector a row")
-        if options.normalize:
-            results = normalized(results)
-        return results if options.pooling else as_columns(self.engine, results)
-
-    def _check_outputs(self) -> None:
-        if not self.options.pooling:  # Which writes only one.
-            super()._check_outputs()
-
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
-        return table_limits(self.engine, results, classical=False)
-
-    def _identity(self) -> Identity:
-        return {
-            "--text": self.feeder.reads[0].name,
-            "--pool": self.options.pooling,
-            "--normalize": self.options.normalize,
-        }
-
-    def _portable_options(self) -> TextOptions:
-        return self.options
-
-
-class TokenTask(TextTask):
-    remedy = (
-        "check that the tokenizer is the model's own "
-        "and that --max-length is no more than the model takes"
-    )
-    _has_tokens = True
-
-    def __init__(self, request: Request, column: pa.Field, tokenizer: Tokenizer) -> None:
-        inputs, limit = request.engine.signature.inputs, request.options[TextOptions].max_length
-        if limit is None:
-            if limit := fixed_length(inputs):
-                origin = "the model's fixed length"
-            else:
-                limit, origin = default_limit(tokenizer, request.model)
-            request.note(f"using --max-length {limit}, {origin}")
-        super().__init__(request, TextFeeder(inputs, column, tokenizer, limit))
-        self.most_tokens, self._tokenizer_file = limit, tokenizer.path
-
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
-        engine = self.engine
-        if length := fixed_length(engine.signature.inputs):
-            pads = True
-            if effect := limits.reads_padding(engine, results):
-                self.request.note(
-                    f"texts are padded to the model's fixed length of {length}, "
-                    f"which might change their results, as {effect}"
-                )
-        else:  # For a fixed batch, rows of other lengths are a better filling than copies.
-            needs_filling = (fixed_batch(engine.signature.inputs) or 1) > 1
-            pads = needs_filling and limits.ignores_padding(engine, results)
-        may_pad = cache(partial(limits.ignores_padding, engine, results))
-        return FeedLimits(limits.usual_tokens(engine), pads=pads, may_pad=may_pad)
-
-    def _identity(self) -> Identity:
-        # Without --max-length, the limit comes from files beside the model.
-        return {
-            "tokenizer": digest(self._tokenizer_file.read_bytes()),
-            **super()._identity(),
-            "--max-length": self.most_tokens,
-        }
-
-    def _portable_options(self) -> TextOptions:
-        file = self._tokenizer_file.absolute()
-        return replace(self.options, tokenizer=file, max_length=self.most_tokens)
+    return StringTask(request, string_feeder(request, field))

@@ -18,8 +18,8 @@ from shoal.operators.classical.encoders import value_for_nan
 from shoal.runtime.engine import Engine
 from shoal.runtime.loading.fallback import normalised
 from shoal.tasks.images.task import ImageTask
+from shoal.tasks.text.kinds import TokenTask
 from shoal.tasks.text.options import TextOptions
-from shoal.tasks.text.task import TokenTask
 
 _ENCODERS = ("OneHotEncoder", "LabelEncoder", "CategoryMapper", "DictVectorizer")
 _STEPS = ("Floor", "Ceil", "Round", "Cast", "Equal", "Less", "Greater")

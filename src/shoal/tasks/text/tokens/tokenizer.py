@@ -1,0 +1,150 @@
+"""Turns texts into token ids, on tokenizers 1.x or 0.2x, whose interfaces differ."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from shoal.base.cache import digest
+from shoal.errors import DataError
+from shoal.tasks.text.recipe import Tokenizing
+from shoal.tasks.text.tokens.description import Description
+
+Text = str | tuple[str, str]
+
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")
+# The library's encodings are many times the size of their ids, so few are held at once.
+_TEXTS_AT_ONCE = 256
+_HINT = "give --tokenizer the tokenizer.json that belongs to the model"
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Many texts' tokens, end to end, and the number of texts that were cut short."""
+
+    ids: NDArray[np.int32]
+    type_ids: NDArray[np.int32]
+    lengths: NDArray[np.int64]
+    cut: int = 0
+
+    @classmethod
+    def of(cls, encodings: Sequence[Any], cut: int = 0) -> Self:
+        """From anything that has `ids` and `type_ids`."""
+        ids = [each.ids for each in encodings]
+        return cls(
+            np.fromiter(chain.from_iterable(ids), np.int32),
+            np.fromiter(chain.from_iterable(each.type_ids for each in encodings), np.int32),
+            np.fromiter(map(len, ids), np.int64, len(ids)),
+            cut,
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) < 2:
+            return parts[0] if parts else cls.of([])
+        return cls(
+            np.concatenate([each.ids for each in parts]),
+            np.concatenate([each.type_ids for each in parts]),
+            np.concatenate([each.lengths for each in parts]),
+            sum(each.cut for each in parts),
+        )
+
+
+def build(content: str) -> Any:
+    """The library's tokenizer, which neither cuts nor pads, whatever the content says."""
+    inner = tokenizers.Tokenizer.from_str(content)
+    if _COMPILES:
+        inner.truncation = inner.padding = None
+        return inner.compile()
+    inner.no_truncation()
+    inner.no_padding()
+    return inner
+
+
+class Tokenizer:
+    """A tokenizer.json with a library's `settings`. It never pads, and cuts only once told to.
+
+    `saved_limit` and `saved_pad_id` are left over from the last call before the file was saved.
+    """
+
+    def __init__(self, path: Path, settings: Tokenizing, threads: int) -> None:
+        self.path = path
+        self._limit: int | None = None
+        if _COMPILES:
+            tokenizers.set_max_threads(threads)
+        else:
+            os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+        try:
+            self._load(settings)
+        except Exception as error:  # 0.2x raises nothing narrower.
+            raise DataError(f"cannot read the tokenizer {path}: {error}", _HINT) from error
+
+    def _load(self, settings: Tokenizing) -> None:
+        self.description = description = Description(self.path.read_bytes().decode())
+        description.adjust(settings)
+        self.inner = inner = build(description.content)
+        truncation, padding = description["truncation"] or {}, description["padding"] or {}
+        self.saved_limit: int | None = truncation.get("max_length")
+        self.saved_side: str = truncation.get("direction", "Right").lower()
+        self.cut_side: Any = settings.cut_side or self.saved_side
+        usual = [inner.token_to_id(each) for each in ("[PAD]", "<pad>")]
+        self.saved_pad_id = _first(padding.get("pad_id"), *usual, 0)
+        named = inner.token_to_id(settings.pad_token) if settings.pad_token else None
+        self.pad_id = _first(named, padding.get("pad_id"), settings.pad_id, self.saved_pad_id)
+        self.special_tokens = len(inner.encode(""))
+
+    @cached_property
+    def digest(self) -> str:
+        """The file's own, unless the settings changed something."""
+        return digest(self.description.content.encode())
+
+    def cut_at(self, limit: int) -> None:
+        """Special tokens count, and are kept. Of a pair, the longer text is cut first."""
+        self._limit = limit
+        if not _COMPILES:
+            self.inner.enable_truncation(limit, direction=self.cut_side)
+
+    def encode(self, texts: Sequence[Text]) -> Tokens:
+        encode = self._encode_compiled if _COMPILES else self._encode_classic
+        starts = range(0, len(texts), _TEXTS_AT_ONCE)
+        try:
+            return Tokens.joined([encode(texts[at : at + _TEXTS_AT_ONCE]) for at in starts])
+        except Exception as error:
+            raise DataError(f"the tokenizer {self.path} failed: {error}", _HINT) from error
+
+    def _encode_compiled(self, texts: Sequence[Text]) -> Tokens:
+        def encode(texts: Sequence[Text], limit: int | None) -> list[Any]:
+            cut = tokenizers.Truncation(limit, direction=self.cut_side) if limit else None
+            return list(self.inner.encode_batch(texts, truncation=cut))
+
+        # Room for one more token tells a text that was cut from one that just fits.
+        limit = self._limit
+        encodings = encode(texts, limit and limit + 1)
+        if long := [row for row, each in enumerate(encodings) if limit and len(each) > limit]:
+            for row, each in zip(long, encode([texts[row] for row in long], limit), strict=True):
+                encodings[row] = each
+        return Tokens.of(encodings, len(long))
+
+    def _encode_classic(self, texts: Sequence[Text]) -> Tokens:
+        encodings = self.inner.encode_batch_fast(texts)
+        cut = sum(len(each) == self._limit and bool(each.overflowing) for each in encodings)
+        return Tokens.of(encodings, cut)
+
+    @cached_property
+    def special_ends(self) -> tuple[int, int]:
+        """How many special tokens go before a text, and how many after it."""
+        own = self.inner.encode("a", add_special_tokens=False).ids
+        whole = self.inner.encode("a").ids
+        before = next(at for at in range(len(whole) + 1) if whole[at : at + len(own)] == own)
+        return before, self.special_tokens - before
+
+
+def _first(*values: int | None) -> int:
+    return next(each for each in values if each is not None and each >= 0)
