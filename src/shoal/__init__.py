@@ -8,8 +8,9 @@ from shoal.errors import ShoalError
 
 if TYPE_CHECKING:
     from shoal.job.api import run
-    from shoal.job.predictor import Predictor
     from shoal.model.signature import NodeArg
+    from shoal.pipeline.api import Pipeline, load
+    from shoal.pipeline.predictor import Predictor
     from shoal.session.binding import IOBinding
     from shoal.session.inference import InferenceSession
     from shoal.session.patching import patch, unpatch
@@ -22,10 +23,12 @@ __all__ = [
     "IOBinding",
     "InferenceSession",
     "NodeArg",
+    "Pipeline",
     "Predictor",
     "ShoalError",
     "get_available_providers",
     "get_device",
+    "load",
     "patch",
     "run",
     "unpatch",
@@ -35,9 +38,11 @@ _HOMES = {
     "IOBinding": "shoal.session.binding",
     "InferenceSession": "shoal.session.inference",
     "NodeArg": "shoal.model.signature",
-    "Predictor": "shoal.job.predictor",
+    "Pipeline": "shoal.pipeline.api",
+    "Predictor": "shoal.pipeline.predictor",
     "get_available_providers": "shoal.session.providers",
     "get_device": "shoal.session.providers",
+    "load": "shoal.pipeline.api",
     "patch": "shoal.session.patching",
     "run": "shoal.job.api",
     "unpatch": "shoal.session.patching",

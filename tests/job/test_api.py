@@ -71,7 +71,7 @@ def test_a_table_resumes_by_its_content(feeds, short_windows):
 
 @pytest.mark.parametrize(
     "options",
-    [{"threads": 0}, {"pool": "mean"}, {"text": "text", "pool": "max"}, {"bind": ["x=a"]}],
+    [{"threads": 0}, {"text": "text", "pool": "median"}, {"bind": ["x=a"]}],
 )
 def test_wrong_arguments_are_named(options):
     with pytest.raises(ShoalError, match=list(options)[-1]):

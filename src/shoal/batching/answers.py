@@ -22,13 +22,15 @@ Rows = tuple[NDArray[np.intp], list[NDArray[Any]]]
 class Finished:
     """The output's columns for `rows` rows of the data, and those of them that were rejected.
 
-    `nan_rows` of them have a NaN among their results.
+    `nan_rows` of them have a NaN among their results. Where a row gives several, `counts` says how
+    many.
     """
 
     rows: int
     columns: list[pa.Array]
     rejects: list[Reject]
     nan_rows: int = 0
+    counts: Sequence[int] = ()
 
 
 class Answers:
@@ -104,9 +106,10 @@ class Answers:
             columns = merged(columns, window.first, window.saved)
             saved = (row - window.first for each in window.saved for row in each.with_nan)
             with_nan.update(row for row in saved if 0 <= row < window.size)
+        counts: list[int] = []
         if self._layout.splits_rows:
-            kept, columns = exploded(kept, columns)
-        return Finished(window.size, [*kept, *columns], self.rejects, len(with_nan))
+            kept, columns, counts = exploded(kept, columns)
+        return Finished(window.size, [*kept, *columns], self.rejects, len(with_nan), counts)
 
     def _take_segment(self, row: int, segment: int, values: list[NDArray[Any]]) -> None:
         prepared, at = self.window.prepared, self.window.start + row

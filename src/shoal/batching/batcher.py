@@ -63,7 +63,10 @@ _Share = tuple[_Open, Part]
 
 
 class Batcher:
-    """Rows finish out of order, so `rows_done` is their share of the work, in rows."""
+    """Rows finish out of order, so `rows_done` is their share of the work, in rows.
+
+    `taken` counts minibatches.
+    """
 
     def __init__(
         self, layout: Layout, limits: FeedLimits, refusals: Refusals, timer: FeedTimer
@@ -72,7 +75,7 @@ class Batcher:
         # The caller whose turn is next comes first.
         self._open: dict[Hashable, deque[_Open]] = {}
         self._running: dict[Minibatch, list[_Share]] = {}
-        self.rows_added = self._rows_finished = 0
+        self.taken = self.rows_added = self._rows_finished = 0
         self.rows_done = 0.0
 
     def add(self, window: Window, caller: Hashable = None) -> None:
@@ -100,6 +103,7 @@ class Batcher:
             each.parts.popleft()
             each.running += 1
         self._running[batch] = shares
+        self.taken += 1
         self._timer.start(batch, now, sum(part.work for _, part in shares))
         return batch
 

@@ -36,6 +36,8 @@ def joined(feeds: Sequence[Tensors]) -> Tensors:
 def _form(tensor: Any, pads: bool) -> object:
     if not isinstance(tensor, np.ndarray):
         return list(tensor.keys), _form(tensor.values, pads=False)
+    if not tensor.ndim:  # It has no rows to join.
+        return object()
     return tensor.dtype, None if pads and tensor.ndim == 2 else tensor.shape[1:]
 
 

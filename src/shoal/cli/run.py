@@ -26,7 +26,8 @@ def run(
             "-o",
             metavar="OUT",
             readable=False,
-            help="The .parquet, .csv or .jsonl file to write, here or at s3://BUCKET/KEY.",
+            help="The .parquet, .csv, .jsonl or .npy file to write, here or at s3://BUCKET/KEY. "
+            "For standard output, - gives JSON Lines and -.csv gives CSV.",
         ),
     ],
     keep: Annotated[

@@ -21,6 +21,7 @@ from shoal.job.keywords import (
 )
 from shoal.job.options import Job
 from shoal.job.run import run_job
+from shoal.tables.readers.objects import is_instance
 from shoal.tables.table_options import TableOptions
 
 
@@ -43,9 +44,10 @@ def run(
 ) -> Any:
     """Run a model over every row or image, as `shoal run` does with flags of the same names.
 
-    `model` is what `InferenceSession` takes, and `data` is what the command takes, an Arrow table,
-    or a pandas or Polars data frame. The `options` are the other flags, with underscores, such as
-    `text`, `pool` and `max_length`. Of these, `bind` maps an input's name to its columns.
+    `model` is what `InferenceSession` takes, and `data` is what the command takes; a table,
+    data frame, series or Hugging Face data set; a dict of columns; an array; or a list of texts,
+    pairs, images or dicts. The `options` are the other flags, with underscores, such as `text`
+    and `max_length`. `bind` maps an input's name to its columns.
 
     With `output`, the rows go to that file, the job resumes if it was stopped, and the number of
     rows is returned. Without, they come back as a data frame for a data frame, and otherwise as
@@ -72,17 +74,19 @@ def run(
     summary = run_job(job, reporter)
     for remark in summary.remarks:
         reporter.note(remark)
-    return summary.rows if summary.table is None else _like(data, summary.table, summary.kept)
+    if summary.table is None:
+        return summary.rows
+    return _like(data, summary.table, summary.kept, summary.origins)
 
 
-def _like(data: Any, table: pa.Table, kept: Sequence[str]) -> Any:
-    """The results as the kind of frame that the data is. Its library is loaded already."""
-    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
-    if polars and isinstance(data, polars.DataFrame):
-        return polars.from_arrow(table)
-    if not (pandas and isinstance(data, pandas.DataFrame)):
+def _like(data: Any, table: pa.Table, kept: Sequence[str], origins: Sequence[int] | None) -> Any:
+    """The results as a frame of the data's own library, which is loaded already."""
+    if is_instance(data, "polars", "DataFrame", "LazyFrame", "Series"):
+        return sys.modules["polars"].from_arrow(table)
+    if not is_instance(data, "pandas", "DataFrame", "Series"):
         return table
-    frame = table.to_pandas()
+    frame, data = table.to_pandas(), sys.modules["pandas"].DataFrame(data)
+    data = data if origins is None else data.iloc[origins]
     frame.index = data.index
     for position, name in enumerate(map(str, data.columns)):
         if name in kept:  # Some of pandas' types would not survive the way through Arrow.

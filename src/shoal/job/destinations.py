@@ -19,6 +19,7 @@ from shoal.tables.writers.sink import (
     check_replaceable,
     hidden_beside,
     is_remote,
+    is_standard_output,
     local_place,
     prepare_destination,
     spelled,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from shoal.runtime.model import Model
 
 _STANDARD_INPUT = 0
+_STANDARD_OUTPUT = Path("/dev/stdout")
 
 # The files that a command writes, by the flag that names each.
 Destinations = Mapping[str, Path | None]
@@ -44,7 +46,12 @@ def destinations_of(job: Job) -> Destinations:
                 f"{spelled(job.rejects)} is named for both the output and the rejects",
                 hint="choose another name with --rejects",
             )
-    return {"-o": job.output, "--rejects": job.rejects}
+    named = {"-o": job.output, "--rejects": job.rejects}
+    if all(path and is_standard_output(path) for path in named.values()):
+        raise DataError("the output and the rejects both go to standard output", "name a file")
+    # The shell may have pointed standard output at an input.
+    piped = _STANDARD_OUTPUT if _STANDARD_OUTPUT.is_file() else None
+    return {flag: piped if x and is_standard_output(x) else x for flag, x in named.items()}
 
 
 def check_against_options(destinations: Destinations, job: Job) -> None:

@@ -39,7 +39,8 @@ class Job:
 class Summary:
     """The rows written, and anything about them that the user should know.
 
-    `resumed` rows of the data came from a checkpoint.
+    `resumed` rows of the data came from a checkpoint. Where a row gives several, `origins` has
+    the place in the data of each row of the `table`.
     """
 
     rows: int
@@ -47,6 +48,7 @@ class Summary:
     kept: list[str]
     remarks: list[str]
     table: pa.Table | None
+    origins: list[int] | None = None
 
 
 def is_path(given: object) -> TypeGuard[str | os.PathLike[str]]:

@@ -24,7 +24,7 @@ from shoal.job.resume.corrections import REVISION
 from shoal.job.resume.identity import differences
 from shoal.tables.formats import format_of
 from shoal.tables.writers.extent import Extent
-from shoal.tables.writers.sink import Sink, hidden_beside, writing
+from shoal.tables.writers.sink import Sink, hidden_beside, is_standard_output, writing
 from shoal.tasks.feeder import Reject
 from shoal.tasks.task import Identity
 
@@ -105,11 +105,15 @@ class TableOutput:
     def __init__(self, schema: pa.Schema) -> None:
         self.schema = schema
         self.rows = self.written = self.guarded_cells = 0
+        self.origins: list[int] = []
         self._batches: list[pa.RecordBatch] = []
 
-    def write(self, batch: pa.RecordBatch, rows: int, rejects: list[Reject]) -> None:
-        self._batches.append(batch)
-        self.rows += rows
+    def write(self, finished: Finished) -> None:
+        self._batches.append(
+            batch := pa.RecordBatch.from_arrays(finished.columns, schema=self.schema)
+        )
+        self.origins += [row for row, n in enumerate(finished.counts, self.rows) for _ in range(n)]
+        self.rows += finished.rows
         self.written += batch.num_rows
 
     def save_partial(self, saved: PartialResults) -> None:
@@ -160,7 +164,8 @@ class FileOutput:
         """Write the rows that this job has saved, and return those that finished out of order."""
         checkpoint = self._checkpoint
         if checkpoint is None:
-            note(f"files beside {self._path} cannot be locked, so this job will not resume")
+            if not is_standard_output(self._path):
+                note(f"files beside {self._path} cannot be locked, so this job will not resume")
             return []
         records = checkpoint.records()
         first = next(records, None)
@@ -189,12 +194,15 @@ class FileOutput:
             note(f"resuming with {counted(done, 'row')} done")
         return saved
 
-    def write(self, batch: pa.RecordBatch, rows: int, rejects: list[Reject]) -> None:
+    def write(self, finished: Finished) -> None:
+        batch = pa.RecordBatch.from_arrays(finished.columns, schema=self.schema)
+        rows, rejects = finished.rows, finished.rejects
         with writing(self._path):
             if self._is_text:
                 head, text = _text_record(self._sink, [batch], rows, rejects)
                 self._save(head, lambda: text)
                 self._file.write(text)
+                self._file.flush()
             else:
                 self._save(_head("arrow", rows, batch.num_rows, rejects), lambda: to_arrow(batch))
                 self._sink.write(batch)

@@ -1,5 +1,6 @@
 """What becomes of rows that cannot be scored: they stop the job, or go to a file of reasons."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -104,7 +105,7 @@ def as_list(reject: Reject) -> list[Any]:
 
 def _sink_for(path: Path) -> type[Sink]:
     """CSV, unless the extension names another format."""
-    try:
-        return format_of(path).sink
-    except DataError:
-        return format_of(Path("rejects.csv")).sink
+    with suppress(DataError):
+        if path.suffix.lower() != ".npy":
+            return format_of(path).sink
+    return format_of(Path("rejects.csv")).sink

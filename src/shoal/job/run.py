@@ -9,7 +9,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import pyarrow as pa
 
 from shoal.base.notes import Omission, reworded
 from shoal.base.plurals import counted
@@ -27,7 +26,7 @@ from shoal.job.setup import Setup, open_data, set_up
 from shoal.job.stream import Stream
 from shoal.tables.formats import format_of
 from shoal.tables.source import Source
-from shoal.tables.writers.sink import replacing
+from shoal.tables.writers.sink import is_standard_output, replacing
 
 if TYPE_CHECKING:
     from shoal.job.workers.pool import WorkerPool
@@ -80,7 +79,8 @@ def run_job(job: Job, reporter: Reporter) -> Summary:
     if job.output:
         format_of(job.output)
     check_against_options(destinations_of(job), job)
-    with locked_checkpoint(job.output) if job.output else nullcontext() as checkpoint:
+    file = None if job.output and is_standard_output(job.output) else job.output
+    with locked_checkpoint(file) if file else nullcontext() as checkpoint:
         if job.output and checkpoint:
             clear_parts(job.output)
         try:
@@ -159,7 +159,8 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
     ]
     if listing and listing.count:
         remarks.append(listing.summary())
-    return Summary(output.written, resumed, keep, remarks, table)
+    origins = output.origins if isinstance(output, TableOutput) else None
+    return Summary(output.written, resumed, keep, remarks, table, origins or None)
 
 
 def _has_workers(job: Job) -> bool:
@@ -192,8 +193,7 @@ def _drain(
             assert isinstance(output, FileOutput)
             output.write_packed(item)
         else:
-            batch = pa.RecordBatch.from_arrays(item.columns, schema=output.schema)
-            output.write(batch, item.rows, item.rejects)
+            output.write(item)
     return nan_rows
 
 

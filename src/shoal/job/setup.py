@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -21,20 +21,24 @@ from shoal.loader import open_model
 from shoal.tables.formats import format_of, open_source
 from shoal.tables.json_text import as_kept
 from shoal.tables.names import column_named
-from shoal.tables.readers.image_source import ImageSource
-from shoal.tables.source import Source, is_number
+from shoal.tables.source import Source, Wanted, is_number
 from shoal.tasks import bind_task
 from shoal.tasks.feeder import Feeder
+from shoal.tasks.images.options import ImageOptions
 from shoal.tasks.images.task import takes_images
 from shoal.tasks.layout import Layout
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.tables.columns import Columns
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.task import Request, Task
+from shoal.tasks.text.options import TextOptions
+from shoal.tasks.text.task import takes_text
 
 if TYPE_CHECKING:
     from shoal.runtime.feeds import Feed
     from shoal.runtime.model import Model
+
+Load = Callable[[Any], "Model"]
 
 
 @dataclass(frozen=True)
@@ -87,13 +91,19 @@ def sample_feeds(
 def open_data(job: Job, note: Callable[[str], None]) -> Source:
     def opened(sheet: str | None) -> Source:
         options = replace(job.table, sheet=sheet)
-        wants_images = partial(takes_images, job.model, job.options, job.cache_dir)
-        return open_source(job.data, job.threads, wants_images, options)
+        return open_source(job.data, job.threads, wanted_by(job), options)
 
     source = first_fitting(opened(job.table.sheet), opened, partial(_try_binding, job))
     for detected in source.notes:
         note(detected)
     return source
+
+
+def wanted_by(job: Job) -> Wanted:
+    asked = job.model, job.options, job.cache_dir
+    texts, image = job.options[TextOptions].text, job.options[ImageOptions].image
+    text = cache(lambda: bool(texts) or takes_text(*asked))
+    return Wanted(cache(partial(takes_images, *asked)), text, texts or ((image,) if image else ()))
 
 
 def _try_binding(job: Job, source: Source) -> None:
@@ -108,14 +118,19 @@ def _try_binding(job: Job, source: Source) -> None:
         raise MissingColumnError(f"{source.path} has words where the model takes numbers")
 
 
-def set_up(job: Job, source: Source, note: Callable[[str], None]) -> Setup:
-    # A folder's rows would otherwise say nothing of which file they are for.
-    own = source.names if isinstance(source, ImageSource) else []
+def set_up(
+    job: Job, source: Source, note: Callable[[str], None], load: Load | None = None
+) -> Setup:
+    """`load` gives the model, for a caller who may have it already."""
+    own = source.always_kept
+    if own and job.output and job.output.suffix.lower() == ".npy":
+        note("a .npy file holds no paths: its rows are in the natural order of the files' names")
+        own = []
     keep = _kept_names([*own, *job.keep], source)
     form = format_of(job.output).keeps if job.output else "exact"
     kept = [source.field(name, form) for name in keep]
     kept = list(map(as_kept, kept)) if form == "verbatim" else kept
-    task = _bind(job, source, keep, note)
+    task = _bind(job, source, keep, note, load)
     layout = task.layout().beside(keep)
     return Setup(source, kept, task.engine, task, layout, task.feed_limits(layout.results))
 
@@ -126,8 +141,8 @@ def portable(job: Job, setup: Setup) -> Job:
     return replace(job, keep=keep, options=setup.task.portable_options())
 
 
-def _bind(job: Job, source: Source, keep: Sequence[str], note: Callable[[str], None]) -> Task:
-    load = partial(
+def loader_of(job: Job) -> Load:
+    return partial(
         open_model,
         threads=job.threads,
         cache_dir=job.cache_dir,
@@ -136,7 +151,16 @@ def _bind(job: Job, source: Source, keep: Sequence[str], note: Callable[[str], N
         shards=job.shards,
         ray=job.ray,
     )
-    threads = job.threads or available_threads()
+
+
+def _bind(
+    job: Job,
+    source: Source,
+    keep: Sequence[str],
+    note: Callable[[str], None],
+    load: Load | None = None,
+) -> Task:
+    threads, load = job.threads or available_threads(), load or loader_of(job)
     return bind_task(Request(job.model, source, job.options, keep, threads, note, load))
 
 

@@ -50,15 +50,17 @@ def steps(
     setup: Setup, batcher: Batcher, take: Callable[[], Minibatch | None]
 ) -> Generator[Draft | None, None, None]:
     """Run the task until it is dry or a feed is refused, with a pause whenever rows advance."""
+    taken = batcher.taken
     try:
         for step in setup.task.run(take, [result.output for result in setup.layout.results]):
             if isinstance(step, Answer):
                 batcher.accept(step, time.monotonic())
             yield step if isinstance(step, Draft) else None
     except InputError:
-        if not batcher.running_for():
+        if batcher.running_for():
+            yield from batcher.isolate()
+        elif batcher.taken == taken:  # Otherwise the bad row may have been withdrawn.
             raise
-        yield from batcher.isolate()
 
 
 class Stream:

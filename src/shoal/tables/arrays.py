@@ -4,7 +4,9 @@
 small job.
 """
 
+import struct
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -19,13 +21,19 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def leaf_type(kind: pa.DataType) -> pa.DataType:
+    """What lists hold at their deepest."""
+    return leaf_type(kind.value_type) if is_list(kind) else kind
+
+
 def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def from_strings(texts: Sequence[str | None]) -> pa.Array:
     encoded = [text.encode() if text else b"" for text in texts]
-    offsets = _offsets(np.fromiter(map(len, encoded), np.int64, len(encoded)))
+    ends = accumulate(map(len, encoded), initial=0)
+    offsets = pa.py_buffer(struct.pack(f"{len(encoded) + 1}i", *ends))
     present = _bits(np.array([text is not None for text in texts])) if None in texts else None
     buffers = [present, offsets, pa.py_buffer(b"".join(encoded))]
     return pa.Array.from_buffers(pa.string(), len(texts), buffers)
@@ -46,6 +54,33 @@ def to_numbers(array: pa.Array) -> NDArray[Any]:
     letter = "f" if pa.types.is_floating(kind) else "iu"[pa.types.is_unsigned_integer(kind)]
     stop = array.offset + len(array) if len(array) else 0
     return np.frombuffer(content, f"{letter}{kind.byte_width}", stop)[array.offset :]
+
+
+def to_tensor(column: pa.Array, sizes: Sequence[int | None] = ()) -> NDArray[Any] | None:
+    """Numbers, or lists of them that have one shape, with NaN for a null. None if that cannot be.
+
+    `sizes` stand in for a row's where there is no row.
+    """
+    if not is_list(column.type):
+        values = to_numbers(column).copy()
+    elif column.null_count:
+        if (present := to_tensor(column.drop_null(), sizes)) is None:
+            return None
+        values = np.zeros((len(column), *present.shape[1:]), present.dtype)
+        values[to_numbers(column.is_valid())] = present
+    else:
+        if pa.types.is_fixed_size_list(column.type):
+            widths = {column.type.list_size}
+        else:
+            widths = set(np.diff(to_numbers(column.offsets)).tolist()) or {*sizes[:1]} or {0}
+        if len(widths) > 1 or (flat := to_tensor(column.flatten(), sizes[1:])) is None:
+            return None
+        return flat.reshape(len(column), widths.pop() or 0, *flat.shape[1:])
+    if column.null_count:
+        if values.dtype.kind != "f":
+            return None
+        values[null_places(column)] = np.nan
+    return values
 
 
 def null_places(array: pa.Array) -> NDArray[np.intp]:
@@ -100,14 +135,17 @@ def fixed_from_pieces(
 
 def exploded(
     others: Sequence[pa.Array], lists: Sequence[pa.Array]
-) -> tuple[list[pa.Array], list[pa.Array]]:
-    """A row for each element of a row's `lists`, which are equally long. An empty one is a null."""
+) -> tuple[list[pa.Array], list[pa.Array], list[int]]:
+    """A row for each element of a row's `lists`, which are equally long. An empty one is a null.
+
+    Last comes how many rows each has given.
+    """
     lengths = np.diff(to_numbers(lists[0].offsets))
-    rows = np.arange(len(lengths)).repeat(lengths.clip(min=1))
+    rows = np.arange(len(lengths)).repeat(counts := lengths.clip(min=1))
     present = lengths[rows] > 0
     elements = from_numbers((present.cumsum() - 1).clip(min=0), present)
     repeated = [column.take(from_numbers(rows)) for column in others]
-    return repeated, [column.flatten().take(elements) for column in lists]
+    return repeated, [column.flatten().take(elements) for column in lists], counts.tolist()
 
 
 def _from_scalars(pieces: Sequence[Piece], count: int, dtype: np.dtype[Any]) -> pa.Array:

@@ -1,7 +1,6 @@
 """Chooses a reader or a writer, and imports only that one."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,16 @@ from shoal.base.threads import available_threads
 from shoal.errors import DataError
 from shoal.tables.json_types import JsonType
 from shoal.tables.readers.files import File
-from shoal.tables.readers.finding import detect_format, find_files, find_images, root_of
+from shoal.tables.readers.finding import (
+    detect_format,
+    find_documents,
+    find_files,
+    find_images,
+    is_plain_text,
+    root_of,
+)
 from shoal.tables.readers.image_source import ImageSource
-from shoal.tables.source import Form, Source
+from shoal.tables.source import ANYTHING, Form, Source, Wanted
 from shoal.tables.table_options import AS_SAVED, TableOptions
 from shoal.tables.writers.sink import Sink, spelled
 
@@ -22,11 +28,13 @@ class Format:
     sink: type[Sink]
     # The form in which a kept column reaches this format unchanged.
     keeps: Form
+    # Whether rows that another process has written can be copied in as they are.
+    joins: bool = True
 
 
 def format_of(path: Path) -> Format:
     """The format in which to write an output."""
-    match path.suffix.lower():
+    match ".jsonl" if str(path) == "-" else path.suffix.lower():
         case ".csv":
             from shoal.tables.writers.csv_file import CsvSink
 
@@ -39,28 +47,37 @@ def format_of(path: Path) -> Format:
             from shoal.tables.writers.parquet_file import ParquetSink
 
             return Format(ParquetSink, "exact")
+        case ".npy":
+            from shoal.tables.writers.npy_file import NpySink
+
+            return Format(NpySink, "exact", joins=False)
     raise DataError(
         f"cannot tell the format of {spelled(path)} from its extension",
-        hint="shoal writes .csv, .parquet and .jsonl files",
+        hint="shoal writes .csv, .parquet, .jsonl and .npy files, and - is standard output",
     )
 
 
 def open_source(
     data: Any,
     threads: int | None = None,
-    takes_images: Callable[[], bool] = lambda: False,
+    wanted: Wanted = ANYTHING,
     options: TableOptions = AS_SAVED,
 ) -> Source:
-    """Open a file, folder, glob, s3:// address or "-", or an Arrow table or a data frame.
-
-    `takes_images` is asked where a folder has both images and tables.
-    """
+    """Open a file, folder, glob, s3:// address or "-", or rows that a program holds."""
     if not isinstance(data, str | os.PathLike):
-        from shoal.tables.readers.arrow_source import open_frame
+        from shoal.tables.readers.objects import open_objects
 
-        return open_frame(data)
+        return open_objects(data, wanted)
     address = os.fsdecode(data)
-    if images := find_images(address, takes_images):
+    is_table = wanted.names or options.header is not None
+    if not is_table and (found := find_documents(address, wanted.text)):
+        from shoal.tables.readers.documents import DocumentSource, LineSource
+
+        [first, *_], _ = found
+        if is_plain_text(address) and Path(first.name) == Path(address):
+            return LineSource(first, options.encoding)
+        return DocumentSource(address, *found, options.encoding)
+    if images := find_images(address, wanted.images):
         return ImageSource(address, *images)
     files, notes = find_files(address)
     json_types: dict[str, JsonType] = {}

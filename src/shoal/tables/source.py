@@ -3,7 +3,8 @@
 import sys
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -28,6 +29,21 @@ WEAK_HEADER = "say --no-header if these names are a row of data, and --header if
 Form = Literal["typed", "text", "exact", "verbatim"]
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What the model takes, which is asked only where the data leaves doubt.
+
+    `names` are the columns that the user has named for texts or images.
+    """
+
+    images: Callable[[], bool] = bool
+    text: Callable[[], bool] = bool
+    names: tuple[str, ...] = ()
+
+
+ANYTHING = Wanted()
+
+
 class Source(ABC):
     """A table that can be read any number of times, a batch at a time. Rows count from 1."""
 
@@ -37,6 +53,8 @@ class Source(ABC):
         self.names: list[str] = []
         # Those of `names` that label rows, and so are no features.
         self.index_columns: list[str] = []
+        # Those without which an output would not say what its rows are for.
+        self.always_kept: list[str] = []
         # An object on S3 stands here by its address.
         self.files: list[Path] = []
         # What was detected. Reading may add to it.

@@ -35,6 +35,8 @@ _IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif", ".jxl"),
 )
+_DOCUMENT_SUFFIXES = (".txt", ".md", ".markdown")
+_ABOUT_A_TABLE = re.compile(r"readme|licen[cs]e|notice|changelog|citation", re.IGNORECASE)
 _IMAGE_MAGIC = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftypavif", re.DOTALL
 )
@@ -44,7 +46,7 @@ _BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xff\xfe\0"
 _WILDCARD = re.compile(r"[*?\[]")
 _READS = (
     "shoal reads .csv, .tsv, .txt, .jsonl, .json, .parquet, .arrow, .npy and .xlsx files, "
-    "and local images"
+    "local images, and .txt and .md documents for a model of text"
 )
 
 
@@ -58,14 +60,9 @@ def find_files(address: str) -> tuple[list[File], list[str]]:
     address = re.sub(r"^s3:/+", "s3://", address)
     root = root_of(address)
     if address.startswith("s3://"):
-        from shoal.tables.readers import s3
-
-        files = s3.find(address, root)
+        files = _remote(address)
         if [file.name for file in files] == [address]:
             return files, []
-        if root != address:
-            pattern = address.rstrip("/").split("/")
-            files = [file for file in files if _matches(file.name.split("/"), pattern)]
     elif re.match(r"\w\w+:/", address) and not os.path.lexists(address):
         raise DataError(
             f"cannot read {address}", hint="download it first, or give an s3:// address"
@@ -99,6 +96,46 @@ def find_images(
     if holders >= len(images) or (has_tables and not takes_images()):
         return None
     return sorted(images, key=_natural), others
+
+
+def find_documents(
+    address: str, takes_documents: Callable[[], bool]
+) -> tuple[list[File], list[str]] | None:
+    """The documents that an address names, in natural order, and the other files."""
+    address = re.sub(r"^s3:/+", "s3://", address)
+    root, remote = root_of(address), {}
+    if address.startswith("s3://") and takes_documents():
+        remote = {file.name: file for file in _remote(address)}
+        names = set(remote)
+    elif address == "-" or (re.match(r"\w\w+:/", address) and not os.path.lexists(address)):
+        return None
+    else:
+        names = _local_names(address)
+    # Site generators start names with "_", so only a dot hides a document.
+    shown = sorted((x for x in names if "/." not in f"/{x.removeprefix(root)}"), key=_natural)
+    documents = [name for name in shown if _suffix(name) in _DOCUMENT_SUFFIXES]
+    others = [name for name in shown if _suffix(name) not in _DOCUMENT_SUFFIXES]
+    tables = sum(bool(_named_format(x)) for x in others if not _is_hidden(x, root))
+    own = sum(not _ABOUT_A_TABLE.match(os.path.basename(name)) for name in documents)
+    if not documents or (tables and own <= tables) or not takes_documents():
+        return None
+    return [remote.get(name) or _local(name) for name in documents], others
+
+
+def is_plain_text(name: str) -> bool:
+    return _suffix(name) == ".txt"
+
+
+def _remote(address: str) -> list[File]:
+    from shoal.tables.readers import s3
+
+    root, pattern = root_of(address), address.rstrip("/").split("/")
+    files = s3.find(address, root)
+    return [
+        x
+        for x in files
+        if root == address or x.name == address or _matches(x.name.split("/"), pattern)
+    ]
 
 
 def has_image_suffix(name: str) -> bool:

@@ -22,18 +22,11 @@ class ImageSource(Source):
 
     def __init__(self, address: str, paths: list[str], left_out: list[str]) -> None:
         super().__init__(address)
-        self.names = [PATH]
+        self.names, self.always_kept = [PATH], [PATH]
         self.files = list(map(Path, paths))
-        self.renamed: dict[str, str] = {}
-        self._paths, self._shown = paths, []
-        taken = set(paths)
-        for path in paths:
-            shown = os.fsencode(path).decode(errors="backslashreplace")
-            if shown != path:
-                while shown in taken or shown in self.renamed:
-                    shown += "~"
-                self.renamed[shown] = path
-            self._shown.append(shown)
+        self._paths, self._shown = paths, shown_paths(paths)
+        pairs = zip(self._shown, paths, strict=True)
+        self.renamed = {shown: path for shown, path in pairs if shown != path}
         if paths != [address]:
             span = f", from {self._shown[0]} to {self._shown[-1]}" if len(paths) > 1 else ""
             self.note(f"{address} has {counted(len(paths), 'image')}{span}")
@@ -57,6 +50,18 @@ class ImageSource(Source):
     def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
         for start in range(skip, len(self._shown), BATCH_ROWS):
             yield [from_strings(self._shown[start : start + BATCH_ROWS])] * len(fields)
+
+
+def shown_paths(paths: Sequence[str]) -> list[str]:
+    """Each as text that no other has, with escapes if it is not UTF-8."""
+    taken, texts = set(paths), []
+    for path in paths:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        while shown != path and shown in taken:
+            shown += "~"
+        taken.add(shown)
+        texts.append(shown)
+    return texts
 
 
 def stamp_files(paths: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,8 +65,12 @@ def replacing(
 ) -> Iterator[BinaryIO]:
     """A file beside `path` that takes its place on success, and is removed otherwise.
 
-    A caller that holds a lock names it, and so clears away what a killed holder left.
+    A caller that holds a lock names it, and so clears away what a killed holder left. Standard
+    output is written as it is.
     """
+    if is_standard_output(path):
+        yield sys.stdout.buffer
+        return
     check_replaceable(path, inputs)
     target = local_place(path)
     tag = digest(os.fsencode(lock))[:8] if lock else os.urandom(4).hex()
@@ -85,7 +90,13 @@ def _upload(address: str, local: Path) -> None:
 
 def spelled(path: Path) -> str:
     """As it was typed: a `Path` drops one of an address's two slashes."""
+    if is_standard_output(path):
+        return "standard output"
     return re.sub(r"^(\w\w+):/", r"\1://", str(path))
+
+
+def is_standard_output(path: Path) -> bool:
+    return str(path) in ("-", "-.csv", "-.jsonl")
 
 
 def is_remote(path: Path) -> bool:
@@ -129,6 +140,10 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_standard_output(path):
+            if isinstance(error, BrokenPipeError):  # A reader such as `head` has had enough.
+                raise
+            raise DataError(f"cannot write standard output: {error}", "give -o a file") from error
         folder = (local_place(path) if is_remote(path) else path.absolute()).parent
         other = "set XDG_STATE_HOME" if is_remote(path) else "choose another place"
         raise DataError(

@@ -32,11 +32,14 @@ def done_message(
     head: dict[str, Any] = {
         "bytes": size,
         "rows": [window.rows for window in windows],
+        "splits": [window.counts for window in windows],
         "written": sum(len(window.columns[0]) for window in windows),
         "nan_rows": [window.nan_rows for window in windows],
         "rejects": [list(map(as_list, window.rejects)) for window in windows],
     }
-    if not output or (size < LEAST_BYTES and format_of(output).keeps != "verbatim"):
+    if not (output and format_of(output).joins) or (
+        size < LEAST_BYTES and format_of(output).keeps != "verbatim"
+    ):
         return Message("done", [columns_body(window.columns) for window in windows], **head)
     packing = pack(output, schema, windows)
     size = sum(map(len, packing.pieces))
@@ -58,7 +61,12 @@ def rows_in(done: Message, folder: Path | None) -> Iterator[Finished | Packed]:
     rejects = list(map(rejects_in, done["rejects"]))
     if "packed" not in done.head:
         yield from map(
-            Finished, done["rows"], map(columns_in, done.bodies), rejects, done["nan_rows"]
+            Finished,
+            done["rows"],
+            map(columns_in, done.bodies),
+            rejects,
+            done["nan_rows"],
+            done["splits"],
         )
         return
     guarded, records, content, size = done["packed"]

@@ -1,0 +1,183 @@
+"""`shoal.load`, and the pipeline that it gives."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Collection, Hashable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import pyarrow as pa
+
+from shoal.base.options import Options
+from shoal.errors import InputError
+from shoal.job.keywords import (
+    Columns,
+    File,
+    Logged,
+    as_names,
+    as_path,
+    check_counts,
+    lists_options,
+    task_options,
+)
+from shoal.job.options import Job, is_path
+from shoal.job.setup import loader_of, open_data, set_up, wanted_by
+from shoal.model.reading.hub import locate
+from shoal.pipeline.binding import Binding
+from shoal.tables.readers.objects import NoRows, is_one_row, open_objects
+from shoal.tables.source import Source
+from shoal.tables.table_options import TableOptions
+from shoal.tasks.model_files import beside
+from shoal.tasks.text.options import TextOptions
+
+if TYPE_CHECKING:
+    from shoal.runtime.model import Model
+
+# Rows such as dicts of features may come with ever new sets of columns.
+_MOST_BINDINGS = 16
+
+
+@lists_options(TableOptions)
+def load(
+    model: Any,
+    *,
+    keep: Columns = (),
+    threads: int | None = None,
+    cache_dir: File | None = None,
+    tolerance: float | None = None,
+    device: str = "cpu",
+    shards: int | None = None,
+    ray: str | None = None,
+    **options: Any,
+) -> Pipeline:
+    """Load a model with its task, to call it on rows: `load(model)(["a text"])["embedding"]`.
+
+    The keywords are those of `shoal.run`, but for `workers` and `rejects`, which belong to a job.
+    """
+    for name in ("workers", "rejects"):
+        if options.pop(name, None) is not None:
+            raise InputError(f"a loaded model takes no {name}", hint=f"give {name} to shoal.run")
+    if ray is not None and not shards:
+        raise InputError("ray is where a loaded model's shards run", hint="give shards too")
+    check_counts(threads=threads, shards=shards)
+    job = Job(
+        model,
+        None,
+        None,
+        as_names(keep),
+        task_options("load", options, TableOptions),
+        threads=threads,
+        cache_dir=as_path(cache_dir),
+        tolerance=tolerance,
+        device=device,
+        ray=ray,
+        shards=shards,
+        table=TableOptions.from_keywords(options),
+    )
+    return Pipeline(job).loaded()
+
+
+class Pipeline:
+    """Gives the columns that a job would write, for rows from any number of threads.
+
+    Inputs are bound to columns when rows first come with those names.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job = _anchored(job)
+        self._wanted = wanted_by(job)
+        self._engine: Model | None = None
+        self._bindings: dict[Hashable, Binding] = {}
+        self._binding = threading.Lock()
+        # Shards, and the watch on a tolerance, follow one stream of feeds at a time.
+        self._turn = threading.Lock() if job.shards or job.tolerance else nullcontext()
+
+    def __call__(self, rows: Any) -> dict[str, Any]:
+        """Numbers and vectors are NumPy arrays with a row for each input, and the rest are lists.
+
+        `rows` is what `shoal.run` takes, except that a string is one text. A row that cannot be
+        scored raises a `ShoalError`, in this call alone.
+        """
+        source = self._open([rows] if is_one_row(rows) else rows)
+        return self._bound(source).values(source)
+
+    def loaded(self) -> Self:
+        """Load now all that can be known without rows."""
+        job, wanted = self._job, self._wanted
+        # Without a tokenizer, a model of text can still be given its tokens.
+        if wanted.text() and (TextOptions in job.options or beside(job.model, "tokenizer.json")):
+            binding = self.bind(NoRows())
+            names = [field.name for field in (*binding.setup.kept, *binding.setup.feeder.reads)]
+            self._bindings[self._text_key(names)] = binding
+        else:
+            self._load(locate(job.model) if is_path(job.model) else job.model)
+        return self
+
+    def bind(self, source: Source) -> Binding:
+        with self._turn:
+            return Binding(set_up(self._job, source, Logged().note, self._load), self._turn)
+
+    def close(self) -> None:
+        """Stop any processes that it started."""
+        if self._engine:
+            self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Job]]:
+        """A copy loads the model for itself, at its first call."""
+        return type(self), (self._job,)
+
+    def _open(self, rows: Any) -> Source:
+        if isinstance(rows, os.PathLike):
+            return open_data(replace(self._job, data=rows), Logged().note)
+        return open_objects(rows, self._wanted, "the input")
+
+    def _bound(self, source: Source) -> Binding:
+        key = self._key(source)
+        if binding := self._bindings.get(key):
+            return binding
+        with self._binding:
+            if not (binding := self._bindings.get(key)):
+                binding = self._bindings[key] = self.bind(source)
+                if len(self._bindings) > _MOST_BINDINGS:
+                    del self._bindings[next(iter(self._bindings))]
+            return binding
+
+    def _key(self, source: Source) -> Hashable:
+        """All that a binding depends on. Columns keep their places, in whatever order they come."""
+        names = frozenset(source.names)
+        if self._wanted.text() and not source.always_kept:
+            return self._text_key(names)
+        nested = [name for name in names if pa.types.is_nested(source.field(name, "typed").type)]
+        # The paths of images start from the working directory, or from their table's.
+        return names, frozenset(nested), self._wanted.images() and (os.getcwd(), source.path)
+
+    def _text_key(self, names: Collection[str]) -> Hashable:
+        """Other columns do not matter once those of the text are named."""
+        named = self._wanted.names
+        return named if named and all(name in names for name in named) else frozenset(names)
+
+    def _load(self, model: Any) -> Model:
+        self._engine = self._engine or loader_of(self._job)(model)
+        return self._engine
+
+
+def _anchored(job: Job) -> Job:
+    """Files are read at later calls too, by when the working directory may have changed."""
+    files = {
+        name: p.absolute() if p.exists() else str(p) for name, p in job.options.files().items()
+    }
+    options: Options = job.options.with_files(files)
+    is_local = is_path(job.model) and os.path.exists(job.model)
+    return replace(
+        job, model=Path(job.model).absolute() if is_local else job.model, options=options
+    )

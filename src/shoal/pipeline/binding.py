@@ -1,0 +1,105 @@
+"""A loaded task, for rows that have one set of columns."""
+
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shoal.batching.answers import Answers
+from shoal.batching.windows import Window
+from shoal.errors import DataError, InputError
+from shoal.job.keywords import Logged
+from shoal.job.rejects import describe
+from shoal.job.setup import Setup
+from shoal.pipeline.live_queue import LiveQueue
+from shoal.pipeline.values import as_values
+from shoal.tables.source import Source
+from shoal.tasks.task import Draft, Task
+
+_FIRST = np.zeros(1, np.intp)
+
+
+class Binding:
+    def __init__(self, setup: Setup, turn: AbstractContextManager[object]) -> None:
+        self.setup, self._queue = setup, LiveQueue(setup, turn)
+        self._warned: set[str] = set()
+        layout = setup.layout
+        self._outputs = [result.output for result in layout.results]
+        self._results = dict(zip((x.name for x in layout.fields), layout.results, strict=False))
+        # A decoding loop must stay open to other calls.
+        is_one_pass = type(setup.task).run is Task.run
+        is_plain = not (setup.kept or layout.combines or (setup.feed_limits.rows or 1) > 1)
+        self._has_short_way = is_one_pass and is_plain
+
+    def table(self, source: Source) -> pa.Table:
+        setup = self._on(source)
+        schema = setup.schema
+        with closing(self.follow(setup)) as items:
+            windows = (item.finished().columns for item in items if isinstance(item, Answers))
+            batches = [pa.RecordBatch.from_arrays(columns, schema=schema) for columns in windows]
+        return pa.Table.from_batches(batches, schema)
+
+    def values(self, source: Source) -> dict[str, Any]:
+        is_lone = self._has_short_way and not source.files and source.estimate_rows() == 1
+        if is_lone and (values := self._queue.if_idle(partial(self._lone_row, source))):
+            self._tell()
+            return values
+        table, values = self.table(source), {}
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            result = None if self.setup.layout.combines else self._results.get(name)
+            sizes, ragged = (result.sizes, result.per_token) if result else ((), False)
+            values[name] = as_values(column.combine_chunks(), sizes, ragged=ragged)
+        return values
+
+    def follow(self, setup: Setup) -> Generator[Answers | Draft, None, None]:
+        """Stops at the first row that cannot be scored."""
+        with closing(self._queue.follow(self._windows(setup))) as items:
+            for item in items:
+                if isinstance(item, Answers) and (rejects := item.rejects):
+                    raise DataError(describe(rejects[0], setup.source), setup.task.remedy)
+                yield item
+        self._tell()
+
+    def _lone_row(self, source: Source) -> dict[str, Any] | None:
+        """One row has nothing to be grouped with, or put in order. None if anything is amiss."""
+        setup = self.setup
+        setup.task.check_table(source)
+        [columns] = source.batches(setup.feeder.reads)
+        if any(column.null_count for column in columns):
+            return None
+        prepared = setup.feeder.prepare(columns, 1, trim=setup.feed_limits.trims)
+        if not (tokens := int(prepared.kind[0])):
+            return None
+        try:
+            [outputs] = setup.engine.run_batches([prepared.feed(_FIRST)], self._outputs)
+        except InputError:
+            return None
+        values, width = {}, int(prepared.work[0])
+        for (name, result), output in zip(self._results.items(), outputs, strict=True):
+            tensor = result.by_rows(output, 1)
+            x = result.reduce(tensor, tokens if tensor.shape[1:2] == (width,) else None)
+            values[name] = x.tolist() if x.dtype.hasobject else list(x) if result.per_token else x
+        return values
+
+    def _on(self, source: Source) -> Setup:
+        # Types are often guessed call by call, so the first one's may not hold.
+        kept = [source.field(field.name, "typed") for field in self.setup.kept]
+        return replace(self.setup, source=source, kept=kept)
+
+    def _windows(self, setup: Setup) -> Iterator[Window]:
+        setup.task.check_table(setup.source)
+        yield from setup.windows()
+
+    def _tell(self) -> None:
+        """Once for each kind of omission, as its counts grow with every call."""
+        notes = self.setup.engine.report.notes
+        while notes:
+            Logged().note(notes.pop(0))
+        for remark in self.setup.feeder.remarks():
+            if remark.is_omission and remark.kind not in self._warned:
+                self._warned.add(remark.kind)
+                Logged().note(remark.note)

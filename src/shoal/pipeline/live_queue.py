@@ -1,0 +1,175 @@
+"""Lets calls from many threads share one task's minibatches.
+
+There is no thread of its own. Whichever caller finds the task idle leads: it runs the task for
+everybody until there is news for itself, and then leaves it, in mid-run, to the next. So a lone
+call is never handed to another thread. Only the leader touches the batcher or the feeder.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from shoal.batching.answers import Answers
+from shoal.batching.windows import Window
+from shoal.job.setup import Setup
+from shoal.job.stream import new_batcher, steps
+from shoal.tasks.task import Draft, Minibatch
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Call:
+    """`windows` is None once all have been read. The last of its `news` is None or an error."""
+
+    windows: Iterator[Window] | None
+    news: deque[Answers | Draft | Exception | None] = field(default_factory=deque)
+    is_withdrawn: bool = False
+
+
+class LiveQueue:
+    """`turn` is held for as long as the task runs, and may be released by another thread."""
+
+    def __init__(self, setup: Setup, turn: AbstractContextManager[object]) -> None:
+        self._setup, self._turn, self._batcher = setup, turn, new_batcher(setup)
+        self._changed = threading.Condition(threading.Lock())
+        self._is_led = False
+        self._calls: dict[_Call, None] = {}
+        self._steps: Generator[Draft | None, None, None] | None = None
+
+    def follow(self, windows: Iterator[Window]) -> Generator[Answers | Draft, None, None]:
+        """The answers for each window in order, and any drafts. Closing it withdraws the rest."""
+        call = _Call(windows)
+        self._calls[call] = None
+        try:
+            while (item := self._next(call)) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+        finally:
+            if call in self._calls:
+                self._withdraw(call)
+
+    def if_idle(self, work: Callable[[], T]) -> T | None:
+        """Do this as the leader, unless there are other calls. Those that come wait for it."""
+        with self._changed:
+            if self._is_led or self._calls:
+                return None
+            self._is_led = True
+        try:
+            with self._turn:
+                return work()
+        finally:
+            self._resign()
+
+    def _next(self, call: _Call) -> Answers | Draft | Exception | None:
+        with self._changed:
+            while self._is_led and not call.news:
+                self._changed.wait()
+            if call.news:
+                return call.news.popleft()
+            self._is_led = True
+        try:
+            while not call.news:
+                self._step()
+        finally:
+            self._resign()
+        return call.news.popleft()
+
+    def _withdraw(self, call: _Call) -> None:
+        with self._changed:
+            call.is_withdrawn = True
+            if self._is_led:  # The leader will see to it.
+                return
+            self._is_led = True
+        self._resign()
+
+    def _resign(self) -> None:
+        try:
+            if self._calls:
+                self._deliver()
+            if self._steps and not self._calls:
+                self._stop()
+        finally:
+            with self._changed:
+                self._is_led = False
+                self._changed.notify_all()
+        for call in list(self._calls):
+            if call.is_withdrawn:  # It was just too late to be seen above.
+                self._withdraw(call)
+
+    def _step(self) -> None:
+        self._steps = self._steps or self._run()
+        draft = None
+        try:
+            draft = next(self._steps)
+        except StopIteration:
+            self._steps = None
+        except Exception as error:  # No one row is known to be at fault.
+            for call in self._batcher.running_for() or list(self._calls):
+                assert isinstance(call, _Call)
+                self._end(call, error)
+            self._stop()
+        except BaseException:  # The leader was interrupted, which is no concern of the others.
+            self._stop()
+            raise
+        for call in self._batcher.running_for(draft.batch) if draft else ():
+            assert isinstance(call, _Call)
+            call.news.append(draft)
+        self._deliver()
+
+    def _run(self) -> Generator[Draft | None, None, None]:
+        with self._turn:
+            yield from steps(self._setup, self._batcher, self._take)
+
+    def _stop(self) -> None:
+        running, self._steps = self._steps, None
+        if running:
+            running.close()
+        self._batcher.put_back()
+
+    def _take(self) -> Minibatch | None:
+        for call in list(self._calls):
+            while call.windows and not (call.is_withdrawn or self._batcher.has_waiting(call)):
+                self._read(call, call.windows)
+        return self._batcher.take(time.monotonic())
+
+    def _read(self, call: _Call, windows: Iterator[Window]) -> None:
+        try:
+            window = next(windows, None)
+        except Exception as error:
+            self._end(call, error)
+        except BaseException:  # Its windows cannot go on, and must not pass for all.
+            self._end(call, RuntimeError("the thread that read these rows was interrupted"))
+            raise
+        else:
+            if window is None:
+                call.windows = None
+            else:
+                self._batcher.add(window, call)
+
+    def _deliver(self) -> None:
+        calls, has_news = list(self._calls), False
+        for call in calls:
+            call.news.extend(self._batcher.finished(call))
+            if call.is_withdrawn or not (call.windows or self._batcher.oldest(call)):
+                self._end(call, None)
+            has_news |= bool(call.news)
+        if has_news and len(calls) > 1:
+            self._wake()
+
+    def _end(self, call: _Call, error: Exception | None) -> None:
+        self._batcher.withdraw(call)
+        self._calls.pop(call, None)
+        call.windows = None
+        call.news.append(error)
+        if error:
+            self._wake()
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
