@@ -134,3 +134,15 @@ def test_a_warm_job_remembers_the_proof(run, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "one row at a time" not in done.stderr
+
+
+@pytest.mark.parametrize("batch", [1, "n"])
+def test_equal_rows_are_computed_once_unless_the_model_draws_random_numbers(run, batch):
+    b = Builder()
+    noisy = b.model(y=b.RandomUniformLike(b.input("x", [batch, 300], TensorProto.FLOAT)))
+    x = [[1.0] * 300, [2.0] * 300] * 2
+    assert len(set(map(tuple, run(noisy, x=x).y))) == 4
+    b = Builder()
+    centred = b.Sub(own := b.input("x", [batch, 300], TensorProto.FLOAT), b.ReduceMean(own))
+    found = run(b.model(y=centred), x=x)
+    assert (found.y, found.shapes) == ([[0] * 300] * 4, [(1, 300)] * 2)

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from shoal import operators
+from shoal.analysis.randomness import draws_random_numbers
 from shoal.base.plurals import counted
 from shoal.editing.dimensions import evaluate
-from shoal.editing.graphs import parts
 from shoal.editing.layouts import FixedBatch, RowLayout, shape_of
 from shoal.editing.running import Snapshot
 from shoal.editing.samples import Feed, Samples, Style
@@ -19,7 +18,6 @@ from shoal.editing.zipmap import Labels
 from shoal.errors import InputError, ModelError, UnsupportedError
 from shoal.model.graph.value_types import dims_of
 from shoal.model.types import size_of
-from shoal.operators.registry import Trait
 from shoal.tuning.checks import difference
 
 _NOTHING_WRITTEN = "nothing was written; export the model again with this change instead"
@@ -53,7 +51,9 @@ def same_results(
                 actual[i] = [
                     {x: row[x] for x in old} for row, old in zip(keyed, expected[i], strict=False)
                 ]
-        if _is_random(before) and [*map(shape_of, actual)] == [*map(shape_of, expected)]:
+        if draws_random_numbers(before.model) and [*map(shape_of, actual)] == [
+            *map(shape_of, expected)
+        ]:
             return "outputs have the same shapes; their values are random, so were not compared"
         _compare(before, actual, expected, "")
     return f"same outputs on {counted(count, 'made-up feed')}, within {before.tolerance:.0e}"
@@ -181,13 +181,6 @@ def _compare(before: Snapshot, actual: Sequence[Any], expected: Sequence[Any], w
         if found := difference(new, old, before.tolerance):
             message = f"the edit would change output {name!r}{where}: {found}"
             raise UnsupportedError(message, _NOTHING_WRITTEN)
-
-
-def _is_random(runner: Snapshot) -> bool:
-    return any(
-        operators.has(node, Trait.RANDOM) and (node.op_type != "Dropout" or node.input[2:])
-        for node in parts(runner.model, onnx.NodeProto)
-    )
 
 
 def _check_declared(

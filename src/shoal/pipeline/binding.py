@@ -34,6 +34,8 @@ class Binding:
         is_one_pass = type(setup.task).run is Task.run
         is_plain = not (setup.kept or layout.combines or (setup.feed_limits.rows or 1) > 1)
         self._has_short_way = is_one_pass and is_plain
+        # To name a bad row's cell among several, the batcher must first have seen a good row.
+        self._can_explain = len(setup.feeder.reads) == 1
 
     def table(self, source: Source) -> pa.Table:
         setup = self._on(source)
@@ -44,8 +46,9 @@ class Binding:
         return pa.Table.from_batches(batches, schema)
 
     def values(self, source: Source) -> dict[str, Any]:
-        is_lone = self._has_short_way and not source.files and source.estimate_rows() == 1
-        if is_lone and (values := self._queue.if_idle(partial(self._lone_row, source))):
+        is_lone = not source.files and source.estimate_rows() == 1
+        is_short = is_lone and self._has_short_way and self._can_explain
+        if is_short and (values := self._queue.if_idle(partial(self._lone_row, source))):
             self._tell()
             return values
         table, values = self.table(source), {}
@@ -61,6 +64,7 @@ class Binding:
             for item in items:
                 if isinstance(item, Answers) and (rejects := item.rejects):
                     raise DataError(describe(rejects[0], setup.source), setup.task.remedy)
+                self._can_explain = True
                 yield item
         self._tell()
 

@@ -51,6 +51,21 @@ class ModelInfo:
         return self.edges.from_core(names, results, dicts=True) if self.edges.outputs else results
 
     @cached_property
+    def is_random(self) -> bool:
+        """Whether the same feed may get another answer."""
+        if self.source.is_in_orts_format():
+            return True
+        key = key_of(self.source.digest, "random")
+        entry = self.cache.get_json("plans", key)
+        if entry is None:
+            from shoal.analysis.randomness import draws_random_numbers
+            from shoal.model.reading import proto
+
+            entry = {"is_random": draws_random_numbers(proto.load(self.source))}
+            self.cache.put_json("plans", key, entry)
+        return bool(entry["is_random"])
+
+    @cached_property
     def proofs(self) -> dict[str, Proven]:
         """By output. These cover any model, but take a second to make the first time."""
         if self.source.is_in_orts_format():

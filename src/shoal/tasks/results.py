@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Stands for a size that the model leaves open, where only memory depends on it.
 _GUESSED_SIZE = 512
+_TINY = 1e-300
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,9 @@ class Result:
 
 def unit_length(vectors: NDArray[Any]) -> NDArray[Any]:
     """A vector of zeros stays as it is."""
-    norms = np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=-1, keepdims=True))
-    scaled: NDArray[Any] = vectors / (norms + (norms == 0))
-    return scaled.astype(vectors.dtype)
+    wide = vectors.astype(np.float64)
+    wide /= np.maximum(np.sqrt(np.vecdot(wide, wide)), _TINY)[..., None]
+    return wide.astype(vectors.dtype)
 
 
 def check_writable(engine: Model, names: Sequence[str]) -> None:

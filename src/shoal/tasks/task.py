@@ -188,11 +188,13 @@ class Task(ABC):
     def feed_limits(self, results: Sequence[Result]) -> FeedLimits:
         may_share = may_share_feeds(self.engine, results, self.request.note)
         limits = replace(self._feed_limits(results), rows=fixed_batch(self.engine.signature.inputs))
-        if not may_share:  # A graph that draws random numbers is among these.
-            return replace(limits, tokens=1)
         # Rows of larger feeds are computed sooner than they are compared.
-        is_costly = limits.tokens <= usual_tokens(self.engine)
-        return replace(limits, skips_copies=is_costly and not self.draws_random_numbers)
+        is_costly = limits.tokens <= usual_tokens(self.engine) or not may_share
+        # The proof that rows may share a feed rules out random numbers too.
+        is_proven = may_share and limits.rows != 1
+        is_random = self.draws_random_numbers or (not is_proven and self.engine.info.is_random)
+        tokens = limits.tokens if may_share else 1
+        return replace(limits, tokens=tokens, skips_copies=is_costly and not is_random)
 
     def identity(self) -> Identity:
         """The task's part of what makes an unfinished job the same job, in any release.

@@ -35,6 +35,8 @@ class TokenInputs:
 
     def prepared(self, tokens: Tokens, lengths: NDArray[np.int64]) -> Prepared:
         """`lengths` are those of the tokens, with a 0 wherever there is nothing to feed."""
+        if len(lengths) == 1 and not self.width:
+            return Prepared(lengths, lengths, lambda rows: self._lone_feed(tokens, len(rows)))
         starts = lengths.cumsum() - lengths
         work = np.where(lengths, self.width, 0) if self.width else lengths
         return Prepared(lengths, work, lambda rows: self._feed(tokens, starts[rows], lengths[rows]))
@@ -47,9 +49,18 @@ class TokenInputs:
     def _feed(
         self, tokens: Tokens, starts: NDArray[np.int64], lengths: NDArray[np.int64]
     ) -> Tensors:
-        feeding, steps = self._feeding, np.arange(self.width or lengths.max())
+        steps = np.arange(self.width or lengths.max())
         real, places = steps < lengths[:, None], starts[:, None] + steps
         ids = np.where(real, tokens.ids.take(places, mode="clip"), self._pad_id)
+        return self._tensors(ids, tokens.type_ids.take(places, mode="clip") * real, real)
+
+    def _lone_feed(self, tokens: Tokens, copies: int) -> Tensors:
+        """One query has nothing to gather or to pad."""
+        ids, types = tokens.ids[None].repeat(copies, 0), tokens.type_ids[None].repeat(copies, 0)
+        return self._tensors(ids, types, ids >= 0)
+
+    def _tensors(self, ids: NDArray[Any], types: NDArray[Any], real: NDArray[Any]) -> Tensors:
+        feeding = self._feeding
         feed = {}
         for arg, role, dtype in self._inputs:
             tensor: NDArray[Any]
@@ -59,9 +70,9 @@ class TokenInputs:
                 case "mask":
                     tensor = real if feeding.masks else np.ones_like(real)
                 case "types":
-                    tensor = tokens.type_ids.take(places, mode="clip") * (real & feeding.types)
+                    tensor = types if feeding.types else np.zeros_like(types)
                 case "positions" if feeding.after_pad is None:
-                    tensor = np.tile(steps, (len(ids), 1))
+                    tensor = np.tile(np.arange(ids.shape[1]), (len(ids), 1))
                 case "positions":
                     counts = ids != feeding.after_pad
                     tensor = counts.cumsum(axis=1) * counts + feeding.after_pad
