@@ -15,6 +15,10 @@ Activation = tuple[str, float, float]
 # A byte holds a rank among this many thresholds, and a rank above all for NaN.
 RANKS = 254
 SCALE_WORDS = 32 + 256
+# For Winograd's inner product (see `pairing`): by phase, the sign of each pair in a period of the
+# depth. A pair with 0 is multiplied as it is.
+SIGNS = ((0, 1, 0, -1), (1, 0, -1, 0))
+PERIOD = 8
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,11 @@ dense columns of like size will do. The table holds:
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.ir.attributes import PERIOD, SIGNS
 from shoal.ir.graph import Graph, Node
 from shoal.ir.storage import narrowest
 from shoal.plan.rounding import is_made_by_hand
 
-# By phase, the sign of each pair in a period of the depth. With 0 it is multiplied as it is.
-SIGNS = ((0, 1, 0, -1), (1, 0, -1, 0))
-PERIOD = 8
 # In a smaller product, scaling the rows and correcting the sums cost what is saved.
 _LEAST_DEPTH, _LEAST_COLUMNS = 256, 192
 # How many times larger or smaller than their root mean square the columns may be.

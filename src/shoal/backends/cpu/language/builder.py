@@ -74,6 +74,16 @@ class Function:
         self._entry.append(f"{name} = alloca {of_type}")
         return name
 
+    def interleaved(self, values: Iterator[Value]) -> list[Value]:
+        """Independent values, built without a branch, with their instructions taking turns."""
+        start, found, parts = len(self._body), [], []
+        for value in values:
+            found.append(value)
+            parts.append(self._body[start:])
+            del self._body[start:]
+        self._body += filter(None, itertools.chain(*itertools.zip_longest(*parts)))
+        return found
+
     # Values
 
     def constant(self, number: float, dtype: str) -> Value:

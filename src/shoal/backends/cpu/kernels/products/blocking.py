@@ -1,6 +1,6 @@
 """How a product over packed weights is cut into tasks, and one panel's sweep over a block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -27,6 +27,10 @@ TASK_PRODUCTS = 4 << 20
 _LEAST_SHARED_PRODUCTS = 1 << 15
 
 
+# Takes some rows' numbers, a vector of columns, and each row's values there.
+Finish = Callable[[Sequence[Value], Lanes, Sequence[Value]], None]
+
+
 @dataclass(frozen=True)
 class Blocking(Tile):
     """How a product is cut up for the caches and the threads."""
@@ -40,6 +44,9 @@ class Blocking(Tile):
     direct: int = 0  # 1 finishes whole tiles straight from their registers, in more code
     widens: int = 0  # 1 widens a panel of 16-bit weights once for all tiles, not in each one
     streams: int = 0  # panels that are read side by side where there are only a few rows
+    together: int = (
+        0  # 1 finishes a tile's rows side by side, which hides a long epilogue's latency
+    )
     pairs: int = 0  # 1 takes Winograd's inner product (see `pairs`)
 
 
@@ -106,7 +113,7 @@ class Sweep:
         self.width = blocking.vectors * k.lanes
         self.panel_words = (self._words + arithmetic.notes) * self.width
         in_blocks = blocking.block_depth < self._words
-        rows = blocking.rows * (most_tiles(blocking) + blocking.pairs if in_blocks else 1)
+        rows = most_rows(blocking) if in_blocks else blocking.rows
         self._sums = k.scratch(rows * self.width).view(arithmetic.sums)
         is_long = arithmetic.sums == "float32" and may_be_long(self._words)
         self._totals = k.scratch(2 * rows * self.width).view("float64") if is_long else None
@@ -144,11 +151,11 @@ class Sweep:
         height: Value,
         panel: Pointer,
         column: Value,
-        finish: Callable[[Value, Lanes, Value], None],
+        finish: Finish,
         expect: Callable[[Value], None] | None = None,
         paired: Value | None = None,
     ) -> None:
-        """`finish` gets each row's number, and each vector from `column` on with its values.
+        """`finish` gets every row's values, for each vector from `column` on.
 
         The first rows may be `paired`.
 
@@ -174,8 +181,9 @@ class Sweep:
             rows = [row_notes(top + i) for i in range(blocking.rows)]
             return arithmetic.complete(sums, rows, column_notes(place), width)
 
-        def deliver(i: Value, place: Operand, j: Lanes, sums: Value) -> None:
-            finish(i, j, arithmetic.widen(sums, row_notes(i), column_notes(place), width))
+        def deliver(rows: list[Value], place: Operand, j: Lanes, sums: list[Value]) -> None:
+            notes, each = column_notes(place), zip(rows, sums, strict=True)
+            finish(rows, j, [arithmetic.widen(x, row_notes(i), notes, width) for i, x in each])
 
         with self._blocks(panel) as (p, weights), self._tiles(height, paired) as (nth, top, count):
             left = Matrix(a + (top * k.size(pitch) + p), pitch, 1)
@@ -208,10 +216,10 @@ class Sweep:
                         whole = completed(top, j * k.lanes, [sums[cell] for cell in cells])
                         sums.update(zip(cells, whole, strict=True))
                     for (i, j), value in sums.items():
-                        deliver(top + i, j * k.lanes, Lanes(column + j * k.lanes), value)
+                        deliver([top + i], j * k.lanes, Lanes(column + j * k.lanes), [value])
                 tile = replace(blocking, unroll=1)
             with k.when(~is_whole):
-                first = nth * (blocking.rows * width) if in_blocks else 0
+                first = top * width if in_blocks else 0
                 c = self._sums + first
                 for chosen in either(k, arithmetic, None if paired is None else top < paired):
                     multiply(
@@ -235,6 +243,9 @@ class Sweep:
                         whole = completed(top, start, [each.load() for each in places])
                         for each, value in zip(places, whole, strict=True):
                             each.store(value)
-                with k.when(is_last), k.loop(count) as row:
-                    for place, lanes in tile_lanes(k, column, width, self._columns):
-                        deliver(top + row, place, lanes, (c + (row * width + place)).load())
+                together = blocking.rows if blocking.together else 1
+                with k.when(is_last), k.loop(count, step=together) as row:
+                    rows = [row, *(k.min(row + i, count - 1) for i in range(1, together))]
+                    for place, lanes in tile_lanes(k, column, width, self._columns, together > 1):
+                        values = [(c + (i * width + place)).load() for i in rows]
+                        deliver([top + i for i in rows], place, lanes, values)

@@ -3,7 +3,7 @@
 A convolution is the same product, over rows that are gathered from windows of the image.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
@@ -26,8 +26,9 @@ from shoal.backends.cpu.kernels.products.streaming import FEW_ROWS, stream, stre
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value, dots
 from shoal.base.sizes import evaluate, product
 from shoal.ir import steps
+from shoal.ir.attributes import PERIOD
+from shoal.plan.arithmetics import is_narrowed
 from shoal.plan.scheduling.formulas import merged
-from shoal.plan.scheduling.pairing import PERIOD
 
 # Weights of this size stay in the second-level cache, while a few rows at a time stream past.
 _RESIDENT_BYTES = 256 << 10
@@ -37,6 +38,7 @@ _WIDE_BLOCK_ROWS = 108
 # Up to this many words deep, storing a tile and reading it back is a fair part of the work.
 _SHALLOW = 256
 _LONGEST_DIRECT_EPILOGUE = 16
+_POLYNOMIALS = ("exp", "tanh", "erf", "sigmoid", "gelu", "gelu_tanh")
 
 
 def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
@@ -50,7 +52,8 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
     def plain(tile: Tile, panel_bytes: int = PANEL_BYTES) -> Blocking:
         blocking = replace(
             blocking_for(tile, words, cpu, panel_bytes, arithmetic.span),
-            direct=int(is_direct),
+            direct=int(is_direct and not _waits(op)),
+            together=_waits(op),
             # Elsewhere, widening in every tile would take turns with the products.
             widens=int(bool(storage) and not cpu.has_idle_adders),
             streams=streams_for(op, tile, cpu),
@@ -94,6 +97,15 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
     )
 
 
+def _waits(op: steps.Product) -> int:
+    """Whether the epilogue is a long chain that may be computed for several rows at once.
+
+    A gather branches, and a gauge would count the repeated rows of a short tile.
+    """
+    is_long = any(term.op in _POLYNOMIALS for term in op.epilogue)
+    return int(is_long and not is_narrowed(op) and not any(term.gathers for term in op.epilogue))
+
+
 def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
     """The blockings for Winograd's inner product, if it applies."""
     has_table = isinstance(op, steps.Linear) and op.pairing and op.arithmetic == "float32"
@@ -103,6 +115,7 @@ def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
     first = replace(
         blocking_for(tile, op.depth, cpu, span=PERIOD),
         pairs=1,
+        together=_waits(op),
         block_rows=100,
         shares=1,
         streams=streams_for(op, tile, cpu),
@@ -144,8 +157,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
         a = Matrix(k.pointer(op.a) + share.first * k.size(op.a.strides[-2]), op.a.strides[-2], 1)
     if blocking.pairs:
         assert isinstance(op, steps.Linear)
-        room = most_rows(blocking) + blocking.rows
-        paired = PairedRows.copied(k, op, a.start, share.height, room)
+        paired = PairedRows.copied(k, op, a.start, share.height, most_rows(blocking))
         a = Matrix(paired.start, arithmetic.pitch(op.depth), 1)
     index_of, width = _row_index(k, op), sweep.width
     panels, offset = -(-columns // width), share.group * columns
@@ -153,13 +165,18 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     loads = [term.access for term in op.epilogue if term.op == "load" and not term.gathers]
     scattered = [x for x in (op.out, *loads) if x and x.strides[-1] == 1 and x.strides[-2] != 0]
 
-    def finish(i: Value, j: Lanes, result: Value) -> None:
+    def finish(rows: Sequence[Value], j: Lanes, sums: Sequence[Value]) -> None:
         if paired:
-            i, result = paired.number(i), paired.corrected(i, j, result)
-        row, j = index_of(share.first + i), Lanes(j.start + offset, j.mask)
-        gauge.see(row, j, result)
-        gauge.credit(i)
-        k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))
+            sums = [paired.corrected(i, j, x) for i, x in zip(rows, sums, strict=True)]
+            rows = [paired.number(i) for i in rows]
+        indices, j = [index_of(share.first + i) for i in rows], Lanes(j.start + offset, j.mask)
+        for i, index, result in zip(rows, indices, sums, strict=True):
+            gauge.see(index, j, result)
+            gauge.credit(i)
+        each = zip(indices, sums, strict=True)
+        results = k.interleaved(k.compute(op.epilogue, index, j, x) for index, x in each)
+        for index, result in zip(indices, results, strict=True):
+            k.write(op.out, index, j, result)
 
     table = k.pointer(op.weights, (), storage_of(op) or "float32")
     table += share.group * panels * sweep.panel_words

@@ -16,6 +16,9 @@ from shoal.ir.attributes import LONGEST_SUM
 
 Cell = tuple[int, int]
 
+# A tile with fewer sums only waits for each, and takes as long.
+_BUSY_SUMS = 8
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -79,12 +82,13 @@ def multiply(
     """c = a @ panel for up to `tile.rows` rows, added to what c holds if `resume`.
 
     Several panels count as one, side by side. A long sum is kept in `totals`, a tile of float64.
-    A caller that resumes one provides them. There is a copy of the code for each number of rows,
-    or only for the rising `heights` if a and c have room for the rows that this adds.
+    A caller that resumes one provides them. There is a copy of the code for each of the rising
+    `heights`, and a shorter tile repeats its last row.
     """
     panels = [panel] if isinstance(panel, Pointer) else panel
     rows, each = k.min(rows, tile.rows), tile.vectors * k.lanes
-    width, heights = each * len(panels), heights or range(1, tile.rows + 1)
+    width, least = each * len(panels), -(-_BUSY_SUMS // tile.vectors)
+    heights = heights or (*range(least, tile.rows, least), tile.rows)
     if arithmetic.sums != "float32" or not (totals or may_be_long(depth)):
         _multiply_run(k, tile, rows, heights, depth, a, panels, c, arithmetic, resume, each_pass)
         return
@@ -121,13 +125,14 @@ def _multiply_run(
     resume: Value | None,
     each_pass: Callable[[Value], None] | None,
 ) -> None:
-    if len(heights) < tile.rows:
-        rows = reduce(lambda x, n: k.where(rows <= n, n, x), heights[::-1], k.value(tile.rows))
-    for count in k.cases(rows, heights[::-1]):
+    height = reduce(lambda x, n: k.where(rows <= n, n, x), heights[::-1], k.value(tile.rows))
+    for count in k.cases(height, heights[::-1]):
+        certain = max((n for n in heights if n < count), default=0)
+        lines = [i if i <= certain else k.min(rows - 1, i) for i in range(count)]
         cells = [(i, j) for i in range(count) for j in range(tile.vectors * len(panels))]
-        places = {(i, j): c.start + (k.size(c.down) * i + j * k.lanes) for i, j in cells}
+        places = {(i, j): c.start + (lines[i] * k.size(c.down) + j * k.lanes) for i, j in cells}
         part, earlier = replace(tile, rows=count), None if resume is None else (resume, places)
-        sums = accumulate(k, part, depth, a, panels, arithmetic, earlier, each_pass)
+        sums = accumulate(k, part, depth, a, panels, arithmetic, earlier, each_pass, lines)
         for cell in cells:
             places[cell].store(sums[cell])
 
@@ -141,10 +146,12 @@ def accumulate(
     arithmetic: Arithmetic,
     earlier: tuple[Value, Mapping[Cell, Pointer]] | None,
     each_pass: Callable[[Value], None] | None,
+    rows: Sequence[Operand] = (),
 ) -> dict[Cell, Value]:
     """a @ panels, in registers. `earlier` says whether there are sums to start from, and where.
 
-    A panel is `depth` rows of `tile.vectors` vectors each, with no gaps.
+    `rows` are those of a, unless they are its first. A panel is `depth` rows of `tile.vectors`
+    vectors each, with no gaps.
 
         for p in range(depth):
             for i in range(rows):          # unrolled
@@ -158,17 +165,19 @@ def accumulate(
         with k.when(earlier[0]):
             for cell in cells:
                 sums[cell].value = earlier[1][cell].load()
-    down, across = k.size(a.down), k.size(a.across)
+    across = k.size(a.across)
+    offsets = [i * k.size(a.down) for i in rows or range(tile.rows)]
 
     def add_steps(first: Value, count: int) -> None:
         # Fixed offsets from one address for each pass keep the code short, and quick to compile.
         left, right = a.start + first * across, [panel + first * width for panel in panels]
+        lines = [left + offset for offset in offsets]
         totals = {cell: sums[cell].value for cell in cells}
         for start, n in product(range(0, count, arithmetic.span), range(len(panels))):
             words = range(start, min(start + arithmetic.span, count))
             b = [*zip(*(row_of(right[n] + p * width, tile.vectors) for p in words), strict=True)]
             for i in range(tile.rows):
-                elements = [left[p * across + i * down].vector() for p in words]
+                elements = [lines[i][p * across].vector() for p in words]
                 row = [(i, n * tile.vectors + j) for j in range(tile.vectors)]
                 added = arithmetic.row_dots(elements, b, [totals[cell] for cell in row], start)
                 totals.update(zip(row, added, strict=True))
@@ -206,9 +215,11 @@ def pack(
                 (panel + (p * width + j)).store(k.read(source, b.across, mask))
 
 
-def tile_lanes(k: Kernel, first: Value, width: int, columns: Dim) -> Iterator[tuple[Value, Lanes]]:
+def tile_lanes(
+    k: Kernel, first: Value, width: int, columns: Dim, is_rolled: bool = False
+) -> Iterator[tuple[Value, Lanes]]:
     """The vectors of a tile's row that exist: each one's place in the tile, and in the result."""
-    if isinstance(columns, int) and columns % width == 0:
+    if isinstance(columns, int) and columns % width == 0 and not is_rolled:
         for j in range(0, width, k.lanes):
             yield k.value(j), Lanes(first + j)
     else:

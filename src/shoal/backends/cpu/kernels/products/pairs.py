@@ -12,7 +12,7 @@ from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
 from shoal.backends.cpu.language import Lanes, Pointer, Value, dots
 from shoal.ir import steps
-from shoal.plan.scheduling.pairing import PERIOD, SIGNS
+from shoal.ir.attributes import PERIOD, SIGNS
 
 # A row must have about this many terms that matter. With fewer, the plain sum is nearly exact.
 _LEAST_TERMS = 16

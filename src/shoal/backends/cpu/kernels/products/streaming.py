@@ -4,11 +4,10 @@ One core reads memory fastest from several places at once, since its prefetcher 
 Reading panels side by side also gives a single row enough sums to hide the latency of each.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.kernels.products.blocking import Blocking, Share
+from shoal.backends.cpu.kernels.products.blocking import Blocking, Finish, Share
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply
 from shoal.backends.cpu.kernels.products.pairs import either
@@ -16,7 +15,7 @@ from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value
 from shoal.base.sizes import evaluate, product
 from shoal.ir import steps
-from shoal.plan.scheduling.pairing import PERIOD
+from shoal.ir.attributes import PERIOD
 
 FEW_ROWS = 3
 _STREAMS = 4
@@ -40,7 +39,7 @@ def stream(
     share: Share,
     a: Matrix,
     table: Pointer,
-    finish: Callable[[Value, Lanes, Value], None],
+    finish: Finish,
     paired: Value | None,
 ) -> None:
     """Each stream is an equal part of the task's panels. The sums are those of `Sweep`, to the bit.
@@ -86,4 +85,4 @@ def stream(
                 notes = table + (number * panel_words + words * width + within)
                 (total,) = arithmetic.complete([(sums + place).load()], [row_notes], notes, width)
                 mask = k.first_lanes(-column + op.columns) if op.columns % k.lanes else None
-                finish(i, Lanes(column, mask), arithmetic.widen(total, row_notes, notes, width))
+                finish([i], Lanes(column, mask), [arithmetic.widen(total, row_notes, notes, width)])

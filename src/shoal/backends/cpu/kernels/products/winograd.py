@@ -143,9 +143,10 @@ def winograd(k: Kernel, op: steps.Conv, config: Winograd) -> None:
         weights = k.pointer(op.weights) + panel * (matrices(m, arithmetic) * sweep.panel_words)
         with k.loop(points) as point:
 
-            def keep(i: Value, j: Lanes, result: Value) -> None:
-                place = i * patch_words + point * width + j.start - panel * width
-                (products + place).store(result)
+            def keep(rows: Sequence[Value], j: Lanes, results: Sequence[Value]) -> None:
+                for i, result in zip(rows, results, strict=True):
+                    place = i * patch_words + point * width + j.start - panel * width
+                    (products + place).store(result)
 
             right = weights + point * sweep.panel_words
             sweep(left + point * matrix, pitch, share.height, right, panel * width, keep)
