@@ -1,94 +1,48 @@
-"""Runs the manual's examples as a reader would: a page at a time, in an empty folder.
-
-A `python` block is run, and must print the `text` block that directly follows it. In a `console`
-block, each command must print the lines below it, and fail only if they show an error. `...` stands
-for any text. After the comment `<!-- varies -->`, the output depends on the machine and is not
-compared. Other blocks are not run.
-"""
-
 import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from docs.pages import EXPORTED, GUIDES, ROOT, follow, shows
+from huggingface_hub import snapshot_download
+from mock_hub import published, serving
 
 import shoal
 from benchmarks.common import MINILM
-from shoal.model.reading.hub import locate
+from shoal.model.reading.hub import find_beside, locate
 
-ROOT = Path(__file__).parents[2]
 PAGES = [
     ROOT / "README.md",
     ROOT / "docs" / "tutorial.md",
     ROOT / "docs" / "architecture.md",
-    *sorted((ROOT / "docs" / "guides").glob("*.md")),
+    *sorted(page for page in GUIDES.rglob("*.md") if page.stem not in EXPORTED),
 ]
-BLOCK = re.compile(
-    r"^(?P<varies><!-- varies -->\n)?```(?P<language>python|console)\n(?P<code>.*?)^```\n"
-    r"(?:\n```text\n(?P<printed>.*?)^```\n)?",
-    re.MULTILINE | re.DOTALL,
-)
-COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
-# Only a slow run shows its progress.
-PROGRESS = re.compile(r"^[\d,]+(/[\d,]+)? rows.* rows/s.*\n", re.MULTILINE)
-FRACTION = r"(-?\d+\.\d+)"
+ORIGINAL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def shows(shown, printed):
-    """Whether the manual's text is what was printed, but for `...` and the rounding of numbers."""
-    pattern, numbers = "", []
-    for piece in re.split(rf"(\.\.\.\n?|{FRACTION[1:-1]})", shown):
-        if piece.startswith("..."):
-            pattern += ".*?"
-        elif re.fullmatch(FRACTION, piece):
-            pattern += FRACTION
-            numbers.append(float(piece))
-        else:
-            pattern += re.escape(piece)
-    match = re.fullmatch(pattern, printed, re.DOTALL)
-    return bool(match) and [*map(float, match.groups())] == pytest.approx(numbers, abs=0.011)
-
-
-def in_shell(command):
-    shoal_function = f'shoal() {{ "{sys.executable}" -m shoal "$@"; }}'
-    return subprocess.run(
-        ["bash", "-c", f"{shoal_function}\n{command}"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def require_minilm():
+def minilm():
+    """Not every mirror has the original's ONNX file, so Xenova's export of it stands in."""
     try:
-        locate(MINILM)
+        graph = locate(MINILM)
     except shoal.ShoalError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(error.message)
+    own = {
+        x: find_beside(MINILM, x)
+        for x in ("tokenizer.json", "tokenizer_config.json", "config.json")
+    }
+    return {
+        "Xenova/all-MiniLM-L6-v2": own | {"onnx/model.onnx": graph},
+        ORIGINAL: published(snapshot_download(ORIGINAL, allow_patterns="*.json"), graph),
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_page_shows_what_its_examples_print(page, tmp_path, monkeypatch, capsys):
-    text, variables = page.read_text(), {}
-    if MINILM in text:
-        require_minilm()
+    repositories = minilm() if "hf://" in page.read_text() else {}
     monkeypatch.chdir(tmp_path)
-    blocks = list(BLOCK.finditer(text))
-    assert blocks
-    for block in blocks:
-        if block["language"] == "python":
-            exec(block["code"], variables)
-            printed = capsys.readouterr().out
-            assert shows(block["printed"] or "", printed), f"{block['code']}\n{printed}"
-            continue
-        for command, shown in COMMAND.findall(block["code"]):
-            result = in_shell(command)
-            printed = PROGRESS.sub("", result.stdout)
-            assert bool(result.returncode) == ("error: " in shown), f"$ {command}\n{printed}"
-            assert block["varies"] or shows(shown, printed), f"$ {command}\n{printed}"
+    with serving(repositories, monkeypatch, tmp_path / ".hub"):
+        capsys.readouterr()
+        follow(page, capsys)
 
 
 def test_only_gaps_and_rounding_may_differ():

@@ -47,6 +47,9 @@ Plan
   region 0: generated kernels, 3 nodes in 1 step
      1 × linear n × 16 × 8, with max
   Not tuned for this machine and thread count. Times appear after shoal tune.
+
+Run
+  shoal run m.onnx table.csv -o scores.parquet
 """
 
 

@@ -1,24 +1,19 @@
-import hashlib
-import json
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
-from typing import ClassVar
 
 import pytest
-from huggingface_hub import __version__, constants, file_download, utils
+from huggingface_hub import __version__, constants, utils
+from mock_hub import COMMIT, point_at, serving
 
 from shoal.base.notes import warn_once
 from shoal.errors import ModelError
 from shoal.model.reading.hub import fetch_relative, find_beside, find_relative, locate, onnx_files
 from shoal.tasks.text.recipe.transformers import TransformersFiles
 
-COMMIT = "c0ffee" + "0" * 34
 MODEL = "hf://acme/tiny/onnx/model.onnx"
 FILES = {
     "onnx/model.onnx": b"graph",
@@ -30,63 +25,6 @@ FILES = {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Serves FILES as the repository acme/tiny, once a request's `failures` are used up."""
-
-    names_errors = True
-    failures: ClassVar = {}
-
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
-        if self.path.startswith("/api/models/"):
-            self._list()
-            return
-        _, owner, repo, _, revision, path = self.path.split("/", 5)
-        body = FILES.get(path, b"")
-        if failures := self.failures.get((self.command, path)):
-            self.send_response(failures.pop())
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-            return
-        problem = None
-        if (owner, repo) != ("acme", "tiny"):
-            problem = "RepoNotFound"
-        elif revision not in ("main", "v1", COMMIT):
-            problem = "RevisionNotFound"
-        elif path not in FILES:
-            problem = "EntryNotFound"
-        self.send_response(404 if problem else 200)
-        if problem and self.names_errors:
-            self.send_header("X-Error-Code", problem)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_GET = do_HEAD
-
-    def _list(self):
-        files = [{"rfilename": path} for path in FILES]
-        body = json.dumps({"id": "acme/tiny", "sha": COMMIT, "siblings": files}).encode()
-        self.send_response(200 if "/acme/tiny/" in self.path else 404)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
-
-
-def point_at(monkeypatch, port):
-    template = f"http://127.0.0.1:{port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    # Before 1.0 the downloader has a copy of its own.
-    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
-
-
 def set_offline(monkeypatch, is_offline):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
     # Before 1.0 a session keeps the mode that it was made in.
@@ -95,26 +33,22 @@ def set_offline(monkeypatch, is_offline):
 
 
 @pytest.fixture(autouse=True)
-def requests(tmp_path, monkeypatch):
-    """Put a Hub on loopback, with an empty cache, and give the paths that it was asked for."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.requests = []
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    point_at(monkeypatch, server.server_port)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+def hub(tmp_path, monkeypatch):
+    """Serves FILES as the repository acme/tiny, to an empty cache."""
     set_offline(monkeypatch, False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(Hub, "failures", {})
     monkeypatch.setattr(
         "huggingface_hub.utils._http.time",
         SimpleNamespace(**vars(time) | {"sleep": lambda _: None}),
     )
     warn_once.cache_clear()
-    yield server.requests
+    with serving({"acme/tiny": FILES}, monkeypatch, tmp_path / "hub") as hub:
+        yield hub
     set_offline(monkeypatch, False)
-    server.shutdown()
-    server.server_close()
+
+
+@pytest.fixture
+def requests(hub):
+    return hub.requests
 
 
 def test_a_local_model_keeps_its_symbolic_link(tmp_path):
@@ -124,13 +58,13 @@ def test_a_local_model_keeps_its_symbolic_link(tmp_path):
 
 
 @pytest.fixture(params=["folder", "repository"])
-def holding(request, tmp_path, monkeypatch):
+def holding(request, tmp_path, hub):
     """Gives a model that consists of these files, each of which holds its own path."""
 
     def make(*paths):
         files = {path: path.encode() for path in paths}
         if request.param == "repository":
-            monkeypatch.setitem(globals(), "FILES", files)
+            hub.repositories["acme/tiny"] = files
             return "hf://acme/tiny"
         for path, content in files.items():
             (file := tmp_path / "tiny" / path).parent.mkdir(parents=True, exist_ok=True)
@@ -174,7 +108,7 @@ def test_several_graphs_are_listed_and_still_have_neighbours(holding):
 
 
 def test_a_model_without_a_graph_gets_the_command_that_exports_it(holding):
-    with pytest.raises(ModelError, match=r"optimum-cli export onnx --model \S*tiny FOLDER"):
+    with pytest.raises(ModelError, match=r"optimum-cli export onnx --model \S*tiny "):
         locate(holding("model.safetensors"))
 
 
@@ -238,8 +172,8 @@ def test_a_cached_model_needs_no_hub_library():
     assert result.stdout.decode().strip() == str(path)
 
 
-def test_a_mirror_that_gives_no_error_codes_is_understood(monkeypatch, requests):
-    monkeypatch.setattr(Hub, "names_errors", False)
+def test_a_mirror_that_gives_no_error_codes_is_understood(hub, requests):
+    hub.names_errors = False
     assert find_beside(MODEL, "tokenizer.json").read_bytes() == b"root tokenizer"
     assert find_beside(MODEL, "config.json") is None
     requests.clear()
@@ -310,18 +244,18 @@ def limit():
 
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
 @pytest.mark.parametrize("status", [401, 403, 429, 500, 503])
-def test_only_a_404_means_that_a_file_is_absent(method, status):
-    Hub.failures[method, "tokenizer_config.json"] = [status] * 100
+def test_only_a_404_means_that_a_file_is_absent(hub, method, status):
+    hub.failures[method, "tokenizer_config.json"] = [status] * 100
     with pytest.raises(ModelError, match=r"tokenizer_config\.json"):
         limit()
-    Hub.failures.clear()
+    hub.failures.clear()
     assert limit() == 8192
 
 
 @pytest.mark.skipif(__version__.startswith("0.36."), reason="it gives up at a 429")
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
-def test_a_passing_failure_is_tried_again(method):
-    Hub.failures[method, "tokenizer_config.json"] = [429, 429]
+def test_a_passing_failure_is_tried_again(hub, method):
+    hub.failures[method, "tokenizer_config.json"] = [429, 429]
     assert limit() == 8192
 
 

@@ -28,6 +28,7 @@ from shoal.model.reading.hub_files import (
 
 # Exporters write the first, and publishers add the second. This is sentence-transformers' order.
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
+_EXPORT = "optimum-cli export onnx --model"
 
 
 class _NoPlainFileError(ModelError):
@@ -114,7 +115,9 @@ def _local_model(path: Path) -> Path:
     if not os.path.isdir(path):
         return path
     usual = next(filter(os.path.isfile, (path / name for name in _USUAL_FILES)), None)
-    return usual or path / _plain_file(str(path), onnx_files(path), export=str(path))
+    folder = shlex.quote(str(path))
+    export = f"`{_EXPORT} {folder} --task TASK {folder}/onnx`"
+    return usual or path / _plain_file(str(path), onnx_files(path), export)
 
 
 def _local_folders(model: str | os.PathLike[str]) -> Iterator[Path]:
@@ -137,7 +140,12 @@ def _remote_model(remote: HubFile) -> HubFile:
         return found
     if remote.path and fetch(remote):  # It is a file after all, with no extension.
         return remote
-    return _inside(remote, _plain_file(str(remote), onnx_files(str(remote)), export=remote.repo))
+    # An export lacks sentence-transformers' settings, such as its limit of tokens.
+    export = (
+        f"`{_EXPORT} {remote.repo} FOLDER`, add the model's settings with "
+        f"`hf download {remote.repo} --include '*.json' --local-dir FOLDER`, and give that folder"
+    )
+    return _inside(remote, _plain_file(str(remote), onnx_files(str(remote)), export))
 
 
 def _inside(folder: HubFile, path: str) -> HubFile:
@@ -149,8 +157,7 @@ def _plain_file(folder: str, files: Sequence[str], export: str) -> str:
     if not files:
         raise _NoPlainFileError(
             f"{folder} has no ONNX file",
-            hint="install optimum-onnx, export it with "
-            f"`optimum-cli export onnx --model {shlex.quote(export)} FOLDER`, and give that folder",
+            hint=f"install optimum-onnx, and export it with {export}",
         )
     plain = min(files, key=len)
     variants = tuple(plain.removesuffix(".onnx") + mark for mark in "._-")

@@ -223,6 +223,11 @@ class Chooser:
             is_asked = bool(self._options[TaskOptions].task)
             return Embedding((text.pooling,), is_fixed=is_asked, **flags)
         if modules is None:
+            if OWN_VECTOR in outputs and not text.max_length:
+                self._warnings.append(
+                    "there is no modules.json, so the model's own limit of tokens and prompts are "
+                    "unknown; put all of its .json files beside the graph, or give --max-length"
+                )
             return Embedding(**flags)
         if text.normalize is not None and text.normalize != modules.normalises:
             flag, has = ("--normalize", "no") if text.normalize else ("--no-normalize", "a")
