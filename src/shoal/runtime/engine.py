@@ -87,6 +87,8 @@ class Engine(Model):
             self._use(left_to_ort(error.message), load)
         if not self.plan.regions:
             self.fallback.session.load()
+        elif self.runner.loaded.sessions:
+            self.machine.pool.share_cores()
         return self.fallback
 
     def _use(self, plan: Plan, load: Loader) -> None:

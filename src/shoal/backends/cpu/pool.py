@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu import runtime
-from shoal.backends.cpu.language import compile_module, host, link
+from shoal.backends.cpu.language import Function, compile_module, host, link
 from shoal.backends.cpu.objects import cache_key
 from shoal.base.cache import Cache
 
@@ -17,6 +17,9 @@ _libc = ctypes.CDLL(None)
 _libc.calloc.restype = ctypes.c_void_p
 _Run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _Repeat = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+# A thread that has slept costs the next call a quarter of a millisecond. This many pauses span the
+# pooling and tokenising between two calls in a loop.
+_IDLE_SPINS = 4 * Function.SPINS
 
 
 class Workspaces(list[tuple[NDArray[np.uint8], int]]):
@@ -32,7 +35,17 @@ class Pool:
         self._run = _Run(addresses["run"])  # ctypes releases the GIL around the call.
         self._repeat = _Repeat(addresses["repeat"])
         self._workspaces = weakref.ref(Workspaces())
+        self._idle_spins = _IDLE_SPINS
         self.forget_threads()
+
+    def share_cores(self) -> None:
+        """Sleep sooner from now on, as ONNX Runtime's threads will run between the jobs."""
+        self._idle_spins = Function.SPINS
+        if self._state:
+            self._set_idle_spins(self._state)
+
+    def _set_idle_spins(self, state: int) -> None:
+        ctypes.c_int64.from_address(state + 8 * runtime.IDLE_SPINS).value = self._idle_spins
 
     def workspaces(self) -> Workspaces:
         """Shared by the pool's programs, and freed with the last of them."""
@@ -43,7 +56,7 @@ class Pool:
 
     def forget_threads(self) -> None:
         self._starting = threading.Lock()
-        self._state = 0
+        self._state: int = 0
 
     def run(self, job: int, threads: int, loop: int = 0) -> None:
         """With `threads` 1, or while another caller has the pool, the caller works alone."""
@@ -62,6 +75,7 @@ class Pool:
         state = _libc.calloc(runtime.POOL_WORDS, 8)
         _libc.pthread_mutex_init(ctypes.c_void_p(state + 8 * runtime.MUTEX), None)
         _libc.pthread_cond_init(ctypes.c_void_p(state + 8 * runtime.CONDITION), None)
+        self._set_idle_spins(state)
         self._state = state
         entry = ctypes.c_void_p(self._serve)
         for _ in range(self.threads - 1):

@@ -27,7 +27,7 @@ _PROGRAM, _STEPS, _FRAME_COUNT, _FRAME_WORDS, SLOTS, WORKSPACE, SCRATCH, THREAD_
 _NEXT, _DONE, JOB_WORDS = 24, 40, 56
 # The words of a pool. Sixteen are room enough for any system's mutex or condition.
 MUTEX, CONDITION, POOL_WORDS = 0, 16, 48
-_EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, _TAKEN = range(32, 38)
+_EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, _TAKEN, IDLE_SPINS = range(32, 39)
 # The words of a loop: the next turn, the turn to stop before, the address that is told the turn,
 # that of the bool which lets it go on, and the numbers of moves before and after. These follow.
 TURN, _STOP, _COUNTER, _GOING, _BEFORE, _AFTER, _LOOP_WORDS = range(7)
@@ -185,7 +185,7 @@ def _serve(cpu: Cpu, work: Function) -> Function:
 
     with k.while_(lambda: k.constant(True, "bool")):
         spins = k.variable(0)
-        with k.while_(lambda: idle() & (spins.value < k.SPINS)):
+        with k.while_(lambda: idle() & (spins.value < pool[IDLE_SPINS])):
             k.pause()
             spins.value += 1
         with k.when(idle()):

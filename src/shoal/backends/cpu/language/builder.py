@@ -44,7 +44,7 @@ class Variable:
 class Function:
     """A function of 64-bit integers, which addresses also are, that returns one."""
 
-    # About a tenth of a millisecond of pauses, which spans the gap between calls made in a loop.
+    # About a tenth of a millisecond of pauses.
     SPINS = 4000
 
     def __init__(self, name: str, arguments: int, cpu: Cpu) -> None:
