@@ -31,6 +31,7 @@ def standard_operators(domain):
 
 def page():
     text, lowered = HEAD, [key for key, operator in OPERATORS.items() if operator.lowering]
+    lowered += [("", name) for name in ("If", "Loop", "Scan")]  # The planner takes these itself.
     for domain in sorted({domain for domain, _ in lowered}):
         compiled = {name for owner, name in lowered if owner == domain}
         others = ", ".join(sorted(standard_operators(domain) - compiled)) or "All others"

@@ -17,8 +17,10 @@ OPERATORS = {name for (domain, name), x in operators.OPERATORS.items() if x.lowe
 WITHOUT_EXAMPLE = {
     "Cast",
     "CastLike",
+    "Compress",
     "ConstantOfShape",
     "LayerNormalization",
+    "NonZero",
     "Not",
     "Range",
     "SimplifiedLayerNormalization",

@@ -106,7 +106,16 @@ def in_a_branch(c, write):
 
 @pytest.mark.parametrize(
     "place",
-    ["given sizes", "noted sizes", "unknown rank", "region", "branch", "function", "reference"],
+    [
+        "kernel",
+        "given sizes",
+        "noted sizes",
+        "unknown rank",
+        "region",
+        "branch",
+        "function",
+        "reference",
+    ],
 )
 def test_exact_wherever_the_node_runs(place):
     (size, count, *how), c = ORT_IS_WRONG, Case(opset=21)
@@ -118,8 +127,9 @@ def test_exact_wherever_the_node_runs(place):
     elif place == "reference":  # A cast to 4 bits runs there, and takes the whole branch along.
         y = in_a_branch(c, lambda: c.Add(resize(c, x, sizes, *how), _zero_on_the_reference(c)))
     else:
-        y = resize(c, c.MatMul(x, np.eye(size)) if place == "region" else x, sizes, *how)
-    model = c.giving(y)
+        y = resize(c, c.Celu(c.MatMul(x, np.eye(size))) if place == "region" else x, sizes, *how)
+    # Celu changes no pixel, and having no kernel it keeps light work beside it on ONNX Runtime.
+    model = c.giving(y if place == "kernel" else c.Celu(y))
     if place == "noted sizes":  # Exporters give an output the input's sizes, true or not.
         model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
     if place == "unknown rank":
@@ -133,7 +143,7 @@ def test_exact_wherever_the_node_runs(place):
         model.graph.node[0].CopyFrom(helper.make_node("F", [x, sizes], [y], domain="own"))
         model.opset_import.add(domain="own", version=1)
     engine, feed = Engine(model, threads=1), c.feed() | feed
-    assert len(engine.plan.regions) == 2 * (place == "region")
+    assert len(engine.plan.regions) == 2 * (place in ("kernel", "region"))
     assert isinstance(engine.fallback.session, MixedSession) == (place == "reference")
     assert np.array_equal(engine.run(feed)[0][0], pixels(*ORT_IS_WRONG))
 

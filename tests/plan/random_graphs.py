@@ -11,6 +11,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from plan.support import END, Case, unoptimised
 
+from shoal.model.reading.proto import names_read
+
 SIZES = ({"n": 3, "m": 5}, {"n": 4, "m": 18})
 _DIMS = ("n", "m", "m", 1, 2, 3, 4, 4, 6, 17)
 # Rounding differs between runtimes, so only what these compute may be compared or rounded.
@@ -26,9 +28,12 @@ class Unfit(Exception):
 
 
 class RandomGraph(Case):
-    """With `mixed`, some nodes have no kernel. With `rowwise`, moves tend to spare axis 0."""
+    """With `mixed`, some nodes have no kernel. With `rowwise`, moves tend to spare axis 0.
 
-    def __init__(self, seed, mixed=False, rowwise=False):
+    With `control`, some moves are made inside an If, a Loop or a Scan, or take sizes from the data.
+    """
+
+    def __init__(self, seed, mixed=False, rowwise=False, control=False):
         super().__init__(20, seed)
         self.r, self.rowwise = random.Random(seed), rowwise
         self.arrays, self.inexact, self.pool, self.notes = {}, set(), [], []
@@ -36,14 +41,25 @@ class RandomGraph(Case):
         shape = ["n"] * rowwise + self.r.choices(dims, k=self.r.randint(1, 3))
         self.pool.append(self.source(shape))
         moves = _MOVES + [_foreign, _branch, _linear] * 3 * mixed
-        for _ in range(self.r.randint(3, 16)):
-            marks = len(self.nodes), len(self.weights)
-            try:
-                self.pool.append(self.r.choice(moves)(self, self.recent()))
-            except Unfit:
-                del self.nodes[marks[0] :], self.weights[marks[1] :]
+        self.moves = moves + [_either, _repeated, _sized_by_data, _sized_by_data] * 3 * control
+        self.wander(self.r.randint(3, 16 - 8 * control))
         self.result = self.giving(self.pool[-1], *self.r.choices(self.pool, k=self.r.randint(0, 3)))
         self.result.graph.value_info.extend(self.notes)
+
+    def wander(self, count):
+        for _ in range(count):
+            marks = len(self.nodes), len(self.weights), len(self.pool)
+            try:
+                self.pool.append(self.r.choice(self.moves)(self, self.recent()))
+            except Unfit:
+                del self.nodes[marks[0] :], self.weights[marks[1] :], self.pool[marks[2] :]
+
+    def inside(self, *sources):
+        """What a few moves make of these, in a graph whose values later moves cannot see."""
+        outer, self.pool = self.pool, [*self.pool, *sources]
+        self.wander(self.r.randint(0, 3))
+        made, self.pool = self.pool[len(outer) :], outer
+        return made
 
     def source(self, shape, dtype="float32"):
         name = self.given(*shape, dtype=dtype)
@@ -58,10 +74,10 @@ class RandomGraph(Case):
         self.arrays[name] = [numpy_helper.to_array(self.weights[-1])] * len(SIZES)
         return name
 
-    def op(self, op_type, *arguments, outputs=1, reads=(), **attributes):
+    def op(self, op_type, *arguments, outputs=1, **attributes):
         names = self.several(op_type, outputs, *arguments, **attributes)
         node = self.nodes[-1]
-        read = [name for name in dict.fromkeys((*node.input, *reads)) if name]
+        read = [name for name in names_read(node) if name]
         inputs = [helper.make_tensor_value_info(x, self.element(x), None) for x in read]
         infos = [onnx.ValueInfoProto(name=name) for name in names]
         graph = helper.make_graph([node], "move", inputs, infos)
@@ -335,14 +351,88 @@ def _branch(g, x):
 
     if g.r.random() < 0.5:
         test = g.op("Less", g.op("Size", x), g.arrays[x][1].size)
-        y = g.op("If", test, reads=[x, other], then_branch=body("Add"), else_branch=body("Mul"))
+        y = g.op("If", test, then_branch=body("Add"), else_branch=body("Mul"))
     else:
         kinds = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "sum": TensorProto.FLOAT}
         state = [helper.make_tensor_value_info(tag + n, kind, None) for n, kind in kinds.items()]
-        y = g.op("Loop", 2, True, other, reads=[x], body=body("Add", state, state[1:2]))
+        y = g.op("Loop", 2, True, other, body=body("Add", state, state[1:2]))
     noted = [d or g.r.choice(["n", "m", None, 3]) for d in g.shape(y)]
     g.notes.append(helper.make_tensor_value_info(y, TensorProto.FLOAT, noted))
     return y
+
+
+def _number(g):
+    """An integer from the data, of shape [1], that is no larger than any small size."""
+    x = g.r.choice(g.pool)
+    g.need(x not in g.inexact)
+    total = g.op("ReduceSum", g.op("Cast", x, to=TensorProto.INT64), keepdims=0)
+    return g.op("Reshape", g.op("Clip", total, g.r.choice([-2, 0, 1]), 3), [1])
+
+
+def _sized_by_data(g, x):
+    number, axis = _number(g), g.axis(x)
+    match g.r.randrange(8):
+        case 0:
+            bounds = g.r.sample([number, g.r.choice([[0], [-1], [END], _number(g)])], 2)
+            return g.op("Slice", x, *bounds, [axis], [g.r.choice([1, 1, 2, -1])])
+        case 1:
+            return g.op("Pad", x, g.op("Concat", number, [1], axis=0), "", [axis])
+        case 2:
+            ends = g.r.sample([g.op("Squeeze", number), g.r.choice([0, 0, 5])], 2)
+            return g.op("Gather", x, g.op("Range", *ends, g.r.choice([1, 2, -1])), axis=axis)
+        case 3:
+            shape = g.op("Concat", number, g.op("Shape", x), axis=0)
+            if g.r.random() < 0.5:
+                return g.op("Expand", x, shape)
+            return g.op("Add", g.as_float(x), g.op("ConstantOfShape", shape))
+        case 4:
+            tiled = g.op("Tile", g.op("Reshape", x, [-1]), number)
+            return g.op("Reshape", tiled, g.op("Concat", number, [-1], axis=0))
+    g.need(x not in g.inexact)
+    mask = g.op("Cast", x, to=TensorProto.BOOL)
+    match g.r.randrange(3):
+        case 0:
+            return g.op("Compress", x, g.op("Reshape", mask, [-1]), axis=g.r.choice([None, axis]))
+        case 1:
+            return g.op("TopK", x, number, axis=axis, largest=g.r.randint(0, 1), outputs=2)
+    return g.op("GatherND", x, g.op("Transpose", g.op("NonZero", mask)))
+
+
+def _either(g, x):
+    """An If on a constant, on a size or on the data."""
+    number = g.r.choice([lambda: [1], lambda: g.size(x, g.axis(x)), lambda: _number(g)])()
+    test = g.op(g.r.choice(["Less", "Equal", "GreaterOrEqual"]), number, g.r.choice([1, 3, 4]))
+    then, other = (g.subgraph(lambda: g.inside(x)[-1:]) for _ in range(2))
+    return g.op("If", test, then_branch=then, else_branch=other)
+
+
+def _repeated(g, x):
+    """A Loop or a Scan that carries one value and stacks another."""
+    is_scan, x = g.r.random() < 0.5, g.as_float(x)
+    axis = g.axis(x) if is_scan else 0
+    first = g.op("Gather", x, 0, axis=axis) if is_scan else x
+    kinds = [(g.element(x), None)] * 2
+    if not is_scan:
+        kinds[:1] = [(TensorProto.INT64, []), (TensorProto.BOOL, [])]
+    inputs = g.parameters([helper.make_tensor_type_proto(*kind) for kind in kinds])
+    for (name, _), like in zip(inputs, [first] * 2 if is_scan else [0, True, first], strict=True):
+        g.arrays[name] = g.arrays[like if isinstance(like, str) else g.constant(like)]
+    g.inexact.add(inputs[-1][0])
+
+    def body(*names):
+        made = g.inside(g.op("Add", *names) if is_scan else names[-1])
+        shapes = {y: [(a.dtype, a.shape) for a in g.arrays[y]] for y in made}
+        *_, carried = (y for y in made if shapes[y] == shapes[made[0]])
+        results = [g.op("Tanh", carried), g.op("Identity", made[-1])]
+        return results if is_scan else [g.op("Less", names[0], g.r.choice([1, 9])), *results]
+
+    graph = g.subgraph(body, *inputs)
+    if not is_scan:
+        count = g.r.choice([lambda: 3, lambda: g.op("Max", g.op("Squeeze", _number(g)), 1)])()
+        return g.op("Loop", count, True, first, body=graph, outputs=2)
+    ways = {f"scan_{side}_directions": [g.r.randint(0, 1)] for side in ("input", "output")}
+    ways |= {"scan_input_axes": [axis], "scan_output_axes": [g.r.choice([0, -1])]}
+    return g.op("Scan", first, x, body=graph, num_scan_inputs=1, outputs=2, **ways)
 
 
 _MOVES = [

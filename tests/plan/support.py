@@ -3,13 +3,15 @@
 import numpy as np
 import onnxruntime
 from encoders import Builder
-from onnx import helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from shoal.ir.regions import CompiledRegion
 from shoal.plan.planner import make_plan
 from shoal.runtime.engine import Engine
 
 END = 2**63 - 1
+_REGIONS = {"CompiledRegion": "own", "OrtRegion": "ort", "Branch": "if", "Loop": "loop"}
+_REGIONS |= {"Knowns": "known", "Reading": "read", "Selection": "select"}
 MS = {"domain": "com.microsoft"}
 
 
@@ -51,6 +53,36 @@ class Case(Builder):
             model.opset_import.add(domain=MS["domain"], version=1)
         return model
 
+    def subgraph(self, build, *inputs):
+        """The nodes that `build` adds, as a graph. `inputs` are pairs of a name and a type."""
+        count = len(self.nodes)
+        outputs = build(*(name for name, _ in inputs))
+        own = {name for node in self.nodes[count:] for name in node.output} | dict(inputs).keys()
+        # ONNX Runtime refuses an output that is an outer value.
+        outputs = [x if x in own and outputs.count(x) == 1 else self.Identity(x) for x in outputs]
+        nodes, self.nodes[count:] = self.nodes[count:], []
+        given = [ValueInfoProto(name=name, type=kind) for name, kind in inputs]
+        return helper.make_graph(nodes, "inner", given, [ValueInfoProto(name=x) for x in outputs])
+
+    def branch(self, test, then, otherwise):
+        graphs = {"then_branch": self.subgraph(then), "else_branch": self.subgraph(otherwise)}
+        return self.several("If", len(graphs["then_branch"].output), test, **graphs)
+
+    def loop(self, count, condition, initial, body):
+        kinds = [
+            helper.make_tensor_type_proto(x, []) for x in (TensorProto.INT64, TensorProto.BOOL)
+        ]
+        graph = self.subgraph(body, *self.parameters([*kinds, *[None] * len(initial)]))
+        return self.several("Loop", len(graph.output) - 1, count, condition, *initial, body=graph)
+
+    def scan(self, initial, sliced, body, **attributes):
+        graph = self.subgraph(body, *self.parameters([None] * len([*initial, *sliced])))
+        attributes |= {"body": graph, "num_scan_inputs": len(sliced)}
+        return self.several("Scan", len(graph.output), *initial, *sliced, **attributes)
+
+    def parameters(self, kinds):
+        return [(f"p{next(self._numbers)}", kind) for kind in kinds]
+
     def giving(self, *outputs):
         return self.model(**{f"y{i}": name for i, name in enumerate(outputs)})
 
@@ -77,6 +109,22 @@ def on_plan(engine, feed):
     assert engine.plan.regions, engine.plan.notes
     values = engine.runner.execution(None).run(engine.info.boundary.feed(feed))
     return [values[output.name] for output in engine.signature.outputs]
+
+
+def check_plan(model, feeds, regions=None):
+    """Assert that the plan answers each feed as ONNX Runtime does, and has these regions."""
+    engine, reference = Engine(model, threads=1), unoptimised(model)
+    if regions:
+        assert layout(engine.plan) == regions, engine.plan.notes
+    else:
+        assert not engine.plan.notes
+    for feed in feeds:
+        assert_same(on_plan(engine, feed), reference.run(None, feed), str(feed)[:200])
+    return engine
+
+
+def layout(plan):
+    return " ".join(_REGIONS[type(region).__name__] for region in plan.regions)
 
 
 def plan_of(model):

@@ -14,7 +14,9 @@ from shoal.runtime.engine import Engine
 EMPTY = ({"n": 0, "m": 5}, {"n": 3, "m": 0})
 
 
-@pytest.mark.parametrize("kind", [{}, {"mixed": True}, {"rowwise": True}], ids=str)
+@pytest.mark.parametrize(
+    "kind", [{}, {"mixed": True}, {"rowwise": True}, {"control": True}], ids=str
+)
 def test_random_graphs(kind):
     compared = Counter()
     for seed in range(20):

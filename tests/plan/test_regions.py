@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from encoders import encoder
 from onnx import TensorProto, helper
-from plan.support import Case, assert_same, on_plan, plan_of, unoptimised
+from plan.support import Case, assert_same, check_plan, layout, on_plan, plan_of, unoptimised
 
 from shoal.ir import codec
-from shoal.ir.regions import OrtRegion
 from shoal.ir.steps import OutsidePlan
 from shoal.runtime.engine import Engine
 
@@ -18,14 +17,8 @@ def layer(c, x):
     return c.Tanh(c.MatMul(x, c.normal(16, 16)))
 
 
-def layout(plan):
-    return " ".join("ort" if isinstance(region, OrtRegion) else "own" for region in plan.regions)
-
-
 def check(model, feed, regions):
-    engine = Engine(model, threads=1)
-    assert layout(engine.plan) == regions, engine.plan.notes
-    assert_same(on_plan(engine, feed), unoptimised(model).run(None, feed))
+    check_plan(model, [feed], regions)
 
 
 def check_fallback(model, feed):
@@ -36,11 +29,13 @@ def check_fallback(model, feed):
 
 
 def branch(c, x, noted):
+    """An If that stays on ONNX Runtime."""
+
     def body(op):
         output = helper.make_tensor_value_info(op, TensorProto.FLOAT, None)
         return helper.make_graph([helper.make_node(op, [x], [op])], op, [], [output])
 
-    y = c.If(c.given(dtype="bool"), then_branch=body("Neg"), else_branch=body("Abs"))
+    y = c.If(c.given(dtype="bool"), then_branch=body("Elu"), else_branch=body("Softsign"))
     model = c.giving(layer(c, y))
     model.graph.value_info.append(helper.make_tensor_value_info(y, TensorProto.FLOAT, noted))
     return model
@@ -63,15 +58,16 @@ def test_work_too_small_to_repay_a_region_stays_on_onnx_runtime():
 def test_onnx_runtime_repeats_the_size_arithmetic_that_it_needs():
     c = Case()
     x = layer(c, c.given("n", 16))
-    check(c.giving(c.Pad(x, c.Concat(c.Shape(x), [0, 1], axis=0))), c.feed(n=3), "own ort")
+    values = c.Unique(c.given("n", dtype="int64"))
+    earlier, own = c.Mod([103], c.Shape(x)), c.Mod([103], c.Add(c.Shape(values), c.Shape(values)))
+    check(c.giving(x, earlier, own), c.feed(n=3), "known ort own")
 
 
 def test_a_size_that_depends_on_the_data():
     c = Case()
     rows = c.Compress(layer(c, c.given("n", 16)), c.given("n", dtype="bool"), axis=0)
     model, feed = c.giving(layer(c, rows)), c.feed(n=9)
-    check(model, feed, "own ort own")
-    check(model, feed | {"x1": np.zeros(9, bool)}, "own ort own")
+    check_plan(model, [feed, feed | {"x1": np.zeros(9, bool)}], "own select own")
 
 
 def test_a_subgraph_reads_a_compiled_value():

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from fractions import Fraction
 
 Kind: TypeAlias = Literal["symbol", "unknown", "floor", "Min", "Max"]
+Functions: TypeAlias = Mapping[Kind, Callable[..., Any]]
 
+FUNCTIONS: Functions = {"floor": operator.floordiv, "Min": min, "Max": max}
 _LONGEST_DIVISION = 100
 _serials = itertools.count()
 _key = operator.attrgetter("key")
@@ -172,8 +174,8 @@ def is_whole(size: Size) -> bool:
     return all(isinstance(factor, int) for _, factor in terms_of(size))
 
 
-def evaluate(size: Dim, sizes: Mapping[str, Any]) -> Any:
-    """The value of `size`, where the symbols are ints or values in generated code."""
+def evaluate(size: Dim, sizes: Mapping[str, Any], functions: Functions = FUNCTIONS) -> Any:
+    """The value of `size`, where the symbols are ints, or values that the `functions` take."""
     if not isinstance(size, Polynomial):
         return size
     value: Any = 0
@@ -182,17 +184,10 @@ def evaluate(size: Dim, sizes: Mapping[str, Any]) -> Any:
             if atom.kind == "symbol":
                 term = sizes[atom.args[0]] * term
             else:
-                term = _FUNCTIONS[atom.kind](*[evaluate(arg, sizes) for arg in atom.args]) * term
+                arguments = [evaluate(arg, sizes, functions) for arg in atom.args]
+                term = functions[atom.kind](*arguments) * term
         value = value + term
     return value
-
-
-# Generated code cannot answer Python's comparisons, but it can do this arithmetic.
-_FUNCTIONS: dict[Kind, Callable[..., Any]] = {
-    "floor": operator.floordiv,
-    "Min": lambda *args: reduce(lambda a, b: (a + b - abs(a - b)) // 2, args),
-    "Max": lambda *args: reduce(lambda a, b: (a + b + abs(a - b)) // 2, args),
-}
 
 
 def with_atoms(size: Size, change: Callable[[Atom], Size]) -> Size:
@@ -270,11 +265,23 @@ def divide(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def floor_divide(dividend: Dim, divisor: Dim, low: float = 0, high: float = math.inf) -> Dim:
-    """The floor quotient as it is written, which the caller knows to lie within the bounds."""
+    """The floor quotient, which the caller knows to lie within the bounds.
+
+    A quotient of a quotient becomes one, so that a chain of strides leaves a size as plain as one.
+    """
     if not isinstance(dividend, Polynomial) and not isinstance(divisor, Polynomial):
         return dividend // divisor
-    exact = divide(dividend, divisor)
-    return of_atom(Atom("floor", (dividend, divisor), low, high)) if exact is None else exact
+    if (exact := divide(dividend, divisor)) is not None:
+        return exact
+    offset = sum(factor for monomial, factor in terms_of(dividend) if not monomial)
+    inner = atom_of(total([dividend, -offset]))
+    if inner and inner.kind == "floor" and all(map(_is_positive, (divisor, inner.args[1]))):
+        dividend, divisor = inner.args[0] + offset * inner.args[1], divisor * inner.args[1]
+    return of_atom(Atom("floor", (dividend, divisor), low, high))
+
+
+def _is_positive(size: Size) -> bool:
+    return isinstance(size, int) and size > 0
 
 
 def floor(size: Size) -> Size:

@@ -13,6 +13,14 @@ from shoal.ir.graph import Node, NoKernel, require, static
 T = TypeVar("T")
 
 
+class Unread(NoKernel):
+    """A rule needs the numbers in `node`, which the planner may arrange to read from the data."""
+
+    def __init__(self, node: Node, signed: bool) -> None:
+        super().__init__("a shape depends on the data")
+        self.node, self.signed = node, signed
+
+
 class Call:
     """One ONNX node. Indexing gives an input; every attribute must be asked for.
 
@@ -69,15 +77,21 @@ class Call:
     def axis(self, rank: int, default: int | None = None) -> int:
         return axis_in(rank, self.attribute("axis", default))
 
-    def sizes(self, position: int, attribute: str = "") -> list[Dim] | None:
-        """Integers known at planning, from an input or from the attribute that it replaced."""
+    def sizes(
+        self, position: int, attribute: str = "", *, signed: bool = False
+    ) -> list[Dim] | None:
+        """Integers from an input, or from the attribute that it replaced.
+
+        Those that depend on the data are symbols, which are never negative unless `signed`.
+        """
         node = self.optional(position)
         if node is None:
             values = self.attribute(attribute)
             return None if values is None else list(values)
         array = node.known()
-        if array is None or node.dtype not in ("int32", "int64"):
-            raise NoKernel("a shape depends on the data")
+        require(node.dtype in ("int32", "int64"), "a shape that is not of integers")
+        if array is None:
+            raise Unread(node, signed)
         return list(array.ravel().tolist())
 
     def axes(self, position: int, rank: int) -> list[int] | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.base.sizes import Dim, at_most, divide
+from shoal.base.sizes import Dim, at_most, divide, floor_divide, greatest, least
 from shoal.ir.guards import is_modest
 from shoal.model.trees.forest import probit
 
@@ -77,8 +77,9 @@ def _decide(certainly: bool, certainly_not: bool) -> bool | None:
     return True if certainly else False if certainly_not else None
 
 
-def _least(a: Dim, b: Dim) -> Dim | None:
-    return a if at_most(a, b) else b if at_most(b, a) else None
+def _quotient(a: Dim, b: Dim) -> Dim | None:
+    is_floor = isinstance(b, int) and b > 0 and at_most(0, a)
+    return floor_divide(a, b) if is_floor else divide(a, b)
 
 
 # None means that the answer depends on the sizes, so a kernel has to work it out.
@@ -87,9 +88,9 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "neg": operator.neg,
-    "div": divide,
-    "min": _least,
-    "max": lambda a, b: b if at_most(a, b) else a if at_most(b, a) else None,
+    "div": _quotient,
+    "min": least,
+    "max": greatest,
     "abs": lambda a: a if at_most(0, a) else None,
     "eq": lambda a, b: _decide(a == b, at_most(a + 1, b) or at_most(b + 1, a)),
     "lt": lambda a, b: _decide(at_most(a + 1, b), at_most(b, a)),

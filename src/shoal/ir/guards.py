@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from shoal.base.sizes import Dim, Polynomial, at_most, divide, evaluate, of_atom, terms_of
+from shoal.base.sizes import Dim, Polynomial, at_most, atoms_in, divide, evaluate, of_atom, terms_of
 
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, "<=": operator.le}
 
@@ -45,13 +45,18 @@ def factors_of(size: Dim) -> list[Dim]:
     return [] if at_most(1, size) else [size]
 
 
+def is_signed(size: Dim) -> bool:
+    """Whether it has a number in it that was read from the data, and may be anything."""
+    return any(atom.kind == "symbol" and atom.low < 0 for atom in atoms_in(size))
+
+
 def is_modest(dim: Dim, depth: int = 6) -> bool:
     """Whether `dim` is cheap to reason about, and far from overflowing 64 bits at usual sizes."""
     if not isinstance(dim, Polynomial):
         return -(2**63) <= dim < 2**63
-    dividends = (x.args[0] for monomial, _ in dim.terms for x in monomial if x.kind == "floor")
+    atoms = (x for monomial, _ in dim.terms for x in monomial if x.kind != "symbol")
     return (
         len(dim.terms) <= 64
         and all(len(monomial) <= 8 and -(2**31) < factor < 2**31 for monomial, factor in dim.terms)
-        and all(depth and is_modest(dividend, depth - 1) for dividend in dividends)
+        and all(depth and is_modest(arg, depth - 1) for atom in atoms for arg in atom.args)
     )

@@ -1,20 +1,59 @@
 """Lowers an ONNX node to primitives, by its operator's rule."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
 
 from shoal import operators
+from shoal.analysis.inference import analyse_graph
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, NoKernel, require
 from shoal.ir.halves import as_float32
 from shoal.model.graph.opsets import domain_of
+from shoal.model.graph.view import OnnxGraph, OnnxNode
+from shoal.model.inference.values import Analysis
 from shoal.model.reading.proto import version_at
 from shoal.operators.registry import Trait
 
 # Before this, broadcasting had other rules.
 _LEAST_OPSET = 7
+
+
+class Lowering:
+    """Lowers the nodes of one model, which happens several times, but parses each only once."""
+
+    def __init__(self, graph: OnnxGraph) -> None:
+        self._graph = graph
+        self._memos: dict[OnnxNode, dict[str, Any]] = {}
+        # A tensor is kept beside its array, so that no other can get its id.
+        self._arrays: dict[int, tuple[onnx.TensorProto, NDArray[Any]]] = {}
+
+    def array(self, tensor: onnx.TensorProto) -> NDArray[Any]:
+        if id(tensor) not in self._arrays:
+            self._arrays[id(tensor)] = tensor, numpy_helper.to_array(tensor)
+        return self._arrays[id(tensor)][1]
+
+    def lower(self, g: Graph, node: OnnxNode, inputs: Sequence[Node | None]) -> dict[str, Node]:
+        g.reason, memo = node.label, self._memos.setdefault(node, {})
+        outputs = lower(g, node.proto, inputs, self._graph.opsets, memo)
+        return {name: x for name, x in zip(node.outputs, outputs, strict=False) if name}
+
+    def analysed(self, name: str) -> list[onnx.TypeProto]:
+        """What inference over the whole model knows of a tensor's type and fixed sizes, if any."""
+        value = self._analysis.values.get(name)
+        if value is None or value.shape is None or not value.type.startswith("tensor("):
+            return []
+        element = onnx.TensorProto.DataType.Value(value.type[len("tensor(") : -1].upper())
+        dims = [dim if isinstance(dim, int) else None for dim in value.shape]
+        return [helper.make_tensor_type_proto(element, dims)]
+
+    @cached_property
+    def _analysis(self) -> Analysis:
+        return analyse_graph(self._graph)
 
 
 def lower(

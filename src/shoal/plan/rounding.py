@@ -4,7 +4,7 @@ A trained filter's sum is rounded whichever way it is computed. But the plain su
 by hand is often exact, and any plain sum is the same for equal windows. Models rely on both.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shoal import operators
 from shoal.analysis.discerning import discerns
 from shoal.ir.graph import Graph, Node, has_weights, in_order, rewrite
-from shoal.model.graph.view import OnnxGraph
+from shoal.model.graph.view import OnnxNode
 from shoal.operators.registry import Trait
 
 _WINDOWS = ("conv", "sliding")
@@ -24,11 +24,13 @@ _FEW_VALUES = 16
 _SAMPLED_FILTERS = 16
 
 
-def discerned_products(graph: OnnxGraph) -> set[int]:
-    """The ONNX nodes, by position, whose result reaches a comparison or the like."""
-    names: set[str] = set()
+def discerned_products(nodes: Sequence[OnnxNode], names: set[str]) -> set[int]:
+    """The ONNX nodes, by position, whose result reaches a comparison or the like.
+
+    `names` are the values that are known to reach one, and it adds those that it finds.
+    """
     found = set()
-    for i, node in reversed(list(enumerate(graph.nodes))):
+    for i, node in reversed(list(enumerate(nodes))):
         is_seen = not names.isdisjoint(node.outputs)
         if discerns(node.proto) or (
             is_seen and not operators.has(node.proto, Trait.HIDES_ROUNDING)

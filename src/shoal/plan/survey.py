@@ -1,176 +1,282 @@
-"""Lowers a whole model once, to learn which nodes have kernels and what each value looks like.
+"""Lowers a whole graph once, to learn which nodes have kernels and what each value looks like.
 
-Past a node without a kernel, shapes come from ONNX's inference or the model's own notes. Either
-may be wrong, so such tensors are listed in `expected`, and checked when the model runs.
+Where a rule needs numbers that only the data can give, they become new symbols, and the graph gains
+a node that reads them. Sizes after it are polynomials in those symbols, like any others.
 """
 
+from __future__ import annotations
+
 import math
-import re
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from shoal.base.sizes import Dim, name_of, symbol
+from shoal.base.sizes import Dim, name_of, product, symbols_of
+from shoal.ir.call import Unread
 from shoal.ir.folding import MAX_SIZES
-from shoal.ir.graph import DTYPES, NARROW, Graph, Node, NoKernel, require
-from shoal.ir.steps import Tensor
-from shoal.model.graph.view import OnnxGraph, OnnxNode, OnnxValue
+from shoal.ir.graph import DTYPES, NARROW, Graph, Node, NoKernel, require, static
+from shoal.ir.guards import Guard
+from shoal.ir.regions import Reading, UncompiledRegion
+from shoal.ir.steps import Tensor, symbols_in
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.operators.movement.constants import constant
-from shoal.plan.lowering import lower
+from shoal.plan.guesses import Guesses, detail, inferred
+from shoal.plan.lowering import Lowering
+from shoal.plan.scope import Scope, made_node, rewired
 
-_QUANTISED = re.compile("Quantize|QLinear|QGemm|QAttention|Integer|NBits")
+# A number is read as early as these allow, so that what is known beside it stays known.
+_REARRANGING = ("Concat", "Unsqueeze", "Squeeze", "Reshape", "Transpose", "Slice", "Identity")
+_WHOLE = ("int32", "int64", "bool")
+_ARITHMETIC = ("Cast", "Add", "Sub", "Mul", "Div", "Min", "Max", "Equal", "Where")
 
-
-class Lowering:
-    """Lowers the nodes of one model, which happens several times, but parses each only once."""
-
-    def __init__(self, opsets: Mapping[str, int]) -> None:
-        self._opsets = opsets
-        self._memos: dict[OnnxNode, dict[str, Any]] = {}
-        self._arrays: dict[OnnxValue, NDArray[Any]] = {}
-
-    def weight(self, graph: OnnxGraph, name: str) -> NDArray[Any]:
-        if (value := graph.values[name]) not in self._arrays:
-            self._arrays[value] = numpy_helper.to_array(graph.weights[name])
-        return self._arrays[value]
-
-    def lower(self, g: Graph, node: OnnxNode, inputs: Sequence[Node | None]) -> dict[str, Node]:
-        g.reason = node.label
-        outputs = lower(g, node.proto, inputs, self._opsets, self._memos.setdefault(node, {}))
-        return {name: x for name, x in zip(node.outputs, outputs, strict=False) if name}
+# A node's outputs, which name it in any survey of its graph.
+Key = tuple[str, ...]
 
 
-class Survey:
-    """Sorts nodes into `folded` at planning, `foreign` with a reason, and all others.
+@dataclass(frozen=True)
+class Setting:
+    """A graph, and what it sees: the `outer` values, and the inputs that a loop gives it.
 
-    `same` gives the symbol that stands for each of the inputs' sizes, where that is not its own.
+    `assumed` are conditions on sizes that hold wherever this version of it runs.
+    """
+
+    graph: OnnxGraph
+    lowering: Lowering
+    outer: Survey | None = None
+    parameters: Mapping[str, Tensor | Node] = field(default_factory=dict)
+    assumed: tuple[Guard, ...] = ()
+
+
+@dataclass(frozen=True)
+class Hosted:
+    """A node that is a region of its own, which still lacks `expected` and its blocks' plans.
+
+    A loop's block gives its body's outputs in the order of `places`.
+    """
+
+    region: UncompiledRegion
+    bodies: Sequence[Survey] = ()
+    places: Sequence[int] = ()
+
+
+class Survey(Scope):
+    """Sorts nodes into `folded` at planning, `hosted`, `foreign` with a reason, and all others.
+
+    `expected` are the guessed tensors that the plan counts on. `same` gives the symbol that stands
+    for each of the inputs' sizes, where that is not its own.
     """
 
     def __init__(
         self,
-        graph: OnnxGraph,
-        lowering: Lowering,
-        declined: Collection[int],
-        same: Mapping[str, Dim],
+        setting: Setting,
+        declined: Collection[Key] = (),
+        same: Mapping[str, Dim] | None = None,
     ) -> None:
-        self.graph, self.lowering, self.g = graph, lowering, Graph()
+        super().__init__(setting.graph)
+        self.setting, self.g, self._declined = setting, Graph(), declined
         self.values: dict[str, Node] = {}
         self.folded: set[int] = set()
+        self.hosted: dict[int, Hosted] = {}
         self.foreign: dict[int, str] = {}
         self.expected: dict[str, Tensor] = {}
-        self._types = {value.name: _named(value.name, value.type) for value in graph.inputs}
-        self._dims = dict(same)
-        for i, node in enumerate(graph.nodes):
-            guards, expected = len(self.g.guards), len(self.expected)
+        self.counts: dict[object, Dim] = {}  # of what a mask selects
+        outer = setting.outer
+        self.guesses: Guesses = Guesses({**(outer.guesses.dims if outer else {}), **(same or {})})
+        for value in () if outer else self.graph.inputs:
+            self.guesses.note(value.name, value.type)
+        for name, given in setting.parameters.items():
+            if isinstance(given, Tensor):
+                self.guesses.types[name] = self.guesses.spell(given.dtype, given.shape)
+            else:
+                self.values[name] = given
+        if outer:
+            self._capture(outer)
+        self.inherited = set(self.g.guards)
+
+    def run(self, host: Callable[[Survey, OnnxNode], bool]) -> Survey:
+        """`host` says whether it has taken a node that has no rule, by `inline` or by `hold`."""
+        while self.waiting:
+            node = self.waiting.popleft()
             try:
-                self._lower(i)
-                require(i not in declined, "too little work between other nodes")
+                with self._undone_on_failure():
+                    self._take(node, host)
             except NoKernel as reason:
-                _keep_first(self.g.guards, guards)
-                _keep_first(self.expected, expected)
-                self.foreign[i] = str(reason)
-                self.folded.discard(i)
-                self._infer(node)
+                self.foreign[self.add(node)] = str(reason)
+                self._guess(node)
+        return self
 
-    @property
-    def is_quantised(self) -> bool:
-        """Quantised weights alone count too, since ONNX Runtime may then round the activations."""
-        nodes = self.graph.nodes
-        computed = (name for i, x in enumerate(nodes) if i not in self.folded for name in x.outputs)
-        has_halves = any(self.values[x].dtype == "float16" for x in computed if x in self.values)
-        return has_halves or any(_QUANTISED.search(node.op_type) for node in nodes)
+    def hold(self, node: OnnxNode, hosted: Hosted, types: Iterable[onnx.TypeProto]) -> None:
+        self.hosted[self.add(node)] = hosted
+        for name, kind in zip(node.outputs, types, strict=False):
+            self.guesses.note(name, kind)
 
-    def equal_batches(self) -> dict[str, Dim]:
-        """One symbol for the inputs' first axes that are assumed equal, by their own symbols."""
-        inputs = (self.expected[v.name] for v in self.graph.inputs if v.name in self.expected)
-        groups = {dim: [dim] for x in inputs for dim in x.shape[:1] if name_of(dim)}
-        for left, relation, right in self.g.guards:
-            if relation == "==" and left in groups and right in groups:
-                small, large = sorted((groups[right], groups[left]), key=len)
-                if small is not large:
-                    large += small
-                    groups |= dict.fromkeys(small, large)
-        return {str(dim): group[0] for dim, group in groups.items() if dim != group[0]}
+    def with_nested(self) -> Iterator[Survey]:
+        yield self
+        for hosted in self.hosted.values():
+            for body in hosted.bodies:
+                yield from body.with_nested()
 
-    def type_of(self, name: str) -> onnx.TypeProto | None:
-        if name in self._types:
-            return self._types[name]
-        if name in self.graph.weights:
-            tensor = self.graph.weights[name]
-            return helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-        if name not in self.values:
-            return None
-        node = self.values[name]
-        self._dims |= {str(dim): dim for dim in node.shape}
-        dims = [dim if isinstance(dim, int) else str(dim) for dim in node.shape]
-        return helper.make_tensor_type_proto(
-            helper.np_dtype_to_tensor_dtype(np.dtype(node.dtype)), dims
-        )
-
-    def _lower(self, i: int) -> None:
-        inputs = [self._value(name) if name else None for name in self.graph.nodes[i].inputs]
-        outputs = self.lowering.lower(self.g, self.graph.nodes[i], inputs)
-        if all(map(_is_known, outputs.values())) and outputs.keys().isdisjoint(self.graph.outputs):
-            self.folded.add(i)
-        else:
-            require(all(x.dtype in DTYPES | NARROW for x in outputs.values()), "element type")
-        self.values |= outputs
-
-    def _value(self, name: str) -> Node:
-        if name in self._types:
-            tensor = self._tensor(name)
+    def value(self, name: str) -> Node:
+        if name in self.guesses.types:
+            tensor = self.expected.get(name) or self._bindable(name)
             self.values[name] = self.g.node("input", (), tensor.shape, tensor.dtype, name=name)
             self.expected[name] = tensor
-        elif name in self.graph.weights and name not in self.values:
-            self.values[name] = constant(self.g, self.lowering.weight(self.graph, name))
+        elif name in self.weights and name not in self.values:
+            self.values[name] = constant(self.g, self.setting.lowering.array(self.weights[name]))
         require(name in self.values, "an input of unknown type")
         return self.values[name]
 
-    def _tensor(self, name: str) -> Tensor:
-        tensor = self._types[name].tensor_type
-        require(tensor.elem_type and tensor.HasField("shape"), "an input of unknown rank")
-        shape = tuple(
-            self._dims.get(dim.dim_param, symbol(dim.dim_param)) if dim.dim_param else dim.dim_value
-            for dim in tensor.shape.dim
-        )
-        return Tensor(name, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, shape)
+    def is_constant(self, name: str) -> bool:
+        is_lowered = name in self.values and name not in self.guesses.types
+        return name in self.weights or (is_lowered and _is_known(self.values[name]))
 
-    def _infer(self, node: OnnxNode) -> None:
-        inferred: dict[str, onnx.TypeProto] = {}
+    def type_of(self, name: str) -> onnx.TypeProto | None:
+        if name in self.guesses.types:
+            return self.guesses.types[name]
+        if name in self.weights:
+            tensor = self.weights[name]
+            return helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        node = self.values.get(name)
+        return self.guesses.spell(node.dtype, node.shape) if node else None
+
+    def given(self) -> tuple[Tensor, ...]:
+        """The expected tensors that come from outside, in the order of the graph's inputs."""
+        names = dict.fromkeys([*(value.name for value in self.graph.inputs), *self.expected])
+        return tuple(
+            self.expected[x] for x in names if x in self.expected and x not in self.producer
+        )
+
+    def symbols_with(self, names: Iterable[str]) -> set[str]:
+        """Those that are certain to be bound once these values are there."""
+        certain = (x for x in names if x in self.expected or x not in self.guesses.types)
+        nodes = (self.values[x] for x in certain if x in self.values)
+        return set(symbols_in(tuple((x.shape, _sizes_in(x)) for x in nodes)))
+
+    def _bindable(self, name: str) -> Tensor:
+        """The guess, with a new symbol for each size whose own symbols nothing binds."""
+        tensor = self.guesses.tensor(name)
+        if all(isinstance(dim, int) or name_of(dim) for dim in tensor.shape):
+            return tensor
+        bound = self._bound_symbols()
+        shape = [dim if name_of(dim) or bound >= symbols_of(dim) else None for dim in tensor.shape]
+        self.guesses.note(name, self.guesses.spell(tensor.dtype, shape))
+        return self.guesses.tensor(name)
+
+    def _bound_symbols(self) -> set[str]:
+        bound = self.setting.outer._bound_symbols() if self.setting.outer else set()
+        regions = (hosted.region for hosted in self.hosted.values())
+        bound.update(*(region.symbols for region in regions if isinstance(region, Reading)))
+        return bound.union(symbols_in(tuple(self.expected.values())))
+
+    def _capture(self, outer: Survey) -> None:
+        self.g.guards |= outer.g.guards
+        for name in self.graph.captured:
+            if name in outer.guesses.types:
+                self.guesses.types[name] = outer.guesses.types[name]
+            elif name in outer.weights:
+                self.weights[name] = outer.weights[name]
+            elif x := outer.values.get(name):
+                seen = Node("input", (), x.shape, x.dtype, {"name": name})
+                self.values[name] = x if _is_known(x) else seen
+
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        guards, expected, nodes = len(self.g.guards), len(self.expected), len(self.nodes)
+        try:
+            yield
+        except NoKernel:
+            _keep_first(self.g.guards, guards)
+            _keep_first(self.expected, expected)
+            for i in range(nodes, len(self.nodes)):
+                self.folded.discard(i)
+                self.hosted.pop(i, None)
+            self.keep_first(nodes)
+            raise
+
+    def _take(self, node: OnnxNode, host: Callable[[Survey, OnnxNode], bool]) -> None:
+        count = len(self.nodes)
+        if not host(self, node):
+            self._lower(node)
+        is_declined = len(self.nodes) > count and tuple(node.outputs) in self._declined
+        require(not is_declined, "too little work between other nodes")
+
+    def _lower(self, node: OnnxNode) -> None:
+        inputs = [self.value(name) if name else None for name in node.inputs]
+        try:
+            outputs = self.setting.lowering.lower(self.g, node, inputs)
+        except Unread as unread:
+            if unread.node not in inputs:
+                raise
+            names, place = list(node.inputs), inputs.index(unread.node)
+            names[place] = self._as_sizes(names[place], unread.signed)
+            return self._lower(rewired(node, names, node.outputs))
+        is_folded = all(map(_is_known, outputs.values())) and outputs.keys().isdisjoint(
+            self.outputs
+        )
+        require(
+            is_folded or all(x.dtype in DTYPES | NARROW for x in outputs.values()), "element type"
+        )
+        i = self.add(node)
+        self.folded |= {i} if is_folded else set()
+        self.values |= outputs
+        return None
+
+    def _as_sizes(self, name: str, signed: bool) -> str:
+        """The name of a constant that holds this value's numbers as sizes."""
+        x, new = self.value(name), f"{name}, as {'numbers' if signed else 'sizes'}"
+        if x.known() is not None:
+            return name
+        if new in self.producer:
+            return new
+        count = product(x.shape)
+        if not isinstance(count, int) or count > MAX_SIZES or x.dtype not in _WHOLE:
+            raise NoKernel("a shape of unknown length depends on the data")
+        with suppress(NoKernel), self._undone_on_failure():
+            self._repeat_on_sizes(name, new, signed)
+            return new
+        require(x.dtype != "bool", "a shape depends on the data")
+        low = -math.inf if signed else 0
+        labels = [f"<{name}>" + f"[{i}]" * (count > 1) for i in range(count)]
+        symbols = [self.guesses.new_symbol(label, low) for label in labels]
+        self.values[new] = self.g.const(np.array(symbols, object).reshape(static(x.shape)), x.dtype)
+        reading = Reading((name,), (), (), (), tuple(map(str, symbols)), signed)
+        self.hosted[self.add(made_node("Read", [name], [new]))] = Hosted(reading)
+        return new
+
+    def _repeat_on_sizes(self, name: str, new: str, signed: bool) -> None:
+        """Fold a copy of the node that makes `name`. Numbers of any sign could overflow in sums."""
+        require(name in self.producer and name not in self.guesses.types, "")
+        node = self.nodes[self.producer[name]]
+        is_copy = node.op_type == "Cast" and self.values[name] is self.values[node.inputs[0]]
+        kinds = _REARRANGING if signed else _REARRANGING + _ARITHMETIC
+        require(node.op in kinds or is_copy, "")
+        names = [x and self._as_sizes(x, signed) for x in node.inputs]
+        self._lower(rewired(node, names, [new]))
+        require(self.producer[new] in self.folded, "")
+
+    def _guess(self, node: OnnxNode) -> None:
         # Of a node that was declined, our own rule knows more than ONNX may.
-        lowered = {x: kind for x in node.outputs if x in self.values and (kind := self.type_of(x))}
+        ours = {x: kind for x in node.outputs if (kind := self.type_of(x))}
         types = {name: kind for name in node.inputs if (kind := self.type_of(name)) is not None}
-        if types.keys() >= set(filter(None, node.inputs)) and not node.graphs:
-            with suppress(
-                onnx.defs.SchemaError,
-                onnx.checker.ValidationError,
-                onnx.shape_inference.InferenceError,
-            ):
-                schema = onnx.defs.get_schema(node.op_type, node.opset or 1, node.domain)
-                data = {name: t for name in types if (t := self._small_constant(name)) is not None}
-                inferred = onnx.shape_inference.infer_node_outputs(
-                    schema,
-                    node.proto,
-                    types,
-                    data,
-                    opset_imports=list(self.graph.model.opset_import),
-                )
+        data = {name: t for name in types if (t := self._small_constant(name)) is not None}
+        sources = inferred(self.graph.model, node, types, data), self.types, ours
         for name in filter(None, node.outputs):
             self.values.pop(name, None)
-            known = [
-                kinds[name] for kinds in (inferred, self.graph.types, lowered) if name in kinds
-            ]
+            known = [kinds[name] for kinds in sources if name in kinds]
+            has_rank = any(kind.tensor_type.HasField("shape") for kind in known)
+            if not (has_rank or self.setting.outer or name in self.outputs):
+                known += self.setting.lowering.analysed(name)
             if known:
-                self._types[name] = _named(name, max(known, key=_detail))
+                self.guesses.note(name, max(known, key=detail))
 
     def _small_constant(self, name: str) -> onnx.TensorProto | None:
-        if name in self.graph.weights:
-            tensor = self.graph.weights[name]
+        if name in self.weights:
+            tensor = self.weights[name]
             return tensor if math.prod(tensor.dims) <= MAX_SIZES else None
         array = self.values[name].array if name in self.values else None
         is_small = array is not None and array.dtype != object and array.size <= MAX_SIZES
@@ -187,17 +293,6 @@ def _is_known(node: Node) -> bool:
     return array is not None and (node.array is not None or array.size <= MAX_SIZES)
 
 
-def _detail(kind: onnx.TypeProto) -> tuple[bool, int]:
-    dims = kind.tensor_type.shape.dim
-    known = sum(2 * (dim.dim_value > 0) + bool(dim.dim_param) for dim in dims)
-    return kind.tensor_type.HasField("shape"), known
-
-
-def _named(name: str, kind: onnx.TypeProto) -> onnx.TypeProto:
-    """A copy in which each unknown size has a name of its own."""
-    copy = onnx.TypeProto()
-    copy.CopyFrom(kind)
-    for axis, dim in enumerate(copy.tensor_type.shape.dim):
-        if dim.dim_value <= 0 and dim.dim_param in ("", "?"):
-            dim.dim_param = f"{name}[{axis}]"
-    return copy
+def _sizes_in(node: Node) -> tuple[Dim, ...]:
+    array = node.known()
+    return tuple(array.flat) if array is not None and array.dtype == object else ()

@@ -77,7 +77,8 @@ class Outline:
             for attribute in node.attribute if is_control else ():
                 if attribute.HasField("g"):
                     body = copy.deepcopy(attribute.g)
-                    _rename(body, proto.names_defined(body), f" (copy {next(self._numbers)})")
+                    suffix = f" (copy {next(self._numbers)})"
+                    proto.rename(body, {x: x + suffix for x in proto.names_defined(body)})
                     names = ([value.name for value in side] for side in (body.input, body.output))
                     self.bodies[tuple(node.output), attribute.name] = Body(*names)
                     self.model.graph.initializer.extend(map(stub_if_large, body.initializer))
@@ -135,17 +136,3 @@ def _past_tokenizers(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
 
 def _first(node: NodeProto) -> str:
     return next(iter(node.input), "")
-
-
-def _rename(graph: GraphProto, names: set[str], suffix: str) -> None:
-    def new(name: str) -> str:
-        return name + suffix if name in names else name
-
-    for value in (*graph.input, *graph.output):
-        value.name = new(value.name)
-    for tensor in (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)):
-        tensor.name = new(tensor.name)
-    for node in graph.node:
-        node.input[:], node.output[:] = list(map(new, node.input)), list(map(new, node.output))
-        for inner in proto.subgraphs(node):
-            _rename(inner, names, suffix)

@@ -8,9 +8,10 @@ from onnx import AttributeProto
 
 from shoal.base import sizes
 from shoal.base.plurals import counted
-from shoal.base.sizes import Size, product
+from shoal.base.sizes import Dim, Size, product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, is_static, require, static
+from shoal.ir.guards import is_signed
 from shoal.model.inference.denotations import no_axes
 from shoal.model.inference.dimensions import bounded_product
 from shoal.model.inference.facts import (
@@ -35,6 +36,9 @@ from shoal.operators.registry import (
     infers_shapes,
     lowers,
 )
+
+# Sums and differences of whole numbers up to this are exact in float32.
+_EXACT = 2**23
 
 
 def constant(g: Graph, array: Any) -> Node:
@@ -73,16 +77,45 @@ def size(g: Graph, call: Call) -> Node:
 @lowers("Range")
 def count_up(g: Graph, call: Call) -> Node:
     call.attribute("stash_type")
-    (start,), (limit,), (step,) = (call.sizes(position) or [] for position in range(3))
+    if call[0].dtype == "float32":
+        return _count_in_floats(g, call)
+    (step,) = static(call.sizes(2) or [])
+    (start,) = call.sizes(0, signed=True) or []
+    # Counting up from 0, a limit from the data is nearly always a length.
+    (limit,) = call.sizes(1, signed=start != 0 or step < 0) or []
+    return _counted(g, start, limit, step, call[0].dtype)
+
+
+def _count_in_floats(g: Graph, call: Call) -> Node:
+    """Of whole numbers, which add up exactly."""
+    numbers = []
+    for x in call.all():
+        number = (x.inputs[0] if x.op == "cast" and "int" in x.inputs[0].dtype else x).scalar()
+        number = int(number) if isinstance(number, float) and number.is_integer() else number
+        require(isinstance(number, Dim), "a range of fractions, or of floats from the data")
+        g.assume_at_most(-_EXACT, number)
+        g.assume_at_most(number, _EXACT)
+        numbers.append(number)
+    return _counted(g, numbers[0], numbers[1], static(numbers[2:])[0], "float32")
+
+
+def _counted(g: Graph, start: Dim, limit: Dim, step: int, dtype: str) -> Node:
+    require(step != 0, "a step of 0")
     if is_static([start, limit, step]):
-        require(step != 0, "a step of 0")
         numbers = range(*static([start, limit, step]))
         require(not numbers[2**24 :], "a huge constant")
         # NumPy would work the length out in floats.
-        return g.const(np.arange(len(numbers)) * numbers.step + numbers.start, call[0].dtype)
-    require(step == 1, "a symbolic range with a step")
-    line = g.map("cast", g.iota(as_shape(g, [limit - start]), 0), dtype=call[0].dtype)
-    return line if start == 0 else g.map("add", line, g.reshape(call[0], ()))
+        return g.const(np.arange(len(numbers)) * numbers.step + numbers.start, dtype)
+    distance = (limit - start) * (1 if step > 0 else -1)
+    if is_signed(distance):
+        for end in (start, limit):  # So that kernels work the distance out without overflow.
+            g.assume_at_most(-(2**60), end)
+            g.assume_at_most(end, 2**60)
+        distance = sizes.greatest(0, distance)
+    g.assume_at_most(0, distance)
+    line = g.iota((sizes.floor_divide(distance + abs(step) - 1, abs(step)),), 0)
+    line = g.map("mul", line, step) if step != 1 else line
+    return g.map("cast", g.map("add", line, g.size(start)) if start != 0 else line, dtype=dtype)
 
 
 @infers_shapes("Constant")

@@ -1,7 +1,8 @@
 """Operators that fill a tensor's margins or corners."""
 
+from shoal.base.sizes import Dim, at_most
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node, NoKernel, is_static, replaced, require, static
+from shoal.ir.graph import Graph, Node, NoKernel, replaced, require
 from shoal.model.inference.denotations import kept_axes
 from shoal.model.inference.facts import Fact, ShapeCall, Undecided
 from shoal.model.inference.shapes import or_unknown, unknowns
@@ -15,24 +16,29 @@ from shoal.operators.registry import Trait, define, follows_rows, infers_shapes,
 def pad(g: Graph, call: Call) -> Node:
     x, mode = call[0], call.attribute("mode", "constant")
     fill = call.optional(2) or g.const(call.attribute("value", 0), x.dtype)
-    axes, amounts = call.axes(3, x.rank) or range(x.rank), call.sizes(1, "pads") or []
-    require(is_static(amounts) and len(amounts) == 2 * len(axes), "the pads are not fixed")
-    pads = static(amounts)
-    require(min(pads, default=0) >= 0, "negative pads")
+    axes, pads = call.axes(3, x.rank) or range(x.rank), call.sizes(1, "pads") or []
+    require(len(pads) == 2 * len(axes), "too few pads")
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        start = [_margin(g, x, axis, before, mode, fill, at_end=False)] if before else []
-        end = [_margin(g, x, axis, after, mode, fill, at_end=True)] if after else []
+        # Negative pads crop. Engines differ in what other modes then repeat.
+        head, tail = (-x if at_most(x, 0) else 0 for x in (before, after))
+        require(mode == "constant" or head == tail == 0, "negative pads")
+        for left in (x.shape[axis] - head - tail, before + head, after + tail):
+            g.assume_at_most(0, left)
+        x = g.slice(x, axis, head, x.shape[axis] - head - tail)
+        start = [_margin(g, x, axis, before, mode, fill, at_end=False)] if before + head else []
+        end = [_margin(g, x, axis, after, mode, fill, at_end=True)] if after + tail else []
         x = g.concat([*start, x, *end], axis) if start or end else x
     return x
 
 
 def _margin(
-    g: Graph, x: Node, axis: int, length: int, mode: str, fill: Node, *, at_end: bool
+    g: Graph, x: Node, axis: int, length: Dim, mode: str, fill: Node, *, at_end: bool
 ) -> Node:
     size, shape = x.shape[axis], replaced(x.shape, axis, length)
     if mode == "constant":
         return g.expand(g.reshape(fill, ()), shape)
     if mode == "edge":
+        g.assume_at_most(1, size)
         return g.expand(g.slice(x, axis, size - 1 if at_end else 0, 1), shape)
     if mode == "reflect":
         g.assume_at_most(length + 1, size)

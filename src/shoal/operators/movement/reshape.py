@@ -3,9 +3,9 @@
 from fractions import Fraction
 
 from shoal.base import sizes
-from shoal.base.sizes import Dim, Size, divide, fraction, product
+from shoal.base.sizes import Dim, Size, divide, floor_divide, fraction, greatest, product
 from shoal.ir.call import Call, axis_in
-from shoal.ir.graph import Graph, Node, NoKernel, require, static
+from shoal.ir.graph import Graph, Node, require, static
 from shoal.model.inference.denotations import OutputAxes
 from shoal.model.inference.dimensions import bounded_product, floor_quotient, shape_text
 from shoal.model.inference.facts import Axis, Fact, Shape, ShapeCall, Undecided
@@ -42,10 +42,9 @@ def reshape(g: Graph, call: Call) -> Node:
         axis = dims.index(-1)
         others = product(dims[:axis] + dims[axis + 1 :])
         g.assume_at_most(1, others)
+        # Where it is not a whole number for all sizes, the reshape has a guard that it is.
         rest = divide(product(x.shape), others)
-        if rest is None:
-            raise NoKernel("the remaining size is not a whole number for all sizes")
-        dims[axis] = rest
+        dims[axis] = floor_divide(product(x.shape), greatest(1, others)) if rest is None else rest
     return g.reshape(x, as_shape(g, dims))
 
 

@@ -1,11 +1,43 @@
 """Operators that choose elements by their values."""
 
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal.base import sizes
+from shoal.ir.call import Call, axis_in
+from shoal.ir.graph import Graph, Node, require
 from shoal.model.inference.denotations import kept_axes
 from shoal.model.inference.facts import Fact, ShapeCall
 from shoal.model.inference.shapes import with_axis_size
 from shoal.model.rows.rules import along_one_axis
-from shoal.operators.registry import Trait, define, infers_shapes
+from shoal.operators.movement.gather import gathered
+from shoal.operators.registry import Trait, define, infers_shapes, lowers
+
+
+@lowers("NonZero")
+def nonzero(g: Graph, call: Call) -> Node:
+    """Of a constant. The planner makes a `Selection` of any other."""
+    return g.const(np.array(_known_mask(call[0]).nonzero()), "int64")
+
+
+@lowers("Compress")
+def compress(g: Graph, call: Call) -> Node:
+    """By a constant mask, likewise."""
+    x, mask, axis = call[0], _known_mask(call[1]), call.attribute("axis")
+    require(x.rank and mask.ndim == 1, "the rank of an input")
+    if axis is None:
+        x, axis = g.reshape(x, (sizes.product(x.shape),)), 0
+    (kept,), axis = mask.nonzero(), axis_in(x.rank, axis)
+    g.assume_at_most(int(kept.max(initial=-1)) + 1, x.shape[axis])
+    return gathered(g, x, g.const(kept, "int64"), axis)
+
+
+def _known_mask(x: Node) -> NDArray[Any]:
+    mask = np.asarray(x.known())
+    require(mask.ndim and mask.dtype != object, "a mask that is a scalar, or of sizes")
+    return mask
 
 
 @infers_shapes("TopK")

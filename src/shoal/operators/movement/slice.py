@@ -1,9 +1,10 @@
 """Slice."""
 
 from shoal.base import sizes
-from shoal.base.sizes import Dim, Polynomial, Size, at_most, floor_divide
+from shoal.base.sizes import Dim, Size, at_most, floor_divide
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, is_static, require, static
+from shoal.ir.guards import is_signed
 from shoal.model.inference.denotations import kept_axes
 from shoal.model.inference.facts import Fact, ShapeCall, Undecided, contents_of
 from shoal.model.inference.shapes import is_nonnegative, or_unknown, unknowns
@@ -23,16 +24,19 @@ from shoal.operators.registry import (
     shards,
 )
 
-# Exporters write "to the end" as a huge number, and hardly any axis is this long.
-_ENDLESS = 2**31 - 1
-# Exporters write "to the end" as 2**63 - 1, 2**31 - 1 or 10**9.
+# Exporters write "to the end" as 2**63 - 1, 2**31 - 1 or 10**9, and hardly any axis is this long.
 _TO_THE_END = 10**9
+# Going backwards, ONNX Runtime takes this end for "to the start".
+_LARGEST_INT32 = 2**31 - 1
+# A bound this far out is a limit, such as the longest text, which an axis may well fall short of.
+_LIMIT = 128
 
 
 @lowers("Slice")
 def slice_(g: Graph, call: Call) -> Node:
     x = call[0]
-    starts, ends = call.sizes(1, "starts") or [], call.sizes(2, "ends") or []
+    starts = call.sizes(1, "starts", signed=True) or []
+    ends = call.sizes(2, "ends", signed=True) or []
     axes = call.axes(3, x.rank) or range(len(starts))
     steps = static(call.sizes(4) or [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -40,27 +44,42 @@ def slice_(g: Graph, call: Call) -> Node:
         if is_static([dim, start, end]):
             fixed_dim, *bounds = static([dim, start, end])
             # Going backwards, ONNX clamps a start before the axis to 0, where Python takes nothing.
-            require(step > 0 or (bounds[0] >= -fixed_dim and bounds[1] < _ENDLESS), "bounds")
+            require(step > 0 or (bounds[0] >= -fixed_dim and bounds[1] < _LARGEST_INT32), "bounds")
             taken = range(fixed_dim)[bounds[0] : bounds[1] : step]
             x = g.slice(x, axis, taken.start, len(taken), step)
+            continue
+        require(step != 0, "a step of 0")
+        if step > 0:
+            first, last = _position(g, start, dim, 0, dim), _position(g, end, dim, 0, dim)
         else:
-            require(step > 0, "a symbolic slice that runs backwards")
-            first, last = _position(g, start, dim), _position(g, end, dim)
-            g.assume_at_most(first, last)
-            x = g.slice(x, axis, first, floor_divide(last - first + step - 1, step), step)
+            g.assume_at_most(1, dim)
+            if isinstance(end, int) or is_signed(end):
+                g.assume_at_most(end, _LARGEST_INT32 - 1)
+            first, last = _position(g, start, dim, 0, dim - 1), _position(g, end, dim, -1, dim - 1)
+        distance = (last - first) * (1 if step > 0 else -1)
+        distance = sizes.greatest(0, distance) if is_signed(distance) else distance
+        g.assume_at_most(0, distance)
+        x = g.slice(x, axis, first, floor_divide(distance + abs(step) - 1, abs(step)), step)
     return x
 
 
-def _position(g: Graph, index: Dim, dim: Dim) -> Dim:
-    """A slice's bound as a position, assuming that it needs no clamping where that is unknown."""
-    if not isinstance(index, Polynomial) and abs(index) >= _ENDLESS:
-        if abs(index) < 2**62:  # A needless guard on the batch would keep it from being cut.
-            g.assume_at_most(dim, abs(index))
-        return dim if index > 0 else 0
+def _position(g: Graph, index: Dim, dim: Dim, low: Dim, high: Dim) -> Dim:
+    """A slice's bound as a position from `low` to `high`.
+
+    Most bounds are assumed to need no clamping, which keeps the sizes after them plain.
+    """
+    if isinstance(index, int) and abs(index) >= _TO_THE_END:
+        if abs(index) < 2**62:
+            g.assume_at_most(dim, abs(index) - 1)
+        return high if index > 0 else low
+    if is_signed(index) or (isinstance(index, int) and abs(index) >= _LIMIT):
+        is_negative = -sizes.greatest(-1, sizes.least(0, index))
+        clamped: Dim = sizes.least(high, sizes.greatest(low, index + dim * is_negative))
+        return clamped
     index = from_start(g, index, dim)
-    if at_most(dim, index):
-        return dim
-    g.assume_at_most(index, dim)
+    if at_most(high, index):
+        return high
+    g.assume_at_most(index, high)
     return index
 
 
@@ -160,7 +179,7 @@ def _slice_rows(site: OutputSite) -> Flow:
     cut, prefixes = list[int](), list[int]()
     for axis, (start, end, step) in ranges.items():
         size = shape[axis]
-        limit = size if isinstance(size, int) else _ENDLESS
+        limit = size if isinstance(size, int) else _LARGEST_INT32
         if start != 0 or step != 1:
             cut.append(axis)
         elif end != size and (not isinstance(end, int) or end < limit):

@@ -42,7 +42,10 @@ def reduction(g: Graph, call: Call) -> Node:
     x, kind = call[0], call.op_type.removeprefix("Reduce").lower()
     axes = call.axes(1, x.rank)
     require(not call.attribute("noop_with_empty_axes") or axes, "no axes")
-    require(x.rank and (x.dtype == "float32" or kind == "sum"), "element type or rank")
+    require(
+        x.rank and (x.dtype == "float32" or kind in ("sum", "max", "min")) and x.dtype != "bool",
+        "element type or rank",
+    )
     axes = sorted(axes or range(x.rank), reverse=True)
     kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
 

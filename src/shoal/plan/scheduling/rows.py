@@ -24,10 +24,16 @@ def batch_symbol(
     name = leading_symbol(edges)
     if name is None:
         return None
-    has_a_row = (1, "<=", symbol(name))  # So has every chunk of the batch.
-    if name in symbols_in(tuple(x for x in guards if (x.left, x.relation, x.right) != has_a_row)):
+    if name in symbols_in(tuple(x for x in guards if not _holds_for_chunks(x, name))):
         return None
     return name if all(_keeps_rows_apart(call, name, buffers) for call in calls) else None
+
+
+def _holds_for_chunks(guard: Guard, name: str) -> bool:
+    """Whether it says that the batch has a row, or at most so many."""
+    batch = symbol(name)
+    is_limit = guard.left == batch and isinstance(guard.right, int)
+    return guard.relation == "<=" and (is_limit or (guard.left, guard.right) == (1, batch))
 
 
 def leading_symbol(tensors: Sequence[Tensor]) -> str | None:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from shoal.backends.cpu import frame
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, quantise
 from shoal.backends.cpu.language import Cpu, Function, Lanes, Operand, Pointer, Value
-from shoal.base.sizes import Dim, Shape, evaluate, product
+from shoal.base.sizes import FUNCTIONS, Dim, Shape, evaluate, product
 from shoal.ir.steps import Access, Formula, Operation, Term, parts_of, symbols_in
 
 LINE = 16  # floats in a cache line
@@ -51,7 +51,8 @@ class Kernel(Function):
 
     def size(self, dim: Dim) -> Any:
         """An int where the size is fixed, so that the kernel can be built around it."""
-        return evaluate(dim, self._sizes)
+        least, greatest = (lambda *x: reduce(self.min, x)), (lambda *x: reduce(self.max, x))
+        return evaluate(dim, self._sizes, {**FUNCTIONS, "Min": least, "Max": greatest})
 
     def scratch(self, floats: Dim) -> Pointer:
         """Memory of this thread's own, starting on a cache line. `floats` is an upper bound."""

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from itertools import takewhile
 
+import numpy as np
+
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.gauge import note_length
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, exp_nonpositive, maximum, minimum
@@ -20,6 +22,14 @@ _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
 }
 _PIECE = 4096
 _LOWEST = -3.4028234663852886e38
+
+
+def _reduction(op: steps.Reduce) -> tuple[Callable[[Value, Value], Value], float]:
+    """How two terms combine, and the result for none."""
+    (combine, identity), dtype = _REDUCTIONS[op.kind], op.formula[-1].dtype
+    if identity and "int" in dtype:
+        return combine, np.iinfo(dtype).max if identity > 0 else np.iinfo(dtype).min
+    return combine, identity
 
 
 def elementwise(k: Kernel, op: steps.Map, _: None) -> None:
@@ -61,7 +71,7 @@ def scatter(k: Kernel, op: steps.Scatter, _: None) -> None:
 
 
 def reduce_rows(k: Kernel, op: steps.Reduce, _: None) -> None:
-    combine, identity = _REDUCTIONS[op.kind]
+    combine, identity = _reduction(op)
     width, dtype = k.size(op.shape[-1]), op.formula[-1].dtype
     with k.parallel(op.shape[:-1], width) as row:
         total = k.accumulator(identity, dtype)
@@ -72,7 +82,7 @@ def reduce_rows(k: Kernel, op: steps.Reduce, _: None) -> None:
 
 
 def reduce_columns(k: Kernel, op: steps.ReduceColumns, _: None) -> None:
-    combine, identity = _REDUCTIONS[op.kind]
+    combine, identity = _reduction(op)
     *outer, height, width = op.shape
     dtype, strip, piece = op.formula[-1].dtype, 4 * k.lanes, _PIECE // k.lanes
     strips = floor_divide(width + strip - 1, strip)
