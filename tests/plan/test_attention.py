@@ -94,6 +94,7 @@ def grouped(c, packed=False, pairs=0, cached=True, extras=(), **attributes):
         {"pairs": 8, "packed": True},
         {"pairs": 8, "rotary_interleaved": 1, "softcap": 1.5, "scale": 0.3},
         {"local_window_size": 4},
+        {"pairs": 8, "local_window_size": 1},
         {"pairs": 8, "extras": [lambda c: c.given("n", "new", dtype="int64", values=range(40))]},
         {"extras": [lambda c: "", lambda c: c.given(1, 4, "new", "all")]},
     ],
@@ -130,6 +131,14 @@ def test_a_row_shorter_than_its_new_tokens_is_refused():
     feed["x5"][:, 3:] = 0
     with pytest.raises(InputError, match="out of range"):
         on_plan(engine, feed)
+
+
+@pytest.mark.parametrize(
+    "how", [{"smooth_softmax": 1}, {"extras": [lambda c: "", lambda c: "", lambda c: c.normal(4)]}]
+)
+def test_attention_sinks(how):
+    c = Case()
+    c.check(*grouped(c, **how), at=[PROMPT, STEP])
 
 
 def test_group_query_attention_without_a_past():
@@ -187,6 +196,18 @@ def test_a_masked_key_that_would_show_is_not_skipped(name, value):
     model, feed = c.giving(y), c.feed()
     feed[name][0, -1, -1] = value
     assert_same(on_plan(Engine(model, threads=1), feed), unoptimised(model).run(None, feed))
+
+
+def test_an_exported_rotation_takes_one_pass():
+    c = Case()
+    x, cos, sin = c.given("n", 3, "new", 12), c.given("new", 12), c.given("new", 12)
+    first, second = c.Slice(x, [0], [6], [3]), c.Slice(x, [6], [12], [3])
+
+    def turned(*halves):
+        return c.Add(c.Mul(x, cos), c.Mul(c.Concat(c.Neg(halves[0]), halves[1], axis=3), sin))
+
+    assert kinds(c.check(turned(second, first), at=[PROMPT]).plan) == ["Map"]
+    c.check(turned(first, second), at=[PROMPT])
 
 
 def test_an_exported_decoder_copies_its_cache_once_and_repeats_no_head():

@@ -25,7 +25,6 @@ from shoal.operators.sequences.rotary import rotated
 
 @lowers("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(g: Graph, call: Call) -> list[Node]:
-    require(call.attribute("smooth_softmax") != 1 and call.optional(11) is None, "attention sinks")
     require(not any(call.inputs[12:]), "a quantised cache, norms or packed rows")
     require(call.attribute("causal", 1) and not call.attribute("qk_output"), "not a plain decoder")
     q, k, v = _heads(g, call)
@@ -64,8 +63,18 @@ def group_query_attention(g: Graph, call: Call) -> list[Node]:
     if (window := call.attribute("local_window_size", -1)) != -1:
         require(window > 0, "a window of no keys")
         visible = g.map("and", visible, g.map("lt", before, window))
-    weights = g.along("softmax", g.map("where", visible, scores, -math.inf), -1, zeros="masked")
+    weights = _softmax(g, call, g.map("where", visible, scores, -math.inf))
     return [join_heads(g, weighted_sum(g, weights, v)), k, v]
+
+
+def _softmax(g: Graph, call: Call, scores: Node) -> Node:
+    """A sink is one more score for each head, whose weight goes to no value."""
+    smooth = g.const([0], "float32") if call.attribute("smooth_softmax") == 1 else None
+    if (sinks := call.optional(11) or smooth) is None:
+        return g.along("softmax", scores, -1, zeros="masked")
+    sinks = g.expand(g.reshape(sinks, (*sinks.shape, 1, 1)), replaced(scores.shape, 3, 1))
+    weights = g.along("softmax", g.concat([scores, sinks], 3), -1, zeros="masked")
+    return g.slice(weights, 3, 0, scores.shape[3])
 
 
 def _heads(g: Graph, call: Call) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Recognises norms, GELU and softmax by what they compute, whatever the order of the steps.
+"""Recognises norms, GELU, softmax and rotations by what they compute, in any order of steps.
 
 Attention needs no pattern: once these have run, `fusion` finds a product, a softmax and a
 product with any elementwise work between them.
@@ -151,6 +151,33 @@ def _mildly_scaled(g: Graph, node: Node) -> tuple[Node, float]:
     return next(((x, s) for x, s in _scaled(node) if 2**-6 <= s <= 1), (node, 1))
 
 
+def _rotation(g: Graph, node: Node) -> Node | None:
+    """a + concat(−second half of x, first half of x)·b, as exporters spell rotary embeddings.
+
+    With an axis for the halves their swap is a view, so it all takes one pass.
+    """
+    for a, product in (node.inputs, node.inputs[::-1]) if node.op == "add" else ():
+        for turned, b in (product.inputs, product.inputs[::-1]) if product.op == "mul" else ():
+            if x := _with_halves_swapped(g, turned):
+                shape = (*x.shape[:-1], 2, turned.inputs[0].shape[-1])
+                swapped = g.slice(g.reshape(x, shape), x.rank - 1, 1, 2, -1)
+                signed = g.map("mul", swapped, g.const([[-1], [1]], x.dtype))
+                across = g.map("mul", signed, g.reshape(b, shape))
+                return g.reshape(g.map("add", g.reshape(a, shape), across), node.shape)
+    return None
+
+
+def _with_halves_swapped(g: Graph, node: Node) -> Node | None:
+    if node.op != "concat" or [part.op for part in node.inputs] != ["neg", "slice"]:
+        return None
+    second, first = node.inputs[0].inputs[0], node.inputs[1]
+    x, last, half = first.inputs[0], node.rank - 1, first.shape[-1]
+    if (node.shape, node.attributes["axis"], 2 * half) != (x.shape, last, x.shape[-1]):
+        return None
+    halves = g.slice(x, last, 0, half), g.slice(x, last, half, half)
+    return x if (first, second) == halves else None
+
+
 def _requantise(g: Graph, node: Node) -> Node | None:
     """Integer sums go to the next layer's bytes by one factor, as in QLinearConv."""
     if node.op != "quantise" or node.inputs[0].op != "rescale":
@@ -235,6 +262,7 @@ _RULES: tuple[Callable[[Graph, Node], Node | None], ...] = (
     _norm,
     _softmax,
     _softmax_without_nan,
+    _rotation,
     _requantise,
     _gelu,
 )

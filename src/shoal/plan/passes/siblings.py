@@ -11,9 +11,12 @@ from shoal.ir.graph import (
     has_weights,
     in_order,
     rewrite,
+    static,
     unrepeated,
     users_of,
 )
+
+_WIDE = 256
 
 
 def join_concats(g: Graph, outputs: Sequence[Node]) -> list[Node]:
@@ -53,7 +56,7 @@ def join_projections(g: Graph, outputs: Sequence[Node]) -> list[Node]:
         only_viewed = node not in kept and all(user.op in VIEWS for user in users[node])
         if has_weights(matmul) and matmul.dtype == "float32" and alone and only_viewed:
             groups.setdefault((matmul.inputs[0], bias is None), []).append(node)
-    group_of = {node: group for group in groups.values() if len(group) > 1 for node in group}
+    group_of = {node: group for group in groups.values() if _gains(group) for node in group}
     parts: dict[Node, Node] = {}
 
     def visit(old: Node, inputs: list[Node]) -> Node:
@@ -63,6 +66,13 @@ def join_projections(g: Graph, outputs: Sequence[Node]) -> list[Node]:
         return parts.get(old, node)
 
     return rewrite(outputs, visit)
+
+
+def _gains(group: Sequence[Node]) -> bool:
+    """More than three wide ones are for several layers, and would leave the cache before use."""
+    return 1 < len(group) <= 3 or (
+        len(group) > 3 and min(static([x.shape[-1] for x in group])) < _WIDE
+    )
 
 
 def join_integer_projections(g: Graph, outputs: Sequence[Node]) -> list[Node]:

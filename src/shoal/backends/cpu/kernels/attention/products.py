@@ -17,6 +17,8 @@ from shoal.ir.attributes import LONGEST_SUM
 _RUN = 64
 # So many sums hide the latency of a multiplication.
 _STRIP = 8
+# How many keys ahead memory is asked for.
+_AHEAD = 24
 
 
 class Block:
@@ -120,6 +122,8 @@ class InPlace:
         with k.loop(length, step=k.lanes) as j:
             places = (k.min(j + i, k.value(length) - 1) + first for i in range(k.lanes))
             keys = [_from(k, self.keys, 0, place).start for place in places]
+            for key in keys:
+                self._expect(key + _AHEAD * k.size(self.keys.across), k.size(self.op.depth))
             with k.loop(rows) as i:
                 q, sums = _from(k, self.block.q, i).start, [k.accumulator() for _ in keys]
                 for d in k.vectors(k.size(self.op.depth)):
@@ -138,6 +142,12 @@ class InPlace:
             if width % strip:
                 self._add_run(i, first, run, width // strip * strip, width % strip)
 
+    @staticmethod
+    def _expect(start: Pointer, floats: int) -> None:
+        """The processor's own prefetching stops at the end of each page."""
+        for offset in range(0, floats, LINE):
+            (start + offset).prefetch()
+
     def _add_run(
         self, row: Value, first: Operand, run: tuple[Value, Value], column: Operand, width: int
     ) -> None:
@@ -146,6 +156,7 @@ class InPlace:
         with k.loop(stop, start=start) as key:
             weight = self.block.scores_of(row)[key]
             values = _from(k, self.values, key + first, column).start
+            self._expect(values + _AHEAD * k.size(self.values.down), width)
             for j, total in sums.items():
                 mask = k.first_lanes(width - j) if width - j < k.lanes else None
                 total.value = k.fma(weight, (values + j).load(mask), total.value)
