@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gpu.models import STRICT, convolutional, on_gpu, relative_error, transformer
 from plan.random_graphs import SIZES, RandomGraph
-from plan.support import Case, assert_same, plan_of, unoptimised
+from plan.support import MS, Case, assert_same, plan_of, unoptimised
 
 import shoal
 from shoal.ir.steps import OutsidePlan
@@ -75,7 +75,16 @@ def products(c):
     ]
 
 
-@pytest.mark.parametrize("outputs", [elementwise, rows, windows, products])
+def caches(c):
+    x, past = c.given("n", 2, 32), [c.given("n", 1, 6, 8) for _ in range(2)]
+    lengths, heads = c.given("n", dtype="int32", values=[1]), {"num_heads": 2, "kv_num_heads": 1}
+    x = c.ScatterND(x, np.array([[2], [-3]]), c.given(2, 2, 32))
+    rows = c.ScatterND(x, np.array([[1], [0], [1]]), c.given(3, 2, 32), reduction="max")
+    packed = rows, "", "", *past, lengths, np.int32(2)
+    return c.several("GroupQueryAttention", 3, *packed, **heads, **MS)
+
+
+@pytest.mark.parametrize("outputs", [elementwise, rows, windows, products, caches])
 def test_generated_kernels(gpu, monkeypatch, outputs):
     monkeypatch.setattr("shoal.backends.cuda.program.MOST_UNTUNED_RANGES", 0)
     c = Case()

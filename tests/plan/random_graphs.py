@@ -9,7 +9,8 @@ import random
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from plan.support import END, Case, unoptimised
+from plan.decoder_moves import DECODER_MOVES
+from plan.support import END, MS, Case, unoptimised
 
 from shoal.model.reading.proto import names_read
 
@@ -40,7 +41,7 @@ class RandomGraph(Case):
         dims = _DIMS[rowwise:] if seed % 4 else _DIMS[3:]
         shape = ["n"] * rowwise + self.r.choices(dims, k=self.r.randint(1, 3))
         self.pool.append(self.source(shape))
-        moves = _MOVES + [_foreign, _branch, _linear] * 3 * mixed
+        moves = _MOVES + DECODER_MOVES + [_foreign, _branch, _linear] * 3 * mixed
         self.moves = moves + [_either, _repeated, _sized_by_data, _sized_by_data] * 3 * control
         self.wander(self.r.randint(3, 16 - 8 * control))
         self.result = self.giving(self.pool[-1], *self.r.choices(self.pool, k=self.r.randint(0, 3)))
@@ -74,21 +75,23 @@ class RandomGraph(Case):
         self.arrays[name] = [numpy_helper.to_array(self.weights[-1])] * len(SIZES)
         return name
 
-    def op(self, op_type, *arguments, outputs=1, **attributes):
+    def op(self, op_type, *arguments, outputs=1, bounded=True, **attributes):
         names = self.several(op_type, outputs, *arguments, **attributes)
         node = self.nodes[-1]
         read = [name for name in names_read(node) if name]
         inputs = [helper.make_tensor_value_info(x, self.element(x), None) for x in read]
         infos = [onnx.ValueInfoProto(name=name) for name in names]
         graph = helper.make_graph([node], "move", inputs, infos)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+        opsets = [helper.make_opsetid("", 20), helper.make_opsetid(MS["domain"], 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         try:
             session = unoptimised(model)
             runs = [session.run(None, {x: self.arrays[x][i] for x in read}) for i in (0, 1)]
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
             raise Unfit from error
         for name, arrays in zip(names, zip(*runs, strict=True), strict=True):
-            tame = all(0 < a.size < 30000 and a.ndim < 6 and (abs(a) < 300).all() for a in arrays)
+            tame = all(0 < a.size < 30000 and a.ndim < 6 for a in arrays)
+            tame &= not bounded or all((abs(a) < 300).all() for a in arrays)
             self.need(tame and arrays[0].ndim == arrays[1].ndim)
             self.arrays[name] = arrays
             if self.dtype(name) == "float32" and (op_type not in _EXACT or self.inexact & {*read}):
@@ -200,8 +203,10 @@ def _reshape(g, x):
 def _slice(g, x):
     axis, other = g.axis(x), g.r.choice(g.pool)
     start, end = g.r.choice([0, 0, 1, 2, -1, -2]), g.r.choice([END, END, 1, 2, 3, -1, -END, None])
+    step = g.r.choice([1, 1, 1, 2, 3, -1, -2])
+    g.need(step > 0 or end != END)  # ONNX Runtime runs to the start, and the specification not.
     end = g.size(other, g.axis(other)) if end is None else [end]
-    return g.op("Slice", x, [start], end, [axis], [g.r.choice([1, 1, 1, 2, 3, -1, -2])])
+    return g.op("Slice", x, [start], end, [axis], [step])
 
 
 def _split(g, x):

@@ -171,8 +171,12 @@ class Speller:
             return f"widen(narrow({args[0]}))"
         if term.op == "cast" and "int" in term.dtype and "float" in formula[term.args[0]].dtype:
             return f"saturated({args[0]}, {np.iinfo(term.dtype).max}LL)"
-        of_floats = term.dtype == "float32" and term.op in _OF_FLOATS
-        return (_OF_FLOATS if of_floats else _OF_ANY)[term.op].format(*args)
+        return self.function(term.op, term.dtype, args)
+
+    @staticmethod
+    def function(op: str, dtype: str, args: Sequence[str]) -> str:
+        of_floats = dtype == "float32" and op in _OF_FLOATS
+        return (_OF_FLOATS if of_floats else _OF_ANY)[op].format(*args)
 
     def _is_half(self, access: Access) -> bool:
         return access.buffer is not None and self._dtypes[access.buffer] == "float16"

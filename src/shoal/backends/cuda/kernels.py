@@ -38,8 +38,6 @@ def has_kernel(op: steps.Operation) -> bool:
     """An operation, a type or an arithmetic that is not known here is left to the CPU."""
     if op.extremes or (isinstance(op, steps.Product) and op.arithmetic != "float32"):
         return False
-    if isinstance(op, steps.Scatter) and op.combine != "none":
-        return False
     return type(op) in _KERNELS and all(map(can_spell, steps.parts_of(op, steps.Term)))
 
 
@@ -81,10 +79,26 @@ def _total(c: Speller, op: steps.Reduce, first: Sequence[str]) -> str:
 
 
 def _scatter(c: Speller, op: steps.Scatter) -> tuple[str, Dim]:
-    """Of updates that share a place any may win, as the specification allows."""
-    start, index, threads = _each(c, op.shape)
-    moved = f" + {c.value(op.shift, index)}"
-    return f"{start}\n    {c.store(index, c.value(op.formula, index), moved)}", threads
+    """Of plain updates that share a place any may win, as the specification allows.
+
+    Those that are combined take turns: one thread has all that could meet.
+    """
+    in_turn = [op.combine != "none" and stride == 0 for stride in op.out.strides]
+    apart, along = (
+        [n if x == y else 1 for n, x in zip(op.shape, in_turn, strict=True)] for y in (False, True)
+    )
+    (start, outer, threads), (declare, inner) = _each(c, apart), c.unravel("turn", along, "j")
+    index, moved = [f"{i} + {j}" for i, j in zip(outer, inner, strict=True)], " + shift"
+    value = c.value(op.formula, index)
+    if op.combine != "none":
+        value = c.function(op.combine, op.formula[-1].dtype, [c.load(op.out, index, moved), value])
+    body = f"""{start}
+    for (i64 turn = 0; turn < {c.product(along)}; turn++) {{
+        {declare}
+        const i64 shift = {c.value(op.shift, index)};
+        {c.store(index, value, moved)}
+    }}"""
+    return body, threads
 
 
 def _reduce(c: Speller, op: steps.Reduce) -> tuple[str, Dim]:

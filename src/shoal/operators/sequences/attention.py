@@ -1,9 +1,7 @@
 """ONNX's Attention."""
 
-import math
 from functools import partial, reduce
 
-from shoal.base.sizes import Dim
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
 from shoal.operators.registry import lowers
@@ -11,6 +9,7 @@ from shoal.operators.sequences.heads import (
     by_row,
     distances,
     join_heads,
+    padded,
     penalty,
     score,
     split_heads,
@@ -31,7 +30,8 @@ def attention(g: Graph, call: Call) -> list[Node]:
     scale, cap = call.attribute("scale"), call.attribute("softcap", 0)
     capped = masked = score(g, q, k, scale, cap)
     if mask := call.optional(3):
-        masked = g.map("add", masked, g.expand(_bias(g, mask, k.shape[2]), masked.shape))
+        bias = padded(g, penalty(g, mask) if mask.dtype == "bool" else mask, k.shape[2])
+        masked = g.map("add", masked, g.expand(bias, masked.shape))
     if visible := _visible(g, call, masked, past):
         masked = g.map("add", masked, penalty(g, visible))
     weights = g.along("softmax", masked, -1, zeros="masked")
@@ -39,14 +39,6 @@ def attention(g: Graph, call: Call) -> list[Node]:
     stages = (score(g, q, k, scale), capped, masked, weights)
     shown = stages[call.attribute("qk_matmul_output_mode", 0)]
     return [join_heads(g, y) if call[0].rank == 3 else y, k, v, shown]
-
-
-def _bias(g: Graph, mask: Node, keys: Dim) -> Node:
-    """A mask that is too short hides the keys past its end."""
-    bias = penalty(g, mask) if mask.dtype == "bool" else mask
-    g.assume_at_most(bias.shape[-1], keys)
-    rest = g.full((*bias.shape[:-1], keys - bias.shape[-1]), -math.inf, "float32")
-    return g.concat([bias, rest], bias.rank - 1)
 
 
 def _visible(g: Graph, call: Call, scores: Node, past: Node) -> Node | None:

@@ -15,6 +15,7 @@ from shoal.operators.sequences.heads import (
     by_row,
     distances,
     join_heads,
+    padded,
     score,
     side_by_side,
     split_heads,
@@ -57,7 +58,7 @@ def group_query_attention(g: Graph, call: Call) -> list[Node]:
 
     scores = score(g, q, k, call.attribute("scale") or None, call.attribute("softcap", 0))
     if bias := call.optional(10):
-        scores = g.map("add", scores, g.expand(bias, scores.shape))
+        scores = g.map("add", scores, g.expand(padded(g, bias, places), scores.shape))
     before = distances(g, scores.shape, past)
     visible = g.map("and", g.map("le", 0, before), g.map("lt", g.iota((places,), 0), lengths))
     if (window := call.attribute("local_window_size", -1)) != -1:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from shoal.base.sizes import Shape
+from shoal.base.sizes import Dim, Shape
 from shoal.ir.graph import Graph, Node, require, static
 from shoal.operators.movement.reshape import flatten_from
 
@@ -50,6 +50,13 @@ def distances(g: Graph, scores: Shape, past: Node) -> Node:
 def penalty(g: Graph, visible: Node, otherwise: float = -math.inf) -> Node:
     """What a mask adds to the scores."""
     return g.map("where", visible, g.const(0, "float32"), otherwise)
+
+
+def padded(g: Graph, bias: Node, keys: Dim) -> Node:
+    """A bias that is too short hides the keys past its end."""
+    g.assume_at_most(bias.shape[-1], keys)
+    rest = g.full((*bias.shape[:-1], keys - bias.shape[-1]), -math.inf, "float32")
+    return g.concat([bias, rest], bias.rank - 1)
 
 
 def by_row(g: Graph, numbers: Node, batch: Node) -> Node:

@@ -101,7 +101,7 @@ def grouped(c, packed=False, pairs=0, cached=True, extras=(), **attributes):
 )
 def test_group_query_attention(how):
     c = Case()
-    engine = c.check(*grouped(c, **how), at=[PROMPT, STEP, MORE])
+    engine = c.check(*grouped(c, **how), at=[PROMPT, STEP, MORE, MORE | {"past": 25}])
     assert kinds(engine.plan).count("Attention") == 1
 
 
@@ -139,6 +139,14 @@ def test_a_row_shorter_than_its_new_tokens_is_refused():
 def test_attention_sinks(how):
     c = Case()
     c.check(*grouped(c, **how), at=[PROMPT, STEP])
+
+
+def test_the_total_length_may_be_an_input():
+    c = Case()
+    operands = c.given("n", "new", 32), "", "", *(c.given("n", 1, "past", 8) for _ in range(2))
+    last, total = c.given("n", dtype="int32", values=[7, 9]), c.given(dtype="int32", values=[10])
+    how = {"num_heads": 2, "kv_num_heads": 1, **MS}
+    c.check(*c.several("GroupQueryAttention", 3, *operands, last, total, **how), at=[STEP])
 
 
 def test_group_query_attention_without_a_past():
