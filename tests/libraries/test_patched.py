@@ -17,7 +17,7 @@ TEXTS = ["A shoal of fish turns as one.", "Prices fell.", "What is the tallest m
 
 @pytest.fixture
 def both(monkeypatch):
-    """Gives a program's result on ONNX Runtime, and then its result on shoal."""
+    """Gives a program's result on ONNX Runtime, and then its result on generated kernels."""
 
     def run(program, models=1):
         expected, sessions = program(), defaultdict(list)
@@ -29,7 +29,8 @@ def both(monkeypatch):
             shoal.unpatch()
         assert len(sessions) == models, journal.lines()
         for (calls,) in sessions.values():
-            assert "kernels" in calls.place and calls.total, journal.lines()
+            assert "kernels" in calls.place and calls.planned, journal.lines()
+            assert not calls.off_plan, journal.lines()
         return expected, found
 
     return run
