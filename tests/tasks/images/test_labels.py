@@ -88,6 +88,19 @@ def test_other_names_start_a_job_again(run, feeds, monkeypatch):
     assert run("photos --top 1")[0]["label_1"] == "uvwxyz"[ORDER[0]]
 
 
+def test_a_classifier_gives_its_best_label_unasked(run):
+    write_config(architectures=["ViTForImageClassification"])
+    for flags in ("", "--workers 1"):
+        first = run(f"photos {flags}")[0]
+        assert list(first) == ["path", "logits", "label", "score"]
+        assert (first["label"], first["score"]) == (
+            NAMES[ORDER[0]],
+            pytest.approx(SOFTMAX.max(), 1e-4),
+        )
+    assert list(run("photos --task raw")[0]) == ["path", "logits"]
+    run("photos --task embed", status=1)
+
+
 def test_a_model_on_the_hub_brings_its_settings_and_names(shoal, folder, monkeypatch):
     write_config()
     repository = folder / "hub" / "models--owner--tiny"

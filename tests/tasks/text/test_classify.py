@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from cli import tiny
 from onnx import TensorProto, helper
-from tasks.text.models import with_pairs, write_config
+from tasks.text.models import with_pairs, write_config, write_modules
 
+from shoal.cli import invoke
 from shoal.errors import ShoalError
 
 HEAD = "SequenceClassification"
@@ -114,9 +115,26 @@ def test_a_request_that_does_not_fit_is_refused(run, options, message):
 def test_the_column_of_text_is_found_only_where_it_is_clear(run):
     write_classifier(4)
     expected = run(TEXTS)["logits"]
-    assert run({"id": ["01", "2", "3"], "n": [1, 2, 3], "body": TEXTS})["logits"] == expected
-    named = {"id": ["x", "y", "z"], "body": TEXTS}
-    assert run(named, keep="id")["logits"] == expected
+    assert (
+        run({"doc_id": ["x", "y", "z"], "n": ["01", "2", ""], "body": TEXTS})["logits"] == expected
+    )
+    named = {"title": ["x", "y", "z"], "body": TEXTS}
+    assert run(named, keep="title")["logits"] == expected
     for keep in ([], ["body"]):
         with pytest.raises(ShoalError, match="--text body"):
             run(named, keep=keep)
+
+
+@pytest.mark.parametrize(
+    ("write", "ending"),
+    [
+        (lambda: None, "texts.csv -o vectors.parquet --pool mean"),
+        (write_modules, "texts.csv -o vectors.parquet"),
+        (lambda: write_classifier(1) or write_config(HEAD, "x"), "--text query --text passage"),
+    ],
+)
+def test_inspect_ends_with_a_command_that_suits_the_model(capsys, write, ending):
+    write()
+    assert invoke(["inspect", "."]) == 0
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("  shoal run . ") and last.endswith(ending)

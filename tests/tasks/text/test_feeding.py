@@ -152,3 +152,8 @@ def test_a_job_is_another_only_if_the_models_files_change_its_rows(write, option
     assert set(json.loads(before)) <= {"tokenizer", "--text", "--pool", "--max-length"}
     write()
     assert (identity() == before) == is_same
+
+
+def test_a_table_of_token_ids_still_feeds_the_model_itself(run):
+    write_mirror("input_ids")
+    assert run({"text": ["a"], "input_ids": [[5, 6]]})["fed_input_ids"] == [[5, 6]]

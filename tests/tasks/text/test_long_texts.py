@@ -110,3 +110,20 @@ def test_tokens_are_traced_to_their_characters(folder, parts, text, pieces):
     tokenizer = Tokenizer(file, Tokenizing(), threads=1)
     offsets = Tracer(tokenizer).offsets(text, tokenizer.encode([text]).ids.tolist())
     assert [text[start:end] for start, end in offsets] == pieces
+
+
+def test_a_text_that_cannot_be_traced_is_rejected(run, tagger, folder):
+    """A rule that rewrites several characters at once cannot be followed one at a time."""
+    rule = {"type": "Replace", "pattern": {"String": "gh"}, "content": "a"}
+    write_tokenizer(folder / "tokenizer.json", normalizer=rule)
+    found = run(["c", "d gh"], rejects="rejects.csv", workers=1, tolerance=0.01)["entities"]
+    assert (found[0][0]["text"], found[1]) == ("c", None)
+    assert "cannot be traced" in (folder / "rejects.csv").read_text()
+
+
+def test_each_chunk_can_be_classified(run):
+    tiny.write_encoder("model.onnx", outputs=("logits", "embedded"))
+    write_config("SequenceClassification", "wxyz", max_position_embeddings=8)
+    found = run([sentences(5, 3)], chunk=True)
+    alone = run(found["chunk"])
+    assert len(alone["label"]) > 1 and alone == {name: found[name] for name in alone}

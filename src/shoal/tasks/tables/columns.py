@@ -66,12 +66,9 @@ class Columns:
         is_nested = pa.types.is_map(kind) or pa.types.is_struct(kind)
         return is_nested or (is_text(kind) and self._mostly_match(name, r"\s*\{"))
 
-    def is_text(self, name: str) -> bool:
-        return is_text(self._type(name))
-
     def holds_words(self, name: str) -> bool:
         """Whether it is text, most of which is neither numbers nor lists, if there is any."""
-        if not self.is_text(name) or self.holds_lists(name):
+        if not is_text(self._type(name)) or self.holds_lists(name):
             return False
         sample = self._sample(name)
         faults = parse(sample, np.dtype(np.float64)).faults

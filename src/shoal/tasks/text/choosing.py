@@ -75,6 +75,9 @@ class Chooser:
                 task = "rerank"
         return task, "from config.json"
 
+    def wants_pairs(self, graph: Signature) -> bool:
+        return self._task([arg.name for arg in graph.outputs], has_pairs=False)[0] == "rerank"
+
     def recipe(
         self, graph: Signature, texts: int, saved_limit: int | None, note: Callable[[str], None]
     ) -> Recipe:
@@ -82,7 +85,9 @@ class Chooser:
         outputs = [arg.name for arg in graph.outputs]
         task, origin = self._task(outputs, has_pairs=texts == 2)
         self._check_options(task, origin, texts)
-        if self._modules and self._options[TaskOptions].task != "raw":
+        if asked := self._options[TaskOptions].task:
+            self._warn_of_task(asked, outputs)
+        if self._modules and asked != "raw":
             self._modules.check_feeding()
         limit, limit_origin = self._limit(fixed_length(graph.inputs), saved_limit)
         prefix = "" if task == "entities" else self._prefix()
@@ -109,21 +114,22 @@ class Chooser:
 
     def _task(self, outputs: list[str], *, has_pairs: bool) -> tuple[str, str]:
         asked, pool = self._options[TaskOptions].task, self._text.pool
-        if asked == "raw" and pool in (None, "none"):
-            return asked, "from --task"
-        found, origin = self.found_task(outputs, has_pairs=has_pairs)
         if asked:
-            is_near = found == "raw" or {asked, found} == {"classify", "rerank"}
-            if asked != found and not is_near:
-                self._warnings.append(f"--task {asked} overrides the task {found}, {origin}")
             return asked, "from --task"
         if pool:
             return "raw" if pool == "none" else "embed", "from --pool"
         if OutputOptions in self._options:
             return "raw", "from --outputs"
-        if self._options[LabelOptions].top and found == "rerank":
-            return "classify", "from --top"
+        found, origin = self.found_task(outputs, has_pairs=has_pairs)
+        if self._options[LabelOptions].count and found == "rerank":
+            return "classify", "as labels are asked for"
         return found, origin
+
+    def _warn_of_task(self, asked: str, outputs: list[str]) -> None:
+        found, origin = self.found_task(outputs, has_pairs=False)
+        # A model with one label is both a classifier and a reranker.
+        if "raw" not in (asked, found) and {asked, found} not in ({found}, {"classify", "rerank"}):
+            self._warnings.append(f"--task {asked} overrides the task {found}, {origin}")
 
     def _check_options(self, task: str, origin: str, texts: int) -> None:
         text = self._text

@@ -1,36 +1,27 @@
 """Finds the column that holds the text, or the two that hold a pair."""
 
+import re
 import shlex
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from shoal.errors import InputError, MissingColumnError
+from shoal.tables.arrays import is_text
 from shoal.tables.names import column_named
-from shoal.tables.source import listed
+from shoal.tables.source import Source, listed
 from shoal.tasks.task import Request
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.token_inputs import ID_NAMES, names_token_ids
 
-if TYPE_CHECKING:
-    from shoal.tasks.tables.columns import Columns
-
 # As transformers' pipelines name them.
 _PAIR = ["text", "text_pair"]
-_DOCUMENTS = ["path", "text"]
+_IDENTIFIER = re.compile(r"(.*[_ -])?(id|uuid|path|url)", re.IGNORECASE)
 
 
-def holds_text(request: Request) -> bool:
-    """Whether the table has words, and no token ids with which it could feed the model itself."""
-    source = request.source
-    if source.is_blank:
-        return True
-    if names_token_ids(source.names) or any(
-        column_named(x, source) in source.names for x in ID_NAMES
-    ):
-        return False
-    columns = _columns(request)
-    return any(map(columns.holds_words, columns.data))
+def holds_token_ids(source: Source) -> bool:
+    """Such a table feeds the model itself."""
+    named = (column_named(name, source) in source.names for name in ID_NAMES)
+    return names_token_ids(source.names) or any(named)
 
 
 def text_fields(request: Request, *, wants_pair: bool = False) -> list[pa.Field]:
@@ -45,17 +36,29 @@ def _found(request: Request, wants_pair: bool) -> list[str]:
         return _PAIR[: 1 + wants_pair]
     if set(_PAIR) <= set(source.names):
         return _PAIR
-    if list(source.names) == _DOCUMENTS:
-        return ["text"]
-    columns = _columns(request)
-    names = list(filter(columns.is_text, columns.data))
-    names = list(filter(columns.holds_words, names)) or names
+    data = [name for name in source.names if name not in source.index_columns]
+    names = [name for name in data if not _IDENTIFIER.fullmatch(name)]
+    is_plain = len(names) == 1 and is_text(source.field(names[0], "typed").type)
+    is_alone = len(source.names) == 1
+    if not is_plain or source.has_weak_header or not (is_alone or names == ["text"]):
+        names = [_by_first_rows(request, names, wants_pair)]
+    if not is_alone:
+        request.note(f"the text is read from the column {names[0]!r}")
+    return names
+
+
+def _by_first_rows(request: Request, names: list[str], wants_pair: bool) -> str:
+    # Imported late, since it brings Arrow's kernels, which take as long as a warm start's model.
+    from shoal.tasks.tables.columns import Columns
+
+    source, columns = request.source, Columns(request.source, request.keep)
+    names = list(filter(columns.holds_words, names))
     if not names:
         raise MissingColumnError(
             "the model takes token ids, so it needs a column of text",
             hint=f"name one in {source.path} with --text; {source.describe_columns()}",
         )
-    # Ids and titles are often kept, but so is the text itself.
+    # Titles are often kept, but so is the text itself.
     free = [name for name in names if name not in columns.kept]
     likeliest = "text" if free == ["text"] else max([*free, *names], key=columns.characters)
     if names[1:] and (free != [likeliest] or wants_pair):
@@ -66,13 +69,4 @@ def _found(request: Request, wants_pair: bool) -> list[str]:
             hint=f"choose {'the query and the passage ' * wants_pair}with {flags}",
         )
     columns.check_header()
-    if len(source.names) > 1:
-        request.note(f"the text is read from the column {likeliest!r}")
-    return [likeliest]
-
-
-def _columns(request: Request) -> "Columns":
-    # Imported late, since a job that names its column has no use for it.
-    from shoal.tasks.tables.columns import Columns
-
-    return Columns(request.source, request.keep)
+    return likeliest

@@ -23,7 +23,7 @@ from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.tables.task import refuse_levels, string_feeder
 from shoal.tasks.task import Request, Task
 from shoal.tasks.text.choosing import Chooser
-from shoal.tasks.text.columns import holds_text, text_fields
+from shoal.tasks.text.columns import holds_token_ids, text_fields
 from shoal.tasks.text.kinds import KINDS, StringTask, TokenTask
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.recipe import TOKEN_VECTORS, sentence_transformers, transformers
@@ -42,14 +42,6 @@ def takes_text(model: Any, options: Options, cache_dir: Path | None) -> bool:
         return False
     inputs = declared(ModelSource(model), Cache(cache_dir)).denotations
     return _is_asked(options) or names_token_ids(inputs)
-
-
-def takes_pairs(model: Any, options: Options) -> bool:
-    """Whether the task is rerank, whatever the rows are."""
-    if options[TaskOptions].task or options[TextOptions].pool or OutputOptions in options:
-        return options[TaskOptions].task == "rerank"
-    is_path = isinstance(model, str | os.PathLike)
-    return is_path and Chooser(model, options).found_task([], has_pairs=False)[0] == "rerank"
 
 
 def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion | None:
@@ -96,16 +88,15 @@ def bind(request: Request) -> Task | None:
     if [arg.type for arg in inputs] == ["tensor(string)"]:
         return _string_task(request)
     token_roles(inputs)  # A model that takes no text is the first thing to mention.
-    fields = fields or text_fields(request, wants_pair=takes_pairs(request.model, request.options))
     chooser, tokenizer = read()
+    recipe, graph = options.recipe, request.engine.signature
+    fields = fields or text_fields(request, wants_pair=bool(chooser and chooser.wants_pairs(graph)))
     if tokenizer is None:
         raise DataError(
             f"there is no tokenizer.json beside {os.fspath(request.model)}",
             hint="name the model's tokenizer.json with --tokenizer",
         )
-    recipe = options.recipe
     if chooser:
-        graph = request.engine.signature
         recipe = chooser.recipe(graph, len(fields), tokenizer.saved_limit, request.note)
     assert recipe
     return KINDS.get(recipe.task, TokenTask)(request, fields, tokenizer, recipe)
@@ -119,10 +110,9 @@ def _may_be_for_text(request: Request) -> bool:
     """A tokenizer is reason enough to start on it before the model is loaded."""
     if not isinstance(request.model, str | os.PathLike):
         return False
-    has_tokenizer = beside(request.locate(), "tokenizer.json")
-    return (bool(has_tokenizer) or takes_tokens(request.engine.signature.inputs)) and holds_text(
-        request
-    )
+    has_tokenizer = bool(beside(request.locate(), "tokenizer.json"))
+    is_likely = has_tokenizer or takes_tokens(request.engine.signature.inputs)
+    return is_likely and not holds_token_ids(request.source)
 
 
 def _check_files(request: Request) -> None:
