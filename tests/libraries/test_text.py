@@ -159,6 +159,7 @@ def test_siglip_is_padded_as_it_was_trained(tmp_path):
     feed = tokenizer(TEXTS, padding="max_length", truncation=True, max_length=64)
     expected = model(torch.tensor(feed["input_ids"])).pooler_output
     assert_same(run(tmp_path)["pooler_output"], expected)
+    assert_same(run(tmp_path, task="embed")["embedding"], expected)
 
 
 @pytest.mark.parametrize("problem", [None, "multi_label_classification", "regression"])

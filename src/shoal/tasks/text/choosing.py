@@ -75,6 +75,11 @@ class Chooser:
                 task = "rerank"
         return task, "from config.json"
 
+    def own_vector(self, outputs: list[str]) -> str | None:
+        """The output that was trained to stand for a text. SigLIP's pooler was, and BERT's not."""
+        names = [OWN_VECTOR, "text_embeds"] + ["pooler_output"] * bool(self._files.width)
+        return next((name for name in names if name in outputs), None)
+
     def wants_pairs(self, graph: Signature) -> bool:
         return self._task([arg.name for arg in graph.outputs], has_pairs=False)[0] == "rerank"
 
@@ -91,7 +96,9 @@ class Chooser:
             self._modules.check_feeding()
         limit, limit_origin = self._limit(fixed_length(graph.inputs), saved_limit)
         prefix = "" if task == "entities" else self._prefix()
-        recipe = Recipe(task, self.tokenizing(), self._feeding(graph, limit, prefix))
+        recipe = Recipe(
+            task, self.tokenizing(), self._feeding(graph, limit, prefix), self.own_vector(outputs)
+        )
         steps = []
         if task == "embed":
             recipe = replace(recipe, embedding=self._embedding(outputs, prefix))

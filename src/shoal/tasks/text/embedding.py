@@ -15,7 +15,7 @@ from shoal.ir.attributes import LONGEST_SUM
 from shoal.tables.source import listed
 from shoal.tasks.activations import ACTIVATIONS
 from shoal.tasks.results import Result, unit_length
-from shoal.tasks.text.recipe import OWN_VECTOR, TOKEN_VECTORS, Embedding, Layer
+from shoal.tasks.text.recipe import TOKEN_VECTORS, Embedding, Layer, Recipe
 
 Vectors = NDArray[Any]
 Step = Callable[[Vectors], Vectors]
@@ -48,11 +48,9 @@ def is_token_vectors(result: Result) -> bool:
     return result.per_token and len(result.sizes) == 2 and result.dtype.kind == "f"
 
 
-def choose_output(
-    results: list[Result], embedding: Embedding, note: Callable[[str], None]
-) -> Result:
+def choose_output(results: list[Result], recipe: Recipe, note: Callable[[str], None]) -> Result:
     """The one that the embedding is made from."""
-    names = listed([result.name for result in results])
+    embedding, names = recipe.embedding, listed([result.name for result in results])
     tokens = list(filter(is_token_vectors, results))
     if embedding.pools:
         if not tokens:
@@ -66,8 +64,7 @@ def choose_output(
             note(f"pooling the output {chosen.name!r}")
         return chosen
     vectors = [r for r in results if len(r.sizes) == 1 and r.dtype.kind == "f" and not r.per_token]
-    # BERT's pooler_output, beside its tokens' vectors, was never trained to stand for a text.
-    own = [each for each in vectors if each.name in (OWN_VECTOR, "text_embeds")]
+    own = [each for each in vectors if each.name == recipe.own_vector]
     if not own and (tokens or len(vectors) != 1):
         raise InputError(
             f"the model's files do not say how to make one vector a row from its outputs: {names}",

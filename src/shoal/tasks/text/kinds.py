@@ -85,8 +85,9 @@ class TokenTask(Task):
         results = self._tensors()
         is_asked = self.options.pool or TaskOptions in self.request.options
         if not is_asked and (wide := list(filter(is_token_vectors, results))):
+            flags = "--task embed" if self.recipe.own_vector else "--pool mean"
             note(
-                f"writing {wide[0].name!r} for every token; --pool mean gives one vector a row, "
+                f"writing {wide[0].name!r} for every token; {flags} gives one vector a row, "
                 "and --normalize scales it to length 1"
             )
         return as_columns(self.engine, normalized(results) if self.options.normalize else results)
@@ -167,7 +168,7 @@ class TokenTask(Task):
 class EmbedTask(TokenTask):
     def outputs(self, note: Note) -> list[Result]:
         embedding, prefix = self.recipe.embedding, self.recipe.feeding.prefix
-        output = choose_output(self._tensors(), embedding, note)
+        output = choose_output(self._tensors(), self.recipe, note)
         if embedding.normalize is False and not embedding.pools:
             self._check_not_normalised(output)
         skipped = 0

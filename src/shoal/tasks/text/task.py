@@ -48,9 +48,12 @@ def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -
     if not takes_tokens(inputs):
         return None
     names = [arg.name for arg in outputs]
-    task, origin = Chooser(model, NO_OPTIONS).found_task(names, has_pairs=True)
+    chooser = Chooser(model, NO_OPTIONS)
+    task, origin = chooser.found_task(names, has_pairs=True)
     token_roles(inputs)
     flags = "" if beside(model, "tokenizer.json") else " --tokenizer tokenizer.json"
+    if task == "raw" and chooser.own_vector(names):
+        return Suggestion(f"texts.csv -o vectors.parquet --task embed{flags}")
     if task == "raw" and set(TOKEN_VECTORS) & set(names):
         remark = "The model's files do not say how to make one vector a row. The mean is usual."
         return Suggestion(f"texts.csv -o vectors.parquet --pool mean{flags}", remark)
@@ -153,11 +156,11 @@ def _read(request: Request) -> _Reading:
 
 def _string_task(request: Request) -> Task:
     options, [field, *second] = request.options[TextOptions], text_fields(request)
-    others = [flag_of(name) for name in options.given if name not in ("text", "normalize")]
-    if others := [x for x in others if x != "--pool" or options.pooling] + ["a --text"] * len(
-        second
-    ):
+    allowed = ["text", "normalize"] + ["pool"] * (options.pool == "none")
+    others = [flag_of(name) for name in options.given if name not in allowed]
+    if others or second:
         raise InputError(
-            "the model takes one text as it is, with no tokenizer", hint=f"leave out {others[0]}"
+            "the model takes one text as it is, with no tokenizer",
+            hint=f"leave out {others[0] if others else 'the second --text'}",
         )
     return StringTask(request, string_feeder(request, field))

@@ -83,11 +83,15 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`activation` is a reranker's and `tags` are those for entities, if the files give them."""
+    """`own_vector` is an output that stands for the whole text, if the graph has one.
+
+    `activation` is a reranker's and `tags` are those for entities, if the files give them.
+    """
 
     task: str
     tokenizing: Tokenizing
     feeding: Feeding
+    own_vector: str | None = None
     embedding: Embedding = Embedding()
     activation: str | None = None
     tags: tuple[str, ...] = ()
