@@ -14,7 +14,7 @@ from shoal.errors import OutOfMemoryError, lacks_memory
 _LINE = 64
 _HUGE_PAGE = 2 << 20
 # NumPy's binary interface fixes the address of the data as an array's first field.
-_DATA = object.__basicsize__
+ARRAY_DATA = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -63,4 +63,4 @@ def release_freed() -> None:
 def address_of(array: NDArray[Any]) -> int:
     """As `array.ctypes.data`, which takes a microsecond, for each input and output of each call."""
     assert isinstance(array, np.ndarray)
-    return _word_at(id(array) + _DATA).value
+    return _word_at(id(array) + ARRAY_DATA).value

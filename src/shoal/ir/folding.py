@@ -30,6 +30,13 @@ def _quantise(x: Any, scale: Any, zero: Any) -> Any:
     return np.fmin(np.fmax(np.rint(x / scale) + zero, 0), 255)
 
 
+def _insist(holds: Any) -> Any:
+    """A kernel leaves a feed for which this is false to ONNX Runtime."""
+    if not holds.all():
+        raise ValueError("a constant that the operator refuses")
+    return holds
+
+
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -62,6 +69,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "xor": np.logical_xor,
     "not": np.logical_not,
     "where": np.where,
+    "insist": _insist,
     "cast": lambda x: x,
     "halve": lambda x: x,  # A cast to float16 that later arithmetic may skip.
     "quantise": _quantise,

@@ -305,6 +305,10 @@ class Graph:
             simpler = self.node(op, [self.expand(x, core) for x in cores], core, dtype)
         return self.expand(simpler, shape)
 
+    def checked(self, condition: Node, x: Node) -> Node:
+        """`x`. A feed for which the condition fails anywhere runs on ONNX Runtime instead."""
+        return self.map("where", self.map("insist", condition), x, 0)
+
     def _core(self, x: Node, shape: Shape) -> Node:
         """`x` without the repetition that broadcasting it to `shape` adds."""
         if x.array is not None and is_static(shape):

@@ -22,6 +22,10 @@ class OutsidePlan(Exception):
     """A feed breaks one of the plan's assumptions. The model itself may still define a result."""
 
 
+class GaveUp(OutsidePlan):
+    """A kernel has met a value that it leaves to ONNX Runtime."""
+
+
 @dataclass(frozen=True)
 class Access:
     """Element (i, j, ...) lies at `offset + i·strides[0] + j·strides[1] + ...` in a buffer.

@@ -1,4 +1,4 @@
-"""Takes maps and string labels off a model's edges, leaving a core that deals only in tensors.
+"""Takes maps off a model's edges, leaving a core that deals only in tensors.
 
 Dicts cost more than most models' arithmetic, and ONNX Runtime takes few kinds of them, one at a
 time. So they are made and read outside the model, and only for callers who want them.
@@ -21,7 +21,7 @@ _CAST_TO = {
 }
 
 
-def strip_edges(model: onnx.ModelProto) -> list[Edge]:
+def strip_maps(model: onnx.ModelProto) -> list[Edge]:
     """Change the model in place. Its inputs and outputs keep their names."""
     graph = model.graph
     inputs, outputs = (
@@ -48,10 +48,8 @@ def strip_edges(model: onnx.ModelProto) -> list[Edge]:
         if node.op_type in ("DictVectorizer", "CastMap"):
             value = inputs.get(node.input[0]) if readers[node.input[0]] == 1 else None
             edge = _map_input(node, value) if value and value.type.HasField("map_type") else None
-        elif node.op_type in ("ZipMap", "TreeEnsembleClassifier") and (
-            value := final_output(node.output[0])
-        ):
-            edge = (_map_output if node.op_type == "ZipMap" else _label_output)(node, value)
+        elif node.op_type == "ZipMap" and (value := final_output(node.output[0])):
+            edge = _map_output(node, value)
         edges += [edge] if edge else []
     if edges:
         del graph.value_info[:]
@@ -90,16 +88,6 @@ def _map_output(node: onnx.NodeProto, value: onnx.ValueInfoProto) -> Edge | None
     value.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
     _make_identity(node)
     return Edge(value.name, "ZipMap", f"seq(map({key},tensor(float)))", keys)
-
-
-def _label_output(node: onnx.NodeProto, value: onnx.ValueInfoProto) -> Edge | None:
-    for attribute in node.attribute:
-        if attribute.name == "classlabels_strings" and attribute.strings:
-            labels = [label.decode(errors="replace") for label in attribute.strings]
-            attribute.CopyFrom(helper.make_attribute("classlabels_int64s", range(len(labels))))
-            value.type.tensor_type.elem_type = TensorProto.INT64
-            return Edge(value.name, "labels", "tensor(string)", labels)
-    return None
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class Edge:
     DictVectorizer  likewise, and keys that are not listed are ignored
     CastMap         its columns are the keys 0 to `width`, or without one the keys given, in order
     labels          the tensor holds positions in `keys`
+    strings         likewise for an input, with −1 for a string that is not among them
     """
 
     name: str

@@ -1,7 +1,7 @@
 """What shoal knows of each operator. The modules of this package register it on import."""
 
 import enum
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -9,6 +9,7 @@ from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node
 from shoal.model.costs import Operands, Products
 from shoal.model.graph.typed import TypedNode
+from shoal.model.graph.view import OnnxNode
 from shoal.model.inference.denotations import OutputAxes
 from shoal.model.inference.facts import Fact, ShapeCall
 from shoal.model.reading.nesting import domain_of
@@ -17,6 +18,7 @@ from shoal.model.rows.rules import BoundsRule, OutputSite
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes
 from shoal.model.spelling import Occurrence, Summed
+from shoal.model.strings import Words
 
 ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
 # The versions of an operator that a lowering implements, unless it says otherwise. A later one may
@@ -36,6 +38,8 @@ class Trait(enum.Flag):
     UNCOUNTED = enum.auto()
     # It computes nothing, so a Cast to float16 and back still rounds with it in between.
     MOVES = enum.auto()
+    # Besides what it moves, it writes zeros.
+    FILLS = enum.auto()
     # It reads its input's sizes, and not its elements.
     MEASURES = enum.auto()
     # It may give another result each time.
@@ -76,6 +80,7 @@ class Operator:
     sharding: Callable[[ShardSite, Cut], Takes] | None = None
     departure: Callable[[TypedNode], str | None] | None = None
     summed: Callable[[Occurrence], Summed] | None = None
+    strings: Callable[[OnnxNode], Iterable[Words]] | None = None
     traits: Trait = Trait.NONE
 
 

@@ -10,7 +10,7 @@ from shoal.base.sizes import Dim, name_of
 from shoal.ir.graph import NoKernel, require
 from shoal.ir.regions import Loop
 from shoal.model.graph.view import OnnxNode
-from shoal.operators.registry import Trait
+from shoal.operators.registry import ML, Trait
 from shoal.plan import control
 from shoal.plan.stages import grouped, stage_numbers, stages
 from shoal.plan.survey import Hosted, Key, Setting, Survey
@@ -50,7 +50,8 @@ def _settled(setting: Setting) -> Survey:
     # Exporters leave each input's batch unnamed. Under one name, what is done to each is alike.
     same = {} if setting.outer else _equal_batches(survey)
     joining = _keys(survey, _before_many_crossings(survey))
-    same, declined = same if len(same) > _FEW_TENSORS else {}, set(joining)
+    has_columns = len(same) > _FEW_TENSORS or any(node.domain == ML for node in survey.nodes)
+    same, declined = same if has_columns else {}, set(joining)
     for attempt in range(_MOST_ROUNDS):
         if attempt or same or declined:
             survey = surveyed(declined, joining, same)

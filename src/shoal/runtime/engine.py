@@ -20,7 +20,7 @@ from shoal.base.settings import check_tolerance
 from shoal.base.threads import available_threads
 from shoal.errors import InputError, ModelError
 from shoal.ir.regions import Plan
-from shoal.ir.steps import OutsidePlan
+from shoal.ir.steps import GaveUp, OutsidePlan
 from shoal.model.reading.source import ModelSource
 from shoal.runtime.batching import Batching
 from shoal.runtime.execution.execution import Execution, Loader
@@ -72,7 +72,9 @@ class Engine(Model):
 
     def _adopt(self, loaded: Loaded, original: General) -> Fallback:
         cache = self.machine.cache
-        self.info = ModelInfo(loaded.source, loaded.digests, cache, loaded.edges, loaded.signature)
+        self.info = ModelInfo(
+            loaded.source, loaded.digests, cache, loaded.edges, loaded.signature, loaded.original
+        )
         self.fallback = Fallback(loaded.general, original, has_edges=bool(loaded.edges))
         self.is_quantised = loaded.plan.is_quantised
         self._overridable = frozenset(arg.name for arg in self.signature.overridable)
@@ -123,6 +125,8 @@ class Engine(Model):
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
     ) -> list[Any]:
         needs_ort = options is not None and self._needs_ort(options)
+        if strings := self.info.strings:
+            feed = strings.coded(feed)
         if not self._has_plan and (results := self._run_unchecked(feed, outputs, options)):
             self._calls.planned += 1
             return results
@@ -138,7 +142,8 @@ class Engine(Model):
         if is_on_ort and (results := self._run_unchecked(feed, outputs, options)):
             self._calls.left_plan(_TUNED_FOR_ORT)
             return results
-        names, core_feed = info.boundary.outputs(outputs), info.checked(feed)
+        names = info.boundary.outputs(outputs)
+        core_feed = info.boundary.feed(feed) if strings else info.checked(feed)
         # The model takes one map, so a list of them is a batch only if that changes nothing.
         rows = info.edges.rows_in(core_feed) if info.edges.inputs else 0
         if rows > 1 and self.batching.mixes_rows(names):
@@ -247,10 +252,12 @@ class Engine(Model):
             self._calls.planned += 1
             return results
         except OutsidePlan as outside:
-            reason = str(outside)
+            reason, gave_up = str(outside), isinstance(outside, GaveUp)
         try:
             results = OffPlan(self.fallback.session.run(names, feed, options))
         except InputError as error:
+            if gave_up:  # On a value such as an unknown category, which the error names.
+                raise
             self._unload_idle_fallback()  # It would keep all the memory that the attempt took.
             hint = f"{error.hint}. In ONNX Runtime, {error.message}"
             raise InputError(f"the model cannot take this feed: {reason}", hint) from error

@@ -26,7 +26,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Boundary:
     def __init__(self, signature: Signature) -> None:
         arguments = (*signature.overridable, *signature.inputs)
-        self._accepted = {arg.name: _checker(arg) for arg in arguments}
+        self._accepted = {arg.name: checker(arg) for arg in arguments}
         self._required = [a.name for a in signature.inputs if not a.type.startswith("optional")]
         self._takes = f"the model takes {_listed(self._required)}"
         self.names = [arg.name for arg in signature.outputs]
@@ -120,14 +120,14 @@ def bind(tensors: Iterable[Tensor], values: Mapping[str, Any], sizes: dict[str, 
                 )
 
 
-def _checker(arg: NodeArg) -> Callable[[Any], Any]:
+def checker(arg: NodeArg) -> Callable[[Any], Any]:
     """What checks a value of this input's type. Maps are left to ONNX Runtime."""
     kind, _, rest = arg.type.partition("(")
     if kind == "tensor":
         return _tensor_checker(arg, numpy_dtype(arg) or _narrow_dtype(rest[:-1]))
     if kind not in ("optional", "seq"):
         return lambda value: value
-    inner = _checker(replace(arg, type=rest[:-1], shape=arg.shape if kind == "optional" else []))
+    inner = checker(replace(arg, type=rest[:-1], shape=arg.shape if kind == "optional" else []))
 
     def check(value: Any) -> Any:
         if kind == "optional":

@@ -11,6 +11,7 @@ from shoal.model.reading.source import ModelSource
 from shoal.model.signature import Edge, Signature
 from shoal.runtime.feeds import Boundary, Feed
 from shoal.runtime.maps import Edges
+from shoal.runtime.strings import StringInputs
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Proven:
 
 
 class ModelInfo:
-    """`signature` and `digests` are those of the model as it was given.
+    """`original`, `signature` and `digests` are those of the model as it was given.
 
     `source` and `boundary` are those of its core, which has plain tensors in place of the `edges`.
     Whatever is learned from the source belongs in `cache`, so that a warm start imports no onnx.
@@ -35,13 +36,19 @@ class ModelInfo:
         cache: Cache,
         edges: Sequence[Edge],
         core: Signature,
+        original: ModelSource | None = None,
     ) -> None:
+        self.original = original or source
         self.source, self.digests, self.cache = source, digests, cache
         self.edges, self.boundary = Edges(edges, core), Boundary(core)
         self.signature = self.edges.signature
+        coded = [edge for edge in edges if edge.kind == "strings"]
+        self.strings = StringInputs(coded, self.signature, cache) if coded else None
 
     def checked(self, feed: Feed) -> dict[str, Any]:
         """The feed for the core."""
+        if self.strings:  # A model with maps for inputs keeps its strings.
+            return self.boundary.feed(self.strings.coded(feed))
         return self.boundary.feed(self.edges.to_core(feed) if self.edges.inputs else feed)
 
     def outputs_from_core(self, names: Sequence[str], results: list[Any]) -> list[Any]:

@@ -33,9 +33,8 @@ class Edges:
 
     def __init__(self, edges: Sequence[Edge], core: Signature) -> None:
         by_name = {edge.name: edge for edge in edges}
-        self.inputs = {
-            a.name: MapInput(by_name[a.name], a) for a in core.inputs if a.name in by_name
-        }
+        maps = {edge.name for edge in edges if edge.kind in ("DictVectorizer", "CastMap")}
+        self.inputs = {a.name: MapInput(by_name[a.name], a) for a in core.inputs if a.name in maps}
         self.outputs = {a.name: by_name[a.name] for a in core.outputs if a.name in by_name}
         self.notes = [edge.note for edge in edges]
         self._labels = {e.name: np.array(e.keys, object) for e in edges if e.kind == "labels"}
@@ -44,7 +43,9 @@ class Edges:
             edge = by_name.get(arg.name)
             if edge is None:
                 return arg
-            return NodeArg(arg.name, edge.type, list(arg.shape) if edge.kind == "labels" else [])
+            return NodeArg(
+                arg.name, edge.type, list(arg.shape) if edge.type == "tensor(string)" else []
+            )
 
         inputs, outputs = ([*map(outside, part)] for part in (core.inputs, core.outputs))
         self.signature = replace(core, inputs=inputs, outputs=outputs)

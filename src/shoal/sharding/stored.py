@@ -44,7 +44,7 @@ class StoredModel(ModelInfo):
             cache.put_json("plans", key, entry)
         self._core = Signature.from_json(entry["signature"])
         edges = [Edge(**edge) for edge in entry["edges"]]
-        super().__init__(self.source, digests, cache, edges, self._core)
+        super().__init__(self.source, digests, cache, edges, self._core, self.original)
         self.weight_bytes: int = entry["weight_bytes"]
         self._never_empty: list[str] = entry["never_empty"]
 

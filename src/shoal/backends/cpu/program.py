@@ -23,7 +23,7 @@ from shoal.base.recent import Recent
 from shoal.base.sizes import Dim, Dims, Shape, evaluate, name_of
 from shoal.errors import InputError
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Buffer, OutsidePlan, Product, Step, Tensor
+from shoal.ir.steps import Buffer, GaveUp, Product, Step, Tensor
 from shoal.plan.arithmetics import gauged_steps, takes_lengths
 from shoal.tuning.log_records import Record, Result
 
@@ -313,9 +313,7 @@ class Program:
                 raise self._index_error(job[start:])
         for start in frames:
             if job[start + frame.GAVE_UP]:
-                raise OutsidePlan(
-                    "it leads to NaN, or to values too large or too small for a kernel"
-                )
+                raise GaveUp("it leads to NaN, or to values that a kernel does not take")
 
     def _index_error(self, words: NDArray[np.int64]) -> InputError:
         number = list(self._table[self._first_step :, 1]).index(words[frame.FAULT_STEP])

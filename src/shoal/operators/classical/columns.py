@@ -1,5 +1,6 @@
 """Operators that choose and join columns."""
 
+from shoal.base.sizes import product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
 from shoal.model.inference.denotations import kept_axes
@@ -7,18 +8,34 @@ from shoal.model.inference.dimensions import bounded_product
 from shoal.model.inference.facts import Fact, ShapeCall
 from shoal.model.rows.flow import Flow, Operand
 from shoal.model.rows.rules import OutputSite
-from shoal.operators.classical.features import feature_rows, table_size
-from shoal.operators.registry import ML, define, follows_rows, infers_shapes, lowers
+from shoal.operators.classical.features import feature_matrix, feature_rows, table_size
+from shoal.operators.registry import ML, Trait, define, follows_rows, infers_shapes, lowers
 
 
 @lowers("ArrayFeatureExtractor", domain=ML, versions=(1,))
 def columns(g: Graph, call: Call) -> Node:
-    x, chosen = call[0], static(call.sizes(1) or [])
-    require(x.rank == 2 and chosen and min(chosen) >= 0, "rank or columns")
-    g.assume_at_most(max(chosen) + 1, x.shape[1])
-    if chosen == tuple(range(chosen[0], chosen[0] + len(chosen))):
-        return g.slice(x, 1, chosen[0], len(chosen))
-    return g.take(x, (x.shape[0], len(chosen)), [0, g.const(chosen)])
+    """Along the last axis. A vector counts as one row: so positions of classes become labels."""
+    x, indices = call[0], g.reshape(call[1], (product(call[1].shape),))
+    require(x.rank, "rank")
+    x, last = g.reshape(x, (1, *x.shape)[-max(x.rank, 2) :]), max(x.rank, 2) - 1
+    if indices.known() is None:
+        inside = g.map("and", g.map("le", 0, indices), g.map("lt", indices, g.size(x.shape[last])))
+        indices = g.checked(inside, indices)
+    else:
+        chosen = static(call.sizes(1) or [])
+        require(chosen and min(chosen) >= 0, "the columns")
+        g.assume_at_most(max(chosen) + 1, x.shape[last])
+        if chosen == tuple(range(chosen[0], chosen[0] + len(chosen))):
+            return g.slice(x, last, chosen[0], len(chosen))
+    return g.take(x, (*x.shape[:last], *indices.shape), [*range(last), indices])
+
+
+@lowers("FeatureVectorizer", domain=ML, versions=(1,))
+def joined(g: Graph, call: Call) -> Node:
+    parts = [feature_matrix(g, x) for x in call.all()]
+    for part, width in zip(parts, call.attribute("inputdimensions", []), strict=True):
+        g.assume_equal(part.shape[1], width)
+    return g.concat(parts, 1)
 
 
 @infers_shapes("ArrayFeatureExtractor", domain=ML)
@@ -46,5 +63,5 @@ def _extractor_rows(site: OutputSite) -> Flow:
     return site.flow([Operand(node.inputs[0]), indices], copies=1)
 
 
-define("ArrayFeatureExtractor", domain=ML, denotations=kept_axes)
+define("ArrayFeatureExtractor", domain=ML, denotations=kept_axes, traits=Trait.MOVES)
 define("FeatureVectorizer", domain=ML, rows=feature_rows)

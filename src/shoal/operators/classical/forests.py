@@ -1,6 +1,5 @@
 """Ensembles of decision trees."""
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import zip_longest
@@ -20,10 +19,14 @@ from shoal.model.trees.quirks import quirk_of
 from shoal.model.trees.reading import read
 from shoal.operators.classical.features import (
     LABELS,
+    best_label,
     classified,
     feature_rows,
+    label_strings,
     predictor_axes,
     table_size,
+    transformed,
+    two_classes,
 )
 from shoal.operators.registry import ML, Trait, counts, define, infers_shapes, lowers
 
@@ -49,32 +52,11 @@ def forest(g: Graph, call: Call) -> list[Node]:
     if scoring.base.any():
         scores = g.map("add", scores, g.const(scoring.base, "float32"))
     if scoring.labels is None:
-        return [_transformed(g, scores, scoring.transform)]
+        return [transformed(g, scores, scoring.transform)]
     require(scoring.labels.dtype != object, "labels that are strings")
-    labels = g.const(scoring.labels)
-    if scoring.complement is None:
-        label = g.take(labels, shape[:1], [_first_largest(g, scores)])
-    else:
-        second = g.map("lt", scoring.complement / 2, g.reshape(scores, shape[:1]))
-        label = g.map("where", second, g.const(scoring.labels[1]), g.const(scoring.labels[0]))
-        signed = g.map("mul", scores, g.const([-1, 1], "float32"))
-        scores = g.map("add", signed, g.const([scoring.complement, 0], "float32"))
-    return [label, _transformed(g, scores, scoring.transform)]
-
-
-def _first_largest(g: Graph, x: Node) -> Node:
-    position = g.map("cast", g.iota(x.shape, 1), dtype="float32")
-    candidates = g.map("where", g.map("lt", x, g.reduce("max", x, 1)), math.inf, position)
-    return g.map("cast", g.reshape(g.reduce("min", candidates, 1), x.shape[:1]), dtype="int64")
-
-
-def _transformed(g: Graph, x: Node, transform: str) -> Node:
-    if transform == "SOFTMAX":
-        return g.along("softmax", x, -1, zeros="never")
-    if transform == "SOFTMAX_ZERO":
-        counted = g.map("where", g.map("eq", x, 0), -math.inf, x)
-        return g.along("softmax", counted, -1, zeros="masked")
-    return x if transform == "NONE" else g.map("probit" if transform == "PROBIT" else "sigmoid", x)
+    if (total := scoring.complement) is not None:
+        return two_classes(g, scores, scoring.labels, scoring.transform, total / 2, total)
+    return [best_label(g, scores, scoring.labels), transformed(g, scores, scoring.transform)]
 
 
 @infers_shapes("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=ML)
@@ -140,3 +122,6 @@ def _depths(roots: Iterable[Hashable], branches: Mapping[Any, Sequence[Hashable]
 
 define(*trees.OPERATORS, domain=ML, denotations=predictor_axes, rows=feature_rows)
 define(*trees.OPERATORS, domain=ML, departure=lambda node: quirk_of(node.proto), traits=Trait.HEAVY)
+
+
+define("TreeEnsembleClassifier", domain=ML, strings=label_strings)

@@ -7,12 +7,21 @@ import numpy as np
 
 from shoal.base import sizes
 from shoal.base.sizes import Size
+from shoal.ir.call import Call
+from shoal.ir.graph import Graph, Node
 from shoal.model.inference.facts import Element
 from shoal.model.rows import bounds as b
 from shoal.model.rows.bounds import Bounds
 from shoal.model.rows.rules import increasing, of_first
 from shoal.operators.elementwise.broadcasting import define_unary, each_element, same_name, simply
-from shoal.operators.registry import ContentsRule, Trait, define
+from shoal.operators.registry import ContentsRule, Trait, define, lowers
+
+
+@lowers("Sign")
+def sign(g: Graph, call: Call) -> Node:
+    x = call[0]
+    rest = g.map("where", g.map("lt", x, 0), -1, g.map("abs", x))  # Only 0 and NaN stay.
+    return g.map("where", g.map("lt", 0, x), 1, rest)
 
 
 def _rounding(numeric: Callable[..., Element], symbolic: Callable[..., Size]) -> ContentsRule:

@@ -12,6 +12,7 @@ from shoal.base.sizes import Dim, Size, product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, is_static, require, static
 from shoal.ir.guards import is_signed
+from shoal.model.graph.view import OnnxNode
 from shoal.model.inference.denotations import no_axes
 from shoal.model.inference.dimensions import bounded_product
 from shoal.model.inference.facts import (
@@ -27,6 +28,7 @@ from shoal.model.inference.facts import (
 from shoal.model.inference.shapes import is_nonnegative, or_unknown, unknowns
 from shoal.model.rows.flow import Flow, Operand
 from shoal.model.rows.rules import OutputSite
+from shoal.model.strings import Words
 from shoal.operators.movement.reshape import as_shape
 from shoal.operators.registry import (
     Trait,
@@ -239,5 +241,11 @@ def _range_rows(site: OutputSite) -> Flow:
     return site.flow([Operand(start), Operand(step)], sizes=[limit], repeats=(0,), ordered=(0,))
 
 
+def _constant_strings(node: OnnxNode) -> list[Words]:
+    forms = {"value": "value", "value_string": "value_int", "value_strings": "value_ints"}
+    return [Words(node.outputs[0], *form) for form in forms.items()]
+
+
+define("Constant", strings=_constant_strings)
 define("Shape", "Size", traits=Trait.MEASURES | Trait.HIDES_ROUNDING)
 define("Shape", "Range", denotations=no_axes)

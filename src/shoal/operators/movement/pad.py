@@ -89,5 +89,5 @@ def _triangle_rows(site: OutputSite) -> Flow:
     return site.flow([site.all_but(0, [])], ordered=(site.rank - 2, site.rank - 1))
 
 
-define("Pad", "Trilu", traits=Trait.MOVES)
+define("Pad", "Trilu", traits=Trait.MOVES | Trait.FILLS)
 define("Pad", "CenterCropPad", denotations=kept_axes)

@@ -63,6 +63,21 @@ def normalization(g: Graph, call: Call) -> Node:
     return g.map("add", y, g.expand(bias, x.shape)) if bias else y
 
 
+@lowers("LpNormalization")
+def lp_normalization(g: Graph, call: Call) -> Node:
+    x, power = call[0], call.attribute("p", 2)
+    require(x.dtype == "float32" and power in (1, 2), "element type or norm")
+    length = length_of(g, x, call.axis(x.rank, -1), power)
+    return g.map("where", g.map("eq", length, 0), 0, g.map("div", x, length))
+
+
+def length_of(g: Graph, x: Node, axis: int, power: int) -> Node:
+    """The L1 or L2 norm along an axis."""
+    if power == 1:
+        return g.reduce("sum", g.map("abs", x), axis)
+    return g.map("sqrt", g.reduce("sum", g.map("mul", x, x), axis))
+
+
 @infers_shapes("LayerNormalization", "RMSNormalization")
 def _layer_norm_shapes(call: ShapeCall) -> list[Fact]:
     shape = call.shape(0)

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from shoal.base import sizes
 from shoal.base.sizes import product
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node, require
+from shoal.ir.graph import Graph, Node, require, static
 from shoal.model.graph.typed import TypedNode
 from shoal.model.inference.denotations import OutputAxes
 from shoal.model.inference.dimensions import bounded_product
@@ -35,6 +35,7 @@ from shoal.operators.registry import (
 _INTEGER_SUMS = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare")
 _SUMS = (*_INTEGER_SUMS, "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 _REDUCTIONS = (*_SUMS, "ReduceMax", "ReduceMin", "ReduceProd", "ArgMax", "ArgMin")
+_MOST_FACTORS = 8
 
 
 @lowers(*_SUMS, "ReduceMax", "ReduceMin")
@@ -70,6 +71,48 @@ def reduction(g: Graph, call: Call) -> Node:
     if kind in ("l2", "logsum"):
         y = g.map("sqrt" if kind == "l2" else "log", y)
     return y if call.attribute("keepdims", 1) else g.reshape(y, kept)
+
+
+@lowers("ReduceProd")
+def short_product(g: Graph, call: Call) -> Node:
+    """Factor by factor, as for polynomial features."""
+    x, axes = call[0], call.axes(1, call[0].rank)
+    require(not call.attribute("noop_with_empty_axes") or axes, "no axes")
+    axes = axes or list(range(x.rank))
+    kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
+    for axis in axes:
+        (count,) = static([x.shape[axis]])
+        require(0 < count <= _MOST_FACTORS, "a long product")
+        x = reduce(partial(g.map, "mul"), [g.slice(x, axis, i, 1) for i in range(count)])
+    return x if call.attribute("keepdims", 1) else g.reshape(x, kept)
+
+
+@lowers("ArgMax", "ArgMin")
+def arg_extreme(g: Graph, call: Call) -> Node:
+    x, kind = call[0], call.op_type.removeprefix("Arg").lower()
+    axis = call.axis(x.rank, 0)
+    y = position_of(kind, g, x, axis, is_last=bool(call.attribute("select_last_index")))
+    return (
+        y if call.attribute("keepdims", 1) else g.reshape(y, x.shape[:axis] + x.shape[axis + 1 :])
+    )
+
+
+def position_of(kind: str, g: Graph, x: Node, axis: int, *, is_last: bool = False) -> Node:
+    """Of the max or min along an axis. As in ONNX Runtime, a NaN wins only if it comes first."""
+    require(x.dtype.startswith("float"), "element type")
+    g.assume_at_most(1, x.shape[axis])
+    g.assume_at_most(x.shape[axis], 2**24)  # Positions are floats, of which vectors hold more.
+    place = g.map("cast", g.iota(x.shape, axis), dtype="float32")
+    is_ignored = g.map("and", g.map("isnan", x), g.map("lt", 0, place))
+    worst = -math.inf if kind == "max" else math.inf
+    peak = g.reduce(kind, g.map("where", is_ignored, worst, x), axis)
+    wins = g.map("eq", x, peak)
+    if is_last:
+        found = g.reduce("max", g.map("where", wins, place, 0), axis)
+    else:
+        wins = g.map("or", wins, g.map("isnan", peak))
+        found = g.reduce("min", g.map("where", wins, place, math.inf), axis)
+    return g.map("cast", found, dtype="int64")
 
 
 def _reduced(call: ShapeCall) -> list[int]:

@@ -10,6 +10,7 @@ from shoal.base.sizes import Dim, at_most, product
 from shoal.ir.graph import Graph, Node
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Access, Buffer, Map, Operation, Step, Tensor, parts_of, with_accesses
+from shoal.plan.passes.categories import look_up_categories
 from shoal.plan.passes.layouts import keep_channels_last
 from shoal.plan.passes.narrowing import narrow
 from shoal.plan.passes.patterns import recognise, share_heads
@@ -34,7 +35,15 @@ def schedule(
     """`store` keeps a constant and names it; `describe` names the ONNX nodes of each step."""
     nodes = list(outputs.values())
     joins = (join_concats, join_projections, join_integer_projections)
-    for improve in (keep_channels_last, fold_scales, recognise, share_heads, narrow, *joins):
+    for improve in (
+        look_up_categories,
+        keep_channels_last,
+        fold_scales,
+        recognise,
+        share_heads,
+        narrow,
+        *joins,
+    ):
         nodes = improve(g, nodes)
     # A long run of nodes is cut into long formulas, which are slow to compile and seldom alike.
     # Where they would be many, every node gets a step of its own instead, and those share kernels.

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx
 
+from shoal.analysis.strings import strip_edges
 from shoal.analysis.workarounds import rewrites
 from shoal.analysis.workarounds.departures import departures
 from shoal.analysis.workarounds.summing import inexact_sums
@@ -14,7 +15,6 @@ from shoal.backends.ort_options import options_probe
 from shoal.errors import ModelError
 from shoal.ir import codec
 from shoal.ir.regions import Plan
-from shoal.model.edges import strip_edges
 from shoal.model.graph import opsets
 from shoal.model.graph.value_types import is_narrow
 from shoal.model.reading import proto, tensors

@@ -37,9 +37,17 @@ def compare(engine: Compared, feeds: Sequence[Feed], machine: str) -> Iterator[C
 def _standard_answers(engine: Compared, feeds: Sequence[Feed]) -> list[list[Any] | None]:
     """Those of ONNX Runtime with its optimiser off, whose session is gone before any timing."""
     standard, answers = engine.fallback.with_edges.unoptimised(), list[list[Any] | None]()
+    info, is_core = engine.info, engine.fallback.with_edges is engine.fallback.session
+
+    def run(feed: Feed) -> list[Any]:
+        names = info.boundary.names
+        if is_core:
+            return info.outputs_from_core(names, standard.run(names, info.checked(feed)))
+        return standard.run(names, feed)
+
     for feed in feeds:
         engine.run(feed)  # For a feed that the model refuses, its own error is the clearer.
-        first, second = (standard.run(engine.info.boundary.names, feed) for _ in range(2))
+        first, second = run(feed), run(feed)
         # A model that draws random numbers does not even agree with itself.
         answers.append(None if difference(first, second) else first)
     standard.unload()

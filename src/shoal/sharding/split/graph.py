@@ -10,11 +10,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from shoal import operators
 from shoal.analysis import inference
+from shoal.analysis.strings import strip_edges
 from shoal.base import sizes
 from shoal.base.sizes import Size
 from shoal.errors import ModelError, UnsupportedError
 from shoal.model import types
-from shoal.model.edges import strip_edges
 from shoal.model.graph import opsets
 from shoal.model.graph.nodes import fed_inputs
 from shoal.model.graph.view import OnnxGraph, OnnxNode
@@ -55,7 +55,7 @@ class UnsplitGraph(OnnxGraph):
             )
         if model.graph.sparse_initializer:
             raise self.refusal("it has sparse weights")
-        self.edges = strip_edges(model)
+        self.edges = strip_edges(model, string_inputs=False)
         constants_as_weights(model)
         self._embed_small()
         self.fed = {value.name: _with_named_sizes(value) for value in fed_inputs(model.graph)}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shoal.base.cache import digest, key_of
+from shoal.runtime.loading.fallback import normalised
 from shoal.tasks.feeder import Use
 
 if TYPE_CHECKING:
@@ -63,7 +64,9 @@ class InputUsage:
 
     @cached_property
     def _entry(self) -> Any:
-        source, cache = self._engine.info.source, self._engine.info.cache
+        info = self._engine.info
+        # The core of a model with strings has lost the names of its categories.
+        source, cache = info.original if info.strings else info.source, info.cache
         if source.is_in_orts_format():
             lists = ("exact", "codes", "ranks", "features")
             return {"classical": False, "inputs": {}, **dict.fromkeys(lists, ())}
@@ -75,6 +78,6 @@ class InputUsage:
             from shoal.model.reading import proto
             from shoal.tasks.tables.tracing import trace
 
-            entry = trace(proto.load(source))
+            entry = trace(normalised(source) if info.strings else proto.load(source))
             cache.put_json("plans", key, entry)
         return entry

@@ -137,6 +137,9 @@ class Kernel(Function):
             elif term.op == "div" and term.dtype != "float32" and args[1].lanes > 1:
                 # Lanes past the end load as 0, and the processor traps on that divisor.
                 value = args[0] / j.keep(args[1], 1)
+            elif term.op == "insist":
+                (value,) = args
+                self.give_up_unless(j.keep(value, True))
             elif term.op == "quantise":  # Narrowed only at the end, as floats often follow.
                 value = quantise(*args)
             else:
