@@ -62,6 +62,7 @@ class ForestLayout:
     scales: int  # 0 if the forest cannot be swept
     moves: int
     starts: tuple[int, ...]
+    dtype: str = "float32"  # Of the features and the votes. A word is as wide.
 
 
 class RecurrentLayout:

@@ -34,11 +34,15 @@ from shoal.ir import folding
 from shoal.ir.guards import Guard, factors_of, is_modest
 
 VIEWS = frozenset({"reshape", "transpose", "expand", "slice"})
-DTYPES = frozenset({"float32", "int64", "int32", "bool"})
+DTYPES = frozenset({"float32", "float64", "int64", "int32", "bool"})
 # These are only moved, converted, or multiplied by weights.
 NARROW = frozenset({"uint8", "int8", "int16", "float16"})
 _ON_NARROW = VIEWS | {"input", "concat", "take", "scatter", "matmul", "conv"} | folding.CONVERSIONS
 _ON_EMPTY = VIEWS | {"concat", "take", *folding.ELEMENTWISE}
+# The others are approximated only to float32's digits, or have kernels only for that.
+_ON_DOUBLES = VIEWS | {"input", "concat", "take", "reduce", "forest", *folding.PREDICATES}
+_ON_DOUBLES |= {"add", "sub", "mul", "div", "pow", "min", "max", "neg", "abs", "floor", "ceil"}
+_ON_DOUBLES |= {"sqrt", "exp", "log", "sigmoid", "where", "cast"}
 _MOST_POSITIONS = 1 << 16
 
 
@@ -129,7 +133,10 @@ class Graph:
         self, op: str, inputs: Sequence[Node], shape: Shape, dtype: str, **attributes: Any
     ) -> Node:
         allowed = DTYPES | NARROW if op in _ON_NARROW else DTYPES
-        require(allowed >= {dtype, *(x.dtype for x in inputs)}, "element type")
+        dtypes = {dtype, *(x.dtype for x in inputs)}
+        if "float64" in dtypes:
+            allowed = DTYPES if op in _ON_DOUBLES else frozenset()
+        require(allowed >= dtypes, "element type")
         is_empty = any(0 in x.shape for x in inputs)
         require(not is_empty or op in _ON_EMPTY, "a tensor that is always empty")
         require(all(map(is_modest, shape)), "a size that is too intricate")

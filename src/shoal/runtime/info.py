@@ -40,7 +40,7 @@ class ModelInfo:
     ) -> None:
         self.original = original or source
         self.source, self.digests, self.cache = source, digests, cache
-        self.edges, self.boundary = Edges(edges, core), Boundary(core)
+        self.edges, self.boundary = Edges(edges, core, cache), Boundary(core)
         self.signature = self.edges.signature
         coded = [edge for edge in edges if edge.kind == "strings"]
         self.strings = StringInputs(coded, self.signature, cache) if coded else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, repeat
 from numbers import Integral, Real
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.backends.cpu.python_objects import ObjectLoops
+from shoal.base.cache import Cache
 from shoal.errors import InputError
 from shoal.model.signature import Edge, NodeArg, Signature, numpy_dtype
 
@@ -21,23 +24,22 @@ class MapColumns:
     values: NDArray[Any]
 
     def dicts(self) -> list[dict[Any, Any]]:
-        return _dicts(self.keys, self.values)
-
-
-def _dicts(keys: Sequence[Any], values: NDArray[Any]) -> list[dict[Any, Any]]:
-    return list(map(dict, map(zip, repeat(keys), values.tolist())))
+        return [dict(zip(self.keys, row, strict=True)) for row in self.values.tolist()]
 
 
 class Edges:
     """`signature` is the model's own, given that of its core."""
 
-    def __init__(self, edges: Sequence[Edge], core: Signature) -> None:
+    def __init__(self, edges: Sequence[Edge], core: Signature, cache: Cache) -> None:
         by_name = {edge.name: edge for edge in edges}
         maps = {edge.name for edge in edges if edge.kind in ("DictVectorizer", "CastMap")}
         self.inputs = {a.name: MapInput(by_name[a.name], a) for a in core.inputs if a.name in maps}
         self.outputs = {a.name: by_name[a.name] for a in core.outputs if a.name in by_name}
         self.notes = [edge.note for edge in edges]
         self._labels = {e.name: np.array(e.keys, object) for e in edges if e.kind == "labels"}
+        keys = {edge.name: tuple(edge.keys) for edge in edges if edge.kind == "ZipMap"}
+        self._keys = {name: (own, dict.fromkeys(own)) for name, own in keys.items()}
+        self._cache = cache
 
         def outside(arg: NodeArg) -> NodeArg:
             edge = by_name.get(arg.name)
@@ -82,8 +84,16 @@ class Edges:
                         hint="check the feed's shape; `shoal check` says if the model is at fault",
                     )
                 rows = scores if scores.ndim == 2 else scores[None]
-                values[i] = _dicts(keys, rows) if dicts else MapColumns(keys, rows)
+                if dicts:
+                    rows = np.ascontiguousarray(rows, np.float32)
+                    values[i] = self._loops.dicts(rows, len(rows), *self._keys[name])
+                else:
+                    values[i] = MapColumns(keys, rows)
         return values
+
+    @cached_property
+    def _loops(self) -> ObjectLoops:
+        return ObjectLoops(self._cache)
 
 
 class MapInput:

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.cpu.language import host
-from shoal.backends.cpu.strings import load_look_up
+from shoal.backends.cpu.python_objects import ObjectLoops
 from shoal.base.cache import Cache
 from shoal.model.signature import Edge, Signature
 from shoal.runtime.feeds import checker
@@ -18,7 +17,7 @@ class StringInputs:
     """`signature` is the model's own, in which the `edges` are strings."""
 
     def __init__(self, edges: Sequence[Edge], signature: Signature, cache: Cache) -> None:
-        self._look_up = load_look_up(host(), cache)
+        self._look_up = ObjectLoops(cache).look_up
         self._tables = [(e.name, {key: i for i, key in enumerate(e.keys)}) for e in edges]
         self._checks = {arg.name: checker(arg) for arg in signature.inputs}
 

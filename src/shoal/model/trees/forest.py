@@ -45,7 +45,7 @@ class Forest:
     depth: int
 
     def votes(self, x: NDArray[Any]) -> NDArray[Any]:
-        """Rows × targets, combined in the trees' order. Slow: kernels do this for float32."""
+        """Rows × targets, combined in the trees' order. Slow, unlike the kernels."""
         keys, missing, rows = keys_of(x), np.isnan(x), np.arange(len(x))
         totals = np.full((len(x), self.targets), NO_VOTE[self.combine], self.values.dtype)
         for root, first in zip(self.roots, self.first_target, strict=True):

@@ -19,6 +19,7 @@ from shoal.model.rows.graph import NoRule
 from shoal.model.rows.rules import OutputSite
 from shoal.model.strings import Words
 from shoal.operators.reductions.reduce import position_of
+from shoal.operators.reductions.softmax import softmax_along
 
 LABELS = ("classlabels_strings", "classlabels_int64s", "classlabels_ints")
 
@@ -65,7 +66,7 @@ def feature_rows(site: OutputSite) -> Flow:
 
 def transformed(g: Graph, x: Node, transform: str) -> Node:
     if transform == "SOFTMAX":
-        return g.along("softmax", x, -1, zeros="never")
+        return softmax_along(g, x, 1)
     if transform == "SOFTMAX_ZERO":
         counted = g.map("where", g.map("eq", x, 0), -math.inf, x)
         return g.along("softmax", counted, -1, zeros="masked")

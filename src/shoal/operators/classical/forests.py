@@ -14,7 +14,7 @@ from shoal.ir.graph import Graph, Node, require
 from shoal.model import trees
 from shoal.model.costs import TREES, Operands, Products
 from shoal.model.inference.facts import Fact, ShapeCall, Undecided
-from shoal.model.trees.forest import NO_VOTE
+from shoal.model.trees.forest import NO_VOTE, Scoring
 from shoal.model.trees.quirks import quirk_of
 from shoal.model.trees.reading import read
 from shoal.operators.classical.features import (
@@ -37,20 +37,25 @@ _MOST_TARGETS = 1 << 16
 @lowers("TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=ML, versions=(1, 3))
 @lowers("TreeEnsemble", domain=ML, versions=(5,))
 def forest(g: Graph, call: Call) -> list[Node]:
-    x = call[0]
-    require(x.dtype == "float32" and x.rank == 2, "element type or rank")
-    found, scoring = call.parsed(lambda node: read(node, np.dtype("float32")))
+    require(call[0].rank == 2, "rank")
+    x = call[0] if call[0].dtype == "float64" else g.map("cast", call[0], dtype="float32")
+    found, scoring = call.parsed(lambda node: read(node, np.dtype(x.dtype)))
     require(found.targets <= _MOST_TARGETS, "too many targets")
     layout, words = call.parsed(lambda node: lay_out(found), "tables")
     g.assume_at_most(int(found.feature.max()) + 1, x.shape[1])
     shape = (x.shape[0], found.targets)
-    scores = g.node("forest", [x, g.const(words)], shape, "float32", layout=layout)
+    scores = g.node("forest", [x, g.const(words)], shape, x.dtype, layout=layout)
     if found.combine != "sum":
         scores = g.map("where", g.map("eq", scores, NO_VOTE[found.combine]), 0.0, scores)
     if scoring.divisor != 1:
         scores = g.map("div", scores, scoring.divisor)
     if scoring.base.any():
-        scores = g.map("add", scores, g.const(scoring.base, "float32"))
+        scores = g.map("add", scores, g.const(scoring.base, x.dtype))
+    *labels, y = _outputs(g, scores, scoring)
+    return [*labels, y if call.op_type == "TreeEnsemble" else g.map("cast", y, dtype="float32")]
+
+
+def _outputs(g: Graph, scores: Node, scoring: Scoring) -> list[Node]:
     if scoring.labels is None:
         return [transformed(g, scores, scoring.transform)]
     require(scoring.labels.dtype != object, "labels that are strings")

@@ -49,12 +49,12 @@ def reciprocal(g: Graph, call: Call) -> Node:
 @lowers("Pow")
 def power(g: Graph, call: Call) -> Node:
     x, exponent = call[0], call[1]
-    require(x.dtype == "float32", "element type")
+    require(x.dtype.startswith("float"), "element type")
     if exponent.scalar() in (2, 3):
         x = g.expand(x, g.broadcast(x.shape, exponent.shape))
         square = g.map("mul", x, x)
         return square if exponent.scalar() == 2 else g.map("mul", square, x)
-    if exponent.dtype != "float32":
+    if exponent.dtype not in ("float32", x.dtype):
         # Rounded to float32, a large odd exponent would turn even.
         value = exponent.scalar()
         require(isinstance(value, int | float) and abs(value) <= 2**24, "type of the exponent")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shoal.base import sizes
-from shoal.base.sizes import Size
+from shoal.base.sizes import Size, at_most
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
 from shoal.ir.quantising import activation_behind, flat, matrix_product, rescaled, weights_behind
@@ -30,10 +30,14 @@ from shoal.operators.registry import (
     shards,
 )
 
+_FEW_COLUMNS = 4
+
 
 @lowers("MatMul")
 def matmul(g: Graph, call: Call) -> Node:
     a, b = call[0], call[1]
+    if a.dtype == "float64":
+        return _of_doubles(g, a, b)
     require(a.dtype == "float32", "element type")
     if y := _on_integers(g, a, b):
         return y
@@ -68,6 +72,16 @@ def gemm(g: Graph, call: Call) -> Node:
     if c is None or beta == 0:
         return y
     return g.map("add", y, g.expand(c if beta == 1 else g.map("mul", c, beta), y.shape))
+
+
+def _of_doubles(g: Graph, a: Node, b: Node) -> Node:
+    """As sums of products, which keep up with a tiled kernel only for a linear model's columns."""
+    require(
+        a.rank == b.rank == 2 and at_most(b.shape[1], _FEW_COLUMNS), "a large product of doubles"
+    )
+    g.assume_equal(a.shape[1], b.shape[0])
+    terms = g.map("mul", g.reshape(a, (a.shape[0], 1, a.shape[1])), turned(g, b, True))
+    return g.reshape(g.reduce("sum", terms, 2), (a.shape[0], b.shape[1]))
 
 
 def turned(g: Graph, matrix: Node, is_turned: object) -> Node:

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from shoal.base import sizes
 from shoal.base.sizes import product
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node, require, static
+from shoal.ir.graph import Graph, Node, replaced, require, static
 from shoal.model.graph.typed import TypedNode
 from shoal.model.inference.denotations import OutputAxes
 from shoal.model.inference.dimensions import bounded_product
@@ -36,6 +36,7 @@ _INTEGER_SUMS = ("ReduceSum", "ReduceMean", "ReduceL1", "ReduceSumSquare")
 _SUMS = (*_INTEGER_SUMS, "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 _REDUCTIONS = (*_SUMS, "ReduceMax", "ReduceMin", "ReduceProd", "ArgMax", "ArgMin")
 _MOST_FACTORS = 8
+_FEW_CLASSES = 8
 
 
 @lowers(*_SUMS, "ReduceMax", "ReduceMin")
@@ -43,10 +44,8 @@ def reduction(g: Graph, call: Call) -> Node:
     x, kind = call[0], call.op_type.removeprefix("Reduce").lower()
     axes = call.axes(1, x.rank)
     require(not call.attribute("noop_with_empty_axes") or axes, "no axes")
-    require(
-        x.rank and (x.dtype == "float32" or kind in ("sum", "max", "min")) and x.dtype != "bool",
-        "element type or rank",
-    )
+    is_exact = kind in ("sum", "max", "min") and x.dtype != "bool"
+    require(x.rank and (x.dtype.startswith("float") or is_exact), "element type or rank")
     axes = sorted(axes or range(x.rank), reverse=True)
     kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
 
@@ -99,19 +98,31 @@ def arg_extreme(g: Graph, call: Call) -> Node:
 
 def position_of(kind: str, g: Graph, x: Node, axis: int, *, is_last: bool = False) -> Node:
     """Of the max or min along an axis. As in ONNX Runtime, a NaN wins only if it comes first."""
-    require(x.dtype.startswith("float"), "element type")
+    require(x.dtype != "bool", "element type")
     g.assume_at_most(1, x.shape[axis])
-    g.assume_at_most(x.shape[axis], 2**24)  # Positions are floats, of which vectors hold more.
-    place = g.map("cast", g.iota(x.shape, axis), dtype="float32")
+    if isinstance(count := x.shape[axis], int) and count <= _FEW_CLASSES:
+        return _position_among(kind, g, [g.slice(x, axis, i, 1) for i in range(count)], is_last)
+    g.assume_at_most(count, 2**24)  # Positions are floats, of which vectors hold more.
+    line = g.reshape(g.positions(count), replaced((1,) * x.rank, axis, count))
+    place = g.map("cast", line, dtype="float32")
     is_ignored = g.map("and", g.map("isnan", x), g.map("lt", 0, place))
     worst = -math.inf if kind == "max" else math.inf
-    peak = g.reduce(kind, g.map("where", is_ignored, worst, x), axis)
+    peak = g.reduce(kind, g.map("where", is_ignored, worst, x) if "float" in x.dtype else x, axis)
     wins = g.map("eq", x, peak)
     if is_last:
         found = g.reduce("max", g.map("where", wins, place, 0), axis)
     else:
         wins = g.map("or", wins, g.map("isnan", peak))
         found = g.reduce("min", g.map("where", wins, place, math.inf), axis)
+    return g.map("cast", found, dtype="int64")
+
+
+def _position_among(kind: str, g: Graph, candidates: list[Node], is_last: bool) -> Node:
+    """One after the other, so that vectors run along the rows."""
+    best, found = candidates[0], g.full(candidates[0].shape, 0, "int32")
+    for place, x in enumerate(candidates[1:], 1):
+        wins = g.map("le" if is_last else "lt", *((best, x) if kind == "max" else (x, best)))
+        best, found = g.map("where", wins, x, best), g.map("where", wins, place, found)
     return g.map("cast", found, dtype="int64")
 
 

@@ -25,12 +25,17 @@ from shoal.operators.registry import (
 
 @lowers("Softmax")
 def softmax(g: Graph, call: Call) -> Node:
-    x = call[0]
-    require(x.dtype == "float32", "element type")
-    if call.opset >= 13:
-        return g.along("softmax", x, call.axis(x.rank, -1), zeros="never")
-    rows = flatten_from(g, x, call.axis(x.rank, 1))
-    return g.reshape(g.along("softmax", rows, -1, zeros="never"), x.shape)
+    axis = call.axis(call[0].rank, -1 if call.opset >= 13 else 1)
+    x = call[0] if call.opset >= 13 else flatten_from(g, call[0], axis)
+    return g.reshape(softmax_along(g, x, axis), call[0].shape)
+
+
+def softmax_along(g: Graph, x: Node, axis: int) -> Node:
+    require(x.dtype.startswith("float"), "element type")
+    if x.dtype == "float32":
+        return g.along("softmax", x, axis, zeros="never")
+    powers = g.map("exp", g.map("sub", x, g.reduce("max", x, axis)))
+    return g.map("div", powers, g.reduce("sum", powers, axis))
 
 
 @lowers("LogSoftmax")

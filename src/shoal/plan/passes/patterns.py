@@ -27,6 +27,8 @@ def recognise(g: Graph, outputs: Sequence[Node]) -> list[Node]:
 
     def visit(old: Node, inputs: list[Node]) -> Node:
         node = g.rebuild(old, inputs)
+        if node.dtype == "float64":  # What the rules find has kernels only for float32.
+            return node
         rules = _RULES + _RULES_FOR_SCORES if old in scores else _RULES
         return next(filter(None, (rule(g, node) for rule in rules)), node)
 

@@ -12,7 +12,6 @@ from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value
 from shoal.ir import steps
 from shoal.ir.attributes import SCALE_WORDS
 
-_INT32_MIN = -(2**31)
 _NO_VOTE = {"sum": 0.0, "min": float("inf"), "max": float("-inf")}
 _MOST_KEY_WORDS = 1 << 18
 # Rough cycles: a row's step down a tree, a move for a vector of rows, and a row's rank.
@@ -77,14 +76,16 @@ class _Block:
     def __init__(self, k: Kernel, op: steps.Forest, first: Value, count: Value) -> None:
         self._k, self._op, self._first = k, op, first
         self.count, self.layout, self.targets = count, op.layout, k.size(op.shape[1])
-        parts = (k.pointer(op.tables, (), "int32") + start for start in op.layout.starts)
+        self.dtype, self.bits = op.layout.dtype, 64 if op.layout.dtype == "float64" else 32
+        self.word = f"int{self.bits}"
+        parts = (k.pointer(op.tables, (), self.word) + start for start in op.layout.starts)
         self.columns, self.trees, self.nodes, self.values, self.scales, self.program = parts
 
     def key(self, row: Value, feature: Value) -> tuple[Value, Value]:
         """A feature as an integer in the same order, and whether it is NaN."""
-        x = self._k.pointer(self._op.x, [self._first + row, feature.cast("int64")])[0]
-        bits = x.reinterpret("int32")
-        return self._k.where(bits < 0, _INT32_MIN - bits, bits), x.is_nan()
+        x = self._k.pointer(self._op.x, [self._first + row, feature.cast("int64")], self.dtype)[0]
+        bits = x.reinterpret(self.word)
+        return self._k.where(bits < 0, -(2 ** (self.bits - 1)) - bits, bits), x.is_nan()
 
     def combine(self, total: Value, vote: Value) -> Value:
         combine: Callable[[Value, Value], Value] = Value.__add__
@@ -93,7 +94,7 @@ class _Block:
         )
 
     def totals(self, count: int) -> Pointer:
-        if may_be_long(self.layout.trees):
+        if self.bits == 64 or may_be_long(self.layout.trees):
             return self._k.scratch(2 * count).view("float64")
         return self._k.scratch(count)
 
@@ -103,7 +104,8 @@ class _Block:
 
     def write(self, total: Callable[[Value, Value], Value]) -> None:
         with self._k.loop(self.count) as row, self._k.loop(self.targets) as target:
-            self._k.pointer(self._op.out, [self._first + row, target])[0] = total(row, target)
+            out = self._k.pointer(self._op.out, [self._first + row, target], self.dtype)
+            out[0] = total(row, target)
 
 
 def _walk(k: Kernel, block: _Block, ways: int, most_rows: int) -> None:
@@ -115,7 +117,7 @@ def _walk(k: Kernel, block: _Block, ways: int, most_rows: int) -> None:
     """
     columns, trees, targets = block.layout.columns, block.layout.trees, block.targets
     keys, totals = (
-        k.scratch(most_rows * columns).view("int32"),
+        k.scratch(most_rows * columns * block.bits // 32).view(block.word),
         block.totals(most_rows * targets + k.lanes),
     )
     with k.loop(block.count) as row, k.loop(columns) as column:
@@ -125,7 +127,7 @@ def _walk(k: Kernel, block: _Block, ways: int, most_rows: int) -> None:
 
     def vote(row: Value, tree: Value, leaf: Value) -> None:
         total = totals + (row * targets + block.trees[2 * tree + 1].cast("int64"))
-        values = (block.values + block.nodes[leaf].cast("int64")).view("float32")
+        values = (block.values + block.nodes[leaf].cast("int64")).view(block.dtype)
         for j in k.repeat(block.layout.width):
             total[j] = block.combine(total[j], values[j])
 
@@ -203,7 +205,7 @@ def _sweep(k: Kernel, block: _Block, vectors: int) -> None:
         with k.loop(moves) as number:
             move = header + (4 + 4 * number)
             column = ranks + move[0].cast("int64") * (rows // 4)
-            threshold, source, destination = (_bytes(move[i]) for i in (1, 2, 3))
+            threshold, source, destination = (_bytes(move[i].cast("int32")) for i in (1, 2, 3))
             for v, state in enumerate(states):
                 exceeds = _bytes((column + v * lanes).load()) > threshold
                 state.value = k.where(
@@ -211,20 +213,39 @@ def _sweep(k: Kernel, block: _Block, vectors: int) -> None:
                 )
         for v, state in enumerate(states):
             (finals + v * lanes).store(state.value.reinterpret("int32"))
-        with k.loop(block.layout.width) as j, k.loop(vectors) as part:
+        with k.loop(block.layout.width) as j:
             table = header + (4 + 4 * moves + 16 * tables * j)
-            votes = _look_up(k, table, tables, _bytes((finals + part * lanes).load()))
-            for quarter, vote in enumerate(votes):
-                total = totals + ((target + j) * rows + (4 * part + quarter) * lanes)
-                total.store(block.combine(total.load(), vote))
+            _vote(k, block, table, tables, finals, totals + (target + j) * rows, vectors)
         position.value += 4 + 4 * moves + 16 * tables * block.layout.width
 
     def total_of(row: Value, target: Value) -> Value:
         within = row % (4 * lanes)
         place = within % 16 // 4 * lanes + within // 16 * 4 + within % 4
-        return totals[target * rows + row - within + place]
+        return totals[target * rows + (row if block.bits == 64 else row - within + place)]
 
     block.write(total_of)
+
+
+def _vote(
+    k: Kernel,
+    block: _Block,
+    table: Pointer,
+    tables: Value,
+    states: Pointer,
+    totals: Pointer,
+    vectors: int,
+) -> None:
+    """totals += table[states]. Eight planes of a double's bytes would cost more than a load."""
+    if block.bits == 64:
+        with k.loop(vectors * 4 * k.lanes) as row:
+            vote = table.view("float64")[states.view("uint8")[row].cast("int64")]
+            totals[row] = block.combine(totals[row], vote)
+        return
+    with k.loop(vectors) as part:
+        votes = _look_up(k, table, tables, _bytes((states + part * k.lanes).load()))
+        for quarter, vote in enumerate(votes):
+            total = totals + (4 * part + quarter) * k.lanes
+            total.store(block.combine(total.load(), vote))
 
 
 def _rank(k: Kernel, block: _Block, ranks: Pointer, rows: int) -> None:

@@ -127,14 +127,12 @@ class Kernel(Function):
             if term.access:
                 value = self._fetch(term, term.access, [*row, j.start], args, j.mask)
             elif term.op == "literal":
-                parse = {"float32": float, "float16": float, "bool": "True".__eq__}.get(
-                    term.dtype, int
-                )
-                value = self.constant(parse(term.value), term.dtype)
+                number = term.value == "True" if term.dtype == "bool" else term.value
+                value = self.constant((float if "float" in term.dtype else int)(number), term.dtype)
             elif term.op == "result":
                 assert result is not None
                 value = result
-            elif term.op == "div" and term.dtype != "float32" and args[1].lanes > 1:
+            elif term.op == "div" and "float" not in term.dtype and args[1].lanes > 1:
                 # Lanes past the end load as 0, and the processor traps on that divisor.
                 value = args[0] / j.keep(args[1], 1)
             elif term.op == "insist":

@@ -28,11 +28,11 @@ _PROBIT = (
 )
 # Adding this rounds to an integer, and leaves it, plus the exponent's bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
-_LN2_HIGH = 0.693359375
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.k.constant(coefficients[-1], "float32")
+    total = x.k.constant(coefficients[-1], x.dtype)
     for coefficient in coefficients[-2::-1]:
         total = x.k.fma(total, x, coefficient)
     return total
@@ -59,12 +59,26 @@ def exp_nonpositive(x: Value) -> Value:
 
 def exp(x: Value) -> Value:
     """Within 3e-7 relative."""
+    if x.dtype == "float64":
+        return _exp_of_doubles(x)
     k = x.k
     factor, rounded = _reduced_exp(k.min(89.0, k.max(-104.0, x)))
     # Two powers of half the size each reach both the subnormals and infinity.
     n = rounded - _ROUNDER
     half = k.fma(n, 0.5, _ROUNDER)
     return factor * _power_of_two(half) * _power_of_two(n - (half - _ROUNDER) + _ROUNDER)
+
+
+def _exp_of_doubles(x: Value) -> Value:
+    """Within 5e-16 relative, by Taylor's series and in the same steps."""
+    k, rounder = x.k, 1.5 * 2**52 + 1023
+    x = k.min(710.0, k.max(-746.0, x))
+    n = k.fma(x, 1 / math.log(2), rounder) - rounder
+    rest = k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x))
+    y, half = _polynomial(rest, [1 / math.factorial(i) for i in range(14)]), k.fma(n, 0.5, rounder)
+    for rounded in (half, n - (half - rounder) + rounder):
+        y *= (rounded.reinterpret("int64") << 52).reinterpret("float64")
+    return y
 
 
 def _normal_tail(x: Value) -> Value:
@@ -88,7 +102,7 @@ def gelu_tanh(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     """Within 5e-7 relative."""
-    small = exp_nonpositive(-abs(x))
+    small = exp(-abs(x)) if x.dtype == "float64" else exp_nonpositive(-abs(x))
     return x.k.where(x < 0, small, 1.0) / (small + 1)
 
 

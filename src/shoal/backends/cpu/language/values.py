@@ -17,7 +17,6 @@ _TYPES |= {"int16": "i16", "bfloat16": "bfloat", "int8": "i8", "uint8": "i8", "f
 _SUFFIXES = _TYPES | {"float32": "f32", "float64": "f64"}
 _BYTES = {"float32": 4, "int64": 8, "int32": 4, "int8": 1, "uint8": 1, "bool": 1}
 _BYTES |= {"int16": 2, "bfloat16": 2, "float16": 2, "float64": 8}
-# float64 is only for the totals of long sums.
 _FLOATS = ("float32", "float64")
 
 
@@ -31,9 +30,10 @@ def type_suffix(dtype: str, lanes: int = 1) -> str:
 
 
 def literal(number: float, dtype: str) -> str:
+    if dtype == "float32":
+        (number,) = struct.unpack("f", struct.pack("f", number))
     if dtype in _FLOATS:
-        (rounded,) = struct.unpack("f", struct.pack("f", number))
-        return "0x" + struct.pack(">d", rounded).hex()
+        return "0x" + struct.pack(">d", number).hex()
     if dtype == "float16":
         return str(struct.unpack("h", struct.pack("e", number))[0])
     return str(bool(number)).lower() if dtype == "bool" else str(int(number))
@@ -120,12 +120,12 @@ class Value:
     def __neg__(self) -> Value:
         return (
             self.k.emit(f"fneg {self}", self.dtype, self.lanes)
-            if self.dtype == "float32"
+            if self.dtype in _FLOATS
             else 0 - self
         )
 
     def __abs__(self) -> Value:
-        return self.k.math("fabs", self) if self.dtype == "float32" else self.k.max(self, -self)
+        return self.k.math("fabs", self) if self.dtype in _FLOATS else self.k.max(self, -self)
 
     def __bool__(self) -> bool:
         raise TypeError("the value exists only in generated code; use `k.when` or `k.where`")
@@ -146,13 +146,13 @@ class Value:
         if self.dtype in _FLOATS and dtype in _FLOATS:
             text = f"{'fpext' if dtype == 'float64' else 'fptrunc'} {self}"
             return self.k.emit(f"{text} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
-        if self.dtype == "float32":  # The plain instruction is undefined out of range.
+        if self.dtype in _FLOATS:  # The plain instruction is undefined out of range.
             types = f"{type_suffix(dtype, self.lanes)}.{type_suffix(self.dtype, self.lanes)}"
             return self.k.call(f"llvm.fptosi.sat.{types}", [self], dtype, self.lanes)
         unsigned = self.dtype in ("bool", "uint8")
-        if dtype != "float32" and self.type == type_name(dtype, self.lanes):
+        if dtype not in _FLOATS and self.type == type_name(dtype, self.lanes):
             return self.reinterpret(dtype)
-        if dtype == "float32":
+        if dtype in _FLOATS:
             instruction = "uitofp" if unsigned else "sitofp"
         else:
             widen = "zext" if unsigned else "sext"
