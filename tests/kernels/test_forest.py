@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from kernels.programs import load, run
 from model.trees import forests
+from onnx import TensorProto
 
 from shoal.backends.cpu import kernels
 from shoal.backends.cpu.language import Cpu, compile_module, host
@@ -40,6 +41,20 @@ def test_every_traversal(cpu, trees, splits, targets, sweeps):
                 RegionWorkload(program, {"x": x[:rows]}, {"rows": rows}).verify(program, 0).failure
                 is None
             )
+
+
+def test_every_traversal_of_doubles(cpu):
+    """Half of the rows are one step from a threshold, which float32 would not tell apart."""
+    random = np.random.default_rng(0)
+    grown = [forests.grow(random, 40, range(6), 3, (0, 3), np.float64) for _ in range(9)]
+    model = forests.older_model(grown, "TreeEnsembleRegressor", TensorProto.DOUBLE, n_targets=3)
+    default, x = load(model, cpu), forests.rows(random, 230, np.float64)
+    x[::2] = np.nextafter(x[::2], random.choice([-np.inf, np.inf], x[::2].shape))
+    operation, _ = default.region.operations
+    assert operation.layout.scales
+    for config in kernels.candidates(operation, cpu)[:3]:
+        found = run(default.under(Choices((config, None))), {"x": x})
+        np.testing.assert_allclose(found, forests.scores(grown, x, 3), rtol=1e-6)
 
 
 @pytest.mark.parametrize(

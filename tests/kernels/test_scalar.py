@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from encoders import Builder
+from onnx import TensorProto
 
 import shoal
 
@@ -51,3 +52,12 @@ def test_stays_within_its_bound(name):
         np.testing.assert_array_equal(y[~finite], expected[~finite].astype(np.float32))
         excess = abs(y - expected) - bound * scale(x, expected)
     assert excess[finite].max() <= TINY, x[finite][excess[finite].argmax()]
+
+
+def test_the_exponential_of_doubles_stays_within_its_bound():
+    b = Builder()
+    session = shoal.InferenceSession(b.model(y=b.Exp(b.input("x", ["n"], TensorProto.DOUBLE))))
+    assert "generated" in session.explain()
+    x = np.concatenate([np.linspace(-750, 712, 100_001), [np.inf, -np.inf, np.nan, 1e300]])
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(session.run(None, {"x": x})[0], np.exp(x), 5e-16, 5e-324)

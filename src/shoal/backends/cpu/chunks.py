@@ -9,12 +9,13 @@ from itertools import accumulate
 
 from shoal.base.sizes import evaluate, product
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Product
+from shoal.ir.steps import Linear, Map, Product, Reduce, Softmax
 
 # How often a chunk uses each weight, the default first. 0 never cuts.
 CHUNKS = (384, 0, 192, 768)
 _LEAST_CHUNK = 96
 _MOST_IMBALANCE = 1.04
+_LIGHT_ELEMENTS = 1 << 16
 
 
 def cuts(
@@ -27,7 +28,7 @@ def cuts(
     work = _rows_per_weight(region, sizes)
     uneven = -(-rows // threads) * threads > rows * _MOST_IMBALANCE
     count = min(rows, max(1, round(work / (chunk * threads))) * threads)
-    if uneven or count == 1 or work < _LEAST_CHUNK * threads:
+    if uneven or count == 1 or work < _LEAST_CHUNK * threads or is_light(region, sizes):
         return None
     # The longer chunks come first, so that each thread draws its share of them.
     each, longer = divmod(rows, count)
@@ -37,6 +38,20 @@ def cuts(
         last = lengths[-threads:]
         lengths[-threads:] = [length - length // 2 for length in last] + [x // 2 for x in last]
     return list(accumulate(lengths, initial=0))
+
+
+def is_light(region: CompiledRegion, sizes: Mapping[str, int]) -> bool:
+    """Whether it takes so little time that cutting it, or waking a thread, would not pay."""
+    work = 0
+    for op in (region.operations[step.operation] for step in region.steps):
+        if region.batch is None or not isinstance(op, Map | Reduce | Softmax | Linear):
+            return False
+        # A short row takes as long as a vector does, and 16 multiply-adds as long as an element.
+        rows, width = evaluate(product(op.shape[:-1]), sizes), evaluate(op.shape[-1], sizes)
+        work += rows * max(width, 8) * (1 + op.depth // 16 if isinstance(op, Linear) else 1)
+        if work > _LIGHT_ELEMENTS:
+            return False
+    return True
 
 
 def _rows_per_weight(region: CompiledRegion, sizes: Mapping[str, int]) -> int:

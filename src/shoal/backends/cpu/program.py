@@ -90,6 +90,7 @@ class _Launch:
     edges: NDArray[np.int64]
     shapes: list[list[int]]
     workspace_bytes: int
+    threads: int
 
 
 class Program:
@@ -191,7 +192,7 @@ class Program:
         workspace = self._workspace(launch.workspace_bytes)
         try:
             job = self._job(launch, inputs, outputs, workspace[1])
-            self.machine.pool.run(address_of(job), threads)
+            self.machine.pool.run(address_of(job), launch.threads)
         finally:
             self._workspaces.append(workspace)
         self._complain(job, launch.frames)
@@ -209,7 +210,9 @@ class Program:
         job = self._job(launch, inputs, outputs, address_of(workspace))
         complain = partial(self._complain, job, launch.frames)
         keep = (workspace, [inputs[tensor.name] for tensor in self.region.inputs])
-        return Prepared(job, job[launch.frames.start :], outputs, pool, threads, complain, keep)
+        return Prepared(
+            job, job[launch.frames.start :], outputs, pool, launch.threads, complain, keep
+        )
 
     def is_small(self, sizes: Mapping[str, int], most_bytes: int) -> bool:
         """Whether a run is not cut into chunks, and its temporaries fit in so much memory."""
@@ -242,6 +245,7 @@ class Program:
         key = (threads, whole, *sizes.items())
         if found := self._launches.get(key):
             return found
+        threads = 1 if chunks.is_light(self.region, sizes) else threads
         cuts = None if whole else self.cuts(sizes, threads)
         return self._launches.put(key, self._new_launch(sizes, threads, cuts))
 
@@ -292,7 +296,7 @@ class Program:
         starts = range(len(job) - frames.size, len(job), len(self._blank))
         edges = np.add.outer(starts, self._edge_words).ravel()
         workspace_bytes = thread_bytes * threads + (0 if cuts else slot_bytes)
-        return _Launch(job, starts, edges, shapes, workspace_bytes)
+        return _Launch(job, starts, edges, shapes, workspace_bytes, threads)
 
     def _workspace(self, size: int) -> tuple[NDArray[np.uint8], int]:
         """Memory and its address."""

@@ -4,6 +4,10 @@ They call only Python's stable interface, and hold the GIL. ctypes raises any er
 """
 
 import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shoal.backends.cpu.language import Cpu, Function, Pointer, Value, compile_module, host, link
 from shoal.backends.cpu.objects import cache_key
@@ -11,6 +15,9 @@ from shoal.base.cache import Cache
 from shoal.base.memory import ARRAY_DATA
 
 _OBJECT, _COUNT = ctypes.py_object, ctypes.c_int64
+# An entry of a memo has a string's head, tail and length, and its code.
+_ENTRY_WORDS, _MOST_ENTRIES = 4, 1 << 12
+_MIXER = -0x61C8864680B583EB  # 2**64 over the golden ratio.
 
 
 class ObjectLoops:
@@ -24,24 +31,61 @@ class ObjectLoops:
             lambda: compile_module([_look_up(cpu), _dicts(cpu)], cpu),
         )
         found = link(code, ["look_up", "dicts"])
-        self.look_up = ctypes.PYFUNCTYPE(None, _OBJECT, _OBJECT, _COUNT, _OBJECT)(found["look_up"])
+        self.look_up = ctypes.PYFUNCTYPE(None, _OBJECT)(found["look_up"])
         self.dicts = ctypes.PYFUNCTYPE(_OBJECT, _OBJECT, _COUNT, _OBJECT, _OBJECT)(found["dicts"])
 
 
+def vocabulary(words: Sequence[str]) -> tuple[dict[str, int], NDArray[np.int64]]:
+    """Each word's code, and an empty memo of short strings with its number of entries in front."""
+    entries = min(8 << len(words).bit_length(), _MOST_ENTRIES)
+    memo = np.full(_ENTRY_WORDS * (1 + entries), -1, np.int64)
+    memo[0] = entries
+    return {word: code for code, word in enumerate(words)}, memo
+
+
 def _look_up(cpu: Cpu) -> Function:
-    """(objects, int64 to fill, their number, a dict of codes). A string without a code gets −1."""
-    k = Function("look_up", 4, cpu)
-    strings, codes, count, table = k.arguments
-    items, out = _data_of(strings, "int64"), _data_of(codes, "int64")
-    with k.loop(count) as i:
-        found = k.call("PyDict_GetItemWithError", [table, items[i]])
-        with k.when(found.equals(0)):
-            with k.when(k.call("PyUnicode_GetLength", [items[i]]) < 0):  # It is a TypeError.
+    """Takes a list with (objects, as many int64 to fill, their number, *vocabulary) repeated."""
+    k = Function("look_up", 1, cpu)
+    (jobs,) = k.arguments
+    length = Pointer(k, k.reserve("i64"), "int64")
+    with k.loop(k.call("PyList_Size", [jobs]), step=5) as first:
+        strings, codes, count, table, memo = (
+            k.call("PyList_GetItem", [jobs, first + i]) for i in range(5)
+        )
+        items, out = _data_of(strings, "int64"), _data_of(codes, "int64")
+        with k.loop(k.call("PyLong_AsLongLong", [count])) as i:
+            text = k.call("PyUnicode_AsUTF8AndSize", [items[i], length])
+            with k.when(text.equals(0)):  # It is no string, or has half of a surrogate pair.
                 k.leave(0)
-            out[i] = -1
-        with k.when(~found.equals(0)):
-            out[i] = k.call("PyLong_AsLongLong", [found])
+            out[i] = _code_of(k, items[i], text, length[0], table, _data_of(memo, "int64"))
     return k
+
+
+def _code_of(
+    k: Function, string: Value, text: Value, length: Value, table: Value, memo: Pointer
+) -> Value:
+    """Its code, or −1. Up to 16 bytes, a string's length and two ends say all about it."""
+    head, tail, start = k.variable(0), k.variable(0), text.as_pointer("uint8")
+    with k.when(length < 4):  # Even an empty one has its final zero.
+        head.value = start[0].cast("int64") << 8 | start[length >> 1].cast("int64")
+        tail.value = start[k.max(length - 1, 0)].cast("int64")
+    for size, is_due in ((4, (length >= 4) & (length < 8)), (8, length >= 8)):
+        with k.when(is_due):
+            head.value, tail.value = (
+                (start + at).load(lanes=size).reinterpret(f"int{8 * size}").cast("int64")
+                for at in (0, length - size)
+            )
+    key = [head.value, tail.value, length]
+    mixed = ((key[0] + length) * _MIXER ^ key[1]) * _MIXER
+    entry = memo + (((mixed >> 48) & (memo[0] - 1)) + 1) * _ENTRY_WORDS
+    differences = (entry[0] ^ key[0]) | (entry[1] ^ key[1]) | (entry[2] ^ key[2])
+    with k.when(~differences.equals(0) | (length > 16)):
+        for i, word in enumerate([*key, k.value(-1)]):
+            entry[i] = word
+        found = k.call("PyDict_GetItem", [table, string])
+        with k.when(~found.equals(0)):
+            entry[3] = k.call("PyLong_AsLongLong", [found])
+    return entry[3]
 
 
 def _dicts(cpu: Cpu) -> Function:
