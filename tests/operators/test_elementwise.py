@@ -165,8 +165,8 @@ def test_sizes_wrap_around_like_any_integer():
         lambda c: c.Pow(c.given(3, values=[-1]), 2**24 + 1),
         lambda c: c.CumSum(c.given(1), 0, exclusive=1),
         lambda c: c.ReduceSum(c.given(3), noop_with_empty_axes=1),
-        lambda c: c.Neg(c.given(3, dtype="float64")),
-        lambda c: c.Cast(c.given(3), to=TensorProto.DOUBLE),
+        lambda c: c.Tanh(c.given(3, dtype="float64")),
+        lambda c: c.Cast(c.given(3), to=TensorProto.UINT32),
         lambda c: c.several("Dropout", 2, c.given(3))[1],
     ],
 )

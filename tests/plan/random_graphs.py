@@ -94,7 +94,7 @@ class RandomGraph(Case):
             tame &= not bounded or all((abs(a) < 300).all() for a in arrays)
             self.need(tame and arrays[0].ndim == arrays[1].ndim)
             self.arrays[name] = arrays
-            if self.dtype(name) == "float32" and (op_type not in _EXACT or self.inexact & {*read}):
+            if "float" in self.dtype(name) and (op_type not in _EXACT or self.inexact & {*read}):
                 self.inexact.add(name)
         return self.r.choice(names)
 
@@ -266,6 +266,10 @@ def _sizes(g, x):
 def _reduce(g, x):
     op = g.r.choice(["ReduceSum", "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL2"])
     axes = sorted({g.axis(x) % len(g.shape(x)) for _ in range(g.r.randint(1, 2))})
+    if g.r.random() < 0.2:
+        g.need(x not in g.inexact)
+        op, is_last = g.r.choice(["ArgMax", "ArgMin"]), g.r.randint(0, 1)
+        return g.op(op, g.as_float(x), axis=axes[0], select_last_index=is_last)
     x = x if op == "ReduceSum" else g.as_float(x)
     return g.op(op, x, axes, keepdims=g.r.randint(0, 1))
 
@@ -335,7 +339,8 @@ def _foreign(g, x):
             pads = [g.r.randint(0, 1) for _ in range(2 * len(g.shape(x)))]
             y = g.op("Pad", x, np.array(pads, "int64"))
         case 1:
-            y = g.op("Cast", g.op("Cast", x, to=TensorProto.DOUBLE), to=TensorProto.FLOAT)
+            y = g.op(g.r.choice(["Tanh", "Neg", "Sigmoid"]), g.op("Cast", x, to=TensorProto.DOUBLE))
+            y = g.op("Cast", y, to=TensorProto.FLOAT)
         case 2:
             g.need(x not in g.inexact)
             y = g.op("Compress", x, g.numbers([3], "bool"), axis=g.axis(x))

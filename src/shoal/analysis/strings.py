@@ -26,7 +26,8 @@ _Codes = dict[bytes, int]
 def strip_edges(model: onnx.ModelProto, *, string_inputs: bool = True) -> list[Edge]:
     """Takes maps and strings off a model's edges, in place. Inputs and outputs keep their names."""
     edges, graph = strip_maps(model), model.graph
-    if not any(map(_holds_strings, (*graph.input, *graph.output))):
+    is_declared = all(value.type.WhichOneof("value") for value in graph.output)
+    if is_declared and not any(map(_holds_strings, (*graph.input, *graph.output))):
         return edges
     use_label_encoders(model)
     takes_maps = any(edge.name == value.name for edge in edges for value in graph.input)

@@ -14,7 +14,7 @@ from shoal.runtime.engine import Engine
 
 def check(model, x, expected, labels=None):
     engine = Engine(model)
-    assert len(engine.plan.regions) == (x.dtype == np.float32)
+    assert len(engine.plan.regions) == 1
     fallback = engine.fallback.session.run(engine.info.boundary.names, {"x": x})
     for *label, scores in (
         engine.run({"x": x}),
