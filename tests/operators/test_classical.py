@@ -23,10 +23,12 @@ class Classical(Case):
         return self.random.standard_normal(shape).ravel().tolist()
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(1, "float32"), (5, "float64"), (19, "float32")])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(1, "float32"), (5, "float64"), (19, "float32"), (9, "int64")]
+)
 def test_positions_of_extremes_with_ties_and_nan(width, dtype):
     c = Classical()
-    x = c.given("n", width, dtype=dtype, values=ODD)
+    x = c.given("n", width, dtype=dtype, values=ODD if "float" in dtype else None)
     last = c.ArgMin(x, axis=-1, select_last_index=1, keepdims=0)
     c.check(c.ArgMax(x, axis=1), last, c.ArgMax(x, axis=0, select_last_index=1), at=ROWS)
 
