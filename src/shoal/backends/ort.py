@@ -39,6 +39,7 @@ class OrtSettings:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     optimise: bool = True
     rewrites_off: Sequence[str] | None = None
+    will_run: bool = True
 
 
 class OrtSession:
@@ -154,6 +155,8 @@ class OrtSession:
 
         model, settings = self._model(), self._settings
         options = settings.options or own_options()
+        if not (settings.will_run or settings.options):
+            options.add_session_config_entry("session.disable_prepacking", "1")
         unoptimised = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         level = options.graph_optimization_level if settings.optimise else unoptimised
         # There is no other provider to fall back to, and trying prints to stdout.

@@ -17,7 +17,7 @@ from shoal.errors import ModelError
 from shoal.model.graph.nodes import op_of
 from shoal.model.graph.opsets import normalise
 from shoal.model.graph.value_types import is_narrow, weightless
-from shoal.model.reading.tensors import embed, is_external, location
+from shoal.model.reading.tensors import fill, is_external, location, read, span
 
 _FATAL_ONLY = 4
 
@@ -67,7 +67,7 @@ class Snapshot:
                 self.ort_refusal = error.message.partition("cannot be loaded: ")[2]
         model = onnx.ModelProto.FromString(content)
         for tensor in filter(is_external, parts(model, TensorProto)):
-            embed(tensor, self._folder / location(tensor))
+            fill(tensor, read(self._folder / location(tensor), span(tensor)))
         mixed = MixedSession(lambda: model, self.name, settings)
         mixed.load()
         return mixed

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
@@ -17,6 +18,7 @@ from shoal.model.graph.opsets import domain_of
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.values import Analysis
 from shoal.model.reading.proto import version_at
+from shoal.model.reading.tensors import ExternalData, is_external
 from shoal.operators.registry import Trait
 
 # Before this, broadcasting had other rules.
@@ -26,15 +28,20 @@ _LEAST_OPSET = 7
 class Lowering:
     """Lowers the nodes of one model, which happens several times, but parses each only once."""
 
-    def __init__(self, graph: OnnxGraph) -> None:
-        self._graph = graph
+    def __init__(self, graph: OnnxGraph, external: ExternalData | None) -> None:
+        self._graph, self._external = graph, external
         self._memos: dict[OnnxNode, dict[str, Any]] = {}
         # A tensor is kept beside its array, so that no other can get its id.
         self._arrays: dict[int, tuple[onnx.TensorProto, NDArray[Any]]] = {}
 
     def array(self, tensor: onnx.TensorProto) -> NDArray[Any]:
         if id(tensor) not in self._arrays:
-            self._arrays[id(tensor)] = tensor, numpy_helper.to_array(tensor)
+            if self._external and is_external(tensor):
+                dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+                array = np.frombuffer(self._external.read(tensor), dtype).reshape(tensor.dims)
+            else:
+                array = numpy_helper.to_array(tensor)
+            self._arrays[id(tensor)] = tensor, array
         return self._arrays[id(tensor)][1]
 
     def lower(self, g: Graph, node: OnnxNode, inputs: Sequence[Node | None]) -> dict[str, Node]:

@@ -29,6 +29,7 @@ from shoal.ir.regions import (
 )
 from shoal.ir.steps import Tensor, symbols_in
 from shoal.model.graph.view import OnnxGraph
+from shoal.model.reading.tensors import ExternalData
 from shoal.operators.spatial.exact_resize import with_exact_resizes
 from shoal.plan.lowering import Lowering
 from shoal.plan.partition import partition, summarise
@@ -45,12 +46,17 @@ _MOST_PROTOBUF_BYTES = 2**31 - 2**24
 _QUANTISED = re.compile("Quantize|QLinear|QGemm|QAttention|Integer|NBits")
 
 
-def make_plan(model: onnx.ModelProto, store: Store) -> Plan:
-    """The model must be valid, with its functions inlined and its external data read."""
+def make_plan(model: onnx.ModelProto, store: Store, external: ExternalData | None = None) -> Plan:
+    """The model must be valid, with its functions inlined.
+
+    Only weights of its main graph, with whole bytes for each element, may be left `external`.
+    """
     try:
         graph = OnnxGraph(model).pruned()
         require(all(name in graph.producer for name in graph.outputs), "an output is not computed")
-        return _plan(partition(Setting(graph, Lowering(graph))), _Table(model, store))
+        return _plan(
+            partition(Setting(graph, Lowering(graph, external))), _Table(model, store, external)
+        )
     except NoKernel as reason:
         return Plan((), (), (str(reason),))
 
@@ -61,6 +67,7 @@ class _Table:
 
     model: onnx.ModelProto
     store: Store
+    external: ExternalData | None
     regions: list[Region] = field(default_factory=list)
 
     def keep(self, array: NDArray[Any]) -> str:
@@ -243,6 +250,8 @@ class _Planner:
         nodes = [survey.nodes[i] for i in members]
         model = survey.graph.cut([x.proto for x in nodes], inputs, outputs, f"stage {stage}")
         model.graph.initializer.extend(constants)
+        if self._table.external:
+            self._table.external.embed(model.graph.initializer)
         size = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
         require(size < _MOST_PROTOBUF_BYTES, "the nodes without kernels have over 2 GiB of weights")
         sums = self._table.inexact_sums

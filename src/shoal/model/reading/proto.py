@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import onnx
@@ -120,10 +120,8 @@ def embed(
     external: list[onnx.TensorProto], source: ModelSource, most_bytes: int = limits.TENSOR_BYTES
 ) -> None:
     """Read validated external data into the tensors that are small enough."""
-    neighbour = cache(source.neighbour)
-    for tensor in external:
-        if tensors.byte_size(tensor.data_type, tensor.dims) <= most_bytes:
-            tensors.embed(tensor, neighbour(tensors.location(tensor)))
+    small = (t for t in external if tensors.byte_size(t.data_type, t.dims) <= most_bytes)
+    tensors.ExternalData(source).embed(small)
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:

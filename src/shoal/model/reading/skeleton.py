@@ -25,6 +25,8 @@ _INNER = {
 }
 # raw_data, float_data and double_data, which all hold the elements as they lie in memory.
 _DATA = (9, 4, 10)
+# An attribute's floats, ints and strings.
+_LISTS = (7, 8, 9)
 _EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, 1
 _LONGEST_HEADER = 20
 
@@ -50,7 +52,11 @@ def skeleton_of(source: ModelSource) -> ModelSource:
 
 
 def _without_weights(source: ModelSource, kind: str, start: int, stop: int) -> bytes:
-    fields = list(_fields(source, start, stop))
+    fields = []
+    for field in _fields(source, start, stop):
+        if kind == "attribute" and field.number in _LISTS:  # A forest has millions of such fields.
+            return source.read_range(start, stop - start)
+        fields.append(field)
     data = [field for field in fields if kind == "tensor" and field.number in _DATA]
     pieces, copied = [], start
     for field in fields:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import onnx
@@ -75,9 +76,22 @@ def defects(tensors: Iterable[TensorProto], source: ModelSource) -> Iterator[Mod
             yield error
 
 
-def embed(tensor: TensorProto, path: Path) -> None:
-    """Move an undamaged tensor's external data into the tensor."""
-    fill(tensor, read(path, span(tensor)))
+class ExternalData:
+    """Reads what the undamaged tensors of a model, or of its skeleton, leave in files."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source, self._neighbour = source, cache(source.neighbour)
+
+    def read(self, tensor: TensorProto, part: range | None = None) -> bytes:
+        """`part` lies within the tensor's `span`."""
+        part = span(tensor) if part is None else part
+        if location(tensor) == OWN_FILE:
+            return self._source.read_range(part.start, len(part))
+        return read(self._neighbour(location(tensor)), part)
+
+    def embed(self, tensors: Iterable[TensorProto]) -> None:
+        for tensor in filter(is_external, tensors):
+            fill(tensor, self.read(tensor))
 
 
 def fill(tensor: TensorProto, content: bytes) -> None:

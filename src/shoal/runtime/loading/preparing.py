@@ -1,10 +1,12 @@
 """All that is done once for a model. The result is JSON data for the cache."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import onnx
+from onnx import TensorProto
 
 from shoal.analysis.strings import strip_edges
 from shoal.analysis.workarounds import rewrites
@@ -18,7 +20,9 @@ from shoal.ir.regions import Plan
 from shoal.model.graph import opsets
 from shoal.model.graph.value_types import is_narrow
 from shoal.model.reading import proto, tensors
-from shoal.model.reading.source import ModelSource
+from shoal.model.reading.foreign import refuse_foreign
+from shoal.model.reading.skeleton import skeleton_of
+from shoal.model.reading.source import OWN_FILE, ModelSource
 from shoal.model.signature import Edge
 from shoal.operators.spatial.exact_resize import inexact_resizes
 from shoal.plan.planner import make_plan
@@ -28,7 +32,11 @@ Store = Callable[[memoryview | bytes], str]
 
 # No message holds 2 GiB, so a larger model can be changed only in pieces.
 _MOST_MESSAGE_BYTES = 3 << 29
-_MOST_KEPT_BYTES = 128 << 20
+# Parsing a smaller file takes no longer than finding its weights.
+_LEAST_SKELETON_BYTES = 16 << 20
+# Only the planner reads such weights, straight from their files.
+_LEAST_MATRIX_BYTES = 1 << 19
+_MATRIX_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT8, TensorProto.UINT8)
 
 
 def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[str, Any]:
@@ -42,15 +50,14 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
         "rewrites_off": sorted(rewrites.ALWAYS_OFF),
     }
     # These sessions only show that the model loads, and what it takes and gives.
-    settings = replace(settings, rewrites_off=entry["rewrites_off"])
+    settings = replace(settings, rewrites_off=entry["rewrites_off"], will_run=False)
     if source.is_in_orts_format():
         signature = fallback_session(source, {}, settings, mixed=False).signature()
         plan = Plan((), (), ("the file is in ONNX Runtime's own format",))
         return entry | {"signature": asdict(signature), "plan": codec.encode(plan)}
 
-    original, parsed = source, proto.usable(source)
-    model, files = parsed.model, parsed.external_files
-    del parsed
+    original, stored = source, tensors.ExternalData(source)
+    model, files = _without_matrices(source, stored)
     entry["probe"] = store(options_probe(model))
     external = entry["external"] = {name: source.neighbour_digest(name) for name in files}
     mixed = opsets.normalise(model) or proto.functions_differ(model)
@@ -59,10 +66,6 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
         source, external, mixed = core_of(source, model.SerializeToString()), {}, False
         entry |= {"core": store(bytes(source.read())), "edges": list(map(asdict, edges))}
     mixed = mixed or _has_narrow_edge(model) or any(departures(model))
-    # A large model is parsed again, so that only one copy of its weights is held at a time.
-    is_whole = not (files or model.functions or entry["core"] or source.recipe)
-    kept = model if is_whole and source.size <= _MOST_KEPT_BYTES else None
-    del model
 
     if not mixed:
         try:
@@ -72,15 +75,40 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
     if mixed:
         _require_sound(original)
         signature = fallback_session(source, external, settings, mixed).signature()
-    model = normalised(source) if kept is None else kept
+    if model.functions:
+        model = normalised(source)
     weights = sum(tensors.byte_size(t.data_type, t.dims) for t in model.graph.initializer)
     if inexact_resizes(model):
         entry["respell"], mixed = True, mixed or weights > _MOST_MESSAGE_BYTES
     elif weights <= _MOST_MESSAGE_BYTES and inexact_sums(model):
         entry["respell"] = True
     entry["rewrites_off"] = rewrites.to_turn_off(model)
-    plan = make_plan(model, store)
+    plan = make_plan(model, store, stored)
     return entry | {"mixed": mixed, "signature": asdict(signature), "plan": codec.encode(plan)}
+
+
+def _without_matrices(
+    source: ModelSource, stored: tensors.ExternalData
+) -> tuple[onnx.ModelProto, list[str]]:
+    """And the files of its external data. Parsing copies each weight, and so does reading one."""
+    parsed = _parsed(source)
+    files = [name for name in parsed.external_files if name != OWN_FILE]
+    left = {id(t): t for t in parsed.model.graph.initializer if _is_large_matrix(t)}
+    stored.embed(tensor for tensor in parsed.external if id(tensor) not in left)
+    return parsed.model, files
+
+
+def _parsed(source: ModelSource) -> proto.Parsed:
+    if not source.recipe and source.size >= _LEAST_SKELETON_BYTES:
+        refuse_foreign(source.name, source.head())
+        with suppress(ModelError):  # The whole file has the right words for what is wrong.
+            return proto.usable(skeleton_of(source))
+    return proto.usable(source)
+
+
+def _is_large_matrix(tensor: TensorProto) -> bool:
+    is_large = tensors.byte_size(tensor.data_type, tensor.dims) >= _LEAST_MATRIX_BYTES
+    return is_large and len(tensor.dims) > 1 and tensor.data_type in _MATRIX_TYPES
 
 
 def _core(source: ModelSource) -> tuple[onnx.ModelProto, list[Edge]]:

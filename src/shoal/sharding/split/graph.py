@@ -1,12 +1,11 @@
 """A model's graph, with the shape of every value and with its large weights left on disk."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from shoal import operators
 from shoal.analysis import inference
@@ -40,7 +39,7 @@ class UnsplitGraph(OnnxGraph):
     """
 
     def __init__(self, source: ModelSource, skeleton: ModelSource) -> None:
-        self._source, self._neighbour = source, cache(source.neighbour)
+        self._external = tensors.ExternalData(source)
         self.name = source.name
         refuse_foreign(source.name, source.head())
         parsed = proto.usable(skeleton)
@@ -121,7 +120,7 @@ class UnsplitGraph(OnnxGraph):
         if not tensors.is_external(tensor):
             assert cut
             return cut.take(numpy_helper.to_array(tensor), rank).tobytes()
-        read, span = self._reader(tensor), tensors.span(tensor)
+        read, span = partial(self._external.read, tensor), tensors.span(tensor)
         if cut is None:
             return read(span)
         step = tensors.byte_size(tensor.data_type, tensor.dims[cut.axis + 1 :])
@@ -138,18 +137,12 @@ class UnsplitGraph(OnnxGraph):
             np.concatenate([rows[:, x.start : x.stop] for x in own], 1, out=target)
         return part.tobytes()
 
-    def _reader(self, tensor: TensorProto) -> Callable[[range], bytes]:
-        if (location := tensors.location(tensor)) == OWN_FILE:
-            return lambda span: self._source.read_range(span.start, len(span))
-        return partial(tensors.read, self._neighbour(location))
-
     def _embed_small(self) -> None:
         """Also reads whatever lies in a subgraph or an attribute, where nothing is split."""
         weights = list(self.model.graph.initializer)
         large = {id(t) for t in weights if tensors.byte_size(t.data_type, t.dims) >= LARGE_BYTES}
-        for tensor in proto.external_tensors(self.model, self.name):
-            if id(tensor) not in large:
-                tensors.fill(tensor, self._reader(tensor)(tensors.span(tensor)))
+        stored = proto.external_tensors(self.model, self.name)
+        self._external.embed(tensor for tensor in stored if id(tensor) not in large)
 
     def _infer(self) -> None:
         model = onnx.ModelProto()
