@@ -62,6 +62,18 @@ def test_one_text_none_and_a_null(embed, caplog):
     assert caplog.text.count("with no text") == 1
 
 
+def test_pairs_are_one_row_each_and_none_is_no_error(folder):
+    model = shoal.load("model.onnx", pool="mean", text=["query", "passage"])
+    pairs = [("a", "b c"), ("a", "d")]
+    expected = model({"passage": ["b c", "d"], "query": ["a", "a"]})["embedding"]
+    np.testing.assert_array_equal(model(pairs)["embedding"], expected)
+    assert not np.allclose(*expected)
+    assert model([])["embedding"].shape == (0, WIDTH)
+    # A pipeline that has met only single texts must not drop the second of a pair.
+    unnamed = shoal.load("model.onnx", pool="mean")
+    np.testing.assert_array_equal(unnamed(pairs)["embedding"], expected)
+
+
 def test_everything_is_loaded_at_once_and_only_once(folder, monkeypatch):
     with pytest.raises(shoal.ShoalError, match="at least 3"):
         shoal.load("model.onnx", max_length=2)

@@ -178,8 +178,8 @@ def test_what_is_no_table_is_an_error(tmp_path):
         open_source(tmp_path / "t.csv")
     with pytest.raises(DataError, match="found no table"):
         open_source(tmp_path / "*.csv")
-    with pytest.raises(InputError, match="from a list"):
-        open_source([1])
+    with pytest.raises(InputError, match="from a set"):
+        open_source({1})
     with pytest.raises(DataError, match="column x"):
         open_source(pd.DataFrame({"x": [1, "a"]}))
 

@@ -142,6 +142,8 @@ class Pipeline:
         return open_objects(rows, self._wanted, "the input")
 
     def _bound(self, source: Source) -> Binding:
+        if source.is_blank and (known := list(self._bindings.values())):
+            return known[0]
         key = self._key(source)
         if binding := self._bindings.get(key):
             return binding

@@ -146,9 +146,9 @@ def _from_array(array: np.ndarray[Any, Any], wanted: Wanted) -> Source:
 
 
 def _from_rows(rows: Sequence[Any], wanted: Wanted, name: object = None) -> Source:
-    if not rows and not wanted.text():
+    if not rows:
         return NoRows()
-    are_texts = 0 < len(rows) <= BATCH_ROWS and all(type(row) is str for row in rows)
+    are_texts = len(rows) <= BATCH_ROWS and all(type(row) is str for row in rows)
     if are_texts and sum(map(len, rows)) <= BATCH_BYTES:
         return _Texts(_lone_name(wanted, name, _PAIR[0]), rows)
     first = next((row for row in rows if row is not None), "")
