@@ -125,12 +125,20 @@ class Engine(Model):
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
     ) -> list[Any]:
         needs_ort = options is not None and self._needs_ort(options)
-        if strings := self.info.strings:
-            feed = strings.coded(feed)
+        info = self.info
+        if info.strings:
+            feed = info.strings.coded(feed)
+        elif info.edges.inputs:
+            given, feed = feed, info.checked(feed)
+            # The model takes one map, so a list of them is a batch only if that changes nothing.
+            if (rows := info.edges.rows_in(feed)) > 1:
+                outputs = info.boundary.outputs(outputs)
+                if self.batching.mixes_rows(outputs):
+                    return self._run_singly(given, rows, outputs, options)
         if not self._has_plan and (results := self._run_unchecked(feed, outputs, options)):
             self._calls.planned += 1
             return results
-        info, key = self.info, None if needs_ort else key_of_call(feed, outputs)
+        key = None if needs_ort else key_of_call(feed, outputs)
         replays = self._arithmetic.runner.replays
         results = replays.run(key, feed)
         if results is not None:
@@ -142,13 +150,7 @@ class Engine(Model):
         if is_on_ort and (results := self._run_unchecked(feed, outputs, options)):
             self._calls.left_plan(_TUNED_FOR_ORT)
             return results
-        names = info.boundary.outputs(outputs)
-        core_feed = info.boundary.feed(feed) if strings else info.checked(feed)
-        # The model takes one map, so a list of them is a batch only if that changes nothing.
-        rows = info.edges.rows_in(core_feed) if info.edges.inputs else 0
-        if rows > 1 and self.batching.mixes_rows(names):
-            singly = (self.run(info.edges.row(feed, i), names, options) for i in range(rows))
-            return list(map(joined, zip(*singly, strict=True), names))
+        names, core_feed = info.boundary.outputs(outputs), info.boundary.feed(feed)
         execution = None if needs_ort else self._execution_for(core_feed)
         results = self._run(execution, core_feed, names, options=options)
         if execution and key and replays.wants(key):
@@ -157,12 +159,16 @@ class Engine(Model):
             replays.on_ort.put(key, None)
         return info.outputs_from_core(names, results)
 
+    def _run_singly(self, feed: Feed, rows: int, names: Sequence[str], options: Any) -> list[Any]:
+        singly = (self.run(self.info.edges.row(feed, i), names, options) for i in range(rows))
+        return list(map(joined, zip(*singly, strict=True), names))
+
     def _run_unchecked(
         self, feed: Feed, outputs: Sequence[str] | None, options: Any
     ) -> list[Any] | None:
         """Wholly on ONNX Runtime, at the cost of its own call. None if that is not enough."""
         info = self.info
-        if info.edges.inputs or not info.boundary.suits_ort(feed, outputs):
+        if not info.boundary.suits_ort(feed, outputs):
             return None
         names = outputs or info.boundary.names
         results = self.fallback.session.try_run(names, feed, options)

@@ -53,7 +53,7 @@ class Edges:
         self.signature = replace(core, inputs=inputs, outputs=outputs)
 
     def to_core(self, feed: Any) -> Any:
-        if not self.inputs or not isinstance(feed, Mapping):
+        if not self.inputs or (type(feed) is not dict and not isinstance(feed, Mapping)):
             return feed
         maps = {name: self.inputs[name].tensor(feed[name]) for name in self.inputs if name in feed}
         return {**feed, **maps}
@@ -106,9 +106,13 @@ class MapInput:
         self.value_dtype = numpy_dtype(NodeArg("", value, [])) or np.dtype(object)
         self.keys: Sequence[Any] | None = edge.keys or (range(edge.width) if edge.width else None)
         self._column = {key: i for i, key in enumerate(dict.fromkeys(edge.keys))}
+        is_vectorizer = 0 < len(self._column) == len(edge.keys)
+        self._takes_floats = is_vectorizer and self.value_dtype == self._dtype == np.float32
 
     def tensor(self, given: Any) -> NDArray[Any]:
         """From a dict, a list of dicts, or `MapColumns` with exactly `keys`."""
+        if self._takes_floats and type(given) is dict and (single := self._row(given)) is not None:
+            return single
         if isinstance(given, MapColumns):
             return self._cast(given.values)
         rows = [given] if isinstance(given, Mapping) else given
@@ -139,6 +143,17 @@ class MapInput:
             if width == len(self.keys)
             else table[:, [*map(self._column.__getitem__, self.keys)]]
         )
+
+    def _row(self, given: dict[Any, Any]) -> NDArray[Any] | None:
+        """For one dict, a loop beats NumPy. None unless it holds just Python's own types."""
+        row = np.zeros(len(self._column), np.float32)
+        cells, column, key_type = row.data, self._column, self.key_type
+        for key, value in given.items():
+            if type(key) is not key_type or type(value) is not float:
+                return None
+            if key in column:
+                cells[column[key]] = value  # type: ignore[call-overload]
+        return row[None]
 
     def _values(self, items: list[Any]) -> NDArray[Any]:
         kind = self.value_dtype.kind
