@@ -14,8 +14,8 @@ HEAD = """\
 
 An operator in the middle column runs on shoal's kernels in its usual forms. Any other form, and any
 other operator, runs on [another back end](backends.md), unless the planner folds it into a constant
-or converts it at the model's edge, as it does `ZipMap`. `shoal inspect` shows what runs where for a
-given model.
+or converts it at the model's edge, as it does `ZipMap` and `CategoryMapper`. `shoal inspect` shows
+what runs where for a given model.
 
 | Domain | With a kernel | Without |
 |---|---|---|

@@ -1,9 +1,13 @@
 """ONNX Runtime's norms of a sum: of a residual connection, or of a token's embeddings."""
 
+from dataclasses import replace
+
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import OutputSite, spelled
 from shoal.operators.movement.gather import gathered
-from shoal.operators.registry import MICROSOFT, lowers
+from shoal.operators.registry import MICROSOFT, define, follows_rows, lowers
 
 
 @lowers("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
@@ -43,3 +47,17 @@ def _normalised(g: Graph, call: Call, x: Node, gain: Node, bias: Node | None, ce
     y = g.along("norm", x, -1, center=center, epsilon=call.attribute("epsilon", 1e-12))
     y = g.map("mul", y, g.expand(gain, x.shape))
     return g.map("add", y, g.expand(bias, x.shape)) if bias else y
+
+
+@follows_rows("EmbedLayerNormalization", domain=MICROSOFT)
+def _embed_rows(site: OutputSite) -> Flow:
+    flow = site.spelled("bt bt - - - - - bt +bt", "bt. b bt.", ordered="t")
+    if site.place != 1:
+        return flow
+    # The second output counts each row's tokens, from the mask alone.
+    operands = [site.lettered(7, "bt", ["b"])] if site.node.has(7) else []
+    return replace(flow, operands=operands, sizes=site.node.inputs[:1], repeats=(0,))
+
+
+for _name in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
+    define(_name, domain=MICROSOFT, rows=spelled("*. *. - - -", "*. *. *. *."))

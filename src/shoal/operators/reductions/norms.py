@@ -8,7 +8,7 @@ from shoal.model.inference.facts import Fact, ShapeCall
 from shoal.model.inference.shapes import stretch
 from shoal.model.rows.flow import Flow
 from shoal.model.rows.graph import NoRule
-from shoal.model.rows.rules import OutputSite, along_one_axis, by_first_axis, spelled
+from shoal.model.rows.rules import OutputSite, along_one_axis, by_first_axis
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes, insist
 from shoal.operators.elementwise.broadcasting import broadcast_cuts
@@ -144,5 +144,3 @@ define("LpNormalization", "MeanVarianceNormalization", traits=Trait.PARTIAL)
 define("LpNormalization", rows=along_one_axis)
 define("InstanceNormalization", "GroupNormalization", "LRN", rows=by_first_axis)
 define("GroupNorm", domain=MICROSOFT, rows=by_first_axis)
-for _name in ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"):
-    define(_name, domain=MICROSOFT, rows=spelled("*. *. - - -", "*. *. *. *."))

@@ -1,10 +1,17 @@
 """ONNX's Attention."""
 
+from dataclasses import replace
 from functools import partial, reduce
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
-from shoal.operators.registry import lowers
+from shoal.model.costs import ATTENTION, NoCount, Operands, Products
+from shoal.model.graph.typed import TypedNode
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import OutputSite, spelled
+from shoal.model.shards.cuts import Cut
+from shoal.model.shards.site import ShardSite, Takes, insist
+from shoal.operators.registry import Trait, counts, define, departs, follows_rows, lowers, shards
 from shoal.operators.sequences.heads import (
     by_row,
     distances,
@@ -56,3 +63,58 @@ def _visible(g: Graph, call: Call, scores: Node, past: Node) -> Node | None:
     if after >= 0:
         tests.append(g.map("le", -after, distances(g, scores.shape, past)))
     return reduce(partial(g.map, "and"), tests) if tests else None
+
+
+def mask_word(site: OutputSite, place: int) -> str:
+    """In the words for attention's rows, q is a query and k a key."""
+    rank = len(site.node.shape(place)) if site.node.has(place) else 0
+    return "+" + "b.qk"[4 - rank :]
+
+
+@follows_rows("Attention")
+def _attention_rows(site: OutputSite) -> Flow:
+    node = site.node
+    query, key = ("b.q.", "b.k.") if len(node.shape(0)) == 4 else ("bq.", "bk.")
+    words = f"{query} {key} {key} {mask_word(site, 3)} b~ b~ b"
+    # A causal mask, like a window, depends on where the query is.
+    return site.spelled(words, f"{query} b~ b~ b~", ordered="q")
+
+
+@counts("Attention", work=ATTENTION)
+@counts("FlexAttention", domain="ai.onnx.preview", work=ATTENTION)
+def attention_cost(x: Operands, past: int = 4) -> Products:
+    """Every query meets every key twice: for its score, and for its share of the result."""
+    if len(x[0]) == 5 or (x.has(1) and len(x[1]) == 5):  # Queries, keys and values in one tensor.
+        raise NoCount
+    queries = x[0] if x.has(1) else x.result
+    for keys in (x[1 if x.has(1) else 0][-2], x[past][-2] if x.has(past) else 0):
+        yield *queries, keys
+        yield *x.result, keys
+
+
+@shards("Attention")
+def _attention_cuts(site: ShardSite, cut: Cut) -> Takes:
+    insist(not any(site.node.inputs[4:]) and len(cut.sections) == 1)
+    is_flat = len(site.result) == 3
+    names = ("q_num_heads", "kv_num_heads")
+    heads = [site.node.get(x) if is_flat else site.shape(i)[1] for i, x in enumerate(names)]
+    insist(cut.axis == (2 if is_flat else 1) and site.result[cut.axis] == cut.period)
+    insist(all(isinstance(count, int) and count % cut.units == 0 for count in heads))
+    widths = [site.shape(place)[cut.axis] for place in range(3)]
+    insist(all(isinstance(width, int) for width in widths))
+    by_head = replace(cut, axis=1, sections=(heads[0] // cut.units,))
+    mask = site.broadcast(3, by_head, (1, heads[0], 1, 1))
+    return [*(replace(cut, sections=(width // cut.units,)) for width in widths), mask]
+
+
+@departs("Attention")
+def _attention_departure(node: TypedNode) -> str | None:
+    if node.get("is_causal") and node.has(4):
+        return "aligns the causal mask differently when there are past keys"
+    if node.has(3) and node.has(6):
+        return "refuses a mask that is shorter than the padded keys"
+    return None
+
+
+define("LinearAttention", rows=spelled("b~ b~ b~ b~ b~ b~", "b~ b~ b~"))
+define("LinearAttention", traits=Trait.PARTIAL | Trait.UNCOUNTED)

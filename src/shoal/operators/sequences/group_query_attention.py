@@ -5,12 +5,15 @@ longest row, or more if the past already had, as one that shares its buffer with
 """
 
 import math
+from functools import partial
 
 from shoal.base.sizes import Dim, greatest
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, replaced, require, static
+from shoal.model.costs import ATTENTION
 from shoal.operators.movement.gather import gathered
-from shoal.operators.registry import MICROSOFT, lowers
+from shoal.operators.registry import MICROSOFT, define, lowers
+from shoal.operators.sequences.attention import attention_cost
 from shoal.operators.sequences.heads import (
     by_row,
     distances,
@@ -97,3 +100,8 @@ def _kept(g: Graph, cache: Node | None, like: Node, past: Node, places: Dim) -> 
     cache = g.expand(cache, replaced(like.shape, 2, have))
     kept = g.map("where", g.map("lt", g.iota((have, 1), 0), past), cache, 0)
     return g.concat([kept, g.full(replaced(like.shape, 2, places - have), 0, "float32")], 2)
+
+
+define(
+    "GroupQueryAttention", domain=MICROSOFT, cost=partial(attention_cost, past=3), work=ATTENTION
+)

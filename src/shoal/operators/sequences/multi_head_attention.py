@@ -1,13 +1,20 @@
 """ONNX Runtime's Attention and QAttention, which project their input, and MultiHeadAttention."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
 from shoal.ir.quantising import Quantised
+from shoal.model.costs import ATTENTION, Operands, Products
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import OutputSite
 from shoal.operators.quantised.integer_products import float_product
 from shoal.operators.quantised.operands import whole
-from shoal.operators.registry import MICROSOFT, Trait, lowers
+from shoal.operators.registry import MICROSOFT, Trait, counts, define, follows_rows, lowers
+from shoal.operators.sequences.attention import attention_cost, mask_word
 from shoal.operators.sequences.heads import (
     by_row,
     distances,
@@ -106,3 +113,40 @@ def _visible(g: Graph, mask: Node, scores: Node) -> Node:
         return g.map("lt", key, by_row(g, mask, scores))
     end, start = (by_row(g, g.slice(mask, 0, first, batch), scores) for first in (0, batch))
     return g.map("and", g.map("le", start, key), g.map("lt", key, end))
+
+
+@follows_rows("MultiHeadAttention", domain=MICROSOFT)
+def _multi_head_attention_rows(site: OutputSite) -> Flow:
+    node = site.node
+    key = "bk." if node.has(1) and len(node.shape(1)) == 3 else "b~"
+    query = "bq." if key == "bk." else "b~"
+    words = f"{query} {key} {key} - {_key_mask(site, 4)} {mask_word(site, 5)} b~ b~"
+    return site.spelled(words, "bq. b~ b~", ordered="q")
+
+
+@follows_rows("Attention", domain=MICROSOFT)
+def _fused_attention_rows(site: OutputSite) -> Flow:
+    words = f"bq. - - {_key_mask(site, 3)} .b~ {mask_word(site, 5)}"
+    flow = site.spelled(words, "bq. .b~", ordered="q")
+    keys = site.lettered(0, "bk.", [*".b"] if site.place else ["b"])
+    return replace(flow, operands=[*flow.operands, keys])
+
+
+def _key_mask(site: OutputSite, place: int) -> str:
+    rank = len(site.node.shape(place)) if site.node.has(place) else 0
+    return {2: "bk", 3: "bqk"}.get(rank, "b~")
+
+
+@counts("Attention", domain=MICROSOFT, work=ATTENTION)
+def _projecting_attention_cost(x: Operands, past: int = 4) -> Products:
+    *rows, _ = x[0]
+    yield *rows, *x[1]
+    widths = x.attribute("qkv_hidden_sizes").ints
+    for keys in (rows[-1], x[past][-2] if x.has(past) else 0):
+        yield *rows, widths[0] if widths else x.result[-1], keys
+        yield *x.result, keys
+
+
+define("MultiHeadAttention", domain=MICROSOFT, cost=partial(attention_cost, past=6))
+define("QAttention", domain=MICROSOFT, cost=partial(_projecting_attention_cost, past=8))
+define("MultiHeadAttention", "QAttention", domain=MICROSOFT, work=ATTENTION)

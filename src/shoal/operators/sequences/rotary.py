@@ -7,8 +7,12 @@ import numpy as np
 from shoal.base.sizes import Dim, product
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
+from shoal.model.rows.flow import Flow
+from shoal.model.rows.rules import OutputSite
+from shoal.model.shards.cuts import Cut
+from shoal.model.shards.site import ShardSite, Takes, insist
 from shoal.operators.movement.gather import gathered
-from shoal.operators.registry import MICROSOFT, lowers
+from shoal.operators.registry import MICROSOFT, follows_rows, lowers, shards
 from shoal.operators.sequences.heads import join_heads, split_heads
 
 
@@ -69,3 +73,22 @@ def _with_axes(g: Graph, table: Node, *halves: int) -> Node:
     """With an axis for the heads, and perhaps one for the halves of a head."""
     batch, length, pairs = table.shape
     return g.reshape(table, (batch, 1, length, *halves, pairs))
+
+
+@follows_rows("RotaryEmbedding")
+def _rotary_rows(site: OutputSite) -> Flow:
+    word = "b.t." if site.rank == 4 else "bt."
+    return site.spelled(f"{word} - - +bt" if site.node.has(3) else f"{word} +bt. +bt.", word)
+
+
+@follows_rows("RotaryEmbedding", domain=MICROSOFT)
+def _fused_rotary_rows(site: OutputSite) -> Flow:
+    word = "b.t." if site.rank == 4 else "bt."
+    positions = "bt" if len(site.node.shape(1)) == 2 else "-"
+    return site.spelled(f"{word} {positions} - -", word, ordered="t")
+
+
+@shards("RotaryEmbedding")
+def _rotary_cuts(site: ShardSite, cut: Cut) -> Takes:
+    insist(len(site.result) == 4 and cut.axis == 1)
+    return [cut]
