@@ -174,6 +174,7 @@ class Product(Operation):
     Each of the `groups` has an equal share of the channels of `a`, and of the weights' columns.
     An integer product has a `source` of bytes: a linear one's rows, in place of `a`, or the value
     of a convolution's padding. Its weights need room for `spills` (see `saturation`), if not 0.
+    A product `skips_zeros` if its rows come from a ReLU, and its weights are finite.
     """
 
     depth: int
@@ -184,6 +185,7 @@ class Product(Operation):
     arithmetic: str = field(default="float32", kw_only=True)
     source: Formula = field(default=(), kw_only=True)
     spills: int = field(default=0, kw_only=True)
+    skips_zeros: bool = field(default=False, kw_only=True)
 
     @property
     def is_integer(self) -> bool:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from shoal.base.sizes import Dim, Shape, at_most, product
 from shoal.ir import steps
 from shoal.ir.folding import ELEMENTWISE
-from shoal.ir.graph import VIEWS, Node, has_weights, in_order, static, users_of
+from shoal.ir.graph import VIEWS, Node, has_weights, in_order, source_of, static, users_of
 from shoal.ir.quantising import arithmetic_for
 from shoal.ir.steps import Access, Buffer, Formula, Operation, Term, parts_of, with_accesses
 from shoal.plan.scheduling import formulas
@@ -318,6 +318,7 @@ class Fusion:
         if len(formulas.merged(rows)) > 1 or 1 not in last:
             a = self._store(a)
         linear = steps.Linear(node.shape, _UNPLACED, depth, self._access(a), weights, RESULT)
+        linear = replace(linear, skips_zeros=_skips_zeros(node))
         if table := pairing_table(node):
             linear = replace(linear, pairing=self._weights(table, node.rank))
         return Lazy(node.shape, RESULT, linear)
@@ -346,7 +347,7 @@ class Fusion:
         if padding:
             zero = self._reshaped(self._settled(padding[0]), (1,) * node.rank)
             return _on_integers(conv, filters, zero)
-        return Lazy(node.shape, RESULT, conv)
+        return Lazy(node.shape, RESULT, replace(conv, skips_zeros=_skips_zeros(node)))
 
     def _sliding(self, node: Node) -> Lazy:
         (x, *filters), kind, spans = node.inputs, node.attributes["kind"], node.attributes["spans"]
@@ -477,6 +478,12 @@ def _on_integers(op: steps.Product, weights: Node, source: Lazy) -> Lazy:
     spills = room_for_spills(weights.array, arithmetic) if op.groups == 1 else 0
     op = replace(op, arithmetic=arithmetic, source=source.formula, spills=spills)
     return Lazy(op.shape, SUMS, op, origins=source.origins)
+
+
+def _skips_zeros(product: Node) -> bool:
+    rows, weights = source_of(product.inputs[0]), np.asarray(product.inputs[1].array)
+    is_relu = rows.op == "max" and any(x.scalar() == 0 for x in rows.inputs)
+    return is_relu and bool(np.isfinite(weights).all())
 
 
 def _can_find_extremes(op: Operation) -> bool:

@@ -12,6 +12,8 @@ dense columns of like size will do. The table holds:
     2 × columns    by phase, each column's sum of ±b₁b₂
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,7 +46,7 @@ def pairing_table(product: Node) -> Node | None:
         return None
     channels = np.einsum("ij,ij->i", weights, weights) / (columns * size**2)
 
-    def products(pair: int) -> NDArray[np.float32]:
+    def products(pair: int) -> Any:
         return weights[2 * pair :: PERIOD] * weights[2 * pair + 1 :: PERIOD]
 
     corrections = [(products(x.index(1)) - products(x.index(-1))).sum(0) for x in SIGNS]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.language import Lanes, Operand, Value, Variable
+from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value, Variable
 from shoal.ir.attributes import LONGEST_SUM
 
 _RUN = 1024
@@ -27,6 +27,12 @@ def cut(k: Kernel, count: Operand) -> Iterator[tuple[Value, Operand]]:
     most = k.where(k.value(count) > LONGEST_SUM, _RUN, LONGEST_SUM)
     with k.loop(k.max(count, 1), step=most) as start:
         yield start, k.min(-start + count, most)
+
+
+def carry(part: Pointer, total: Pointer, has_earlier: Value) -> None:
+    """Add a vector of a run's sums to their totals in float64, and leave those in its place."""
+    total.store(part.k.where(has_earlier, total.load(), 0.0) + part.load().cast("float64"))
+    part.store(total.load())
 
 
 @contextmanager

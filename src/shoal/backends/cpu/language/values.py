@@ -168,8 +168,18 @@ class Value:
 
     def count(self) -> Value:
         """How many lanes are true."""
+        return self.k.math("ctpop", self.bits())
+
+    def bits(self) -> Value:
+        """An integer with a bit for each lane that is true."""
         bits = self.k.emit(f"bitcast {self} to i{self.lanes}", "int64")
-        return self.k.math("ctpop", self.k.emit(f"zext i{self.lanes} {bits.name} to i64", "int64"))
+        if self.lanes == 64:
+            return bits
+        return self.k.emit(f"zext i{self.lanes} {bits.name} to i64", "int64")
+
+    def trailing_zeros(self) -> Value:
+        """Of an int64 that is not 0."""
+        return self.k.call("llvm.cttz.i64", [self, self.k.constant(True, "bool")])
 
     def vector(self, lanes: int = 0) -> Value:
         """The scalar in every lane; a vector as it is."""

@@ -29,6 +29,8 @@ _LEAST_SHARED_PRODUCTS = 1 << 15
 
 # Takes some rows' numbers, a vector of columns, and each row's values there.
 Finish = Callable[[Sequence[Value], Lanes, Sequence[Value]], None]
+# Asks for what `Finish` will need: from a row and a column, that many rows and columns.
+Expect = Callable[[Value, Value, int, int], None]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Blocking(Tile):
     together: int = (
         0  # 1 finishes a tile's rows side by side, which hides a long epilogue's latency
     )
+    sparse: int = 0  # zeros are skipped where under this per cent of the rows' values are others
     pairs: int = 0  # 1 takes Winograd's inner product (see `pairs`)
 
 
@@ -152,7 +155,7 @@ class Sweep:
         panel: Pointer,
         column: Value,
         finish: Finish,
-        expect: Callable[[Value], None] | None = None,
+        expect: Expect | None = None,
         paired: Value | None = None,
     ) -> None:
         """`finish` gets every row's values, for each vector from `column` on.
@@ -161,7 +164,7 @@ class Sweep:
 
         for each block of the depth:
             for each tile of rows:
-                `expect` the tile's first row, so that what `finish` needs can be asked for
+                `expect` the tile
                 multiply, while asking for a share of the weights that come next
                 after the last block: finish
         """
@@ -205,7 +208,7 @@ class Sweep:
 
             if expect:
                 with k.when(is_last):
-                    expect(top)
+                    expect(top, column, blocking.rows, width)
             is_whole, tile = k.constant(False, "bool"), blocking
             if blocking.direct and not (in_blocks or self._totals) and self._columns >= width:
                 is_whole = count.equals(blocking.rows) & (column + width <= self._columns)

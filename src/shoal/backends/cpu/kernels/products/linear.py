@@ -21,6 +21,7 @@ from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, tiles_for
 from shoal.backends.cpu.kernels.products.pairs import PairedRows
 from shoal.backends.cpu.kernels.products.panels import storage_of
+from shoal.backends.cpu.kernels.products.sparse import multiply_sparse, terms_per_row, threshold_for
 from shoal.backends.cpu.kernels.products.staging import is_staged, staged
 from shoal.backends.cpu.kernels.products.streaming import FEW_ROWS, stream, streams_for
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value, dots
@@ -58,13 +59,15 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
             widens=int(bool(storage) and not cpu.has_idle_adders),
             streams=streams_for(op, tile, cpu),
         )
+        if sparse := threshold_for(op, blocking):  # That reads panels side by side too.
+            blocking = replace(blocking, sparse=sparse, streams=0)
         if is_wide:
             blocking = replace(blocking, block_rows=_WIDE_BLOCK_ROWS, ahead=int(not is_staged(op)))
         if is_resident:
-            rows = blocking.block_rows if is_wide else _STREAMED_ROWS
+            rows = 96 if blocking.sparse else blocking.block_rows if is_wide else _STREAMED_ROWS
             return replace(blocking, block_rows=rows, prefetches=0)
         # Every task copies its rows, so fewer tasks copy less.
-        return replace(blocking, shares=1) if is_staged(op) else blocking
+        return replace(blocking, shares=1) if is_staged(op) or blocking.sparse else blocking
 
     tiles = tiles_for(cpu, arithmetic, op.columns)
     first, second, *others = (t for t in tiles if t.vectors % 2 == 0 or storage != "bfloat16")
@@ -74,9 +77,10 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
     paired = _paired(op, cpu)
     yield from dict.fromkeys(
         [
-            *paired[: len(paired) * cpu.has_idle_adders],
+            *paired[: len(paired) * (cpu.has_idle_adders and not default.sparse)],
             default,
             *paired[:1],
+            replace(default, sparse=0, streams=streams_for(op, first, cpu)),
             *[unrolled] * is_wide,
             *[replace(default, widens=1 - default.widens)] * bool(storage),
             replace(default, block_rows=other_rows),
@@ -180,19 +184,25 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
 
     table = k.pointer(op.weights, (), storage_of(op) or "float32")
     table += share.group * panels * sweep.panel_words
+
+    def expect(top: Value, column: Value, rows: int, span: int) -> None:
+        for access in scattered:
+            start = k.pointer(access, [*index_of(share.first + top), column + offset])
+            for i in range(rows):
+                for line in range(0, span, LINE):
+                    (start + (k.size(access.strides[-2]) * i + line)).prefetch()
+
+    is_dense = k.constant(True, "bool")
+    if blocking.sparse:
+        terms = terms_per_row(k, op, a, share.height)
+        is_dense = (terms * 100 >= op.depth * blocking.sparse) & (share.height > 1)
+        with k.when(~is_dense):
+            multiply_sparse(k, op, blocking, share, a, terms, table, finish, expect)
     is_few = (share.height <= FEW_ROWS) & bool(blocking.streams)
     if blocking.streams:
-        with k.when(is_few):
+        with k.when(is_dense & is_few):
             stream(k, op, blocking, share, a, table, finish, paired.count if paired else None)
-    with k.when(~is_few), k.loop(share.stop, start=share.start) as panel:
-
-        def expect(top: Value) -> None:
-            for access in scattered:
-                start = k.pointer(access, [*index_of(share.first + top), panel * width + offset])
-                for i in range(blocking.rows):
-                    for line in range(0, width, LINE):
-                        (start + (k.size(access.strides[-2]) * i + line)).prefetch()
-
+    with k.when(is_dense & ~is_few), k.loop(share.stop, start=share.start) as panel:
         weights = table + panel * sweep.panel_words
         count = paired.count if paired else None
         sweep(a.start, a.down, share.height, weights, panel * width, finish, expect, count)

@@ -8,7 +8,7 @@ from itertools import product
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
 from shoal.backends.cpu.kernels.products.panels import row_of
-from shoal.backends.cpu.kernels.sums import cut, may_be_long
+from shoal.backends.cpu.kernels.sums import carry, cut, may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import Dim, floor_divide
 from shoal.ir import steps
@@ -107,9 +107,7 @@ def multiply(
         )
         has_earlier = (start > 0) | (False if resume is None else resume)
         with k.when(is_long), k.loop(rows) as i, k.loop(width, step=k.lanes) as j:
-            part, total = c.start + (i * k.size(c.down) + j), totals + (i * width + j)
-            total.store(k.where(has_earlier, total.load(), 0.0) + part.load().cast("float64"))
-            part.store(total.load())
+            carry(c.start + (i * k.size(c.down) + j), totals + (i * width + j), has_earlier)
 
 
 def _multiply_run(

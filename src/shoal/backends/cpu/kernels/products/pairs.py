@@ -15,7 +15,7 @@ from shoal.ir import steps
 from shoal.ir.attributes import PERIOD, SIGNS
 
 # A row must have about this many terms that matter. With fewer, the plain sum is nearly exact.
-_LEAST_TERMS = 16
+_LEAST_TERMS = 5
 # Its squares, weighed by those of each channel's weights, must keep this share of their sum.
 _LEAST_WEIGHED = 1 / 16
 # What the identity adds to its sums must stay below this share of its sum of squares.
