@@ -11,7 +11,7 @@ from shoal.runtime.engine import Engine
 
 END = 2**63 - 1
 _REGIONS = {"CompiledRegion": "own", "OrtRegion": "ort", "Branch": "if", "Loop": "loop"}
-_REGIONS |= {"Knowns": "known", "Reading": "read", "Selection": "select"}
+_REGIONS |= {"Knowns": "known", "Reading": "read", "Selection": "select", "Renaming": "rename"}
 MS = {"domain": "com.microsoft"}
 
 

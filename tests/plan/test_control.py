@@ -34,8 +34,8 @@ def test_branches_share_their_weights():
     c = Case()
     test, x, weights = c.given(dtype="bool"), c.given("n", 16), c.constant(c.normal(16, 16))
     ys = c.branch(test, lambda: [layer(c, x, weights)], lambda: [layer(c, c.Neg(x), weights)])
-    engine = check_plan(c.giving(*ys), both_ways(c, n=3), "if own own own")
-    first, second, _ = engine.runner.loaded.programs.values()
+    engine = check_plan(c.giving(*ys), both_ways(c, n=3), "if own own rename")
+    first, second = engine.runner.loaded.programs.values()
     assert [*map(id, first.constants.values())] == [*map(id, second.constants.values())] != []
 
 
@@ -47,6 +47,14 @@ def test_a_branch_ignores_the_dummies_that_only_the_other_reads():
     model, (full, first) = c.giving(*ys), both_ways(c, n=3)
     engine = check_plan(model, [full, first | {"x2": nothing}, first | {"x2": first["x2"][:1]}])
     assert not any(np.shares_memory(y, first["x1"]) for y in on_plan(engine, first))
+
+
+def test_one_result_under_two_names_is_two_arrays():
+    c = Case()
+    test, x = c.given(dtype="bool"), c.given(3)
+    (y,) = c.branch(test, lambda: [x], lambda: [c.Neg(x)])
+    engine = check_plan(c.giving(y, y), both_ways(c), "if own own rename own")
+    assert not np.shares_memory(*on_plan(engine, c.feed()))
 
 
 def test_nested_branches_may_use_the_same_names():
@@ -167,7 +175,7 @@ def test_a_loop_whose_sizes_change_needs_work_to_repay_its_turns(width):
     if width == 16:
         assert plan_of(model).notes[0].startswith("Loop: too little work in each turn")
     else:
-        assert not is_native(check_plan(model, turns(c, 1, 3, n=2), "loop own own"))
+        assert not is_native(check_plan(model, turns(c, 1, 3, n=2), "loop own rename rename"))
 
 
 def test_a_condition_that_the_loop_does_not_take_stays_on_onnx_runtime():

@@ -109,6 +109,22 @@ def test_negative_pads_crop():
     c.check(c.Pad(c.given("n", 5), [-1, 2, 1, -2]), at=[{"n": 1}, {"n": 4}])
 
 
+@pytest.mark.parametrize(
+    ("axis", "largest", "dtype"), [(-1, 1, "float32"), (0, 0, "float32"), (1, 0, "int32")]
+)
+def test_the_best_few_with_ties(axis, largest, dtype):
+    c = Case()
+    count = c.given(1, dtype="int64")
+    ends = [-np.inf, np.inf, -0.0, 1e-42] if dtype == "float32" else [-(2**31), 2**31 - 1]
+    x = c.given("n", "n", dtype=dtype, values=[*ends, *range(-9, 9)])
+    model = c.giving(*c.several("TopK", 2, x, count, axis=axis, largest=largest))
+    feeds = [
+        *with_numbers(c, [[0]], [[1]], [[2]], [[9]], [[37]], n=37),
+        *with_numbers(c, [[1]], n=1),
+    ]
+    check_plan(model, feeds, "read own")
+
+
 def test_one_mask_selects_one_number_of_rows():
     c = Case()
     x, mask = c.given("n", 16), c.given("n", dtype="bool")
@@ -124,7 +140,9 @@ def test_one_mask_selects_one_number_of_rows():
 def test_a_mask_of_another_length(axis, length):
     c = Case()
     y = c.Compress(c.given(3, 4), c.given(length, dtype="bool"), axis=axis)
-    check_plan(c.giving(y, c.NonZero(c.given(2, 3, values=[0, -0.0, np.nan, 1]))), [c.feed()])
+    check_plan(
+        c.giving(c.Neg(y), c.NonZero(c.given(2, 3, values=[0, -0.0, np.nan, 1]))), [c.feed()]
+    )
 
 
 def test_constant_masks_fold():

@@ -8,6 +8,7 @@ is built. That leaves patterns few spellings to know.
     concat, take, scatter                copies
     add, exp, where, cast, ...           elementwise, listed in `folding.ELEMENTWISE`
     reduce, cumsum, norm, softmax        along one axis; all but reduce along the last
+    top                                  the positions of the best few along the last axis
     extremes                             the least and the greatest of a tensor and 0
     forest                               the votes of decision trees
     recurrent                            the states of an LSTM, GRU or RNN over time

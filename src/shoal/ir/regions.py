@@ -79,6 +79,11 @@ class Selection(UncompiledRegion):
 
 
 @dataclass(frozen=True)
+class Renaming(UncompiledRegion):
+    """An Identity that needs no copy, since nothing else hands its input out."""
+
+
+@dataclass(frozen=True)
 class Block:
     """Regions in running order, which also see the values and sizes around the block.
 

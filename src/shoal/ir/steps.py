@@ -129,6 +129,19 @@ class CumSum(Operation):
 
 
 @dataclass(frozen=True)
+class Top(Operation):
+    """out = where along the last axis formula has its `count` largest or smallest, best first."""
+
+    formula: Formula
+    count: Dim
+    largest: bool
+
+    @property
+    def written(self) -> Dim:
+        return product(self.shape[:-1]) * self.count
+
+
+@dataclass(frozen=True)
 class Norm(Operation):
     """out = epilogue(x / sqrt(mean(x²) + epsilon)), for x = formula, less its mean if `center`."""
 

@@ -10,7 +10,7 @@ from shoal.base.sizes import Dim, Shape, name_of, symbols_of
 from shoal.ir.call import axis_in
 from shoal.ir.graph import Node, NoKernel, require
 from shoal.ir.guards import Guard
-from shoal.ir.regions import Block, Branch, Loop, Selection, Sweep
+from shoal.ir.regions import Block, Branch, Loop, Renaming, Selection, Sweep
 from shoal.ir.steps import Tensor, symbols_in
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.plan.scope import made_node
@@ -43,6 +43,9 @@ def host(survey: Survey, node: OnnxNode, divide: Divide) -> bool:
             _scan(survey, node, divide)
         case "NonZero" | "Compress" if not _has_known_mask(survey, node):
             _selection(survey, node)
+        case "Identity" if _is_unclaimed(survey, node.inputs[0]):
+            kind = survey.guesses.types[node.inputs[0]]
+            survey.hold(node, Hosted(Renaming(*_edges(node))), [kind])
         case _:
             return False
     return True
@@ -229,6 +232,14 @@ def _hold_loop(
         for result, shape in zip(results, dims, strict=False)
     ]
     survey.hold(node, hosted, types)
+
+
+def _is_unclaimed(survey: Survey, name: str) -> bool:
+    """Whether it is a hosted node's result, which is neither an output nor has another name."""
+    if survey.producer.get(name) not in survey.hosted or name in survey.outputs:
+        return False
+    regions = (hosted.region for hosted in survey.hosted.values())
+    return not any(isinstance(each, Renaming) and name in each.inputs for each in regions)
 
 
 def _has_known_mask(survey: Survey, node: OnnxNode) -> bool:

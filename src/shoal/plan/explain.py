@@ -68,6 +68,8 @@ def purpose(region: regions.UncompiledRegion) -> str:
             return f"repeats {_listed(region.body)}" + " in native code" * region.is_steady
         case regions.Reading():
             return f"reads {', '.join(region.symbols)} from the data"
+        case regions.Renaming():
+            return f"hands {region.inputs[0]!r} on"
         case regions.Selection():
             return f"{region.operator} by NumPy"
     return f"puts out {', '.join(region.outputs)}, known from planning"

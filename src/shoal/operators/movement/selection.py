@@ -15,6 +15,24 @@ from shoal.model.rows.rules import along_one_axis
 from shoal.operators.movement.gather import gathered
 from shoal.operators.registry import Trait, define, infers_shapes, lowers
 
+# The kernel keeps a position in 32 bits.
+_LONGEST_RANKED = 2**32 - 1
+
+
+@lowers("TopK")
+def top(g: Graph, call: Call) -> list[Node]:
+    x = call[0]
+    axis, largest = call.axis(x.rank, -1), bool(call.attribute("largest", 1))
+    require(x.dtype in ("float32", "int32"), "element type")
+    require(call.attribute("sorted", 1), "an order that each engine chooses for itself")
+    (count,) = call.sizes(1) or [call.attribute("k")]
+    for low, high in ((0, count), (count, x.shape[axis]), (x.shape[axis], _LONGEST_RANKED)):
+        g.assume_at_most(low, high)
+    rows = g.move_axis(x, axis, -1)
+    places = g.node("top", [rows], (*rows.shape[:-1], count), "int64", largest=largest)
+    values = g.take(rows, places.shape, [*range(x.rank - 1), places])
+    return [g.move_axis(y, -1, axis) for y in (values, places)]
+
 
 @lowers("NonZero")
 def nonzero(g: Graph, call: Call) -> Node:

@@ -247,6 +247,13 @@ class Fusion:
         self.calls.append((operation, x.origins | node.origins))
         return result
 
+    def _top(self, node: Node) -> Lazy:
+        x, largest = self._settled(node.inputs[0]), node.attributes["largest"]
+        result = self._whole(Buffer("temporary", "", node.dtype, node.shape))
+        operation = steps.Top(x.shape, self._access(result), x.formula, node.shape[-1], largest)
+        self.calls.append((operation, x.origins | node.origins))
+        return result
+
     def _forest(self, node: Node) -> Lazy:
         x, tables = (self._access(self._stored(each)) for each in node.inputs)
         result = self._whole(Buffer("temporary", "", node.dtype, node.shape))

@@ -108,6 +108,8 @@ class Walk:
             case regions.Reading():
                 self._bind_numbers(region, values[region.inputs[0]], sizes)
                 return ()
+            case regions.Renaming():
+                return [values[name] for name in region.inputs]
             case regions.Selection():
                 arrays = [values[name] for name in region.inputs]
                 return [self.select(partial(_selected, region, *arrays))]

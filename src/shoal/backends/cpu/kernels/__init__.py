@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from shoal.backends.cpu.kernels import forest, recurrent, rowwise, sliding
+from shoal.backends.cpu.kernels import forest, ranking, recurrent, rowwise, sliding
 from shoal.backends.cpu.kernels.attention import attention
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products import linear, matmul, packed, winograd
@@ -20,6 +20,7 @@ _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.Reduce: rowwise.reduce_rows,
     steps.ReduceColumns: rowwise.reduce_columns,
     steps.CumSum: rowwise.cumulative_sum,
+    steps.Top: ranking.top,
     steps.Norm: rowwise.norm,
     steps.Softmax: rowwise.softmax,
     steps.Linear: linear.linear,
