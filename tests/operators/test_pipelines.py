@@ -81,6 +81,7 @@ def test_a_pipeline_predicts_as_it_does_in_scikit_learn(name):
     feed = {"X": rows} if rows is not TABLE else {x: TABLE[[x]].to_numpy() for x in TABLE}
     labels, scores = session.run(None, feed)
     assert "ONNX Runtime" not in session.explain()
+    assert "are independent" in session.explain()
     assert labels.tolist() == pipeline.predict(rows).tolist()
     if hasattr(pipeline, "predict_proba"):
         assert list(scores[0]) == pipeline.classes_.tolist()

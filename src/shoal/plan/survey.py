@@ -86,9 +86,10 @@ class Survey(Scope):
         self.expected: dict[str, Tensor] = {}
         self.counts: dict[object, Dim] = {}  # of what a mask selects
         outer = setting.outer
-        self.guesses: Guesses = Guesses({**(outer.guesses.dims if outer else {}), **(same or {})})
+        self.guesses: Guesses = Guesses(outer.guesses.dims if outer else {})
         for value in () if outer else self.graph.inputs:
             self.guesses.note(value.name, value.type)
+        self.guesses.dims |= same or {}
         for name, given in setting.parameters.items():
             if isinstance(given, Tensor):
                 self.guesses.types[name] = self.guesses.spell(given.dtype, given.shape)
