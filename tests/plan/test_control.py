@@ -140,6 +140,21 @@ def test_a_loop_carries_stacks_and_swaps():
     assert (a == feed["x0"]).all() and (stack.shape, numbers.shape) == ((0, 3, 16), (0,))
 
 
+@pytest.mark.parametrize("rows", [2, 40])
+def test_small_and_large_values_are_carried_or_left_alone(rows):
+    c = Case()
+    x = c.given("n", 16)
+
+    def body(i, going, changed, kept, unread):
+        return [going, layer(c, c.Add(changed, kept)), kept, c.Neg(changed)]
+
+    model, feeds = c.giving(*counting(c, body, x, x, x)), turns(c, 0, 3, 3, 3, 4, 3, n=rows)
+    engine = check_plan(model, feeds)
+    assert len(engine.plan.regions[1].outputs) == 3  # The condition is one of them.
+    for feed in feeds:
+        assert_same(engine.run(feed), unoptimised(model).run(None, feed))
+
+
 @pytest.mark.parametrize("count", ["", END, 30])
 def test_a_loop_stops_when_its_body_says_so(count):
     c = Case()

@@ -214,7 +214,19 @@ def _settled(
                     varying.add(shapes[old.name][axis])
         if len(varying) == before:
             is_steady = not (varying or body.foreign or body.hosted)
+            if is_steady:
+                _spare_copies(body, list(carried), first)
             return body, [tensor.shape for tensor in carried.values()], is_steady
+
+
+def _spare_copies(body: Survey, carried: Sequence[str], first: int) -> None:
+    """What a turn only hands on stays where it is, as long as the turn computes anything else."""
+    outputs = list(body.outputs)
+    for place, name in enumerate(carried, first):
+        if body.values[outputs[place]] is body.values.get(name):
+            outputs[place] = name
+    if not set(outputs) <= set(carried):
+        body.outputs = outputs
 
 
 def _hold_loop(

@@ -15,11 +15,13 @@ Array = NDArray[Any]
 
 # Room for this many results, at first, where a loop may stop at any time.
 _FIRST_ROOM = 16
+_MOST_COPIED = 1024
 
 
 class Prepared:
     """Serves one caller at a time. `keep` is whatever else the job's addresses point into.
 
+    `places` are the words of the frame that hold its inputs' and outputs' addresses, by name.
     `complain` raises for what the latest run's frame reports. `bytes` is the memory that it takes.
     """
 
@@ -27,13 +29,14 @@ class Prepared:
         self,
         job: NDArray[np.int64],
         frame: NDArray[np.int64],
+        places: Mapping[str, NDArray[np.int64]],
         outputs: Mapping[str, Array],
         pool: Pool,
         threads: int,
         complain: Callable[[], None],
         keep: object,
     ) -> None:
-        self.outputs, self.complain = outputs, complain
+        self.places, self.outputs, self.complain = places, outputs, complain
         self.bytes = int(job[runtime.SCRATCH]) + sum(x.nbytes for x in outputs.values())
         self._job, self._frame, self._keep = address_of(job), frame.data, keep
         self._pool, self._threads = pool, threads
@@ -50,8 +53,8 @@ class PreparedLoop:
     """Repeats a `body` in native code, `count` times or until it puts out False in `going`.
 
     Before each turn, its number goes into `counter`, and for each pair of `sliced` that row of the
-    second array into the first. After it, each pair of `carried` has the second copied into the
-    first, and each of the `stacked` arrays becomes a row of its stack.
+    second array into the first. After it, each of the `stacked` arrays becomes a row of its stack.
+    `carried` has the name of an input, its array, and the name of the output that replaces it.
     """
 
     def __init__(
@@ -61,12 +64,25 @@ class PreparedLoop:
         counter: Array,
         going: Array | None,
         sliced: Sequence[tuple[Array, Array]],
-        carried: Sequence[tuple[Array, Array]],
+        carried: Sequence[tuple[str, Array, str]],
         stacked: Sequence[Array],
     ) -> None:
         self.body, self._count, self._counter = body, count, counter
         self._going = np.array(True) if going is None else going
-        self._sliced, self._carried, self._stacked = sliced, carried, stacked
+        self._sliced, self._stacked = sliced, stacked
+        self._carrying: list[list[int]] = []
+        self._swapped: list[tuple[Array, Array, Array, Array]] = []
+        self._spare = np.zeros(1, np.int64)
+        for name, state, result in carried:
+            new = body.outputs[result]
+            if state.nbytes <= _MOST_COPIED or name not in body.places:
+                self._carrying.append(runtime.move(state, new))
+            else:  # The two arrays change roles instead.
+                read, written = body.places[name], body.places[result]
+                self._carrying += map(
+                    runtime.move, (self._spare, read, written), (read, written, self._spare)
+                )
+                self._swapped.append((read, state, written, new))
         self._done, self._stacks = 0, list[Array]()
         self._make_room(min(count, _FIRST_ROOM) if going is not None and stacked else count)
 
@@ -82,6 +98,9 @@ class PreparedLoop:
             if self._done == self._count or not self._going.item():
                 break
             self._make_room(min(self._count, 4 * self._room))
+        for read, state, written, new in self._swapped:
+            if read[0] != address_of(state):
+                state[...], read[0], written[0] = new, written[0], read[0]
         return trouble
 
     def stacks(self) -> list[Array]:
@@ -97,8 +116,7 @@ class PreparedLoop:
             new[: len(old)] = old
         self._room, self._stacks = turns, larger
         before = [runtime.move(row, rows, (0, row.nbytes)) for row, rows in self._sliced]
-        after = [runtime.move(state, new) for state, new in self._carried]
         pairs = zip(larger, self._stacked, strict=True)
-        after += [runtime.move(stack, row, (row.nbytes, 0)) for stack, row in pairs]
+        after = self._carrying + [runtime.move(stack, row, (row.nbytes, 0)) for stack, row in pairs]
         words = runtime.loop(self._done, turns, self._counter, self._going, before, after)
         self._words, self._address = words.data, address_of(words)

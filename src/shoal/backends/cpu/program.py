@@ -210,9 +210,9 @@ class Program:
         job = self._job(launch, inputs, outputs, address_of(workspace))
         complain = partial(self._complain, job, launch.frames)
         keep = (workspace, [inputs[tensor.name] for tensor in self.region.inputs])
-        return Prepared(
-            job, job[launch.frames.start :], outputs, pool, launch.threads, complain, keep
-        )
+        words = job[launch.frames.start :]
+        places = {buffer.name: words[word : word + 1] for word, buffer in self._edges}
+        return Prepared(job, words, places, outputs, pool, launch.threads, complain, keep)
 
     def is_small(self, sizes: Mapping[str, int], most_bytes: int) -> bool:
         """Whether a run is not cut into chunks, and its temporaries fit in so much memory."""

@@ -196,15 +196,16 @@ class Walk:
 
         def prepare() -> PreparedLoop:
             body = program.prepare(values, sizes, alone=self.alone)
-            results = [body.outputs[name] for name in loop.body.outputs]
+            results = [body.outputs[name] for name in loop.body.outputs[len(state) :]]
+            carried = zip(loop.parameters, state, loop.body.outputs, strict=False)
             return PreparedLoop(
                 body,
                 count,
                 counter,
                 results.pop() if loop.may_stop else None,
                 list(zip(rows, sliced, strict=True)),
-                list(zip(state, results, strict=False)),
-                results[len(state) :],
+                [(name, array, result) for name, array, result in carried if result != name],
+                results,
             )
 
         return state, self.repeat(prepare)

@@ -9,7 +9,7 @@ import onnx
 from shoal.analysis.workarounds import rewrites, summing
 from shoal.backends.cpu.kernels.products import winograd
 from shoal.ir import steps
-from shoal.ir.regions import OrtRegion, Plan
+from shoal.ir.regions import Plan, UncompiledRegion
 from shoal.job.options import Job
 from shoal.job.setup import Setup
 from shoal.model.graph.view import OnnxGraph, OnnxNode
@@ -48,7 +48,7 @@ class ModelTests:
     @property
     def _uses_ort(self) -> bool:
         regions = self._plan.regions
-        return not regions or any(isinstance(each, OrtRegion) for each in regions)
+        return not regions or any(isinstance(each, UncompiledRegion) for each in regions)
 
     def is_narrowed(self) -> bool:
         job = self._job
