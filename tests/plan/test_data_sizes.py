@@ -145,6 +145,15 @@ def test_a_mask_of_another_length(axis, length):
     )
 
 
+def test_nothing_selected_is_nothing_to_look_up():
+    c = Case()
+    x, mask = c.given("n", 16), c.given("n", dtype="bool")
+    rows, *others = (c.GatherND(x, c.Transpose(c.NonZero(mask))) for _ in range(3))
+    y = c.GatherND(c.Sum(*others), c.Unsqueeze(c.Range(0, c.Gather(c.Shape(rows), 0), 1), [1]))
+    feeds = [c.feed(n=5) | {"x1": np.arange(5) < count} for count in (3, 0)]
+    check_plan(c.giving(y), feeds, "select rename own")
+
+
 def test_constant_masks_fold():
     c = Case()
     mask = np.array([True, False, True])

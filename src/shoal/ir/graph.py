@@ -275,7 +275,8 @@ class Graph:
         indices = [self.expand(c, shape) for c in coordinates if isinstance(c, Node)]
         require(all(x.dtype in ("int32", "int64") for x in indices), "indices must be integers")
         for size, axis in zip(data.shape, axes, strict=True):
-            if axis is None:  # A wild index is reported, and stands for 0 meanwhile.
+            # A wild index is reported, and stands for 0 meanwhile. Without indices none is wild.
+            if axis is None and size not in shape:
                 self.assume_at_most(1, size)
         return axes, indices
 

@@ -264,6 +264,10 @@ def _selection(survey: Survey, node: OnnxNode) -> None:
     axis = None if (given := node.get("axis")) is None else axis_in(x.rank, given)
     is_compress = node.op_type == "Compress"
     require(x.rank and (not is_compress or mask.rank == 1), "the rank of an input")
+    first = node.outputs[0] if is_compress else survey.positions.setdefault(mask, node.outputs[0])
+    if first != node.outputs[0]:
+        survey.waiting.appendleft(made_node("Identity", [first], node.outputs))
+        return
     key = mask, x.shape if axis is None else (x.shape[axis],)
     if key not in survey.counts:
         survey.counts[key] = survey.guesses.new_symbol(f"count({node.inputs[-1]})")

@@ -85,6 +85,7 @@ class Survey(Scope):
         self.foreign: dict[int, str] = {}
         self.expected: dict[str, Tensor] = {}
         self.counts: dict[object, Dim] = {}  # of what a mask selects
+        self.positions: dict[Node, str] = {}  # the first NonZero of each mask
         outer = setting.outer
         self.guesses: Guesses = Guesses(outer.guesses.dims if outer else {})
         for value in () if outer else self.graph.inputs:
