@@ -32,6 +32,17 @@ FUNCTIONS = {
     "erf": ("Erf", {}, np.vectorize(math.erf), 5e-7, relative),
     "gelu": ("Gelu", {}, lambda x: x * erfc(-x / math.sqrt(2)) / 2, 2e-7, absolute),
     "gelu_tanh": ("Gelu", {"approximate": "tanh"}, gelu_tanh, 3e-7, absolute),
+    "expm1": ("Elu", {}, lambda x: np.where(x < 0, np.expm1(x), x), 1e-6, relative),
+    "softplus": ("Softplus", {}, lambda x: np.logaddexp(0, x), 6e-7, relative),
+    "atan": ("Atan", {}, np.arctan, 3e-7, relative),
+    "sin": ("Sin", {}, np.sin, 2e-7, relative),
+    "cos": ("Cos", {}, np.cos, 2e-7, relative),
+    "round": ("Round", {}, np.rint, 0, relative),
+    "tan": ("Tan", {}, np.tan, 5e-7, relative),
+    "asin": ("Asin", {}, np.arcsin, 5e-7, relative),
+    "acos": ("Acos", {}, np.arccos, 5e-7, relative),
+    "sinh": ("Sinh", {}, np.sinh, 2e-6, relative),
+    "cosh": ("Cosh", {}, np.cosh, 2e-6, relative),
 }
 
 
@@ -44,6 +55,7 @@ def test_stays_within_its_bound(name):
     )
     assert "generated" in session.explain()
     sizes = np.concatenate([np.linspace(0, 8, 60_000), np.geomspace(1e-30, 3e38, 40_000)])
+    sizes = np.concatenate([sizes, np.arange(100_000) * (np.pi / 2), np.arange(200) / 2])
     x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(np.float32)
     (y,) = session.run(None, {"x": x})
     with np.errstate(all="ignore"):

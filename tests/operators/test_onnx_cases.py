@@ -15,6 +15,7 @@ from shoal.runtime.engine import Engine
 OPERATORS = {name for (domain, name), x in operators.OPERATORS.items() if x.lowering and not domain}
 # Their examples are in forms that have no kernel, or do not come as arrays.
 WITHOUT_EXAMPLE = {
+    *("Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     "Cast",
     "CastLike",
     "Compress",

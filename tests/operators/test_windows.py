@@ -99,12 +99,67 @@ def test_padding_modes(mode):
         ([2, 2], {"strides": [2, 2]}),
         ([4, 3], {"strides": [2, 3], "pads": [1, 0, 1, 2], "output_padding": [1, 1]}),
         ([6], {"strides": [2], "pads": [2, 2]}),
+        ([3, 4], {"strides": [2, 3], "auto_pad": "SAME_UPPER"}),
+        ([5], {"strides": [2], "auto_pad": "SAME_LOWER", "output_padding": [1]}),
     ],
 )
 def test_transposed_convolution(taps, attributes):
     c = Case()
     x = c.given("n", 9, *["h", "w"][: len(taps)])
     c.check(c.ConvTranspose(x, filters(c, 9, 5, *taps), c.normal(5), **attributes), at=SIZES)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_transposed_convolutions(seed):
+    c = Case(seed=seed)
+    rank, groups = 1 + (seed % 3 == 0), int(c.random.choice([1, 1, 2, 9]))
+    channels, features = (int(c.random.choice([1, 1, 2, 9])) for _ in range(2))
+    taps, strides, dilations = (c.random.integers(1, top, rank) for top in (7, 5, 4))
+    how = {"strides": strides, "dilations": dilations, "output_padding": c.random.integers(strides)}
+    how = {name: x.tolist() for name, x in how.items()}
+    x = c.given("n", channels * groups, *(["h", "w"] if seed % 2 else [11, 13])[-rank:])
+    weights, bias = filters(c, channels * groups, features, *taps), c.normal(features * groups)
+    pads = c.random.integers(0, 4, 2 * rank).tolist()
+    c.check(c.ConvTranspose(x, weights, bias, group=groups, pads=pads, **how), at=SIZES)
+
+
+def test_a_transposed_convolution_to_a_given_size_keeps_an_infinity_to_its_own_taps():
+    c = Case()
+    x, weights = c.given(1, 1, 5, 6, values=[1, 2, 3, np.inf]), abs(filters(c, 1, 2, 3, 3))
+    c.check(c.ConvTranspose(x, weights, strides=[2, 2], output_shape=[10, 11]))
+
+
+@pytest.mark.parametrize("transform", ["half_pixel", "asymmetric", "pytorch_half_pixel"])
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resize_by_fractions(mode, transform):
+    c = Case()
+    how = {"mode": mode, "coordinate_transformation_mode": transform}
+    c.check(
+        c.Resize(c.given("n", 2, "h", "w"), "", [1, 1, 0.7, 1.5], **how),
+        c.Resize(c.given(1, 2, 7, 11), "", [1, 1, 1.2345, 0.5], **how),
+        c.Resize(c.given(1, 2, "t"), "", [1, 1, 1 / 300], **how),
+        at=[SIZES[0] | {"t": 899}, SIZES[1] | {"t": 900}, {"n": 1, "h": 10, "w": 3, "t": 2101}],
+    )
+
+
+def test_filters_that_are_computed_from_constants():
+    c = Case()
+    raw, gain = c.normal(6, 4, 3), c.normal(1, 1, 3)
+    weight_norm = c.Mul(c.Div(raw, c.ReduceL2(raw, [0, 1])), gain)
+    spectral = c.Div(raw, c.MatMul(c.normal(1, 6), c.MatMul(c.Flatten(raw), c.normal(12, 1))))
+    x = c.given("n", 4, "w")
+    assert "Reduce" not in str(
+        kinds(c.check(c.Conv(x, weight_norm), c.Conv(x, spectral), at=SIZES).plan)
+    )
+
+
+@pytest.mark.parametrize("pixels", [["t"], ["h", "w"]])
+def test_an_instance_norm_between_convolutions_keeps_channels_last(pixels):
+    c, taps = Case(), [1] * len(pixels)
+    x = c.Conv(c.given("n", 8, *pixels), filters(c, 40, 8, *taps), 5 * np.ones(40))
+    y = c.Conv(c.InstanceNormalization(x, c.normal(40), c.normal(40)), filters(c, 8, 40, *taps))
+    engine = c.check(y, at=[SIZES[0] | {"t": 7}, SIZES[1] | {"t": 9000}])
+    assert "Norm" not in kinds(engine.plan)
 
 
 def test_norms_shuffles_and_activations():

@@ -149,6 +149,45 @@ def _unary(g, x):
     return g.op(g.r.choice(["Neg", "Abs", "Relu", "Tanh", "Sigmoid", "Erf", "Gelu", "Identity"]), x)
 
 
+def _function(g, x):
+    if g.dtype(x) not in ("float32", "bool"):
+        return g.op("Mod", x, np.array(g.r.randint(1, 5), g.dtype(x)), fmod=g.r.randrange(2))
+    names = ["Softplus", "Elu", "Selu", "Mish", "Atan", "Sin", "Cos"]
+    return g.op(g.r.choice(names + ["Round"] * (x not in g.inexact)), g.as_float(x))
+
+
+def _signal(g, x):
+    """Something done to batch × channels × time, or to images."""
+    x, shape = g.as_float(x), g.shape(x)
+    g.need(len(shape) in (3, 4) and shape[1])
+    channels, rank = shape[1], len(shape) - 2
+
+    def each_axis(low, high):
+        return [g.r.randint(low, high) for _ in range(rank)]
+
+    match g.r.randrange(5):
+        case 0:
+            groups = g.r.choice([1, channels])
+            filters = g.numbers([channels, g.r.randint(1, 3), *each_axis(1, 5)], "float32") / 4
+            how = {"strides": each_axis(1, 3), "dilations": each_axis(1, 2), "group": groups}
+            return g.op("ConvTranspose", x, filters, pads=each_axis(0, 1) * 2, **how)
+        case 1:
+            scales = [1, 1, *(g.r.choice([0.5, 0.75, 1.5, 2.5]) for _ in range(rank))]
+            y = g.op("Resize", x, "", np.float32(scales), mode=g.r.choice(["nearest", "linear"]))
+            g.need(not any(map(np.array_equal, *([a.shape for a in g.arrays[z]] for z in (x, y)))))
+            return y
+        case 2:
+            raw = g.constant(g.numbers([3, channels, *each_axis(1, 3)], "float32") + 0.125)
+            filters = g.op("Div", raw, g.op("ReduceL2", raw, list(range(1, rank + 2))))
+            return g.op("Conv", x, filters, pads=[1] * 2 * rank)
+        case 3:
+            y = g.op("Conv", x, g.numbers([4, channels, *[1] * rank], "float32"))
+            return g.op("InstanceNormalization", y, *g.numbers([2, 4], "float32"), epsilon=0.5)
+    frame = g.r.choice([2, 4])
+    g.need(g.arrays[x][0][0].size >= frame)
+    return g.op("STFT", g.op("Flatten", x), g.r.randint(1, 3), g.numbers([frame], "float32"))
+
+
 def _binary(g, x):
     ops = ["And", "Or", "Xor"] if g.dtype(x) == "bool" else ["Add", "Sub", "Mul", "Min", "Max"]
     return g.op(g.r.choice(ops), *g.r.sample([x, g.partner(x)], 2))
@@ -345,7 +384,7 @@ def _foreign(g, x):
             g.need(x not in g.inexact)
             y = g.op("Compress", x, g.numbers([3], "bool"), axis=g.axis(x))
         case _:
-            y = g.op(g.r.choice(["Softsign", "Elu", "Atan"]), x)
+            y = g.op(g.r.choice(["Softsign", "Celu", "Asinh"]), x)
     return _linear(g, y) if g.shape(y)[-1:] not in ([], [None]) else y
 
 
@@ -446,6 +485,7 @@ def _repeated(g, x):
 
 
 _MOVES = [
+    *(_function, _signal, _signal),
     *(_unary, _binary, _binary, _binary, _scale, _select, _cast, _transpose, _transpose),
     *(_reshape, _reshape, _reshape, _slice, _slice, _split, _concat, _repeat, _gather, _gather),
     *(_sizes, _reduce, _along, _along, _spelled_out, _linear, _linear, _product, _product),

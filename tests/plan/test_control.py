@@ -107,7 +107,7 @@ def test_a_branch_may_hold_nodes_without_kernels():
     (y,) = c.branch(
         test,
         lambda: [c.Softsign(layer(c, x))],
-        lambda: [c.Mod(x, c.CastLike(c.Mod(c.Gather(size, 1), 9), x), fmod=1)],
+        lambda: [c.Celu(c.Add(x, c.CastLike(c.Mod(25, c.Gather(size, 1)), x)))],
     )
     check_plan(c.giving(layer(c, y)), both_ways(c, n=3), "if own ort ort own")
 

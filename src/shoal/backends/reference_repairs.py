@@ -14,6 +14,7 @@ from onnx.reference.ops import op_max_pool
 from shoal.model import trees
 from shoal.model.trees.reading import read
 from shoal.operators.classical.encoders import value_for_nan
+from shoal.operators.spatial.fourier import IMAGINARY_TRACE
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _RECURRENT = ("RNN", "GRU", "LSTM")
@@ -67,7 +68,7 @@ class Evaluator(ReferenceEvaluator):
             if node.op_type in _SOFTMAXES and self.opsets.get("", 13) < 13:
                 each.run = functools.partial(_flattened, node)
             if node.op_type == "STFT":
-                each.run = functools.partial(_with_channel, each.run)
+                each.run = functools.partial(_as_in_pytorch, each.run)
             if node.op_type == "Resize" and len(node.input) > 2:
                 each.run = functools.partial(_with_exact_box, each.run)
             if node.op_type == "Resize" and _only_moves(each):
@@ -91,9 +92,17 @@ def _with_nan_key(run: _Run, value: Any, x: Any, **keywords: Any) -> tuple[Any, 
     return (np.where(np.isnan(x), value, y),)
 
 
-def _with_channel(run: _Run, signal: Any, *others: Any, **keywords: Any) -> tuple[Any, ...]:
-    """PyTorch exports a real signal without its last axis."""
-    return run(signal[..., None] if signal.ndim == 2 else signal, *others, **keywords)
+def _as_in_pytorch(
+    run: _Run, signal: Any, step: Any, window: Any = None, length: Any = None, **keywords: Any
+) -> tuple[Any, ...]:
+    """PyTorch exports a real signal without its last axis, and takes real bins' angles as +π."""
+    signal = signal[..., None] if signal.ndim == 2 else signal
+    (y,) = run(signal, step, window, length, **keywords)
+    if signal.shape[-1] == 1 and y.size:
+        frame = signal.shape[1] if window is None else len(window)
+        is_real = 2 * np.arange(y.shape[2]) % (frame if length is None else length.item()) == 0
+        y[:, :, is_real, 1] = abs(y[:, :, is_real, 0]) * IMAGINARY_TRACE
+    return (y,)
 
 
 def _with_exact_box(run: _Run, x: Any, box: Any, *others: Any, **keywords: Any) -> tuple[Any, ...]:

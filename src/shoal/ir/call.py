@@ -32,6 +32,7 @@ class Call:
     ) -> None:
         self._node, self._memo = node, memo
         self.op_type = node.op_type
+        self.result = node.output[0] if node.output else ""  # Its name.
         self.opset = opset
         self.inputs = inputs
         self.outputs = len(node.output)

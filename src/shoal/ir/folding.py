@@ -49,7 +49,12 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "floor": np.floor,
     "ceil": np.ceil,
+    "round": np.rint,
+    "fmod": np.fmod,  # With the sign of the dividend.
     "sqrt": np.sqrt,
+    "expm1": np.expm1,
+    "softplus": lambda x: np.logaddexp(0, x),
+    "atan": np.arctan,
     "exp": np.exp,
     "log": np.log,
     "sin": np.sin,
@@ -113,6 +118,15 @@ def _fits(size: Dim | None, dtype: str) -> bool:
     if isinstance(size, int) and dtype == "int32":
         return -(2**31) <= size < 2**31
     return size is not None and is_modest(size)
+
+
+def reduced(kind: str, array: NDArray[Any], axis: int) -> NDArray[Any]:
+    """The sum, max or min along an axis, which stays. Floats are added in float64."""
+    if kind != "sum":
+        return np.asarray(getattr(array, kind)(axis, keepdims=True))
+    with np.errstate(all="ignore"):
+        total = array.sum(axis, np.float64 if array.dtype.kind == "f" else None, keepdims=True)
+        return np.asarray(total).astype(array.dtype)
 
 
 def fold(op: str, arrays: Sequence[NDArray[Any]], dtype: str) -> NDArray[Any] | None:

@@ -3,7 +3,7 @@
 Nothing broadcasts implicitly, equal computations are one node, and constants fold as the graph
 is built. That leaves patterns few spellings to know.
 
-    input, const, iota                   sources; a const of dtype object holds symbolic sizes
+    input, const, iota, random           sources; a const of dtype object holds symbolic sizes
     reshape, transpose, expand, slice    views
     concat, take, scatter                copies
     add, exp, where, cast, ...           elementwise, listed in `folding.ELEMENTWISE`
@@ -45,6 +45,7 @@ _ON_DOUBLES = VIEWS | {"input", "concat", "take", "reduce", "forest", *folding.P
 _ON_DOUBLES |= {"add", "sub", "mul", "div", "pow", "min", "max", "neg", "abs", "floor", "ceil"}
 _ON_DOUBLES |= {"sqrt", "exp", "log", "sigmoid", "where", "cast"}
 _MOST_POSITIONS = 1 << 16
+_MOST_FOLDED_PRODUCTS = 1 << 25
 
 
 class NoKernel(Exception):
@@ -338,6 +339,8 @@ class Graph:
 
     def reduce(self, kind: str, x: Node, axis: int) -> Node:
         """The sum, max or min along `axis`, which stays, with size 1."""
+        if x.array is not None and x.array.size and x.array.dtype.kind in "if":
+            return self.const(folding.reduced(kind, x.array, axis), x.dtype)
         return self.node("reduce", [x], replaced(x.shape, axis, 1), x.dtype, kind=kind, axis=axis)
 
     def extremes(self, x: Node) -> Node:
@@ -356,6 +359,11 @@ class Graph:
         is_weights = b.array is not None and b.rank == 2
         is_integer = is_weights and a.dtype == "uint8" and b.dtype in ("int8", "int16")
         require(is_integer or a.dtype == b.dtype == "float32", "element type")
+        is_small = at_most(product(a.shape) * columns, _MOST_FOLDED_PRODUCTS) and not is_integer
+        if is_weights and is_small and a.array is not None and b.array is not None:
+            # As in a filter under spectral norm. Not `@`, whose threads would go on spinning.
+            sums = np.einsum("...k,kn->...n", a.array, b.array, dtype=np.float64)
+            return self.const(sums, "float32")
         batch = self.broadcast(a.shape[:-2], b.shape[:-2])
         a = self.expand(a, (*batch, a.shape[-2], depth))
         b = b if is_weights else self.expand(b, (*batch, depth, columns))

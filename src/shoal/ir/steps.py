@@ -90,6 +90,11 @@ class Map(Operation):
 
 
 @dataclass(frozen=True)
+class Random(Operation):
+    """out = numbers that are uniform between 0 and 1, and new in every run."""
+
+
+@dataclass(frozen=True)
 class Scatter(Operation):
     """out, moved on by `shift` elements, = formula, in order. The rest of its buffer stays.
 

@@ -66,7 +66,7 @@ FAMILY = {
     "tanh": (lambda b: perceptron(b, "Tanh"), ()),
     "softmax": (lambda b: b.Softmax(perceptron(b, columns=10)), ()),
     "centred": (centred, ()),
-    "partly compiled": (lambda b: b.Atan(perceptron(b, "Asinh")), ()),
+    "partly compiled": (lambda b: b.Asinh(perceptron(b, "Asinh")), ()),
     "mixing": (beside_the_mean, ()),
     "tokens": (tokens, TOKENS),
     "winograd": (convolutions, IMAGE),

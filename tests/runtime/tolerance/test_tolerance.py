@@ -101,7 +101,7 @@ def test_one_score_is_too_little_to_spend_the_tolerance_on(tmp_path):
 
 def test_rows_are_held_out_where_part_of_the_model_is_not_compiled(tmp_path):
     b = Builder()
-    x = b.Atan(b.MatMul(b.input("x", ["rows", WIDTH]), b.normal(WIDTH, WIDTH)))
+    x = b.Asinh(b.MatMul(b.input("x", ["rows", WIDTH]), b.normal(WIDTH, WIDTH)))
     model = b.model(y=b.MatMul(x, b.normal(WIDTH, WIDTH)))
     session = tuned(model, [rows(40)], 2e-3, tmp_path)
     assert "2 layers in int16" in session.explain() and "held out: none" not in session.explain()

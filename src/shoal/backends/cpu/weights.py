@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels import Config
+from shoal.backends.cpu.kernels.products import toom_cook
 from shoal.backends.cpu.kernels.products.arithmetic import Arithmetic
 from shoal.backends.cpu.kernels.products.blocking import Blocking
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
@@ -44,12 +45,16 @@ class _Layout:
     dtype: str  # of the plan's matrix
     arithmetic: Arithmetic
     winograd: int
+    scheme: toom_cook.Scheme | None
     planes: int  # channels, where they lead the depth instead of ending it
     storage: str  # of the plan's matrix, if it has 16 bits
     is_halved: bool  # whether the panels have 16 bits too
 
     @classmethod
     def of(cls, op: steps.Product, blocking: Blocking, cpu: Cpu) -> _Layout:
+        scheme = None
+        if isinstance(op, steps.Conv) and isinstance(blocking, toom_cook.ToomCook):
+            scheme = toom_cook.Scheme.of(op, blocking.points)
         return cls(
             op.depth,
             op.columns,
@@ -58,9 +63,10 @@ class _Layout:
             steps.INTEGER_WEIGHTS[op.arithmetic].dtype if op.is_integer else "float32",
             arithmetic_of(op, cpu, winograd=isinstance(blocking, Winograd)),
             blocking.winograd if isinstance(blocking, Winograd) else 0,
+            scheme,
             op.channels if isinstance(op, steps.Conv) and op.is_planar else 0,
             op.weights.storage,
-            bool(storage_of(op)) and not isinstance(blocking, Winograd),
+            bool(storage_of(op)) and not (scheme or isinstance(blocking, Winograd)),
         )
 
     @property
@@ -68,7 +74,7 @@ class _Layout:
         arithmetic, panels = self.arithmetic, -(-self.columns // self.width)
         points = matrices(self.winograd, arithmetic) if self.winograd else 1
         words = arithmetic.words(self.depth // (9 if self.winograd else 1)) + arithmetic.notes
-        return self.groups, panels, points, words, self.width
+        return self.groups, panels, points, self.scheme.words if self.scheme else words, self.width
 
     def scales(self, shifts: bytes) -> NDArray[np.float32]:
         """Groups × depth, in the order of the packed depth."""
@@ -99,6 +105,8 @@ class _Layout:
             points = (arranged(piece, self.storage, cpu.lanes) if self.is_halved else piece)[None]
             if self.winograd:
                 points = transformed_filter(piece, self.winograd, self.arithmetic)
+            elif self.scheme:
+                points = self.scheme.transformed(piece)[None]
             words = self.arithmetic.columns(points, cpu)
             panels[:] = np.moveaxis(words.reshape(*words.shape[:2], -1, self.width), 2, 0)
 

@@ -50,6 +50,11 @@ __device__ inline float sigmoid(float x) {
 
 _OF_FLOATS = {
     **{name: f"{name}f({{0}})" for name in ("floor", "ceil", "sqrt", "exp", "log", "sin", "cos")},
+    "round": "rintf({0})",
+    "fmod": "fmodf({0}, {1})",
+    "expm1": "expm1f({0})",
+    "softplus": "max_of({0}, 0.0f) + log1pf(expf(-fabsf({0})))",
+    "atan": "atanf({0})",
     "tanh": "tanhf({0})",
     "erf": "erff({0})",
     "pow": "powf({0}, {1})",

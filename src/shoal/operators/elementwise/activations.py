@@ -38,6 +38,24 @@ def parametric_relu(g: Graph, call: Call) -> Node:
     return g.map("where", g.map("lt", x, 0), g.map("mul", x, g.expand(call[1], x.shape)), x)
 
 
+@lowers("Elu", "Selu")
+def exponential_unit(g: Graph, call: Call) -> Node:
+    x, is_scaled = call[0], call.op_type == "Selu"
+    alpha = call.attribute("alpha", 1.67326319217681884765625 if is_scaled else 1.0)
+    y = g.map("where", g.map("lt", x, 0), g.map("mul", g.map("expm1", x), alpha), x)
+    return g.map("mul", y, call.attribute("gamma", 1.05070102214813232421875)) if is_scaled else y
+
+
+@lowers("Mish")
+def mish(g: Graph, call: Call) -> Node:
+    return g.map("mul", call[0], g.map("tanh", g.map("softplus", call[0])))
+
+
+@lowers("ThresholdedRelu")
+def thresholded_relu(g: Graph, call: Call) -> Node:
+    return g.map("where", g.map("lt", call.attribute("alpha", 1.0), call[0]), call[0], 0)
+
+
 @lowers("HardSigmoid", "HardSwish")
 def hard_sigmoid(g: Graph, call: Call) -> Node:
     x, is_gate = call[0], call.op_type == "HardSwish"
@@ -95,7 +113,8 @@ define_unary("Sigmoid", lowering=same_name, bounds=increasing(lambda x: 1 / (1 +
 define_unary("Relu", bounds=of_first(lambda x: b.larger(x, b.ZERO)))
 define_unary("Clip", bounds=_clip_bounds)
 define_unary("LeakyRelu", "HardSigmoid", "HardSwish", "Gelu", "Swish")
-define_unary("Celu", "Elu", "Mish", "Selu", "Softplus", "Softsign")
+define_unary("Celu", "Elu", "Mish", "Selu", "Softsign")
+define_unary("Softplus", lowering=same_name)
 define_unary("Shrink", "ThresholdedRelu", traits=Trait.MAGNIFIES_ROUNDING)
 define_broadcasting("PRelu")
 define("GeGLU", shapes=same_shape, rows=broadcast_rows)

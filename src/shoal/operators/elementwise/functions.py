@@ -24,6 +24,31 @@ def sign(g: Graph, call: Call) -> Node:
     return g.map("where", g.map("lt", 0, x), 1, rest)
 
 
+@lowers("Tan")
+def tangent(g: Graph, call: Call) -> Node:
+    return g.map("div", g.map("sin", call[0]), g.map("cos", call[0]))
+
+
+@lowers("Asin", "Acos")
+def arcsine(g: Graph, call: Call) -> Node:
+    """By the arctangent, in forms that keep their digits near ±1."""
+    below, above = g.map("sub", 1, call[0]), g.map("add", 1, call[0])
+    if call.op_type == "Acos":
+        return g.map("mul", g.map("atan", g.map("sqrt", g.map("div", below, above))), 2)
+    return g.map("atan", g.map("div", call[0], g.map("sqrt", g.map("mul", below, above))))
+
+
+@lowers("Sinh", "Cosh")
+def hyperbolic(g: Graph, call: Call) -> Node:
+    """From half the argument, since e^x overflows before they do."""
+    half = g.map("mul", call[0], 0.5)
+    up, down = g.map("expm1", half), g.map("expm1", g.map("neg", half))
+    sinh = g.map("mul", g.map("sub", up, down), 0.5)
+    if call.op_type == "Cosh":
+        return g.map("add", g.map("mul", g.map("mul", sinh, 2), sinh), 1)
+    return g.map("mul", sinh, g.map("add", g.map("add", up, down), 2))
+
+
 def _rounding(numeric: Callable[..., Element], symbolic: Callable[..., Size]) -> ContentsRule:
     return each_element(lambda call, x: float(numeric(x)) if isinstance(x, float) else symbolic(x))
 
@@ -35,12 +60,12 @@ def _exp_bounds(x: Bounds) -> Bounds:
 
 
 define_unary("Neg", "Abs", "Floor", "Ceil", "Sqrt", "Exp", "Log", lowering=same_name)
-define_unary("Sin", "Cos", "Tanh", "Erf", lowering=same_name)
-define_unary("Round", "Sign", "Asinh", "Atan")
+define_unary("Sin", "Cos", "Tanh", "Erf", "Round", "Atan", lowering=same_name)
+define_unary("Sign", "Asinh")
 define_unary("Acos", "Acosh", "Asin", "Atanh", "Cosh", "Sinh", "Tan", traits=Trait.PARTIAL)
 define_unary("Expm1", "Log1p", traits=Trait.PARTIAL)
 define("Floor", "Ceil", "Round", "Sign", "Log", "Sqrt", traits=Trait.MAGNIFIES_ROUNDING)
-define("Floor", "Ceil", traits=Trait.SEES_HALVES)
+define("Floor", "Ceil", "Round", traits=Trait.SEES_HALVES)
 define("Neg", contents=simply(operator.neg), bounds=of_first(b.negate))
 define("Abs", bounds=of_first(b.magnitude))
 define("Floor", contents=_rounding(np.floor, sizes.floor), bounds=increasing(np.floor))

@@ -32,6 +32,23 @@ def variadic(g: Graph, call: Call) -> Node:
     return reduce(lambda a, b: g.map(op, a, b), call.all())
 
 
+@lowers("Mean")
+def mean(g: Graph, call: Call) -> Node:
+    return g.map("div", reduce(lambda a, b: g.map("add", a, b), call.all()), len(call.inputs))
+
+
+@lowers("Mod")
+def modulo(g: Graph, call: Call) -> Node:
+    x, divisor, truncates = call[0], call[1], call.attribute("fmod")
+    if x.dtype.startswith("float"):
+        require(truncates, "floats without fmod")
+        return g.map("fmod", x, divisor)
+    rest = g.map("sub", x, g.map("mul", divide(g, call), divisor))
+    if truncates:
+        return rest
+    return g.map("where", g.map("lt", rest, 0), g.map("add", rest, divisor), rest)
+
+
 @lowers("Div")
 def divide(g: Graph, call: Call) -> Node:
     if not call[1].dtype.startswith("float"):

@@ -78,7 +78,13 @@ def convolve(g: Graph, call: Call, x: Node, weights: Node, zero: Node | None = N
     if zero:
         sums = windows.apply(g, "conv", [x, matrix, zero], features, groups=groups)
         return less_zero(g, sums, zero, matrix)
-    if channels == 1 and groups > 1:
+    return filtered(g, windows, x, matrix, groups)
+
+
+def filtered(g: Graph, windows: Windows, x: Node, matrix: Node, groups: int) -> Node:
+    """Floats with channels first, times (taps · a group's channels) × features."""
+    (features,) = static(matrix.shape[1:])
+    if x.shape[1] == groups > 1:
         x = _each_channel_repeated(g, x, features // groups)
         return windows.apply(g, "sliding", [x, matrix], features, kind="sum")
     return windows.apply(g, "conv", [x, matrix], features, groups=groups)

@@ -1,5 +1,11 @@
 """Fourier transforms, and the mel filters that follow them."""
 
+import numpy as np
+
+from shoal.base.sizes import floor_divide
+from shoal.ir.attributes import Span
+from shoal.ir.call import Call
+from shoal.ir.graph import Graph, Node, require, static
 from shoal.model import types
 from shoal.model.graph.typed import TypedNode
 from shoal.model.inference.dimensions import floor_quotient
@@ -7,7 +13,41 @@ from shoal.model.inference.facts import Fact, ShapeCall
 from shoal.model.inference.shapes import by_parameters, scalar_input
 from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import OutputSite, by_first_axis
-from shoal.operators.registry import Trait, define, departs, follows_rows, infers_shapes
+from shoal.operators.registry import Trait, define, departs, follows_rows, infers_shapes, lowers
+from shoal.operators.spatial.windows import LARGEST_WINDOW, Windows
+
+# A real signal's first and middle bins are real. PyTorch gives a negative one the angle +π, but
+# its exported atan2 gives −π unless the imaginary part is above 0. So that part is this share of
+# the real one's size, which is far below rounding. ONNX Runtime leaves noise of either sign there.
+IMAGINARY_TRACE = 2.0**-60
+# The filters grow with the square of the frame.
+_LONGEST_FRAME = 2048
+
+
+@lowers("STFT")
+def short_time_fourier(g: Graph, call: Call) -> Node:
+    """A convolution, whose filters are the window times each bin's cosine and sine."""
+    x, window, is_halved = call[0], call.optional(2), call.attribute("onesided", 1)
+    require(x.dtype == "float32" and x.rank >= 2 and x.shape[2:] in ((), (1,)), "no real signal")
+    require(window is None or window.known() is not None, "the window is not constant")
+    (step,), (length,) = static(call.sizes(1) or []), static(call.sizes(3) or call[2].shape)
+    require(window is None or window.shape == (length,), "a window unlike the frame")
+    require(0 < length <= _LONGEST_FRAME and 0 < step < LARGEST_WINDOW, "a long frame or step")
+    batch, samples = x.shape[:2]
+    g.assume_at_most(length, samples)
+    frames = floor_divide(samples - length + step, step, low=1)
+    bins = np.arange(length // 2 + 1 if is_halved else length)
+    is_real = 2 * bins % length == 0
+    turns = np.outer(np.arange(length), bins) % length
+    roots = np.exp(-2j * np.pi * np.arange(length) / length)[turns]
+    filters = np.stack([roots.real, np.where(is_real, roots.real, roots.imag)], -1)
+    filters *= np.asarray(window.known())[:, None, None] if window else 1
+    inputs = [g.reshape(x, (batch, 1, samples)), g.const(filters.reshape(length, -1), "float32")]
+    windows = Windows([Span(samples, length, step, 1, 0)], [frames], [])
+    y = windows.apply(g, "conv", inputs, 2 * len(bins), groups=1)
+    is_trace = g.const(np.outer(is_real, [False, True]).ravel())
+    y = g.map("where", is_trace, g.map("mul", g.map("abs", y), IMAGINARY_TRACE), y)
+    return g.reshape(y, (batch, frames, len(bins), 2))
 
 
 @infers_shapes("MelWeightMatrix")
@@ -29,4 +69,4 @@ def _fourier_departure(node: TypedNode) -> str:
 
 
 define("DFT", "STFT", shapes=by_parameters, traits=Trait.UNCOUNTED)
-define("STFT", rows=by_first_axis)
+define("STFT", rows=by_first_axis, traits=Trait.HEAVY)

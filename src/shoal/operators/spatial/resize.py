@@ -1,5 +1,6 @@
 """Resizing, as gathers along one axis at a time."""
 
+from fractions import Fraction
 from functools import reduce
 
 import numpy as np
@@ -19,6 +20,9 @@ from shoal.operators.registry import define, departs, follows_rows, infers_shape
 from shoal.operators.spatial.exact_resize import ROUNDINGS, line
 
 _TRANSFORMS = ("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel")
+_MOST_DENOMINATOR = 4096
+# Up to this size times a scale's numerator, float32 cannot round a product up to a whole number.
+_MOST_EXACT = 1 << 23
 
 
 @lowers("Resize", versions=range(11, 29))
@@ -40,6 +44,7 @@ def resize(g: Graph, call: Call) -> Node:
         if scale is None:
             floor, past = _exact_positions(g, transform, size, count, mode, rounding)
         else:
+            _assume_engines_agree(g, transform, size, count, scale.scalar())
             floor, past = _float_positions(g, transform, size, count, scale, mode, rounding)
         if mode == "nearest":
             x = _along(g, x, axis, floor)
@@ -70,21 +75,34 @@ def _targets(g: Graph, call: Call) -> list[tuple[int, Dim, Node | None]]:
     for axis, factor in zip(axes, np.asarray(factors), strict=True):
         size = x.shape[axis]
         require(0 < factor < 2**16, "a scale out of range")
-        if isinstance(size, int):
-            count = int(np.float32(size) * factor)
-            # Engines differ on whether the scale or the ratio of the sizes then counts.
-            require(count == float(factor) * size, "a scale that gives no whole size")
-        elif factor >= 1:
-            require(factor == int(factor), "a fractional scale on a symbolic size")
-            count = size * int(factor)
-        else:
-            divisor = round(1 / factor)
-            require(float(factor) * divisor == 1, "a fractional scale on a symbolic size")
-            count = floor_divide(size, divisor, low=1)
-            g.assume_equal(count * divisor, size)
         if factor != 1:
-            targets.append((axis, count, g.const(factor)))
+            targets.append((axis, _scaled_size(g, size, factor), g.const(factor)))
     return sorted(targets, key=lambda target: -target[0])
+
+
+def _scaled_size(g: Graph, size: Dim, scale: np.float32) -> Dim:
+    """The floor of the product, which ONNX Runtime rounds to float32 first."""
+    if isinstance(size, int):
+        return int(np.float32(size) * scale)
+    ratio = _ratio(scale)
+    # That rounding must bring a product that ought to be whole back up to the whole number.
+    is_faithful = np.float32(ratio) == scale and float(scale) >= ratio * (1 - 2**-25)
+    require(is_faithful, "a scale that is no simple fraction, on a symbolic size")
+    if ratio.denominator > 1:
+        g.assume_at_most(size * ratio.numerator, _MOST_EXACT)
+    return floor_divide(size * ratio.numerator, ratio.denominator)
+
+
+def _ratio(scale: float | np.float32) -> Fraction:
+    return Fraction(float(scale)).limit_denominator(_MOST_DENOMINATOR)
+
+
+def _assume_engines_agree(g: Graph, transform: str, size: Dim, count: Dim, scale: float) -> None:
+    g.assume_at_most(1, count)
+    if scale > 1:  # ONNX Runtime copies a tensor that keeps its shape, whatever the scale.
+        g.assume_at_most(size + 1, count)
+    if transform == "align_corners":  # Its corner is the last pixel, and ONNX's may lie past that.
+        g.assume_equal(count * _ratio(scale).denominator, size * _ratio(scale).numerator)
 
 
 def _exact_positions(

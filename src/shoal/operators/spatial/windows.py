@@ -10,7 +10,7 @@ from shoal.ir.graph import Graph, Node, require, static
 
 _NO_SPAN = Span(1, 1, 1, 1, 0)
 # Kernels count positions within a window in 32 bits.
-_LARGEST = 1 << 15
+LARGEST_WINDOW = 1 << 15
 
 
 @dataclass
@@ -46,7 +46,7 @@ def windows_of(g: Graph, call: Call, sizes: Sequence[Dim], taps: Sequence[int]) 
     mode, pads = call.attribute("auto_pad") or "NOTSET", call.attribute("pads") or [0] * 2 * rank
     rounds_up = bool(call.attribute("ceil_mode"))
     require(min(*taps, *strides, *dilations) > 0 and min(pads) >= 0, "a negative size")
-    require(max(*taps, *strides, *dilations, *pads) < _LARGEST, "a huge window")
+    require(max(*taps, *strides, *dilations, *pads) < LARGEST_WINDOW, "a huge window")
     require(len(pads) == 2 * rank, "too few pads")
     require(mode == "NOTSET" or not (any(pads) or rounds_up), "auto_pad beside other padding")
     windows = Windows([], [], [], rounds_up)

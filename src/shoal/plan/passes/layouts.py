@@ -42,6 +42,11 @@ def _with_channels_last(g: Graph, node: Node, inputs: Sequence[Node]) -> Node | 
     order = [0, *range(2, node.rank), 1]
     shape = tuple(node.shape[axis] for axis in order) if node.rank > 2 else ()
     attributes = dict(node.attributes)
+    if node.op == "reshape":  # It may only join or split the pixels' axes.
+        keeps_channels = node.rank in (3, 4) and node.shape[:2] == inputs[0].shape[:2]
+        return g.reshape(_moved(g, inputs[0]), shape) if keeps_channels else None
+    if node.op == "norm":
+        return _normalised(g, _moved(g, inputs[0]), **attributes) if node.rank == 3 else None
     if node.op in ("concat", "slice", "reduce"):
         attributes["axis"] = order.index(attributes["axis"])
     elif node.op == "take" and inputs[0].rank == node.rank and _is_channels_first(inputs[0]):
@@ -55,6 +60,19 @@ def _with_channels_last(g: Graph, node: Node, inputs: Sequence[Node]) -> Node | 
     if node.op == "expand":
         return g.expand(moved[0], shape)
     return g.node(node.op, moved, shape, node.dtype, **attributes)
+
+
+def _normalised(g: Graph, x: Node, *, center: bool, epsilon: float) -> Node:
+    """An instance norm of batch × pixels × channels, with vectors along the channels."""
+
+    def mean(terms: Node) -> Node:
+        count = g.map("cast", g.size(x.shape[1]), dtype="float32")
+        return g.map("div", g.reduce("sum", terms, 1), count)
+
+    for _ in range(2 * center):  # The second time takes off what rounding left of a large mean.
+        x = g.map("sub", x, mean(x))
+    deviation = g.map("sqrt", g.map("add", mean(g.map("mul", x, x)), epsilon))
+    return g.map("mul", x, g.map("div", 1, deviation))
 
 
 def _moved(g: Graph, x: Node) -> Node:

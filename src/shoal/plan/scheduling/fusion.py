@@ -114,6 +114,11 @@ class Fusion:
     def _iota(self, node: Node) -> Lazy:
         return Lazy(node.shape, formulas.index(0, contiguous(None, node.shape).strides))
 
+    def _random(self, node: Node) -> Lazy:
+        result = self._whole(Buffer("temporary", "", node.dtype, node.shape))
+        self.calls.append((steps.Random(node.shape, self._access(result)), frozenset(node.origins)))
+        return result
+
     def _elementwise(self, node: Node) -> Lazy:
         waiting = [x for x in node.inputs if self._values[x].pending]
         for x in waiting:

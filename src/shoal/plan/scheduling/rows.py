@@ -11,7 +11,7 @@ from dataclasses import replace
 from shoal.base.sizes import divide, name_of, product, symbol, symbols_of
 from shoal.ir.graph import replaced
 from shoal.ir.guards import Guard
-from shoal.ir.steps import Access, Buffer, Operation, Tensor, parts_of, symbols_in
+from shoal.ir.steps import Access, Buffer, Operation, Random, Tensor, parts_of, symbols_in
 
 
 def batch_symbol(
@@ -22,7 +22,8 @@ def batch_symbol(
 ) -> str | None:
     """The symbol that leads every input and output, if its rows are independent."""
     name = leading_symbol(edges)
-    if name is None:
+    # With random numbers, a row's result does not follow from the row.
+    if name is None or any(isinstance(call, Random) for call in calls):
         return None
     if name in symbols_in(tuple(x for x in guards if not _holds_for_chunks(x, name))):
         return None

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from shoal.backends.cpu.kernels import forest, ranking, recurrent, rowwise, sliding
+from shoal.backends.cpu.kernels import forest, noise, ranking, recurrent, rowwise, sliding
 from shoal.backends.cpu.kernels.attention import attention
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.kernels.products import linear, matmul, packed, winograd
+from shoal.backends.cpu.kernels.products import linear, matmul, packed, toom_cook, winograd
 from shoal.backends.cpu.kernels.products.blocking import Blocking
 from shoal.backends.cpu.language import Cpu
 from shoal.ir import steps
@@ -16,6 +16,7 @@ Config = Blocking | matmul.Tile | sliding.Strip | forest.Traversal | None
 
 _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
     steps.Map: rowwise.elementwise,
+    steps.Random: noise.uniform,
     steps.Scatter: rowwise.scatter,
     steps.Reduce: rowwise.reduce_rows,
     steps.ReduceColumns: rowwise.reduce_columns,
@@ -61,14 +62,16 @@ def _convolutions(op: steps.Conv, cpu: Cpu) -> list[Config]:
         # Winograd's magnifies rounding, which only 16-bit integers can afford.
         # It doubts a row where all of a panel's results are small, as those of a few are by chance.
         sizes = sizes[:1] if op.arithmetic == "int16" and op.columns % 8 == 0 else [0]
-    each = (winograd.blockings(op, m, cpu) if m else linear.blockings(op, cpu) for m in sizes)
+    faster = winograd.blockings if sizes != [0] else toom_cook.blockings
+    sizes = sizes if sizes != [0] else toom_cook.sizes(op)
+    each = (faster(op, m, cpu) if m else linear.blockings(op, cpu) for m in sizes)
     return [config for configs in zip_longest(*each) for config in configs if config]
 
 
 def trusted(operation: steps.Operation, cpu: Cpu) -> Config:
     """The candidate that the others must agree with: the first that sums as the model says."""
     options = candidates(operation, cpu)
-    plain = (c for c in options if not isinstance(c, winograd.Winograd))
+    plain = (c for c in options if not isinstance(c, winograd.Winograd | toom_cook.ToomCook))
     return next((c for c in plain if not (isinstance(c, Blocking) and c.pairs)), options[0])
 
 
@@ -94,6 +97,8 @@ def build(operation: steps.Operation, config: Config, cpu: Cpu) -> Kernel:
     emit: Callable[[Kernel, Any, Any], None] = _KERNELS[type(operation)]
     if isinstance(config, winograd.Winograd):
         emit = winograd.winograd
+    elif isinstance(config, toom_cook.ToomCook):
+        emit = toom_cook.toom_cook
     if operation.written != 0:
         with k.when(k.value(k.size(operation.written)).equals(0)):
             k.leave(0)

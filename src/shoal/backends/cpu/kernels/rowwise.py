@@ -82,23 +82,37 @@ def reduce_rows(k: Kernel, op: steps.Reduce, _: None) -> None:
 
 
 def reduce_columns(k: Kernel, op: steps.ReduceColumns, _: None) -> None:
-    combine, identity = _reduction(op)
+    """A strip's vectors go down side by side, so that each line of memory is read once."""
     *outer, height, width = op.shape
-    dtype, strip, piece = op.formula[-1].dtype, 4 * k.lanes, _PIECE // k.lanes
+    strip = 4 * k.lanes
     strips = floor_divide(width + strip - 1, strip)
     with k.parallel((*outer, strips), k.size(height) * strip) as (*row, column):
-        for j in k.vectors(k.min(k.size(width) - column * strip, strip)):
-            j = Lanes(column * strip + j.start, j.mask)
-            total = k.accumulator(identity, dtype)
-            with (
-                runs(k, k.size(height), *[total] * (op.kind == "sum")) as (first, count),
-                k.loop(first + count, start=first, step=piece) as start,
-            ):
-                part = k.accumulator(identity, dtype)
-                with k.loop(k.min(start + piece, first + count), start=start) as i:
-                    part.value = combine(part.value, k.compute(op.formula, [*row, i], j))
-                total.value = combine(total.value, part.value)
-            k.write(op.out, [*row, 0], j, total.value)
+        first = column * strip
+        count = k.min(k.size(width) - first, strip)
+        if not isinstance(width, int) or width >= strip:
+            with k.when(count.equals(strip)):
+                _reduce_down(k, op, row, [Lanes(first + j) for j in range(0, strip, k.lanes)])
+        if not isinstance(width, int) or width % strip:
+            for j in k.vectors(count % strip):
+                _reduce_down(k, op, row, [Lanes(first + j.start, j.mask)])
+
+
+def _reduce_down(k: Kernel, op: steps.ReduceColumns, row: list[Value], strip: list[Lanes]) -> None:
+    combine, identity = _REDUCTIONS[op.kind]
+    dtype, piece = op.formula[-1].dtype, _PIECE // k.lanes
+    totals = [k.accumulator(identity, dtype) for _ in strip]
+    with (
+        runs(k, k.size(op.shape[-2]), *totals * (op.kind == "sum")) as (first, count),
+        k.loop(first + count, start=first, step=piece) as start,
+    ):
+        parts = [k.accumulator(identity, dtype) for _ in strip]
+        with k.loop(k.min(start + piece, first + count), start=start) as i:
+            for part, j in zip(parts, strip, strict=True):
+                part.value = combine(part.value, k.compute(op.formula, [*row, i], j))
+        for total, part in zip(totals, parts, strict=True):
+            total.value = combine(total.value, part.value)
+    for total, j in zip(totals, strip, strict=True):
+        k.write(op.out, [*row, 0], j, total.value)
 
 
 def cumulative_sum(k: Kernel, op: steps.CumSum, _: None) -> None:

@@ -1,10 +1,10 @@
-"""Elementwise functions. The polynomials are minimax fits; tests hold each to its stated bound."""
+"""Elementwise functions, by minimax fits or Taylor's series. Tests hold each to its bound."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
 
-from shoal.backends.cpu.language import Value
+from shoal.backends.cpu.language import Operand, Value
 
 # 2^f − 1 on [−½, ½] and e^r − 1 on [−ln 2 / 2, ln 2 / 2], by rising powers from the first.
 _EXP2 = (0.693146978, 0.24022242, 0.0555073376, 0.00967151798, 0.00132647423)
@@ -26,6 +26,15 @@ _PROBIT = (
     ((1.4234372777, 2.75681539, 1.3067284816, 0.17023821103), (1, 0.7370016425, 0.12021132975)),
     ((6.657905115, 3.081226386, 0.42868294337, 0.017337203997), (1, 0.24197894225, 0.012258202635)),
 )
+# sin(x) / x, cos(x), atanh(x) / x and atan(x) / x in powers of x², and (e^x − 1) / x in those of x.
+_SIN = tuple((-1) ** i / math.factorial(2 * i + 1) for i in range(5))
+_COS = tuple((-1) ** i / math.factorial(2 * i) for i in range(6))
+_ATANH = tuple(1 / (2 * i + 1) for i in range(7))
+_ATAN = tuple((-1) ** i / (2 * i + 1) for i in range(9))
+_EXPM1 = tuple(1 / math.factorial(i + 1) for i in range(8))
+# π / 2 as a sum of three floats, and the angle up to which those are digits enough.
+_HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
+_LARGEST_ANGLE = 2.0**17
 # Adding this rounds to an integer, and leaves it, plus the exponent's bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
@@ -122,6 +131,57 @@ def _odd(x: Value, near_zero: Sequence[float], magnitude: Value) -> Value:
     return x.k.where(abs(x) < 0.5, series, x.k.math("copysign", magnitude, x))
 
 
+def expm1(x: Value) -> Value:
+    """e^x − 1, within 1e-6 relative."""
+    return x.k.where(abs(x) < 0.5, x * _polynomial(x, _EXPM1), exp(x) - 1)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + e^x), within 6e-7 relative. The logarithm of 1 + t is 2 atanh(t / (2 + t))."""
+    small = exp_nonpositive(-abs(x))
+    ratio = small / x.k.fma(small, 0.5, 1.0)
+    return x.k.fma(ratio, _polynomial(ratio * ratio * 0.25, _ATANH), x.k.max(0.0, x))
+
+
+def atan(x: Value) -> Value:
+    """Within 3e-7 relative. The series starts from the nearest of the angles 0, π/4 and π/2."""
+    k, size = x.k, abs(x)
+    is_low, is_high = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+
+    def by_range(low: Operand, middle: Operand, high: Operand) -> Value:
+        return k.where(is_low, low, k.where(is_high, high, middle))
+
+    rest = by_range(size, size - 1, -1.0) / by_range(1.0, size + 1, size)
+    angle = k.fma(rest, _polynomial(rest * rest, _ATAN), by_range(0.0, math.pi / 4, math.pi / 2))
+    return k.math("copysign", angle, x)
+
+
+def sin(x: Value) -> Value:
+    """Within 2e-7 relative."""
+    return _wave("sin", x)
+
+
+def cos(x: Value) -> Value:
+    """Within 2e-7 relative."""
+    return _wave("cos", x)
+
+
+def _wave(name: str, x: Value) -> Value:
+    """Takes off whole quarter turns. The C library, which is far slower, gets huge angles."""
+    k, rounder, rest = x.k, _ROUNDER - 127, abs(x)
+    is_huge, rounded = rest > _LARGEST_ANGLE, k.fma(rest, 2 / math.pi, rounder)
+    for part in _HALF_PI:
+        rest = k.math("fma", rounded - rounder, -part, rest)
+    square, quarters = rest * rest, rounded.reinterpret("int32") + (name == "cos")
+    sine = k.fma(rest * square, _polynomial(square, _SIN[1:]), rest)
+    size = k.where((quarters & 1).equals(0), sine, _polynomial(square, _COS))
+    sign = (quarters << 30) ^ (x.reinterpret("int32") if name == "sin" else 0)
+    y = k.variable((size.reinterpret("int32") ^ (sign & -(2**31))).reinterpret("float32"))
+    with k.when(is_huge.count() > 0 if x.lanes > 1 else is_huge):
+        y.value = k.where(is_huge, k.math(name, x), y.value)
+    return y.value
+
+
 def probit(p: Value) -> Value:
     """The inverse of the normal distribution function, within 1e-6·max(1, |y|)."""
     k, centred = p.k, p - 0.5
@@ -162,8 +222,11 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")
     },
-    **{name: _intrinsic(name) for name in ("pow", "floor", "ceil", "sqrt", "log", "sin", "cos")},
+    **{name: _intrinsic(name) for name in ("pow", "floor", "ceil", "sqrt", "log")},
     **{f.__name__: f for f in (exp, tanh, erf, sigmoid, gelu, gelu_tanh, probit, quantise)},
+    **{f.__name__: f for f in (expm1, softplus, atan, sin, cos)},
+    "round": _intrinsic("rint"),
+    "fmod": operator.mod,
     "div": operator.truediv,
     "min": minimum,
     "max": maximum,

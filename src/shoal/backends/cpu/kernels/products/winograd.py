@@ -2,8 +2,7 @@
 
 A patch of (m + 2)² pixels and the filter are each evaluated as polynomials at m + 2 points along
 each axis. One matrix product for each pair of points then gives m × m outputs, where the direct
-way takes 9 m² products. The points are 0, infinity and pairs ±p, whose even and odd parts are
-shared.
+way takes 9 m² products. `points` has the transforms.
 
 A patch's outputs all share the rounding error of its products. Where those dwarf some output pixel,
 as beside a no-data value, an infinity or a window of zeros, the patch is redone the direct way.
@@ -17,7 +16,6 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
-from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
@@ -32,15 +30,14 @@ from shoal.backends.cpu.kernels.products.blocking import (
 from shoal.backends.cpu.kernels.products.gauge import Gauge
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply, tile_lanes, tiles_for
+from shoal.backends.cpu.kernels.products.points import evaluate, filter_transform, interpolate
 from shoal.backends.cpu.kernels.windows import gather_window, is_inside, padding
 from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value, dots
 from shoal.base.sizes import Shape, floor_divide, product
 from shoal.ir import steps
 
-# By m. With ⅝ and 1½, rounding errors grow less than with the textbook's 1 and 2.
-_PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
 # Below this, the transforms cost more than they save.
-_LEAST_CHANNELS = 16
+LEAST_CHANNELS = 16
 # With fewer patches than this, the time goes into reading the larger weights.
 _LEAST_PATCHES = 12
 _BLOCK_BYTES = 384 << 10
@@ -63,7 +60,7 @@ class Winograd(Blocking):
 def sizes(op: steps.Conv) -> list[int]:
     """The values of m that apply, the most promising first. 0 is the direct way."""
     is_plain = all((s.taps, s.stride, s.dilation) == (3, 1, 1) for s in op.spans)
-    is_narrow = min(op.channels, op.columns) < _LEAST_CHANNELS
+    is_narrow = min(op.channels, op.columns) < LEAST_CHANNELS
     if not is_plain or is_narrow or op.groups > 1 or op.rounding_shows:
         return [0]
     pixels = [size if isinstance(size, int) else 64 for size in op.shape[1:3]]
@@ -103,9 +100,7 @@ def transformed_filter(
     weights: NDArray[np.float32], m: int, arithmetic: Arithmetic
 ) -> NDArray[np.float32]:
     """From (3 · 3 · channels) × columns to `matrices` × channels × columns."""
-    points = [0.0, *(x for p in _PAIRS[m] for x in (p, -p))]
-    rows = [np.power(p, range(3)) / math.prod(p - q for q in points if q != p) for p in points]
-    along = np.array([*rows, [0, 0, 1]], np.float32)
+    along = filter_transform(m + 2, 3)
     # Not `@`, whose threads would go on spinning.
     taps = np.einsum("ay,yz->az", along, weights.reshape(3, -1)).reshape(m + 2, 3, -1)
     both: NDArray[np.float32] = np.einsum("bx,axz->abz", along, taps)
@@ -197,14 +192,14 @@ def _forward(
             ]
             for j in k.vectors(channels):
                 pixels = [(source + j.start).load(j.mask).cast("float32") for source in sources]
-                for row, value in enumerate(_evaluate(pixels, m)):
+                for row, value in enumerate(evaluate(pixels)):
                     (half + ((column + row * side) * floats + j.start)).store(value)
         with k.loop(side) as a:
             target = left + (a * side * matrix + i * arithmetic.pitch(channels))
             floats_at, apart = (target, matrix) if arithmetic is FLOAT32 else (line, floats)
             with k.loop(channels, step=k.lanes) as c:
                 values = [(half + ((a * side + b) * floats + c)).load() for b in range(side)]
-                for b, value in enumerate(_evaluate(values, m)):
+                for b, value in enumerate(evaluate(values)):
                     (floats_at + (c + b * apart)).store(value)
             if arithmetic is not FLOAT32:
                 with k.loop(side) as point:
@@ -233,7 +228,7 @@ def _inverse(
         places = [products + ((b + a * side) * width + c) for a in range(side)]
         values = [place.load() for place in places]
         total.value += reduce(Value.__add__, map(abs, values)).cast("float32")
-        for place, value in zip(places, _interpolate(values, m), strict=False):
+        for place, value in zip(places, interpolate(values, m), strict=False):
             place.store(value)
     # No result exceeds the floor that a NaN or an infinity gives.
     most = _MOST_CANCELLATION if op.arithmetic == "float32" else _MOST_NARROW_CANCELLATION
@@ -243,7 +238,7 @@ def _inverse(
         for lanes in k.vectors(count, whole=op.columns % k.lanes == 0):
             j = Lanes(column + lanes.start, lanes.mask)
             row = products + (a * side * width + lanes.start)
-            values = _interpolate([(row + i * width).load() for i in range(side)], m)
+            values = interpolate([(row + i * width).load() for i in range(side)], m)
             if op.is_integer:
                 values = [value >> 2 for value in values]
             for i, value in enumerate(values):
@@ -275,31 +270,3 @@ def _redo(
             for place, j in tile_lanes(k, column, width, op.columns):
                 result = (sums + (i * width + place)).load()
                 k.write(op.out, pixel, j, k.compute(op.epilogue, pixel, j, result))
-
-
-def _evaluate(d: Sequence[Value], m: int) -> list[Value]:
-    """The transform of m + 2 pixels, for the points 0, each ±p, and infinity."""
-    k, squares = d[0].k, [p * p for p in _PAIRS[m]]
-    results = [_weighted(polynomial.polyfromroots(squares), d[::2])]
-    for p in _PAIRS[m]:
-        others = polynomial.polyfromroots([square for square in squares if square != p * p])
-        even, odd = _weighted(others, d[2::2]), _weighted(others, d[1::2])
-        results += [k.fma(odd, p, even), k.fma(odd, -p, even)]
-    return [*results, _weighted(polynomial.polyfromroots(squares), d[1::2])]
-
-
-def _interpolate(products: Sequence[Value], m: int) -> list[Value]:
-    """The m outputs, from the products at the points."""
-    zero, *signed, infinity = products
-    pairs = list(zip(signed[::2], signed[1::2], strict=True))
-    parts = [plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]
-    outputs = [_weighted([p**i for p in _PAIRS[m]], parts[i % 2]) for i in range(m)]
-    return [outputs[0] + zero, *outputs[1:-1], outputs[-1] + infinity]
-
-
-def _weighted(factors: Sequence[float] | NDArray[np.floating], values: Sequence[Value]) -> Value:
-    *rest, (factor, total) = zip(map(float, factors), values, strict=False)
-    total *= factor
-    for factor, value in rest:
-        total = total.k.fma(value, factor, total)
-    return total
