@@ -4,6 +4,7 @@ Whole rows keep activations in one core's cache and spare all waiting, but every
 all the weights. Only a region whose rows are proven independent is ever cut.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate
 
@@ -43,12 +44,14 @@ def cuts(
 def is_light(region: CompiledRegion, sizes: Mapping[str, int]) -> bool:
     """Whether it takes so little time that cutting it, or waking a thread, would not pay."""
     work = 0
-    for op in (region.operations[step.operation] for step in region.steps):
+    for number, count in Counter([step.operation for step in region.steps]).items():
+        op = region.operations[number]
         if region.batch is None or not isinstance(op, Map | Reduce | Softmax | Linear):
             return False
         # A short row takes as long as a vector does, and 16 multiply-adds as long as an element.
         rows, width = evaluate(product(op.shape[:-1]), sizes), evaluate(op.shape[-1], sizes)
-        work += rows * max(width, 8) * (1 + op.depth // 16 if isinstance(op, Linear) else 1)
+        weight = 1 + op.depth // 16 if isinstance(op, Linear) else 1
+        work += count * rows * max(width, 8) * weight
         if work > _LIGHT_ELEMENTS:
             return False
     return True
