@@ -134,8 +134,8 @@ def multiply_sparse(
         columns = k.min(k.min(first + count, share.stop) * width, op.columns) - first * width
         with k.loop(share.height) as i:
             for j in k.vectors(columns, whole=op.columns % k.lanes == 0):
-                total = (sums + (i * span + j.start)).load()
-                finish([i], Lanes(first * width + j.start, j.mask), [total])
+                result = (sums + (i * span + j.start)).load()
+                finish([i], Lanes(first * width + j.start, j.mask), [result])
 
 
 def _listed(k: Kernel, a: Matrix, visits: _Visits, room: int, width: int) -> _Terms:
