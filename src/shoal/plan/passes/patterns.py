@@ -146,7 +146,7 @@ def _scale_without_division(g: Graph, node: Node) -> Node | None:
 
 
 def _mildly_scaled(g: Graph, node: Node) -> tuple[Node, float]:
-    if node.op == "transpose":
+    if node.op in ("transpose", "expand"):
         x, factor = _mildly_scaled(g, node.inputs[0])
         return g.rebuild(node, [x]), factor
     # A factor far from 1 may be there to keep the product from overflowing.

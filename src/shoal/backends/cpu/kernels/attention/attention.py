@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shoal.backends.cpu.kernels.attention.masks import Visible
-from shoal.backends.cpu.kernels.attention.products import Block, InPlace, Packed
-from shoal.backends.cpu.kernels.kernel import LINE, Kernel
+from shoal.backends.cpu.kernels.attention.products import Block, InPlace, Packed, expect
+from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.matmul import Tile, matrix
 from shoal.backends.cpu.kernels.rowwise import exponentiate, normalizer, store_scores
 from shoal.backends.cpu.language import Lanes, Value
 from shoal.base.sizes import product
 from shoal.ir import steps
 
-_LONGEST_PREFETCH = 256
 # Up to this many rows, packing the keys and values would cost more than it saves.
 _FEW_ROWS = 8
 # Keys and values of more floats outgrow the second-level cache, so several tiles share each read.
@@ -111,14 +110,11 @@ def _with_a_group(op: steps.Attention) -> tuple[steps.Attention, int]:
 
 
 def _prefetch_row(k: Kernel, op: steps.Attention, index: list[Value]) -> None:
-    """A head's rows lie too far apart for the processor to see that the next one is coming."""
+    """Of the next head, while this one's arithmetic hides the wait."""
     for access, place, length in (
         (op.q, index, op.depth),
         (op.k, [*index[:-1], k.value(0), index[-1]], op.depth),
         (op.v, index, op.width),
         (op.out, index, op.width),
     ):
-        if isinstance(length, int) and length <= _LONGEST_PREFETCH:
-            start = k.pointer(access, place)
-            for offset in range(0, length, LINE):
-                (start + offset).prefetch(level=2)
+        expect(k.pointer(access, place), length, level=2)

@@ -19,6 +19,7 @@ _RUN = 64
 _STRIP = 8
 # How many keys ahead memory is asked for.
 _AHEAD = 24
+_LONGEST_PREFETCH = 256
 
 
 class Block:
@@ -36,6 +37,13 @@ class Block:
 
     def scores_of(self, row: Value) -> Pointer:
         return _from(self._k, self.p, row).start
+
+
+def expect(row: Pointer, floats: Dim, level: int = 1) -> None:
+    """Asks for a short row. The processor foresees none that lies far off, or in another page."""
+    if isinstance(floats, int) and floats <= _LONGEST_PREFETCH:
+        for offset in range(0, floats, LINE):
+            (row + offset).prefetch(level=level)
 
 
 def _from(k: Kernel, m: Matrix, row: Operand, column: Operand = 0) -> Matrix:
@@ -69,9 +77,12 @@ class Packed:
         k, op, count = self._k, self._op, self._count
         with k.loop(count, step=self.key_step) as j:
             pack(k, self._keys, op.depth, j, count, self._tile.vectors, self._key_panel(j))
-        with k.loop(k.size(op.width), step=self._step) as j:
-            vectors, panel = self._out_tile.vectors, self._value_panel(j)
-            pack(k, self._values, op.shape[-1], j, k.size(op.width), vectors, panel)
+        # A row at a time, since rows that lie far apart would not stay in the cache.
+        with k.loop(count) as key:
+            row = _from(k, self._values, key)
+            with k.loop(k.size(op.width), step=self._step) as j:
+                panel = self._value_panel(j) + key * self._step
+                pack(k, row, 1, j, k.size(op.width), self._out_tile.vectors, panel)
 
     def scores(self, rows: Value, first: Operand, length: Operand) -> None:
         k, block, depth = self._k, self._block, self._k.size(self._op.depth)
@@ -123,7 +134,7 @@ class InPlace:
             places = (k.min(j + i, k.value(length) - 1) + first for i in range(k.lanes))
             keys = [_from(k, self.keys, 0, place).start for place in places]
             for key in keys:
-                self._expect(key + _AHEAD * k.size(self.keys.across), k.size(self.op.depth))
+                expect(key + _AHEAD * k.size(self.keys.across), self.op.depth)
             with k.loop(rows) as i:
                 q, sums = _from(k, self.block.q, i).start, [k.accumulator() for _ in keys]
                 for d in k.vectors(k.size(self.op.depth)):
@@ -142,12 +153,6 @@ class InPlace:
             if width % strip:
                 self._add_run(i, first, run, width // strip * strip, width % strip)
 
-    @staticmethod
-    def _expect(start: Pointer, floats: int) -> None:
-        """The processor's own prefetching stops at the end of each page."""
-        for offset in range(0, floats, LINE):
-            (start + offset).prefetch()
-
     def _add_run(
         self, row: Value, first: Operand, run: tuple[Value, Value], column: Operand, width: int
     ) -> None:
@@ -156,7 +161,7 @@ class InPlace:
         with k.loop(stop, start=start) as key:
             weight = self.block.scores_of(row)[key]
             values = _from(k, self.values, key + first, column).start
-            self._expect(values + _AHEAD * k.size(self.values.down), width)
+            expect(values + _AHEAD * k.size(self.values.down), width)
             for j, total in sums.items():
                 mask = k.first_lanes(width - j) if width - j < k.lanes else None
                 total.value = k.fma(weight, (values + j).load(mask), total.value)
