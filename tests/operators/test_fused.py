@@ -4,6 +4,9 @@ import ml_dtypes
 import pytest
 from plan.support import MS, Case, kinds
 
+from shoal.errors import InputError
+from shoal.runtime.engine import Engine
+
 SIZES = ({"n": 3, "m": 5}, {"n": 1, "m": 1})
 
 
@@ -34,6 +37,14 @@ def test_embeddings_with_their_norm():
     bert = c.several("EmbedLayerNormalization", 3, ids, segments, *tables, *norm, mask, **MS)
     rest = ids, "", *tables[:2], "", *norm, "", places
     c.check(*bert, *c.several("EmbedLayerNormalization", 2, *rest, epsilon=0.1, **MS), at=SIZES)
+
+
+def test_a_negative_token_is_refused():
+    c = Case()
+    ids, tables = c.given(1, 3, dtype="int32", values=[-1]), c.normal(2, 7, 12)
+    y = c.several("EmbedLayerNormalization", 2, ids, "", *tables, "", *c.normal(2, 12), **MS)
+    with pytest.raises(InputError, match="out of range for a table of 7"):
+        Engine(c.giving(*y), threads=1).run(c.feed())
 
 
 def test_fused_products():

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from shoal import operators
 from shoal.analysis.discerning import discerns
-from shoal.ir.graph import Graph, Node, has_weights, in_order, rewrite
+from shoal.ir.graph import Graph, Node, has_weights
+from shoal.ir.walks import in_order, rewrite
 from shoal.model.graph.view import OnnxNode
 from shoal.operators.registry import Trait
 

@@ -63,6 +63,17 @@ def gathered(g: Graph, x: Node, indices: Node, axis: int) -> Node:
     return g.take(x, result, [*range(axis), indices, *range(len(result) - after, len(result))])
 
 
+def looked_up(g: Graph, table: Node, indices: Node) -> Node:
+    """Rows by indices that never count from the end."""
+    return gathered(g, table, forward_only(g, indices, table.shape[0]), 0)
+
+
+def forward_only(g: Graph, indices: Node, size: Dim) -> Node:
+    """Moves each negative index on, so that it is out of range from the end too."""
+    moved = g.map("sub", indices, g.map("cast", g.size(size), dtype=indices.dtype))
+    return g.map("where", g.map("lt", indices, 0), moved, indices)
+
+
 @lowers("GatherElements")
 def gather_elements(g: Graph, call: Call) -> Node:
     x, indices = call[0], call[1]

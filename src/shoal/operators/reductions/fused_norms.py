@@ -6,7 +6,7 @@ from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
 from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import OutputSite, spelled
-from shoal.operators.movement.gather import gathered
+from shoal.operators.movement.gather import looked_up
 from shoal.operators.registry import MICROSOFT, define, follows_rows, lowers
 
 
@@ -26,15 +26,15 @@ def embed_normalization(g: Graph, call: Call) -> list[Node]:
     ids, mask = call[0], call.optional(7)
     call.attribute("mask_index_type")  # The CPU's operator ignores it.
     require(ids.rank == 2, "rank")
-    total = gathered(g, call[2], ids, 0)
+    total = looked_up(g, call[2], ids)
     if positions := call.optional(8):
-        placed = gathered(g, call[3], positions, 0)
+        placed = looked_up(g, call[3], positions)
     else:
         g.assume_at_most(ids.shape[1], call[3].shape[0])
         placed = g.slice(call[3], 0, 0, ids.shape[1])
     total = g.map("add", total, g.expand(placed, total.shape))
     if segments := call.optional(1):
-        total = g.map("add", total, g.expand(gathered(g, call[4], segments, 0), total.shape))
+        total = g.map("add", total, g.expand(looked_up(g, call[4], segments), total.shape))
     lengths = g.full(ids.shape[:1], 0, "int32")
     if mask:
         ones = g.map("cast", g.map("eq", g.expand(mask, ids.shape), 1), dtype="int32")

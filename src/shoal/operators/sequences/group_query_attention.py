@@ -11,7 +11,7 @@ from shoal.base.sizes import Dim, greatest
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, replaced, require, static
 from shoal.model.costs import ATTENTION
-from shoal.operators.movement.gather import gathered
+from shoal.operators.movement.gather import forward_only, looked_up
 from shoal.operators.registry import MICROSOFT, define, lowers
 from shoal.operators.sequences.attention import attention_cost
 from shoal.operators.sequences.heads import (
@@ -43,7 +43,6 @@ def group_query_attention(g: Graph, call: Call) -> list[Node]:
     # A first prompt is padded at its end. Later tokens are the last of their rows.
     is_first = g.map("eq", g.size(new), g.size(total))
     past = g.map("where", is_first, 0, g.map("sub", lengths, g.size(new)))
-    past = g.map("where", g.map("lt", past, 0), g.size(places), past)  # Out of range, as it should.
     positions = g.map("add", g.iota((new, 1), 0), past)
 
     is_interleaved = bool(call.attribute("rotary_interleaved"))
@@ -52,10 +51,11 @@ def group_query_attention(g: Graph, call: Call) -> list[Node]:
         if given := call.optional(9):  # A first prompt counts on from the first of them.
             start = g.slice(g.slice(given, 0, 0, 1), 1, 0, 1)
             angles = g.map("where", is_first, g.map("add", angles, start), given)
-        tables = [gathered(g, call[i], angles, 0) for i in (7, 8)]
+        tables = [looked_up(g, call[i], angles) for i in (7, 8)]
         q, k = (rotated(g, x, tables, is_interleaved) for x in (q, k))
+    coordinates: list[int | Node] = [0, 1, forward_only(g, positions, places), 3]
     k, v = (
-        g.scatter(_kept(g, call.optional(i), x, past, places), x, [0, 1, positions, 3])
+        g.scatter(_kept(g, call.optional(i), x, past, places), x, coordinates)
         for i, x in ((3, k), (4, v))
     )
 

@@ -11,7 +11,7 @@ from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import OutputSite
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes, insist
-from shoal.operators.movement.gather import gathered
+from shoal.operators.movement.gather import gathered, looked_up
 from shoal.operators.registry import MICROSOFT, follows_rows, lowers, shards
 from shoal.operators.sequences.heads import join_heads, split_heads
 
@@ -36,7 +36,7 @@ def rotary_embedding_from_offset(g: Graph, call: Call) -> Node:
         positions = g.map("add", g.iota((1, x.shape[2]), 1), g.reshape(positions, ()))
     else:
         g.assume_equal(product(positions.shape), x.shape[0] * x.shape[2])
-    return _rotated_input(g, call, x, [gathered(g, call[i], positions, 0) for i in (2, 3)], size)
+    return _rotated_input(g, call, x, [looked_up(g, call[i], positions) for i in (2, 3)], size)
 
 
 def _rotated_input(g: Graph, call: Call, x: Node, tables: Sequence[Node], size: Dim) -> Node:

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.base.sizes import product
-from shoal.ir.graph import Graph, Node, has_weights, is_static, rewrite, static, unrepeated
+from shoal.ir.graph import Graph, Node, has_weights, is_static, static, unrepeated
+from shoal.ir.walks import rewrite
 
 # A table has a row for each number up to the greatest, which may be this many for each column.
 _MOST_SPARSE = 4

@@ -8,7 +8,8 @@ where the network starts and ends.
 from collections.abc import Sequence
 
 from shoal.ir.folding import ELEMENTWISE
-from shoal.ir.graph import Graph, Node, in_order, rewrite
+from shoal.ir.graph import Graph, Node
+from shoal.ir.walks import in_order, rewrite
 
 
 def keep_channels_last(g: Graph, outputs: Sequence[Node]) -> list[Node]:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from shoal.base.sizes import Dim, product
 from shoal.ir.folding import ELEMENTWISE
-from shoal.ir.graph import Graph, Node, has_weights, in_order, replaced, rewrite
+from shoal.ir.graph import Graph, Node, has_weights, replaced
+from shoal.ir.walks import in_order, rewrite
 
 # An axis and the one position along it; None asks for the whole tensor.
 Demand = tuple[int, Dim] | None

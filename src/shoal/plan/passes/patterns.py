@@ -7,7 +7,8 @@ product with any elementwise work between them.
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from shoal.ir.graph import VIEWS, Graph, Node, has_weights, in_order, rewrite, unrepeated
+from shoal.ir.graph import VIEWS, Graph, Node, has_weights, unrepeated
+from shoal.ir.walks import in_order, rewrite
 
 # A polynomial in x and in one function of x: {(power of x, power of the function): coefficient}.
 Terms = dict[tuple[int, int], float]

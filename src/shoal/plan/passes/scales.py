@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.ir.graph import Graph, Node, in_order, rewrite, users_of
+from shoal.ir.graph import Graph, Node
 from shoal.ir.storage import narrowest
+from shoal.ir.walks import in_order, rewrite, users_of
 
 
 def fold_scales(g: Graph, outputs: Sequence[Node]) -> list[Node]:

@@ -4,17 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from shoal.base.sizes import Dim, product
 from shoal.ir.folding import ELEMENTWISE
-from shoal.ir.graph import (
-    VIEWS,
-    Graph,
-    Node,
-    has_weights,
-    in_order,
-    rewrite,
-    static,
-    unrepeated,
-    users_of,
-)
+from shoal.ir.graph import VIEWS, Graph, Node, has_weights, static, unrepeated
+from shoal.ir.walks import in_order, rewrite, users_of
 
 _WIDE = 256
 
