@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from shoal.runtime.decoding.files import DecoderFiles, GraphFile
 from shoal.runtime.model import Model
 
 
@@ -16,8 +17,19 @@ def open_model(
     shards: int | None = None,
     ray: str | None = None,
 ) -> Model:
-    """In this process, or split over `shards` others: here, or on the Ray cluster at `ray`."""
+    """In this process, or split over `shards` others: here, or on the Ray cluster at `ray`.
+
+    `DecoderFiles` become a `Decoder`.
+    """
     settings: dict[str, Any] = {"threads": threads, "cache_dir": cache_dir, "tolerance": tolerance}
+    if isinstance(model, DecoderFiles):
+        from shoal.runtime.decoding.decoder import Decoder
+
+        def load(graph: GraphFile) -> Model:
+            source = graph.path if shards else graph.source
+            return open_model(source, device=device, shards=shards, ray=ray, **settings)
+
+        return Decoder(model, load, cache_dir)
     # Imported late, so that a job's tokenizer loads meanwhile.
     if shards:
         from shoal.sharding.remote import RemoteEngine

@@ -13,6 +13,7 @@ from shoal.job.options import Job, is_path
 from shoal.model.reading.declared import declared
 from shoal.model.reading.hub import find_beside, locate
 from shoal.model.reading.source import ModelSource
+from shoal.runtime.decoding.decoder import Decoder
 from shoal.tables.writers.sink import (
     Readable,
     also_an_input,
@@ -82,9 +83,11 @@ def check_against_findings(
 def _model_files(job: Job, engine: Model) -> Iterator[Path]:
     if not is_path(job.model):
         return
-    yield (model := locate(job.model))
+    graphs = list(engine.files.digests) if isinstance(engine, Decoder) else []
+    yield (model := graphs[0] if graphs else locate(job.model))
     yield from filter(None, (find_beside(model, name) for name in model_file_names()))
-    if len(engine.info.digests) > 1:
+    yield from graphs
+    if not graphs and len(engine.info.digests) > 1:
         source = ModelSource(model)
         yield from map(source.neighbour, declared(source, Cache(job.cache_dir)).external_files)
 

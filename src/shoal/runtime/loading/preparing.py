@@ -91,14 +91,15 @@ def _without_matrices(
     source: ModelSource, stored: tensors.ExternalData
 ) -> tuple[onnx.ModelProto, list[str]]:
     """And the files of its external data. Parsing copies each weight, and so does reading one."""
-    parsed = _parsed(source)
+    parsed = parsed_lightly(source)
     files = [name for name in parsed.external_files if name != OWN_FILE]
     left = {id(t): t for t in parsed.model.graph.initializer if _is_large_matrix(t)}
     stored.embed(tensor for tensor in parsed.external if id(tensor) not in left)
     return parsed.model, files
 
 
-def _parsed(source: ModelSource) -> proto.Parsed:
+def parsed_lightly(source: ModelSource) -> proto.Parsed:
+    """The weights of a large file stay there, as external data in `OWN_FILE`."""
     if not source.recipe and source.size >= _LEAST_SKELETON_BYTES:
         refuse_foreign(source.name, source.head())
         with suppress(ModelError):  # The whole file has the right words for what is wrong.

@@ -1,0 +1,91 @@
+"""A decoder or an encoder-decoder, loaded: the `Model` of a task that generates."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from shoal.base.cache import Cache
+from shoal.errors import UnsupportedError
+from shoal.ir.regions import Plan
+from shoal.model.signature import ModelMetadata, Signature
+from shoal.runtime.batching import Batching
+from shoal.runtime.decoding.files import DecoderFiles, GraphFile
+from shoal.runtime.decoding.plain import PlainStepper
+from shoal.runtime.decoding.roles import LOGITS, TOKENS, cache_tensors
+from shoal.runtime.decoding.scheduler import Scheduler
+from shoal.runtime.feeds import Feed
+from shoal.runtime.info import ModelInfo
+from shoal.runtime.model import Model, Report
+
+if TYPE_CHECKING:
+    from shoal.tuning.log_records import Record
+
+
+class Decoder(Model):
+    """It runs only through a `scheduler`. `load` opens one of its graphs as it stands.
+
+    Its signature has the encoder's inputs, or else the tokens, and gives the logits. Its digests
+    are those of all its `files`.
+    """
+
+    def __init__(
+        self,
+        files: DecoderFiles,
+        load: Callable[[GraphFile], Model],
+        cache_dir: str | os.PathLike[str] | None,
+    ) -> None:
+        self.files, self.report = files, Report()
+        cache = cache_tensors(files)
+        tokens = [arg for arg in files.step.inputs if arg.name in TOKENS]
+        signature = Signature(
+            files.encoder.inputs if files.encoder else tokens,
+            [arg for arg in files.step.outputs if arg.name == LOGITS],
+            [],
+            ModelMetadata("", "", "", "", "", 0, {}),
+        )
+        digests = list(files.digests.values())
+        self.info = ModelInfo(files.step.source, digests, Cache(cache_dir), [], signature)
+        step = load(files.step)
+        first = load(files.first) if files.first else step
+        encoder = load(files.encoder) if files.encoder else None
+        self._models = list(filter(None, dict.fromkeys((encoder, first, step))))
+        self._stepper = PlainStepper(cache, step, first, encoder)
+
+    def scheduler(self, cache_bytes: int | None = None) -> Scheduler:
+        """A new one, with no sequences. Their caches will take at most `cache_bytes`."""
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return Scheduler(self._stepper, cache_bytes or memory // 4)
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.info, self._stepper.most_sequences, Plan((), (), ()))
+
+    def run(
+        self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
+    ) -> list[Any]:
+        raise UnsupportedError(
+            "a model that generates has no single pass to run or time",
+            hint="use `shoal run`, or name one of its graphs with --task raw",
+        )
+
+    def run_batches(
+        self, feeds: Iterable[Feed], outputs: Sequence[str] | None = None
+    ) -> Iterator[list[Any]]:
+        return (self.run(feed, outputs) for feed in feeds)
+
+    def is_tuned(self, feed: Feed) -> bool:
+        return True
+
+    def tune(
+        self, feeds: Sequence[Feed], budget: float, records: list[Record] | None = None
+    ) -> list[Record]:
+        return records or []
+
+    def explain(self) -> str:
+        return "\n".join(model.explain() for model in self._models)
+
+    def close(self) -> None:
+        for model in self._models:
+            model.close()

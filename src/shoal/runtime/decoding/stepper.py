@@ -1,0 +1,42 @@
+"""What the scheduler asks of whatever runs a decoder."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from shoal.runtime.decoding.roles import Array
+from shoal.runtime.feeds import Feed
+
+
+class Piece(NamedTuple):
+    """Tokens that follow the first `past` in a sequence's `state`, and replace any others there.
+
+    The logits after the last `wanted` of them are needed.
+    """
+
+    state: Any
+    past: int
+    tokens: Sequence[int]
+    wanted: int
+
+
+class Stepper(Protocol):
+    """`most_sequences` are worth running together.
+
+    If it `can_resume`, a sequence may go on from any of its tokens, by any number of others.
+    Prompts can then be read in pieces, and share their beginnings.
+    """
+
+    most_sequences: int
+    can_resume: bool
+
+    def open(self, capacity: int, encoder_feed: Feed | None) -> Any:
+        """The state of a new sequence, which will have at most `capacity` tokens."""
+
+    def cache_bytes(self, state: Any, tokens: int) -> int:
+        """Its memory with so many tokens. Without a state, the encoder has no part in it."""
+
+    def copy(self, target: Any, source: Any, tokens: int) -> None:
+        """Give one state the first tokens of another."""
+
+    def step(self, pieces: Sequence[Piece]) -> Array:
+        """A row of float32 logits for each that is wanted, in order, valid until the next step."""
