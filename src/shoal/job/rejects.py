@@ -12,7 +12,7 @@ from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.arrays import from_numbers, from_strings
 from shoal.tables.formats import format_of
-from shoal.tables.readers.finding import has_image_suffix
+from shoal.tables.media import MEDIA
 from shoal.tables.source import Source, brief
 from shoal.tables.writers.sink import Sink, spelled, writing
 from shoal.tasks.feeder import Reject
@@ -87,7 +87,8 @@ def describe(reject: Reject, source: Source) -> str:
     if not reject.column or reject.value == place:
         return f"{place}: {reject.reason}"
     # A file's name is at the end of its path, which is therefore not cut short.
-    is_path = reject.value and len(reject.value) < _LONGEST_VALUE and has_image_suffix(reject.value)
+    text = reject.value or ""
+    is_path = len(text) < _LONGEST_VALUE and any(medium.has_suffix(text) for medium in MEDIA)
     value = (
         "no value"
         if reject.value is None

@@ -13,11 +13,11 @@ from shoal.tables.readers.finding import (
     detect_format,
     find_documents,
     find_files,
-    find_images,
+    find_media,
     is_plain_text,
     root_of,
 )
-from shoal.tables.readers.image_source import ImageSource
+from shoal.tables.readers.media_source import MediaSource
 from shoal.tables.source import ANYTHING, Form, Source, Wanted
 from shoal.tables.table_options import AS_SAVED, TableOptions
 from shoal.tables.writers.sink import Sink, spelled
@@ -77,8 +77,8 @@ def open_source(
         if is_plain_text(address) and Path(first.name) == Path(address):
             return LineSource(first, options.encoding)
         return DocumentSource(address, *found, options.encoding)
-    if images := find_images(address, wanted.images):
-        return ImageSource(address, *images)
+    if media := find_media(address, wanted):
+        return MediaSource(address, *media)
     files, notes = find_files(address)
     json_types: dict[str, JsonType] = {}
     threads = threads or available_threads()

@@ -33,12 +33,13 @@ Form = Literal["typed", "text", "exact", "verbatim"]
 class Wanted:
     """What the model takes, which is asked only where the data leaves doubt.
 
-    `names` are the columns that the user has named for texts or images.
+    `names` are the columns that the user has named for texts, images or recordings.
     """
 
     images: Callable[[], bool] = bool
     text: Callable[[], bool] = bool
     names: tuple[str, ...] = ()
+    audio: Callable[[], bool] = bool
 
 
 ANYTHING = Wanted()

@@ -8,11 +8,12 @@ from tasks.images.pictures import encoded, picture
 
 from shoal.errors import DataError
 from shoal.model.signature import NodeArg
+from shoal.tables.media import IMAGES
 from shoal.tasks.images import feeder as module
 from shoal.tasks.images.allowance import Allowance
-from shoal.tasks.images.cells import ImageColumn
 from shoal.tasks.images.image_input import ImageInput
 from shoal.tasks.images.recipe import Recipe
+from shoal.tasks.media.cells import MediaColumn
 
 CELL = encoded(picture())
 
@@ -20,7 +21,7 @@ CELL = encoded(picture())
 @pytest.fixture
 def ahead():
     target = ImageInput(NodeArg("x", "tensor(float)", ["n", 3, 224, 224]), "nchw")
-    column = ImageColumn(pa.field("image", pa.binary()))
+    column = MediaColumn(IMAGES, pa.field("image", pa.binary()))
     feeder = module.ImageFeeder(target, Recipe(resize=(224, 224)), column, 2, None)
     return lambda batches: feeder.prepare_ahead(batches, 1, trim=False)
 

@@ -11,9 +11,10 @@ import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 from tasks.images.pictures import encoded, picture, write_mirror
 
-from shoal.tasks.images.decoding import Unusable, decode
+from shoal.tasks.images.decoding import decode
 from shoal.tasks.images.png_text import SIGNATURE, chunk
 from shoal.tasks.images.recipe import FILTERS, Recipe
+from shoal.tasks.media.opening import Unusable
 
 DEEP = np.random.default_rng(0).integers(0, 1 << 16, (5, 6, 4), np.uint16)
 GREY, RGB, LEVELS = DEEP[..., :1], DEEP[..., :3], DEEP / 257

@@ -14,7 +14,7 @@ from shoal.errors import DataError
 from shoal.tables.arrays import from_strings
 from shoal.tables.readers.encoding import Decoder
 from shoal.tables.readers.files import File
-from shoal.tables.readers.image_source import PATH, shown_paths
+from shoal.tables.readers.media_source import PATH, shown_paths
 from shoal.tables.readers.text import MAX_RECORD_BYTES, TextSource
 from shoal.tables.source import BATCH_BYTES, BATCH_ROWS, Form, Source
 

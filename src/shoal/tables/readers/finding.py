@@ -12,7 +12,9 @@ from typing import BinaryIO
 
 from shoal.base.notes import Omission
 from shoal.errors import DataError
+from shoal.tables.media import IMAGES, MEDIA, RECORDINGS, Medium
 from shoal.tables.readers.files import COMPRESSED_SUFFIXES, File, Spool
+from shoal.tables.source import Wanted
 
 _FORMATS = {
     "csv": (".csv", ".tsv", ".tab", ".psv", ".txt"),
@@ -30,23 +32,13 @@ _MAGIC = {
     b"\x93NUMPY": "npy",
     b"PK\x03\x04": "xlsx",
 }
-# HEIC and JPEG XL cannot be decoded, but are better rejected by name than passed over.
-_IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".gif", ".bmp", ".webp", ".tif", ".tiff", ".avif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".heic", ".heif", ".jxl"),
-)
 _DOCUMENT_SUFFIXES = (".txt", ".md", ".markdown")
 _ABOUT_A_TABLE = re.compile(r"readme|licen[cs]e|notice|changelog|citation", re.IGNORECASE)
-_IMAGE_MAGIC = re.compile(
-    rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|RIFF....WEBP|....ftypavif", re.DOTALL
-)
-# Too short to trust in any file, and cameras' raw files start as TIFF does.
-_WEAK_IMAGE_MAGIC = re.compile(rb"BM|II\*\0|MM\0\*|P[1-6]\s|....jP  ", re.DOTALL)
 _BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xff\xfe\0"
 _WILDCARD = re.compile(r"[*?\[]")
 _READS = (
     "shoal reads .csv, .tsv, .txt, .jsonl, .json, .parquet, .arrow, .npy and .xlsx files, "
-    "local images, and .txt and .md documents for a model of text"
+    "local images and recordings, and .txt and .md documents for a model of text"
 )
 
 
@@ -74,28 +66,30 @@ def find_files(address: str) -> tuple[list[File], list[str]]:
     return _parts([file for file in files if not _is_hidden(file.name, root)], address)
 
 
-def find_images(
-    address: str, takes_images: Callable[[], bool]
-) -> tuple[list[str], list[str]] | None:
-    """The images that an address names, in natural order, and the other files. None for tables."""
+def find_media(address: str, wanted: Wanted) -> tuple[Medium, list[str], list[str]] | None:
+    """The images or recordings at an address, in natural order, and the other files there."""
     root = root_of(address)
     if address == "-" or (re.match(r"\w\w+:/", address) and not os.path.lexists(address)):
         return None
     if root == address and not os.path.isdir(address):
-        return ([address], []) if has_image_suffix(address) and os.path.exists(address) else None
+        named = (medium for medium in MEDIA if medium.has_suffix(address))
+        return next(((medium, [address], []) for medium in named if os.path.exists(address)), None)
     # Cameras start names with "_", so only a dot hides an image.
     names = [name for name in _local_names(address) if "/." not in f"/{name.removeprefix(root)}"]
-    images = {name for name in names if _is_image(name)}
-    if not images:
+    media = {name: _medium_of(name) for name in names}
+    # Albums have covers, and cameras make films, so it is the model that settles it.
+    medium = RECORDINGS if RECORDINGS in media.values() and wanted.audio() else IMAGES
+    own = sorted((name for name in names if media[name] is medium), key=_natural)
+    if not own:
         return None
-    others = sorted((name for name in names if name not in images), key=_natural)
+    others = sorted((name for name in names if media[name] is not medium), key=_natural)
     formats = [_named_format(name) for name in others if not _is_hidden(name, root)]
     # Text beside images describes them, but binary tables could hold the images themselves.
     holders = sum(kind in ("parquet", "arrow", "npy") for kind in formats)
     has_tables = any(formats) or any(not _suffix(name) for name in others)
-    if holders >= len(images) or (has_tables and not takes_images()):
+    if holders >= len(own) or (has_tables and medium is IMAGES and not wanted.images()):
         return None
-    return sorted(images, key=_natural), others
+    return medium, own, others
 
 
 def find_documents(
@@ -138,23 +132,17 @@ def _remote(address: str) -> list[File]:
     ]
 
 
-def has_image_suffix(name: str) -> bool:
-    return name.lower().endswith(_IMAGE_SUFFIXES)
-
-
-def starts_as_image(content: bytes) -> bool:
-    return bool(_IMAGE_MAGIC.match(content) or _WEAK_IMAGE_MAGIC.match(content))
-
-
-def _is_image(name: str) -> bool:
+def _medium_of(name: str) -> Medium | None:
     """By its extension, or failing a known one by its first bytes."""
-    if has_image_suffix(name) or _named_format(name) or not os.path.isfile(name):
-        return has_image_suffix(name)
+    named = next((medium for medium in MEDIA if medium.has_suffix(name)), None)
+    if named or _named_format(name) or not os.path.isfile(name):
+        return named
     try:
         with open(name, "rb", buffering=0) as file:
-            return bool(_IMAGE_MAGIC.match(file.read(12)))
+            head = file.read(12)
     except OSError:
-        return False
+        return None
+    return next((medium for medium in MEDIA if medium.surely_starts(head)), None)
 
 
 def _local_names(address: str) -> set[str]:

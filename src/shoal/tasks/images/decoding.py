@@ -2,8 +2,6 @@
 
 import importlib.util
 import io
-import os
-import stat
 import struct
 import threading
 from collections.abc import Callable
@@ -18,6 +16,7 @@ from PIL.ImageFile import ImageFile
 
 from shoal.tasks.images import depth, png_text
 from shoal.tasks.images.recipe import CHANNELS, FILTERS, Pixels, Recipe
+from shoal.tasks.media.opening import Unusable, checked_size, open_file
 
 # Where Pillow starts to suspect a bomb. It holds a pixel in four bytes.
 MOST_PIXELS = 89_478_485
@@ -41,10 +40,6 @@ _LARGE_PIXELS = 1 << 25
 _one_large = threading.Lock()
 
 
-class Unusable(Exception):
-    """The reason for which an image's row is rejected."""
-
-
 @dataclass(frozen=True)
 class Decoded:
     """`has_more` says that the file has further frames or pages."""
@@ -55,12 +50,8 @@ class Decoded:
 
 def decode(image: str | bytes, recipe: Recipe) -> Decoded:
     """From a file's path or its content."""
-    with io.BytesIO(image) if isinstance(image, bytes) else _open(image) as file:
-        size = file.seek(0, os.SEEK_END)
-        if not size:
-            raise Unusable("an empty file")
-        if size > MOST_BYTES:
-            raise Unusable(f"too large: {size:,} bytes, where the limit is {MOST_BYTES:,}")
+    with open_file(image) as file:
+        checked_size(file, MOST_BYTES)
         try:
             try:
                 return _decoded(file, recipe)
@@ -80,21 +71,6 @@ def decode(image: str | bytes, recipe: Recipe) -> Decoded:
             raise Unusable(f"too large: more than the limit of {MOST_PIXELS:,} pixels") from None
         except Exception as error:  # Pillow's readers raise whatever damaged data leads to.
             raise Unusable(f"a broken image ({error or type(error).__name__})") from None
-
-
-def _open(path: str) -> BinaryIO:
-    def without_waiting(name: str, flags: int) -> int:
-        return os.open(name, flags | os.O_NONBLOCK)
-
-    try:
-        # Merely opening a device can do things, and a pipe would never end.
-        if not stat.S_ISREG(os.stat(path).st_mode):
-            raise Unusable("a folder, device or pipe, not a file")
-        return open(path, "rb", opener=without_waiting)
-    except OSError as error:
-        raise Unusable(f"cannot be read ({error.strerror})") from None
-    except ValueError:
-        raise Unusable("not a possible name for a file") from None
 
 
 def _checked_pixels(image: Image.Image, recipe: Recipe) -> int:

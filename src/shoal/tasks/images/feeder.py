@@ -16,10 +16,11 @@ from shoal.base.threads import available_threads
 from shoal.errors import ShoalError
 from shoal.tasks.feeder import Batch, Prepared, Reject, Remark, Tensors
 from shoal.tasks.images.allowance import Allowance
-from shoal.tasks.images.cells import Cell, ImageColumn
-from shoal.tasks.images.decoding import Decoded, Unusable, decode
+from shoal.tasks.images.decoding import Decoded, decode
 from shoal.tasks.images.image_input import ImageInput
 from shoal.tasks.images.recipe import CHANNELS, Pixels, Recipe, Size, spell_size
+from shoal.tasks.media.cells import Cell, MediaColumn
+from shoal.tasks.media.opening import Unusable
 
 # A run is the rows that are prepared together. These bound its decoded and its encoded images.
 _RUN_BYTES = 2500 << 10
@@ -40,7 +41,7 @@ class ImageFeeder:
         self,
         target: ImageInput,
         recipe: Recipe,
-        column: ImageColumn,
+        column: MediaColumn,
         threads: int,
         stamp: Callable[[], str] | None,
     ) -> None:
@@ -109,10 +110,10 @@ class ImageFeeder:
         return max(1, rows // batch) * batch
 
     def _decode(self, cell: Cell) -> Outcome:
-        if cell.image is None:
+        if cell.file is None:
             return cell.fault
         try:
-            decoded = decode(cell.image, self.recipe)
+            decoded = decode(cell.file, self.recipe)
         except Unusable as reason:
             return str(reason)
         size = _size(decoded)

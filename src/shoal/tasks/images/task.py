@@ -16,12 +16,15 @@ from shoal.errors import DataError, InputError
 from shoal.model.reading.declared import declared
 from shoal.model.reading.source import ModelSource
 from shoal.model.signature import NodeArg
+from shoal.tables.media import IMAGES
 from shoal.tables.names import match_names
-from shoal.tables.readers.image_source import ImageSource
+from shoal.tables.readers.media_source import MediaSource
 from shoal.tasks import Suggestion, labels, limits
 from shoal.tasks.images.image_input import could_be_image
 from shoal.tasks.images.options import ImageOptions
 from shoal.tasks.limits import FeedLimits
+from shoal.tasks.media.binding import MediaBinder
+from shoal.tasks.media.linked_files import linked_media
 from shoal.tasks.model_files import beside, model_config
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.output_options import OutputOptions
@@ -69,16 +72,14 @@ def _is_classifier(model: Any) -> bool:
 
 def bind(request: Request) -> Task | None:
     for_text = request.options[TextOptions].given
-    if ImageOptions in request.options or isinstance(request.source, ImageSource):
+    if ImageOptions in request.options or isinstance(request.source, MediaSource):
         column, bound = request.options[ImageOptions].image, _bound_column(request)
         if for_text or (request.options[ColumnOptions].bind and (column or not bound)):
             raise InputError(
                 f"{flag_of([*for_text, 'bind'][0])} does not go with this job on images",
                 hint="leave it out; --image COLUMN says where a table has its images",
             )
-        from shoal.tasks.images.binding import ImageBinder
-
-        return ImageTask(request, ImageBinder(request).feeder(column or bound))
+        return ImageTask(request, MediaBinder(request, IMAGES), column or bound)
     if request.source.is_blank:
         return None
     inputs = request.engine.signature.inputs
@@ -87,14 +88,12 @@ def bind(request: Request) -> Task | None:
 
 def _images_or_tensors(request: Request) -> Task:
     """Images if the column that is bound to the input has them, or if nothing else fits."""
-    from shoal.tasks.images.binding import ImageBinder
-
-    binder, is_bound = ImageBinder(request), bool(request.options[ColumnOptions].bind)
+    binder, is_bound = MediaBinder(request, IMAGES), bool(request.options[ColumnOptions].bind)
     wanted = _bound_column(request) if is_bound else request.engine.signature.inputs[0].name
     hint = "name the column with --image"
     name = match_names([wanted], request.source.names, hint).get(wanted) if wanted else None
-    if name and binder.holds_images(name):
-        return ImageTask(request, binder.feeder(name))
+    if name and binder.holds_files(name):
+        return ImageTask(request, binder, name)
     try:
         return TableTask(request)
     except InputError as error:
@@ -103,7 +102,7 @@ def _images_or_tensors(request: Request) -> Task:
         if not binder.candidates():
             images = "; for a column of images or their paths, add --image COLUMN"
             raise type(error)(error.message, error.hint + images) from None
-    return ImageTask(request, binder.feeder(None))
+    return ImageTask(request, binder, None)
 
 
 def _bound_column(request: Request) -> str | None:
@@ -122,12 +121,18 @@ class ImageTask(Task):
     tolerance_samples = 8
     rows_at_once = 32
 
-    def __init__(self, request: Request, feeder: ImageFeeder) -> None:
-        from shoal.tasks.images.linked_files import linked_images
+    def __init__(self, request: Request, binder: MediaBinder, name: str | None) -> None:
+        from shoal.tasks.images.decoding import MOST_BYTES
+        from shoal.tasks.images.feeder import ImageFeeder
+        from shoal.tasks.images.preprocessing import choose_preprocessing
 
+        options = request.options[ImageOptions]
+        column, stamp = binder.bind(name, options.root, options.renamed)
+        target, recipe = choose_preprocessing(request.model, request.engine, options, request.note)
+        feeder = ImageFeeder(target, recipe, column, request.threads, stamp)
         super().__init__(request, feeder)
         refuse_levels(request)
-        self.linked_files = linked_images(feeder.column, feeder.recipe)
+        self.linked_files = linked_media(column, MOST_BYTES)
         is_open = not any(each in request.options for each in (TaskOptions, OutputOptions))
         is_classifier = is_open and not self._labels.count and _is_classifier(request.model)
         # A classifier may have been exported without its head.

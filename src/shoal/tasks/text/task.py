@@ -13,7 +13,7 @@ from shoal.errors import DataError, InputError
 from shoal.model.reading.declared import declared
 from shoal.model.reading.source import ModelSource
 from shoal.model.signature import NodeArg
-from shoal.tables.readers.image_source import ImageSource
+from shoal.tables.readers.media_source import MediaSource
 from shoal.tasks import Suggestion
 from shoal.tasks.label_options import LabelOptions
 from shoal.tasks.model_files import beside
@@ -69,7 +69,7 @@ def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -
 
 def bind(request: Request) -> Task | None:
     options, source = request.options[TextOptions], request.source
-    if isinstance(source, ImageSource) or not all(
+    if isinstance(source, MediaSource) or not all(
         isinstance(group, _KNOWN_OPTIONS) for group in request.options.groups
     ):
         return None

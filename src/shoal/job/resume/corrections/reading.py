@@ -100,7 +100,7 @@ class TableTests:
 
         column = self._task.feeder.column
         for _, array in self._columns([column.field]):
-            for file in filter(None, (cell.image for cell in column.cells(array))):
+            for file in filter(None, (cell.file for cell in column.cells(array))):
                 try:
                     with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
                         is_keyed = image.mode == "L" and "transparency" in image.info

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from shoal.cluster.messages import Message
 from shoal.job.workers.transfer.parts import Columns
-from shoal.tables.readers.image_source import stamp_files
+from shoal.tables.readers.media_source import stamp_files
 from shoal.tasks.task import LinkedFiles
 
 

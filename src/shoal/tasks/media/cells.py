@@ -1,16 +1,17 @@
-"""What a column's cells say about images: paths, encoded bytes, or a struct of the two."""
+"""What a column's cells say about files: paths, encoded bytes, or a struct of the two."""
 
 import dataclasses
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from shoal.tables.json_text import unwrap
+from shoal.tables.media import Medium
 from shoal.tasks.tables.tensor_inputs import unquoted
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|data:", re.IGNORECASE)
@@ -18,20 +19,21 @@ _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|data:", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Cell:
-    """`image` is a file's path or its content. Without one, `fault` says why."""
+    """`file` is a file's path or its content. Without one, `fault` says why."""
 
     shown: str | None
-    image: str | bytes | None = None
-    fault: str = "no image"
+    file: str | bytes | None = None
+    fault: str = ""
 
 
 @dataclass(frozen=True)
-class ImageColumn:
+class MediaColumn:
     """Relative paths start at `root`. `renamed` has the true paths that text cannot hold.
 
     `supplied` has, by its path, a file's content or the reason for which there is none.
     """
 
+    medium: Medium
     field: pa.Field
     root: str = ""
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -42,16 +44,16 @@ class ImageColumn:
 
     def _cell(self, value: Any) -> Cell:
         name, content = (value, None) if isinstance(value, str) else (None, value)
-        if isinstance(value, dict):  # As the datasets library stores an image.
+        if isinstance(value, dict):  # As the datasets library stores a file.
             name, content = value.get("path"), value.get("bytes")
         if isinstance(content, bytes):
             return Cell(str(name or f"{len(content):,} bytes"), content)
         if content is not None or not isinstance(name, str | None):
-            return Cell(str(value), fault="neither an image's path nor its bytes")
+            return Cell(str(value), fault=f"neither {self.medium.one}'s path nor its bytes")
         if not name:
-            return Cell(name)
+            return Cell(name, fault=f"no {self.medium.noun}")
         if _ADDRESS.match(name):
-            return Cell(name, fault="an address, and shoal reads only local images")
+            return Cell(name, fault=f"an address, and shoal reads only local {self.medium.noun}s")
         path = self._path(name)
         found = self.supplied.get(path)
         return (
@@ -69,9 +71,13 @@ class ImageColumn:
         return next(filter(os.path.lexists, paths), paths[0])
 
 
+def paths_in(cells: Iterable[Cell]) -> Iterator[str]:
+    return (cell.file for cell in cells if isinstance(cell.file, str))
+
+
 def is_binary(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def is_image_struct(kind: pa.DataType) -> bool:
+def is_file_struct(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and {each.name for each in kind} == {"bytes", "path"}

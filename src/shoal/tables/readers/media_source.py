@@ -1,4 +1,4 @@
-"""A folder of images as a table, whose one column has their paths."""
+"""A folder of images or recordings as a table, whose one column has their paths."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,28 +11,29 @@ from shoal.base.notes import Omission
 from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.arrays import from_strings
+from shoal.tables.media import Medium
 from shoal.tables.readers.files import File
 from shoal.tables.source import BATCH_ROWS, Form, Source
 
 PATH = "path"
 
 
-class ImageSource(Source):
+class MediaSource(Source):
     """A path that is not UTF-8 is shown with escapes, and `renamed` leads back to it."""
 
-    def __init__(self, address: str, paths: list[str], left_out: list[str]) -> None:
+    def __init__(self, address: str, medium: Medium, paths: list[str], left_out: list[str]) -> None:
         super().__init__(address)
-        self.names, self.always_kept = [PATH], [PATH]
+        self.medium, self.names, self.always_kept = medium, [PATH], [PATH]
         self.files = list(map(Path, paths))
         self._paths, self._shown = paths, shown_paths(paths)
         pairs = zip(self._shown, paths, strict=True)
         self.renamed = {shown: path for shown, path in pairs if shown != path}
         if paths != [address]:
             span = f", from {self._shown[0]} to {self._shown[-1]}" if len(paths) > 1 else ""
-            self.note(f"{address} has {counted(len(paths), 'image')}{span}")
+            self.note(f"{address} has {counted(len(paths), medium.noun)}{span}")
         if left_out:
             more = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
-            self.note(Omission(f"left out {left_out[0]}{more}, as not an image"))
+            self.note(Omission(f"left out {left_out[0]}{more}, as not {medium.one}"))
 
     def estimate_rows(self) -> int:
         return len(self._paths)
