@@ -45,6 +45,13 @@ def test_counts_are_exact():
     np.testing.assert_array_equal(run(scaled, {"x": mask}), counts * np.float32(0.1))
 
 
+def test_a_mean_that_is_spelled_as_a_sum_hides_rounding():
+    assert may_take_winograd(
+        model_of(TRAINED, lambda b, y: b.Sqrt(b.Mul(b.ReduceSum(y, [1]), 0.1)))
+    )
+    assert not may_take_winograd(model_of(TRAINED, lambda b, y: b.Sqrt(b.ReduceSum(y, [1]))))
+
+
 def test_a_quotient_of_counts_is_exact():
     b, x = Builder(), np.arange(200, dtype=np.float32)[:, None]
     model = b.model(y=b.Floor(b.Div(b.MatMul(b.input("x", ["n", 1]), [[41.0]]), 41.0)))

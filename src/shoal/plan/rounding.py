@@ -33,15 +33,20 @@ def discerned_products(nodes: Sequence[OnnxNode], names: set[str]) -> set[int]:
     found = set()
     for i, node in reversed(list(enumerate(nodes))):
         is_seen = not names.isdisjoint(node.outputs)
-        if discerns(node.proto) or (
-            is_seen and not operators.has(node.proto, Trait.HIDES_ROUNDING)
-        ):
+        if discerns(node.proto) or (is_seen and not _hides_rounding(node)):
             names.update(node.reads)
         elif node.op_type == "Div":
             names.add(node.inputs[1])
         elif is_seen and node.op_type in _PRODUCTS:
             found.add(i)
     return found
+
+
+def _hides_rounding(node: OnnxNode) -> bool:
+    """JAX and TensorFlow spell a mean as a sum and a constant factor."""
+    is_scaled = node.op in ("Mul", "Div") and node.input(1).tensor is not None
+    is_mean = is_scaled and node.input(0).maker("ReduceSum") is not None
+    return is_mean or operators.has(node.proto, Trait.HIDES_ROUNDING)
 
 
 def mark_rounding(g: Graph, outputs: Mapping[str, Node], discerned: set[int]) -> dict[str, Node]:

@@ -91,9 +91,14 @@ def share_of(
     ranges = k.where(by_rows | threads.equals(1), 1, wanted)
     task = k.task(blocks * ranges * groups)
     block, part = task // groups // ranges, task // groups % ranges
-    first, last = ((block + i) * tiles // blocks * blocking.rows for i in (0, 1))
-    start, stop = ((part + i) * panels // ranges for i in (0, 1))
+    first, last = (_boundary(k, block + i, tiles, blocks) * blocking.rows for i in (0, 1))
+    start, stop = (_boundary(k, part + i, k.value(panels), ranges) for i in (0, 1))
     return Share(first, k.min(last, rows) - first, task % groups, start, stop)
+
+
+def _boundary(k: Kernel, part: Value, total: Value, parts: Value) -> Value:
+    """The longer parts come first. Were they to alternate, one thread would draw them all."""
+    return part * (total // parts) + k.min(part, total % parts)
 
 
 def most_tiles(blocking: Blocking) -> int:

@@ -75,7 +75,7 @@ def packed_linear(k: Kernel, op: steps.PackedLinear, tile: Tile) -> None:
     words = depth // 4 + 2 * op.blocks if op.rounds_rows else depth
     pitch = (words // LINE + 2 | 1) * LINE
     blocking = Blocking(
-        tile.rows, _VECTORS, block_rows=min(192, max(48, _BLOCK_BYTES // 4 // pitch))
+        tile.rows, _VECTORS, block_rows=min(192, max(72, _BLOCK_BYTES // 4 // pitch))
     )
     share = share_of(k, blocking, k.size(product(op.shape[:-1])), columns, op.depth)
     a = _staged(k, op, share, most_rows(blocking), pitch)
