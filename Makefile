@@ -13,7 +13,7 @@ export CI := true
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-libraries test-lowest test-arm lint faults kills pipelines
-.PHONY: bench bench-zoo bench-workers bench-group
+.PHONY: bench bench-zoo bench-tasks bench-workers bench-group
 
 demo: .venv/installed build/paragraphs.csv
 	$(BIN)/shoal tune $(MINILM) build/paragraphs.csv $(TEXT) --budget 20 --log build/tuning.pb
@@ -58,6 +58,10 @@ bench: .venv/installed-dev .venv/installed-bench build/paragraphs.csv build/mode
 bench-zoo: .venv/installed .venv-libraries/installed
 	$(LIBRARIES)/python -m benchmarks.zoo.feeds $(ONLY)
 	$(BIN)/python -m benchmarks.zoo $(ONLY)
+
+# Beside each task's own library.
+bench-tasks: .venv-libraries/installed build/paragraphs.csv
+	@for part in $(or $(ONLY),tasks generation transcription); do $(LIBRARIES)/python -m benchmarks.$$part || exit; done
 
 bench-workers: .venv/installed-dev
 	$(BIN)/python -m benchmarks.workers
