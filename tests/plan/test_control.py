@@ -73,6 +73,19 @@ def test_nested_branches_may_use_the_same_names():
     check_plan(c.giving(y, "again"), feeds)
 
 
+@pytest.mark.parametrize("last", ["Neg", "Celu"])
+def test_a_long_chain_of_else_ifs_is_planned_or_given_up(last):
+    c = Case()
+    choice, x = c.given(dtype="int64"), c.given(3)
+
+    def chain(depth):
+        if not depth:
+            return [getattr(c, last)(x)]
+        return c.branch(c.Equal(choice, depth), lambda: [c.Abs(x)], lambda: chain(depth - 1))
+
+    assert layout(plan_of(c.giving(*chain(25)))).count("if") == 25 * (last == "Neg")
+
+
 def test_a_condition_that_planning_knows_folds_away():
     c = Case()
     x = c.given("n", 16, 1)

@@ -168,6 +168,12 @@ def test_sizes_that_are_halved_and_limited_fold():
     check_plan(c.giving(layer(c, y)), [c.feed(n=n) for n in (1, 5, 9)], "own")
 
 
+def test_a_symbolic_axis_is_split():
+    c = Case()
+    parts = c.several("Split", 3, c.given("n", 2), num_outputs=3)
+    c.check(*parts, at=[{"n": n} for n in (3, 5, 7)])
+
+
 def test_a_chain_of_strides_leaves_a_plain_size():
     c = Case()
     y = c.given(1, 2, "n")

@@ -23,6 +23,7 @@ from shoal.operators.registry import Trait
 
 # Before this, broadcasting had other rules.
 _LEAST_OPSET = 7
+_MOST_VISITS_EACH = 64
 
 
 class Lowering:
@@ -30,9 +31,19 @@ class Lowering:
 
     def __init__(self, graph: OnnxGraph, external: ExternalData | None) -> None:
         self._graph, self._external = graph, external
+        self._visits = 0
         self._memos: dict[OnnxNode, dict[str, Any]] = {}
         # A tensor is kept beside its array, so that no other can get its id.
         self._arrays: dict[int, tuple[onnx.TensorProto, NDArray[Any]]] = {}
+
+    def count_visit(self, node: OnnxNode) -> None:
+        """Each graph is surveyed a few times, and so those nested in it ever more often."""
+        self._visits += sum(1 for _ in node.with_nested())
+        require(self._visits <= self._most_visits, "too deeply nested")
+
+    @cached_property
+    def _most_visits(self) -> int:
+        return _MOST_VISITS_EACH * sum(1 for _ in self._graph.all_nodes())
 
     def array(self, tensor: onnx.TensorProto) -> NDArray[Any]:
         if id(tensor) not in self._arrays:

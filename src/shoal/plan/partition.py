@@ -94,6 +94,8 @@ def _spoils(version: Survey, other: Survey) -> bool:
 
 def _host(survey: Survey, node: OnnxNode) -> bool:
     """An If or a Loop stays whole on ONNX Runtime, unless its kernels repay its regions."""
+    if node.graphs:
+        survey.setting.lowering.count_visit(node)
     count = len(survey.nodes)
     is_taken = control.host(survey, node, partition)
     if hosted := survey.hosted.get(count):

@@ -32,7 +32,7 @@ from shoal.plan.scope import Scope, made_node, rewired
 # A number is read as early as these allow, so that what is known beside it stays known.
 _REARRANGING = ("Concat", "Unsqueeze", "Squeeze", "Reshape", "Transpose", "Slice", "Identity")
 _WHOLE = ("int32", "int64", "bool")
-_ARITHMETIC = ("Cast", "Add", "Sub", "Mul", "Div", "Min", "Max", "Equal", "Where")
+_ARITHMETIC = ("Cast", "Add", "Sub", "Mul", "Div", "Equal", "Where")
 
 # A node's outputs, which name it in any survey of its graph.
 Key = tuple[str, ...]

@@ -6,8 +6,9 @@ from itertools import accumulate
 import numpy as np
 
 from shoal.base import sizes
+from shoal.base.sizes import floor_divide
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node, require, static
+from shoal.ir.graph import Graph, Node
 from shoal.model.inference.denotations import kept_axes
 from shoal.model.inference.facts import FIX_SHAPES, Fact, ShapeCall, Undecided, contents_of
 from shoal.model.inference.shapes import or_unknown
@@ -40,9 +41,10 @@ def split(g: Graph, call: Call) -> list[Node]:
     call.attribute("num_outputs")
     lengths = call.sizes(1, "split")
     if not lengths:
-        (dim,) = static([x.shape[axis]])
-        each = -(-dim // call.outputs)
-        require(call.opset >= 18 or dim % call.outputs == 0, "unequal parts")
+        dim = x.shape[axis]
+        each = floor_divide(dim + call.outputs - 1, call.outputs)
+        if call.opset < 18:
+            g.assume_equal(each * call.outputs, dim)
         lengths = [*[each] * (call.outputs - 1), dim - each * (call.outputs - 1)]
     g.assume_equal(sum(as_shape(g, lengths)), x.shape[axis])
     starts = accumulate(lengths, initial=0)
