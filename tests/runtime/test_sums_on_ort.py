@@ -15,11 +15,12 @@ WEIGHTS = "int64[1] first = {0}, int64[1] last = {-1}, int64 i0 = {0}, float[1] 
 
 
 def in_branch(inputs, nodes, opset=18):
-    """An If stays on ONNX Runtime if it has only light work, and some without a kernel."""
+    """An If that reads a sequence stays on ONNX Runtime."""
     return onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": {opset}]>
         g ({inputs}, bool go) => (y) <{WEIGHTS}> {{
+            list = SequenceConstruct(x)
             y = If<then_branch = a() => (inner) {{ {nodes.replace("y =", "inner =")} }},
-                else_branch = b() => (other) {{ other = Unique(x) }}>(go) }}""")
+                else_branch = b() => (other) {{ other = SequenceAt(list, i0) }}>(go) }}""")
 
 
 def answers(model, tmp_path, **feed):
