@@ -41,8 +41,9 @@ def attention(k: Kernel, op: steps.Attention, tile: Tile) -> None:
     share = k.ceil_divide(count, k.max(shares, 1) * least) * least
     each = k.ceil_divide(count, share)
     task = k.task(each * head_count)
-    head, following = (k.unravel(task // each + i, tuple(heads)) for i in (0, 1))
-    start = task % each * share
+    head, following = (k.unravel(task % head_count + i, tuple(heads)) for i in (0, 1))
+    # Under a causal mask the last rows are the most work, so they go first.
+    start = (each - 1 - task // head_count) * share
     stop = k.min(start + share, count)
 
     block = Block(k, op, _MOST_TILES * tile.rows, tile.vectors * k.lanes)
