@@ -7,6 +7,7 @@
 #define __launch_bounds__(threads)
 extern "C" {
 float floorf(float), ceilf(float), sqrtf(float), expf(float), logf(float), sinf(float), cosf(float);
+float rintf(float), fmodf(float, float), expm1f(float), log1pf(float), atanf(float);
 float tanhf(float), erff(float), erfcf(float), fabsf(float), powf(float, float);
 float fmaxf(float, float), fmaf(float, float, float);
 }
