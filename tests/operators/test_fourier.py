@@ -29,13 +29,16 @@ def test_is_the_transform_of_each_frame(frame, step, onesided, has_window):
 @pytest.mark.parametrize("is_compiled", [True, False])
 def test_real_bins_have_the_angle_that_pytorch_gives_them(is_compiled):
     """Its exporter's atan2 gives −π for an imaginary part of 0, where `torch.angle` gives +π."""
-    c = Case()
-    window = np.hanning(20) if is_compiled else c.given(20)
-    spectrum = c.STFT(c.given(1, 400), 5, window, 20)
+    c, hann = Case(), np.float32(np.hanning(21)[:20])
+    spectrum = c.STFT(c.given(1, 400), 5, hann if is_compiled else c.given(20), 20)
     real, imaginary = (c.Gather(spectrum, i, axis=3) for i in (0, 1))
     slope = c.Atan(c.Div(imaginary, real))
     turned = c.Where(c.Greater(imaginary, 0.0), c.Add(slope, np.pi), c.Sub(slope, np.pi))
     engine = Engine(c.giving(real, c.Where(c.Less(real, 0.0), turned, slope)), threads=1)
     assert bool(engine.plan.regions) == is_compiled
-    reals, angles = (y[..., [0, 10]] for y in engine.run(c.feed()))
-    np.testing.assert_allclose(angles, np.pi * (reals < 0), atol=1e-6)
+    feed = c.feed()
+    feed["x0"][0, :20] = np.cos(np.pi / 10 * np.arange(20)) - 2  # The first frame is mirrored.
+    feed |= {} if is_compiled else {"x1": hann}
+    reals, angles = engine.run(feed)
+    for real_bins in (np.s_[..., [0, 10]], np.s_[:, 0, :3]):
+        np.testing.assert_allclose(angles[real_bins], np.pi * (reals[real_bins] < 0), atol=1e-6)

@@ -14,7 +14,7 @@ from onnx.reference.ops import op_max_pool
 from shoal.model import trees
 from shoal.model.trees.reading import read
 from shoal.operators.classical.encoders import value_for_nan
-from shoal.operators.spatial.fourier import IMAGINARY_TRACE
+from shoal.operators.spatial.fourier import ROUNDING, TRACE
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _RECURRENT = ("RNN", "GRU", "LSTM")
@@ -92,17 +92,12 @@ def _with_nan_key(run: _Run, value: Any, x: Any, **keywords: Any) -> tuple[Any, 
     return (np.where(np.isnan(x), value, y),)
 
 
-def _as_in_pytorch(
-    run: _Run, signal: Any, step: Any, window: Any = None, length: Any = None, **keywords: Any
-) -> tuple[Any, ...]:
-    """PyTorch exports a real signal without its last axis, and takes real bins' angles as +π."""
-    signal = signal[..., None] if signal.ndim == 2 else signal
-    (y,) = run(signal, step, window, length, **keywords)
-    if signal.shape[-1] == 1 and y.size:
-        frame = signal.shape[1] if window is None else len(window)
-        is_real = 2 * np.arange(y.shape[2]) % (frame if length is None else length.item()) == 0
-        y[:, :, is_real, 1] = abs(y[:, :, is_real, 0]) * IMAGINARY_TRACE
-    return (y,)
+def _as_in_pytorch(run: _Run, signal: Any, *others: Any, **keywords: Any) -> tuple[Any, ...]:
+    """PyTorch exports a real signal without its last axis, and gives real bins the angle +π."""
+    (y,) = run(signal[..., None] if signal.ndim == 2 else signal, *others, **keywords)
+    size, imaginary = abs(y[..., 0]), y[..., 1]
+    is_lost = abs(imaginary) < size * (ROUNDING if y.dtype == np.float32 else 0)
+    return (np.stack([y[..., 0], np.where(is_lost, size * TRACE, imaginary)], -1),)
 
 
 def _with_exact_box(run: _Run, x: Any, box: Any, *others: Any, **keywords: Any) -> tuple[Any, ...]:

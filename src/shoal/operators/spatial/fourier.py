@@ -16,10 +16,10 @@ from shoal.model.rows.rules import OutputSite, by_first_axis
 from shoal.operators.registry import Trait, define, departs, follows_rows, infers_shapes, lowers
 from shoal.operators.spatial.windows import LARGEST_WINDOW, Windows
 
-# A real signal's first and middle bins are real. PyTorch gives a negative one the angle +π, but
-# its exported atan2 gives −π unless the imaginary part is above 0. So that part is this share of
-# the real one's size, which is far below rounding. ONNX Runtime leaves noise of either sign there.
-IMAGINARY_TRACE = 2.0**-60
+# Some bins are real: the first and the middle one, and all of a frame that is mirrored at the edge.
+# PyTorch gives a negative one the angle +π, but its exported atan2 gives −π unless the imaginary
+# part is above 0. So a part that is lost in the real one's rounding becomes a positive trace.
+ROUNDING, TRACE = 2.0**-20, 2.0**-60
 # The filters grow with the square of the frame.
 _LONGEST_FRAME = 2048
 
@@ -37,17 +37,18 @@ def short_time_fourier(g: Graph, call: Call) -> Node:
     g.assume_at_most(length, samples)
     frames = floor_divide(samples - length + step, step, low=1)
     bins = np.arange(length // 2 + 1 if is_halved else length)
-    is_real = 2 * bins % length == 0
     turns = np.outer(np.arange(length), bins) % length
     roots = np.exp(-2j * np.pi * np.arange(length) / length)[turns]
-    filters = np.stack([roots.real, np.where(is_real, roots.real, roots.imag)], -1)
-    filters *= np.asarray(window.known())[:, None, None] if window else 1
-    inputs = [g.reshape(x, (batch, 1, samples)), g.const(filters.reshape(length, -1), "float32")]
+    filters = np.concatenate([roots.real, np.where(2 * turns % length, roots.imag, 0)], 1)
+    filters *= np.asarray(window.known())[:, None] if window else 1
+    inputs = [g.reshape(x, (batch, 1, samples)), g.const(filters, "float32")]
     windows = Windows([Span(samples, length, step, 1, 0)], [frames], [])
     y = windows.apply(g, "conv", inputs, 2 * len(bins), groups=1)
-    is_trace = g.const(np.outer(is_real, [False, True]).ravel())
-    y = g.map("where", is_trace, g.map("mul", g.map("abs", y), IMAGINARY_TRACE), y)
-    return g.reshape(y, (batch, frames, len(bins), 2))
+    y = g.reshape(y, (*y.shape, 1))
+    real, imaginary = (g.slice(y, 2, start, len(bins)) for start in (0, len(bins)))
+    size = g.map("abs", real)
+    is_lost = g.map("lt", g.map("abs", imaginary), g.map("mul", size, ROUNDING))
+    return g.concat([real, g.map("where", is_lost, g.map("mul", size, TRACE), imaginary)], 3)
 
 
 @infers_shapes("MelWeightMatrix")
