@@ -68,6 +68,13 @@ def test_operators(after_upgrade, graph, corrected):
     check(after_upgrade(lists(4)), corrected)
 
 
+def test_the_angles_of_a_spectrum(after_upgrade):
+    save("""g (float[n, 4] x) => (float[n, 1, 3, 2] y) <int64 four = {4}> {
+        spectrum = STFT(x, four, , four)  y = Atan(spectrum)
+    }""")
+    check(after_upgrade(lists(4), revision=1), "STFT")
+
+
 @pytest.mark.parametrize(
     ("depth", "flags", "corrected"),
     [(4600, "", None), (50_000, "", "long sums"), (8, "--tolerance 1e-2", "tolerance")],

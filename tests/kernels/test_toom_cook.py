@@ -49,6 +49,8 @@ def test_every_vector_width(cpu):
     ("sizes", "taps", "attributes"),
     [
         (["t"], [2], {}),
+        (["t"], [3], {"strides": [2]}),
+        (["t"], [19], {"strides": [3], "pads": [4, 2]}),
         (["t"], [32], {"group": 3, "pads": [16, 16]}),
         (["t", 5], [5, 1], {"pads": [2, 1, 0, 2], "strides": [1, 2]}),
         ([3, "t"], [1, 7], {"pads": [0, 3, 0, 3]}),

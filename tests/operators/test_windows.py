@@ -156,7 +156,7 @@ def test_filters_that_are_computed_from_constants():
 @pytest.mark.parametrize("pixels", [["t"], ["h", "w"]])
 def test_an_instance_norm_between_convolutions_keeps_channels_last(pixels):
     c, taps = Case(), [1] * len(pixels)
-    x = c.Conv(c.given("n", 8, *pixels), filters(c, 40, 8, *taps), 5 * np.ones(40))
+    x = c.Conv(c.given("n", 8, *pixels), filters(c, 40, 8, *taps), *[np.ones(40)] * (len(taps) - 1))
     y = c.Conv(c.InstanceNormalization(x, c.normal(40), c.normal(40)), filters(c, 8, 40, *taps))
     engine = c.check(y, at=[SIZES[0] | {"t": 7}, SIZES[1] | {"t": 9000}])
     assert "Norm" not in kinds(engine.plan)

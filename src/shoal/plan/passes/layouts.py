@@ -35,6 +35,10 @@ def keep_channels_last(g: Graph, outputs: Sequence[Node]) -> list[Node]:
 
 
 def _is_channels_first(node: Node) -> bool:
+    if node.op == "reshape" and node.rank == 3:  # A signal's transpose moves inside its reshape.
+        (x,) = node.inputs
+        is_line = x.shape == (node.shape[0], 1, *node.shape[1:])
+        return is_line and x.op == "transpose" and x.attributes["perm"] == (0, 1, 3, 2)
     return node.op == "transpose" and node.attributes["perm"] in ((0, 2, 1), (0, 3, 1, 2))
 
 

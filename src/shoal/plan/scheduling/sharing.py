@@ -15,7 +15,13 @@ def shared_nodes(
     home: dict[Node, Node] = {}
     for node in reversed(nodes):
         homes = {home[user] if user.op in ELEMENTWISE else user for user in users[node]}
-        if len(homes) > 1:
+        if len(homes) > 1 and not _is_centred(node, users):
             shared.add(node)
-        home[node] = node if node in shared else homes.pop()
+        home[node] = node if node in shared or len(homes) > 1 else homes.pop()
     return shared
+
+
+def _is_centred(node: Node, users: Mapping[Node, list[Node]]) -> bool:
+    """A tensor less its mean, which is quicker to subtract again than to store and read."""
+    is_shifted = node.op == "sub" and node.inputs[1].op == "expand"
+    return is_shifted and any(user.op == "reduce" for user in users[node.inputs[0]])

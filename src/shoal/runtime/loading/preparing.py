@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
+from shoal import operators
 from shoal.analysis.strings import strip_edges
 from shoal.analysis.workarounds import rewrites
 from shoal.analysis.workarounds.departures import departures
@@ -24,6 +25,7 @@ from shoal.model.reading.foreign import refuse_foreign
 from shoal.model.reading.skeleton import skeleton_of
 from shoal.model.reading.source import OWN_FILE, ModelSource
 from shoal.model.signature import Edge
+from shoal.operators.registry import Trait
 from shoal.operators.spatial.exact_resize import inexact_resizes
 from shoal.plan.planner import make_plan
 from shoal.runtime.loading.fallback import core_of, fallback_session, normalised
@@ -65,7 +67,10 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
         model, edges = _core(source)
         source, external, mixed = core_of(source, model.SerializeToString()), {}, False
         entry |= {"core": store(bytes(source.read())), "edges": list(map(asdict, edges))}
-    mixed = mixed or _has_narrow_edge(model) or any(departures(model))
+    departing = [each.node for each in departures(model)]
+    # Where ONNX Runtime only loses digits, it still shows that the model is sound, and far sooner.
+    is_doubted = not all(operators.has(node, Trait.DEPARTS_IN_DIGITS) for node in departing)
+    mixed = mixed or _has_narrow_edge(model) or is_doubted
 
     if not mixed:
         try:
@@ -75,6 +80,7 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
     if mixed:
         _require_sound(original)
         signature = fallback_session(source, external, settings, mixed).signature()
+    mixed = mixed or bool(departing)
     if model.functions:
         model = normalised(source)
     weights = sum(tensors.byte_size(t.data_type, t.dims) for t in model.graph.initializer)

@@ -8,7 +8,7 @@ tests run only for an older checkpoint, so they may read the whole table. In dou
 from shoal.job.options import Job
 from shoal.job.setup import Setup
 
-REVISION = 1
+REVISION = 2
 
 
 def corrected_since(revision: int, job: Job, setup: Setup) -> str | None:
@@ -30,5 +30,6 @@ def corrected_since(revision: int, job: Job, setup: Setup) -> str | None:
         (1, "empty and respelled categories", lambda: table.has_odd_categories(model.categories())),
         (1, "how images are decoded", table.has_odd_images),
         (1, "the check for damaged pages", table.is_damaged),
+        (2, "the angles that follow from STFT", model.has_spectra),
     )
     return next((what for at, what, reaches in corrections if at > revision and reaches()), None)

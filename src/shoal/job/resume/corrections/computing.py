@@ -66,6 +66,9 @@ class ModelTests:
     def resizes_by_sizes(self) -> bool:
         return any(node.op_type == "Resize" and node.has(3) for node in self._nodes)
 
+    def has_spectra(self) -> bool:
+        return {"STFT", "Atan"} <= {node.op_type for node in self._nodes}
+
     def shows_rounding(self) -> bool:
         """The pixels of an image span too small a range to spoil their neighbours."""
         for op in steps.parts_of(self._plan, steps.Conv):

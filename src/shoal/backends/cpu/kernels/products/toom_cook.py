@@ -2,8 +2,8 @@
 
 A patch is m outputs that lie a dilation apart, so a dilated filter costs no more than a plain one.
 A long filter is cut into sections, whose transformed pixels lie side by side in the depth of each
-point's product. As in `winograd`, a patch whose products dwarf one of its outputs is redone the
-direct way.
+point's product. With a stride, each section takes the taps of one phase. As in `winograd`, a patch
+whose products dwarf one of its outputs is redone the direct way.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,8 @@ from shoal.ir import steps
 from shoal.ir.attributes import LONGEST_SUM
 
 _POINTS = (6, 8, 10)
-# Two more points must save this share of the work to be worth their weights and their rounding.
+# The transform, and then each two more points, must save this share of the work to be worth their
+# weights and their rounding.
 _LEAST_SAVING = 0.18
 # With fewer outputs than this, the time goes into reading the larger weights. Where the length is
 # open, layers with more weights than that for one tap are taken to be the short ones.
@@ -46,18 +47,23 @@ class ToomCook(Blocking):
 
 @dataclass(frozen=True)
 class Scheme:
-    """The filter is `sections` of `taps` each, filled up with zeros."""
+    """The filter is `sections` of `taps` each, which lie `stride` apart, filled up with zeros."""
 
     points: int
     sections: int
     taps: int
+    stride: int
     channels: int
     depth: int  # of the plain filter
 
     @classmethod
     def of(cls, op: steps.Conv, count: int) -> "Scheme":
-        taps, given = op.depth // op.channels, (op.channels, op.depth)
-        ways = (cls(count, -(-taps // each), each, *given) for each in range(2, count - 1))
+        span = op.spans[_axis(op)]
+        given = span.stride, op.channels, op.depth
+        ways = (
+            cls(count, -(-span.taps // (each * span.stride)) * span.stride, each, *given)
+            for each in range(2, count - 1)
+        )
         return min(ways, key=lambda way: way.cost)
 
     @property
@@ -77,7 +83,8 @@ class Scheme:
     def transformed(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
         """From depth × columns to `words` × columns."""
         missing = self.sections * self.taps * self.channels - self.depth
-        sections = np.pad(weights, ((0, missing), (0, 0))).reshape(self.sections, self.taps, -1)
+        sections = np.pad(weights, ((0, missing), (0, 0)))
+        sections = sections.reshape(self.sections // self.stride, self.taps, -1)
         # Not `@`, whose threads would go on spinning.
         rows = np.einsum("pt,stz->psz", points.filter_transform(self.points, self.taps), sections)
         return np.concatenate([rows.reshape(-1, weights.shape[1]), weights])
@@ -86,7 +93,8 @@ class Scheme:
 def sizes(op: steps.Conv) -> list[int]:
     """The numbers of points that apply, the most promising first. 0 is the direct way."""
     along, other = op.spans[_axis(op)], op.spans[1 - _axis(op)]
-    is_line = along.taps > 1 == other.taps == along.stride and op.arithmetic == "float32"
+    is_line = other.taps == 1 and along.taps > along.stride and 1 in (along.stride, along.dilation)
+    is_line &= op.arithmetic == "float32"
     if not is_line or min(op.channels, op.columns) < LEAST_CHANNELS or op.rounding_shows:
         return [0]
     best, *others = (Scheme.of(op, count) for count in _POINTS)
@@ -95,15 +103,14 @@ def sizes(op: steps.Conv) -> list[int]:
     for scheme in others:
         best = scheme if scheme.cost < best.cost * (1 - _LEAST_SAVING) else best
     length, pixels = op.shape[1 + _axis(op)], product(op.shape[1:3])
-    pays = pixels >= _LEAST_OUTPUTS if isinstance(pixels, int) else _is_light(op)
+    is_light = op.channels * op.columns <= _MOST_WEIGHTS
+    pays = pixels >= _LEAST_OUTPUTS if isinstance(pixels, int) else is_light
+    cost = best.cost
     if isinstance(length, int):  # Patches that overhang the end are wasted.
-        span = best.outputs * along.dilation
-        pays &= -(-length // span) * span * best.cost < 0.8 * length * along.taps
+        reach = best.outputs * along.dilation
+        cost *= -(-length // reach) * reach / max(length, 1)
+    pays &= cost < along.taps * (1 - _LEAST_SAVING)
     return list(dict.fromkeys([*[best.points] * pays, 0, best.points, *_POINTS]))
-
-
-def _is_light(op: steps.Conv) -> bool:
-    return op.channels * op.columns <= _MOST_WEIGHTS
 
 
 def _axis(op: steps.Conv) -> int:
@@ -196,10 +203,11 @@ class _Convolution:
                 places[i * 3 + n] = value
             other = origin(k, across, other)
             with k.loop(scheme.sections) as section:
+                tap = section // span.stride * (scheme.taps * span.stride) + section % span.stride
                 start = [image, other, origin(k, span, first)]
                 sources = []
                 for n in range(scheme.points):
-                    pixel = self._pixel(start, section * scheme.taps + n)
+                    pixel = self._pixel(start, tap + n * span.stride)
                     inside = is_inside(k, span, pixel[1 + self.axis]) & is_inside(k, across, other)
                     address = k.pointer(op.a, [*pixel, share.group * op.channels]).address()
                     sources.append(k.where(inside, address, zeros.address()).as_pointer("float32"))
