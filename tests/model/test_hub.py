@@ -181,6 +181,23 @@ def test_a_mirror_that_gives_no_error_codes_is_understood(hub, requests):
     assert requests == []
 
 
+def test_what_a_mirror_lacks_is_asked_of_another_server(hub, monkeypatch, tmp_path):
+    hub.names_errors = False
+    assert find_beside(MODEL, "config.json") is None
+    with serving({"acme/tiny": FILES | {"config.json": b"{}"}}, monkeypatch, tmp_path / "hub"):
+        assert find_beside(MODEL, "config.json").read_bytes() == b"{}"
+
+
+@pytest.mark.parametrize("file", ["onnx/model.onnx", "net.onnx"])
+def test_an_export_that_is_published_later_is_found(hub, monkeypatch, file):
+    hub.repositories["acme/tiny"] = {"config.json": b"{}"}
+    with pytest.raises(ModelError, match="has no ONNX file"):
+        locate("hf://acme/tiny")
+    hub.repositories["acme/tiny"][file] = b"graph"
+    monkeypatch.setattr("mock_hub.COMMIT", "1" * 40)
+    assert locate("hf://acme/tiny").read_bytes() == b"graph"
+
+
 def test_a_subfolder_keeps_its_own_tokenizer_when_the_root_one_is_cached():
     find_beside(MODEL, "tokenizer.json")
     found = find_beside("hf://acme/tiny/french/model.onnx", "tokenizer.json")

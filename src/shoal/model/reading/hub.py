@@ -20,6 +20,7 @@ from shoal.model.reading.hub_files import (
     OfflineError,
     fetch,
     from_cache_path,
+    has_news,
     list_repository,
     parse_address,
     require,
@@ -140,12 +141,15 @@ def _remote_model(remote: HubFile) -> HubFile:
         return found
     if remote.path and fetch(remote):  # It is a file after all, with no extension.
         return remote
+    files = onnx_files(str(remote))
+    if not files and has_news(usual[-1]):  # Publishers often add an export later.
+        return _remote_model(remote)
     # An export lacks sentence-transformers' settings, such as its limit of tokens.
     export = (
         f"`{_EXPORT} {remote.repo} FOLDER`, add the model's settings with "
         f"`hf download {remote.repo} --include '*.json' --local-dir FOLDER`, and give that folder"
     )
-    return _inside(remote, _plain_file(str(remote), onnx_files(str(remote)), export))
+    return _inside(remote, _plain_file(str(remote), files, export))
 
 
 def _inside(folder: HubFile, path: str) -> HubFile:

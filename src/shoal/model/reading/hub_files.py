@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
+from shoal.base.cache import digest
 from shoal.errors import ModelError
 
 FORM = "hf://OWNER/REPO[@REVISION][/PATH]"
@@ -57,8 +58,12 @@ class HubFile:
         return os.path.isfile(theirs) or os.path.isfile(self._record("absent", self.path))
 
     def _record(self, *parts: str) -> Path:
-        """Where shoal keeps an answer about this commit that the library does not."""
-        return self._folder().joinpath(".shoal", self._commit(), *parts)
+        """Where shoal keeps an answer about this commit that the library does not.
+
+        A mirror may lack files that the Hub has, so each server's answers are kept apart.
+        """
+        server = digest(os.fsencode(os.environ.get("HF_ENDPOINT", "")))
+        return self._folder().joinpath(".shoal", server, self._commit(), *parts)
 
     def _folder(self) -> Path:
         return _cache_root() / f"models--{self.repo.replace('/', '--')}"
@@ -114,6 +119,14 @@ def require(file: HubFile) -> Path:
 def fetch(file: HubFile) -> Path | None:
     """The file on this machine, or None if the repository does not have it."""
     return file.cached() or (None if file.known_absent() else _download(file))
+
+
+def has_news(file: HubFile) -> bool:
+    """Ask again for a file that was absent. Whether it has come, or its branch has moved."""
+    before = file._commit()
+    with suppress(ModelError):
+        return bool(_download(file)) or file._commit() != before
+    return False
 
 
 def list_repository(file: HubFile) -> list[str]:
