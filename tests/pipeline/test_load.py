@@ -14,6 +14,8 @@ from tasks.images import pictures
 
 import shoal
 from shoal.runtime.engine import Engine
+from shoal.tables.readers.objects import open_objects
+from shoal.tables.source import Wanted
 
 TEXTS = ["a b", "c", "d e f"]
 
@@ -60,6 +62,31 @@ def test_one_text_none_and_a_null(embed, caplog):
         found = embed(["c", None])["embedding"]
     np.testing.assert_allclose(found, [*means("c"), [np.nan] * WIDTH], rtol=1e-4)
     assert caplog.text.count("with no text") == 1
+
+
+def test_a_lone_text_gets_what_it_would_among_others(folder, caplog):
+    embed = shoal.load("model.onnx", pool="mean", prefix="h ", max_length=6, normalize=True)
+    texts = ["a", "b c", "", "a b c", "a b c d e", "a" + " " * 2000]
+    with caplog.at_level(logging.WARNING):
+        alone = [embed(text)["embedding"][0] for text in texts]
+    assert "1 row cut" in caplog.text
+    np.testing.assert_allclose(alone, embed(texts)["embedding"], rtol=1e-5)
+    with pytest.raises(shoal.ShoalError, match="surrogate"):
+        embed("\ud800")
+
+
+def test_a_lazy_frame_is_never_held_whole(folder, monkeypatch):
+    polars = pytest.importorskip("polars", "1.34")
+    monkeypatch.setattr("shoal.tables.readers.objects._LAZY_ROWS", 2)
+    kinds = polars.Series(list("xyz"), dtype=polars.Categorical)
+    query = polars.LazyFrame({"text": TEXTS, "kind": kinds})
+    sources = [open_objects(query, Wanted()) for _ in range(2)]
+    assert [len(batch) for batch in sources[0].read(["text"], 0, 100)] == [2, 1]
+    assert sources[0].fingerprint() == sources[1].fingerprint()
+    found = shoal.run("model.onnx", query, pool="mean", keep="kind")
+    np.testing.assert_allclose(found["embedding"].to_list(), means(TEXTS), rtol=1e-4)
+    assert found["kind"].equals(kinds, check_dtypes=True)
+    assert shoal.run("model.onnx", query.clear(), pool="mean", text="text").is_empty()
 
 
 def test_pairs_are_one_row_each_and_none_is_no_error(folder):

@@ -92,6 +92,7 @@ class Pipeline:
         self._wanted = wanted_by(job)
         self._engine: Model | None = None
         self._bindings: dict[Hashable, Binding] = {}
+        self._of_texts: Binding | None = None
         self._binding = threading.Lock()
         # Shards, and the watch on a tolerance, follow one stream of feeds at a time.
         self._turn = threading.Lock() if job.shards or job.tolerance else nullcontext()
@@ -102,8 +103,14 @@ class Pipeline:
         `rows` is what `shoal.run` takes, except that a string is one text. A row that cannot be
         scored raises a `ShoalError`, in this call alone.
         """
+        lone = rows[0] if type(rows) is list and len(rows) == 1 else rows
+        if type(lone) is str and self._of_texts and (values := self._of_texts.query(lone)):
+            return values
         source = self._open([rows] if is_one_row(rows) else rows)
-        return self._bound(source).values(source)
+        binding = self._bound(source)
+        if type(lone) is str:
+            self._of_texts = binding
+        return binding.values(source)
 
     def loaded(self) -> Self:
         """Load now all that can be known without rows."""

@@ -1,7 +1,7 @@
 """A loaded task, for rows that have one set of columns."""
 
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,9 @@ from shoal.job.setup import Setup
 from shoal.pipeline.live_queue import LiveQueue
 from shoal.pipeline.values import as_values
 from shoal.tables.source import Source
+from shoal.tasks.feeder import Tensors
 from shoal.tasks.task import Draft, Task
+from shoal.tasks.text.feeder import TextFeeder
 
 _FIRST = np.zeros(1, np.intp)
 
@@ -58,6 +60,18 @@ class Binding:
             values[name] = as_values(column.combine_chunks(), sizes, ragged=ragged)
         return values
 
+    def query(self, text: str) -> dict[str, Any] | None:
+        """The `values` for one text, with no table made of it. None if it has to go that way.
+
+        The model drives all else out of the processor's caches, so each step here is a slow one.
+        """
+        feeder = self.setup.feeder
+        if self._has_short_way and isinstance(feeder, TextFeeder) and (x := feeder.lone_feed(text)):
+            values = self._queue.if_idle(partial(self._lone_feed, x))
+            self._tell_notes()
+            return values
+        return None
+
     def follow(self, setup: Setup) -> Generator[Answers | Draft, None, None]:
         """Stops at the first row that cannot be scored."""
         with closing(self._queue.follow(self._windows(setup))) as items:
@@ -78,11 +92,17 @@ class Binding:
         prepared = setup.feeder.prepare(columns, 1, trim=setup.feed_limits.trims)
         if not (tokens := int(prepared.kind[0])):
             return None
+        return self._lone_feed(prepared.feed(_FIRST), tokens, int(prepared.work[0]))
+
+    def _lone_feed(
+        self, feed: Tensors, tokens: int | None = None, width: int = 0
+    ) -> dict[str, Any] | None:
+        """If the row was padded, it was from so many `tokens` to this `width`."""
         try:
-            [outputs] = setup.engine.run_batches([prepared.feed(_FIRST)], self._outputs)
+            [outputs] = self.setup.engine.run_batches([feed], self._outputs)
         except InputError:
             return None
-        values, width = {}, int(prepared.work[0])
+        values = {}
         for (name, result), output in zip(self._results.items(), outputs, strict=True):
             tensor = result.by_rows(output, 1)
             x = result.reduce(tensor, tokens if tensor.shape[1:2] == (width,) else None)
@@ -100,10 +120,13 @@ class Binding:
 
     def _tell(self) -> None:
         """Once for each kind of omission, as its counts grow with every call."""
-        notes = self.setup.engine.report.notes
-        while notes:
-            Logged().note(notes.pop(0))
+        self._tell_notes()
         for remark in self.setup.feeder.remarks():
             if remark.is_omission and remark.kind not in self._warned:
                 self._warned.add(remark.kind)
                 Logged().note(remark.note)
+
+    def _tell_notes(self) -> None:
+        while notes := self.setup.engine.report.notes:
+            with suppress(IndexError):  # Another caller has just taken the last.
+                Logged().note(notes.pop(0))

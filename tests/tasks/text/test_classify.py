@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cli import tiny
 from onnx import TensorProto, helper
-from tasks.text.models import with_pairs, write_config, write_modules
+from tasks.text.models import with_pairs, write_config, write_json, write_modules
 
 from shoal.cli import invoke
 from shoal.errors import ShoalError
@@ -92,6 +92,28 @@ def test_pairs_are_classified_too(run):
     write_config(HEAD, ["x"], problem_type="regression")
     result = run({"text": ["a"], "text_pair": ["b"]})
     assert (result["label"], result["score"]) == (["x"], [pytest.approx(logits("a", "b")[0])])
+
+
+def test_only_a_classifier_leaves_out_an_empty_second_text(run):
+    write_classifier(1)
+    write_config(HEAD, ["x"], problem_type="regression")
+    pairs = {"text": ["a", "a"], "text_pair": ["", "b"]}
+    scores = run(pairs)["score"]
+    assert scores == pytest.approx([*run(["a"])["score"], logits("a", "b")[0]])
+    assert run(pairs, task="raw")["logits"][0] == pytest.approx(logits("a", "")[0])
+
+
+def test_a_tokenizer_of_a_class_without_types_gives_a_pair_none(run):
+    write_classifier(1)
+    pair, scores = {"text": ["a"], "text_pair": ["b"]}, []
+    for settings in (
+        {"tokenizer_class": "DistilBertTokenizer"},
+        {"model_input_names": ["input_ids", "attention_mask"]},
+        {"tokenizer_class": "BertTokenizer"},
+    ):
+        write_json("tokenizer_config.json", **settings)
+        scores += run(pair)["logits"]
+    assert scores[0] == scores[1] != scores[2]
 
 
 @pytest.mark.parametrize(

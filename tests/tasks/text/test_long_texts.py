@@ -91,7 +91,7 @@ _BYTES = {
     "post_processor": _LEVEL,
     "model": {
         "type": "BPE",
-        "vocab": {token: at for at, token in enumerate(["a", "Ġ", "Ġa", "Ã", "©"])},
+        "vocab": {token: at for at, token in enumerate(["a", "Ġ", "Ġa", "Ã", "©", "Ċ"])},
         "merges": ["Ġ a"],
     },
 }
@@ -103,6 +103,7 @@ _BYTES = {
         (_BERT, "É\u200bA 東京 e😀e,e", ["É", "A", "東", "京", "e😀e", ",", "e"]),
         (_UNIGRAM, "ﬁe\u0301 ﬁ😀😀é", ["ﬁ", "e\u0301", " ﬁ", "😀😀", "é"]),
         (_BYTES, "é a", ["é", "é", "a"]),
+        (_BYTES | {"pre_tokenizer": _LEVEL | {"add_prefix_space": True}}, "\n a", ["", "\n", "a"]),
     ],
 )
 def test_tokens_are_traced_to_their_characters(folder, parts, text, pieces):

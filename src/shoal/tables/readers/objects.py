@@ -21,6 +21,7 @@ from shoal.tables.source import BATCH_BYTES, BATCH_ROWS, Form, Source, Wanted, l
 # The names of columns that come without any. transformers calls a pair so.
 _PAIR = ("text", "text_pair")
 _IMAGE, _VALUES = "image", "values"
+_LAZY_ROWS = 1 << 14
 _PNG_MODES = ("1", "LA", "P", "RGBA", "I;16")
 
 
@@ -102,7 +103,7 @@ def _opened(data: Any, wanted: Wanted) -> Source:
             return _from_rows(list(data), wanted)
         return open_frame(data.with_format("arrow", data.format["columns"])[:])
     if is_instance(data, "polars", "LazyFrame"):
-        return open_frame(data.collect())
+        return open_frame(_streamed(data))
     if isinstance(data, Mapping):
         return open_frame(_table({str(name): _column(each) for name, each in data.items()}))
     if _is_series(data):
@@ -117,6 +118,15 @@ def _opened(data: Any, wanted: Wanted) -> Source:
         f"cannot read rows from a {type(data).__name__}",
         hint="give a path, a list, a dict of columns, an array, an Arrow table or a data frame",
     )
+
+
+def _streamed(query: Any) -> Any:
+    """Batches of one size give a job that resumes the same fingerprint."""
+    if not hasattr(query, "collect_batches"):  # It came in Polars 1.34.
+        return query.collect()
+    tables = (frame.rechunk().to_arrow() for frame in query.collect_batches(chunk_size=_LAZY_ROWS))
+    schema = query.clear().collect().to_arrow().schema
+    return pa.RecordBatchReader.from_batches(schema, (x for t in tables for x in t.to_batches()))
 
 
 def _is_series(data: Any) -> bool:

@@ -96,9 +96,12 @@ class Chooser:
             self._modules.check_feeding()
         limit, limit_origin = self._limit(fixed_length(graph.inputs), saved_limit)
         prefix = "" if task == "entities" else self._prefix()
-        recipe = Recipe(
-            task, self.tokenizing(), self._feeding(graph, limit, prefix), self.own_vector(outputs)
-        )
+        feeding = self._feeding(graph, limit, prefix)
+        if texts == 1:  # One text has one type.
+            feeding = replace(feeding, types=True)
+        elif task == "classify":
+            feeding = replace(feeding, empty_seconds=False)
+        recipe = Recipe(task, self.tokenizing(), feeding, self.own_vector(outputs))
         steps = []
         if task == "embed":
             recipe = replace(recipe, embedding=self._embedding(outputs, prefix))

@@ -25,7 +25,7 @@ _SAFETENSORS_TYPES = {"F32": "<f4", "F16": "<f2", "F64": "<f8"}
 
 
 def _sum(tokens: Vectors) -> Any:
-    return tokens.sum(axis=1, dtype=np.float64 if tokens.shape[1] > LONGEST_SUM else np.float32)
+    return np.add.reduce(tokens, 1, np.float64 if tokens.shape[1] > LONGEST_SUM else np.float32)
 
 
 def _weighted_mean(tokens: Vectors, skipped: int) -> Any:

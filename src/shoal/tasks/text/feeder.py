@@ -35,8 +35,6 @@ class TokenInputs:
 
     def prepared(self, tokens: Tokens, lengths: NDArray[np.int64]) -> Prepared:
         """`lengths` are those of the tokens, with a 0 wherever there is nothing to feed."""
-        if len(lengths) == 1 and not self.width:
-            return Prepared(lengths, lengths, lambda rows: self._lone_feed(tokens, len(rows)))
         starts = lengths.cumsum() - lengths
         work = np.where(lengths, self.width, 0) if self.width else lengths
         return Prepared(lengths, work, lambda rows: self._feed(tokens, starts[rows], lengths[rows]))
@@ -54,10 +52,10 @@ class TokenInputs:
         ids = np.where(real, tokens.ids.take(places, mode="clip"), self._pad_id)
         return self._tensors(ids, tokens.type_ids.take(places, mode="clip") * real, real)
 
-    def _lone_feed(self, tokens: Tokens, copies: int) -> Tensors:
-        """One query has nothing to gather or to pad."""
-        ids, types = tokens.ids[None].repeat(copies, 0), tokens.type_ids[None].repeat(copies, 0)
-        return self._tensors(ids, types, ids >= 0)
+    def lone_feed(self, ids: list[int], types: list[int]) -> Tensors:
+        """One text has nothing to gather or to pad."""
+        rows = np.array([ids, types, [1] * len(ids)], np.int64)
+        return self._tensors(rows[:1], rows[1:2], rows[2:])
 
     def _tensors(self, ids: NDArray[Any], types: NDArray[Any], real: NDArray[Any]) -> Tensors:
         feeding = self._feeding
@@ -81,7 +79,7 @@ class TokenInputs:
                     tensor = np.zeros((len(ids), *sizes))
                 case "has cache":
                     tensor = np.zeros((1,) * len(arg.shape))
-            feed[arg.name] = tensor.astype(dtype)
+            feed[arg.name] = tensor.astype(dtype, copy=False)
         return feed
 
 
@@ -98,6 +96,7 @@ class TextFeeder:
         self.reads = list(fields)
         self.inputs = TokenInputs(inputs, feeding, tokenizer.pad_id)
         self._tokenizer, self._prefix, self._limit = tokenizer, feeding.prefix, feeding.limit
+        self._empty_seconds = feeding.empty_seconds
         self._cut = self._empty = self._null = 0
         [taken] = tokenizer.encode([(self._prefix, "") if fields[1:] else self._prefix]).lengths
         # How many tokens are left for the text.
@@ -121,7 +120,7 @@ class TextFeeder:
             texts = [None if text is None else self._prefix + text for text in texts]
         if len(columns) == 2:
             pairs = zip(texts, columns[1].to_pylist(), strict=True)
-            texts = [None if None in pair else pair for pair in pairs]
+            texts = [self._pair(*pair) for pair in pairs]
         present: list[Text] = [text for text in texts if text is not None]
         tokens = self._tokenizer.encode(present)
         lengths = tokens.lengths
@@ -131,6 +130,17 @@ class TextFeeder:
         self._cut += tokens.cut
         self._null += len(lengths) - int(np.count_nonzero(lengths))
         return self.inputs.prepared(tokens, lengths)
+
+    def _pair(self, first: str | None, second: str | None) -> Text | None:
+        if first is None or second is None:
+            return None
+        return (first, second) if second or self._empty_seconds else first
+
+    def lone_feed(self, text: str) -> Tensors | None:
+        """None for a text that has to be cut, padded or remarked on, which is for `prepare`."""
+        if text and not self.inputs.width and (own := self._tokenizer.whole(self._prefix + text)):
+            return self.inputs.lone_feed(*own)
+        return None
 
     def example(self) -> Tensors:
         return self.inputs.example()

@@ -36,6 +36,7 @@ class Feeding:
 
     Without `masks` the model sees its padding, and without `types` all tokens are of type 0.
     Where positions come `after_pad`, as RoBERTa's do, they count from there and skip pad tokens.
+    Without `empty_seconds`, a pair whose second text is empty is fed as its first alone.
     """
 
     limit: int
@@ -44,6 +45,7 @@ class Feeding:
     masks: bool = True
     types: bool = True
     after_pad: int | None = None
+    empty_seconds: bool = True
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,11 @@ _BERT_NORMALIZER = {
 }
 # These classes choose the tokens at a text's ends anew. By default, do they put one at its start?
 _ADDS_START = {"Llama": True, "CodeLlama": True, "Gemma": True, "Cohere": True, "GPTNeoX": False}
+# These classes make no token types, whatever their tokenizer.json has for a pair's second text.
+_WITHOUT_TYPES = {
+    *("Bart", "BigBird", "Bloom", "Camembert", "DistilBert", "Gemma", "GPT2", "GPTNeoX"),
+    *("Llama", "Longformer", "MPNet", "Qwen2", "Roberta", "T5", "XLMRoberta"),
+}
 # transformers writes 10³⁰ where it knows no limit.
 _NO_LIMIT = 10**7
 
@@ -59,7 +64,7 @@ class TransformersFiles:
         side = settings.get("truncation_side", str, among=("left", "right"))
         if not is_own:
             return Tokenizing(cut_side=side, pad_token=pad_token, pad_id=pad_id)
-        family = (settings.get("tokenizer_class", str) or "").partition("Tokenizer")[0]
+        family = self._family
         stated = [key for key in _BERT_NORMALIZER if key in settings and family != "PreTrained"]
         return Tokenizing(
             bert_normalizer=tuple((_BERT_NORMALIZER[k], settings.get(k, bool)) for k in stated),
@@ -74,7 +79,7 @@ class TransformersFiles:
         # An input that the tokenizer does not make has the model's default.
         made = self._tokenizer.get("model_input_names", list)
         masks = not self.width if made is None else "attention_mask" in made
-        types = made is None or "token_type_ids" in made
+        types = self._family not in _WITHOUT_TYPES if made is None else "token_type_ids" in made
         return Feeding(limit, prefix, self.width, masks, types, self.after_pad)
 
     @cached_property
@@ -105,6 +110,10 @@ class TransformersFiles:
         if stated and stated <= (self.positions or stated):
             return stated, "tokenizer_config.json"
         return (self.positions, "config.json") if self.positions else None
+
+    @property
+    def _family(self) -> str:
+        return (self._tokenizer.get("tokenizer_class", str) or "").partition("Tokenizer")[0]
 
     def _ends(self, usual_start: bool) -> tuple[str | None, str | None]:
         start, end = (self._tokenizer.get(f"add_{each}_token", bool) for each in ("bos", "eos"))

@@ -109,7 +109,7 @@ class Tracer:
             if self._drops_spaces:
                 spelling = core
                 at = _after_spaces(text, at)
-            while not text.startswith(spelling, at) and text[at : at + 1].isspace():
+            while not text.startswith((spelling, core), at) and text[at : at + 1].isspace():
                 at += 1
             if not text.startswith(spelling, at):  # Its space may be one that was put in.
                 spelling = core

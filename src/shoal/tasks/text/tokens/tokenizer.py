@@ -22,6 +22,8 @@ Text = str | tuple[str, str]
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 # The library's encodings are many times the size of their ids, so few are held at once.
 _TEXTS_AT_ONCE = 256
+# A longer text, in characters, is likely to be cut, and would then be tokenized twice.
+_LONGEST_QUERY = 1000
 _HINT = "give --tokenizer the tokenizer.json that belongs to the model"
 
 
@@ -118,6 +120,17 @@ class Tokenizer:
             return Tokens.joined([encode(texts[at : at + _TEXTS_AT_ONCE]) for at in starts])
         except Exception as error:
             raise DataError(f"the tokenizer {self.path} failed: {error}", _HINT) from error
+
+    def whole(self, text: str) -> tuple[list[int], list[int]] | None:
+        """The ids and types of one text. None if it has none, may be cut, or makes trouble."""
+        if len(text) > _LONGEST_QUERY:
+            return None
+        try:
+            encoding = self.inner.encode(text)
+        except Exception:
+            return None
+        ids = encoding.ids
+        return (ids, encoding.type_ids) if 0 < len(ids) < (self._limit or 0) else None
 
     def _encode_compiled(self, texts: Sequence[Text]) -> Tokens:
         def encode(texts: Sequence[Text], limit: int | None) -> list[Any]:
