@@ -230,9 +230,11 @@ class Sweep:
                 first = top * width if in_blocks else 0
                 c = self._sums + first
                 for chosen in either(k, arithmetic, None if paired is None else top < paired):
+                    # Beside the identity the plain sum is seldom needed, and gets little code.
+                    is_rare = bool(blocking.pairs) and chosen is arithmetic
                     multiply(
                         k,
-                        tile,
+                        replace(tile, unroll=2) if is_rare else tile,
                         count,
                         depth,
                         left,
@@ -241,8 +243,8 @@ class Sweep:
                         arithmetic=chosen,
                         resume=p > 0 if in_blocks else None,
                         totals=self._totals + first if self._totals else None,
-                        each_pass=prefetch if tile is blocking else None,
-                        heights=(2, tile.rows)[chosen is arithmetic :] if blocking.pairs else (),
+                        each_pass=prefetch if tile is blocking and not is_rare else None,
+                        heights=(2, tile.rows)[is_rare:] if blocking.pairs else (),
                     )
                 # Rows past the block's end lie in scratch too, and are never delivered.
                 for start in range(0, width if arithmetic.has_remainder else 0, k.lanes):
