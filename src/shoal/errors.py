@@ -27,6 +27,10 @@ class InputError(ShoalError, ValueError):
     """A feed or an argument does not fit the model."""
 
 
+class PromptTooLongError(InputError):
+    """A prompt leaves the model no room for an answer."""
+
+
 class DataError(ShoalError):
     """A data file, tokenizer or log cannot be read, or an output cannot be written."""
 

@@ -36,7 +36,7 @@ def seen(folder, monkeypatch):
             seen.append([int(batch.feed["x"][0]) for batch in left])
             for batch in list(left):
                 left[batch] -= 1
-                yield Draft(batch, left[batch])
+                yield [Draft(batch, left[batch])]
                 if not left[batch]:
                     del left[batch]
                     yield Answer(batch, [-batch.feed["x"]])

@@ -105,6 +105,13 @@ class Options:
         """A group that is not given has its defaults."""
         return next((group for group in self.groups if isinstance(group, kind)), kind())
 
+    def updated(self, other: "Options") -> Self:
+        """With all that the `other` options give in place of what these do."""
+        groups = {type(group): group for group in self.groups}
+        for group in other.groups:
+            groups[type(group)] = replace(self[type(group)], **group.given_in(vars(group)))
+        return replace(self, groups=tuple(groups.values()))
+
     def files(self) -> dict[str, Path]:
         return {name: path for group in self.groups for name, path in group.files().items()}
 
@@ -118,6 +125,12 @@ NO_OPTIONS = Options()
 def check_count(name: str, value: object) -> None:
     if value is not None and (not isinstance(value, int) or value < 1):
         raise InputError(f"{name} is {value!r}", hint="give a whole number from 1 up, or None")
+
+
+def read_text(name: str, given: Any) -> str:
+    if not isinstance(given, str):
+        raise InputError(f"{name} is {given!r}", hint="give a string")
+    return given
 
 
 def flag_of(name: str) -> str:

@@ -5,6 +5,7 @@ It reads nothing, writes nothing, and has no clock or thread. Its driver does th
     add(window, caller)     rows have come
     take(now)               the model has room: gives whatever waits, so no row waits for company
     accept(answer, now)     a running minibatch is done
+    refuse(refusal)         the task gives up on a running minibatch
     isolate()               the model refused a feed, and all running ones were given up
     withdraw(caller)        nobody waits for these rows any more
     finished(caller)        gives the windows that are complete, in the order in which they came
@@ -29,9 +30,10 @@ from shoal.batching.refusals import Refusals
 from shoal.batching.windows import Part, Window
 from shoal.errors import InputError
 from shoal.tables.sizes import spelled_bytes
+from shoal.tasks.feeder import Reject
 from shoal.tasks.layout import Layout
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.task import Answer, Minibatch
+from shoal.tasks.task import Answer, Minibatch, Refusal
 
 # A window that is given up at a refused row looks this far for a row to compare it with.
 _MOST_UNEXPLAINED = 200
@@ -113,6 +115,18 @@ class Batcher:
             self._collect(shares, answer.outputs)
             for each, _ in self._running.pop(answer.batch):
                 each.running -= 1
+
+    def refuse(self, refusal: Refusal) -> None:
+        self._timer.forget(refusal.batch)
+        for each, part in self._running.pop(refusal.batch, ()):
+            window = each.window
+            for row in window.prepared.rows_of(part.segments).tolist():
+                number = window.first + row - window.start
+                each.answers.refuse(Reject(number, "", None, refusal.reason))
+            each.running -= 1
+            self.rows_done += part.work * each.rows_for_work
+            if not window.tolerant:
+                each.parts.clear()
 
     def isolate(self) -> Iterator[None]:
         """Try each part of the oldest feed alone, and then its halves, with a pause after each.

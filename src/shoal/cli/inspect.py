@@ -11,7 +11,7 @@ import typer
 
 from shoal.cli import options
 from shoal.cli.display import say
-from shoal.errors import DataError, ShoalError
+from shoal.errors import DataError, ModelError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.inspection.report import ModelReport
@@ -35,8 +35,12 @@ def inspect(
     from shoal.inspection.terminal import as_text
     from shoal.model.reading import proto, tensors
     from shoal.model.reading.source import ModelSource
+    from shoal.runtime.decoding.files import named_graph
 
-    source = ModelSource(model)
+    try:
+        source = ModelSource(model)
+    except ModelError:  # An encoder-decoder has no one file, and is shown by its decoder.
+        source = ModelSource(named_graph(model))
     parsed, path = proto.parse(source), source.path or Path(model)
     files = [path, *{path.parent / tensors.location(tensor) for tensor in parsed.external}]
     report = make_report(parsed, source, threads, cache_dir)

@@ -24,6 +24,7 @@ from shoal.tables.names import column_named
 from shoal.tables.source import Source, Wanted, is_number
 from shoal.tasks import bind_task
 from shoal.tasks.feeder import Feeder
+from shoal.tasks.generate.task import generating_graphs, template_columns
 from shoal.tasks.images.options import ImageOptions
 from shoal.tasks.images.task import takes_images
 from shoal.tasks.layout import Layout
@@ -102,7 +103,8 @@ def open_data(job: Job, note: Callable[[str], None]) -> Source:
 def wanted_by(job: Job) -> Wanted:
     asked = job.model, job.options, job.cache_dir
     texts, image = job.options[TextOptions].text, job.options[ImageOptions].image
-    text = cache(lambda: bool(texts) or takes_text(*asked))
+    texts = texts or template_columns(job.options)
+    text = cache(lambda: bool(texts or generating_graphs(*asked)) or takes_text(*asked))
     return Wanted(cache(partial(takes_images, *asked)), text, texts or ((image,) if image else ()))
 
 
@@ -161,7 +163,8 @@ def _bind(
     load: Load | None = None,
 ) -> Task:
     threads, load = job.threads or available_threads(), load or loader_of(job)
-    return bind_task(Request(job.model, source, job.options, keep, threads, note, load))
+    request = Request(job.model, source, job.options, keep, threads, note, load, job.cache_dir)
+    return bind_task(request)
 
 
 def _kept_names(keep: Sequence[str], source: Source) -> list[str]:

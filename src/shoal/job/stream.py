@@ -18,7 +18,7 @@ from shoal.job.options import Reporter
 from shoal.job.setup import Setup
 from shoal.job.tuning_budget import Gauge, tuning_budget
 from shoal.tasks.feeder import Tensors
-from shoal.tasks.task import Answer, Draft, Minibatch
+from shoal.tasks.task import Answer, Draft, Minibatch, Refusal
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model
@@ -37,7 +37,9 @@ def new_batcher(setup: Setup) -> Batcher:
     def run_alone(feed: Tensors) -> list[Any]:
         waiting = iter([Minibatch(feed)])
         steps = setup.task.run(lambda: next(waiting, None), names)
-        [answer] = (step for step in steps if isinstance(step, Answer))
+        [answer] = (step for step in steps if not isinstance(step, list))
+        if isinstance(answer, Refusal):
+            raise InputError(answer.reason)
         return answer.outputs
 
     # Compiled kernels are chosen by the first feed, so it has to be of the usual size.
@@ -48,14 +50,16 @@ def new_batcher(setup: Setup) -> Batcher:
 
 def steps(
     setup: Setup, batcher: Batcher, take: Callable[[], Minibatch | None]
-) -> Generator[Draft | None, None, None]:
+) -> Generator[list[Draft] | None, None, None]:
     """Run the task until it is dry or a feed is refused, with a pause whenever rows advance."""
     taken = batcher.taken
     try:
         for step in setup.task.run(take, [result.output for result in setup.layout.results]):
             if isinstance(step, Answer):
                 batcher.accept(step, time.monotonic())
-            yield step if isinstance(step, Draft) else None
+            elif isinstance(step, Refusal):
+                batcher.refuse(step)
+            yield step if isinstance(step, list) else None
     except InputError:
         if batcher.running_for():
             yield from batcher.isolate()
@@ -133,7 +137,9 @@ class Stream:
             self._reporter.note(self._engine.report.notes.pop(0))
         for answers in self._batcher.finished():
             self._show_progress()
-            yield answers.finished()
+            finished = answers.finished()
+            self._setup.task.count_finished(finished.columns)
+            yield finished
             self._saved_at = time.monotonic()
         is_due = time.monotonic() - self._saved_at >= SAVE_SECONDS
         if is_due and (rows := self._batcher.partial_results()):

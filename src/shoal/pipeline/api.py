@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Hashable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -28,13 +29,16 @@ from shoal.job.options import Job, is_path
 from shoal.job.setup import loader_of, open_data, set_up, wanted_by
 from shoal.model.reading.hub import locate
 from shoal.pipeline.binding import Binding
+from shoal.tables.arrays import is_text
 from shoal.tables.readers.objects import NoRows, is_one_row, open_objects
 from shoal.tables.source import Source
 from shoal.tables.table_options import TableOptions
+from shoal.tasks.generate.task import generating_graphs
 from shoal.tasks.model_files import beside
 from shoal.tasks.text.options import TextOptions
 
 if TYPE_CHECKING:
+    from shoal.pipeline.text_stream import TextStream
     from shoal.runtime.model import Model
 
 # Rows such as dicts of features may come with ever new sets of columns.
@@ -87,22 +91,31 @@ class Pipeline:
     Inputs are bound to columns when rows first come with those names.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, owner: Pipeline | None = None) -> None:
+        """With an `owner`, it runs on that one's model."""
         self._job = job = _anchored(job)
+        self._owner = owner
         self._wanted = wanted_by(job)
         self._engine: Model | None = None
         self._bindings: dict[Hashable, Binding] = {}
         self._of_texts: Binding | None = None
         self._binding = threading.Lock()
-        # Shards, and the watch on a tolerance, follow one stream of feeds at a time.
-        self._turn = threading.Lock() if job.shards or job.tolerance else nullcontext()
+        self._variants: dict[Options, Pipeline] = {}
+        # Shards, and the watch on a tolerance, follow one stream of feeds at a time. A decoding
+        # loop takes turns by the step instead, as its caller may pause in the middle of an answer.
+        takes_turns = (job.shards or job.tolerance) and not self.generates
+        turn = threading.Lock() if takes_turns else nullcontext()
+        self._turn: AbstractContextManager[object] = owner._turn if owner else turn
 
-    def __call__(self, rows: Any) -> dict[str, Any]:
+    def __call__(self, rows: Any, **options: Any) -> dict[str, Any]:
         """Numbers and vectors are NumPy arrays with a row for each input, and the rest are lists.
 
         `rows` is what `shoal.run` takes, except that a string is one text. A row that cannot be
-        scored raises a `ShoalError`, in this call alone.
+        scored raises a `ShoalError`, in this call alone. The task's `options` serve for this call,
+        in place of those that were given to `load`.
         """
+        if options:
+            return self._with(task_options("Pipeline", options))(rows)
         lone = rows[0] if type(rows) is list and len(rows) == 1 else rows
         if type(lone) is str and self._of_texts and (values := self._of_texts.query(lone)):
             return values
@@ -112,11 +125,34 @@ class Pipeline:
             self._of_texts = binding
         return binding.values(source)
 
+    @property
+    def generates(self) -> bool:
+        return bool(self._graphs)
+
+    @cached_property
+    def _graphs(self) -> object:
+        job = self._job
+        return generating_graphs(job.model, job.options, job.cache_dir)
+
+    def stream(self, prompt: Any, *, row: int = 1, **options: Any) -> TextStream:
+        """The answer to a text, a list of messages or a list of token ids, as it comes.
+
+        The `options` are those of the task `generate`, and serve for this call alone. A sample is
+        the one that this `row` of a job would get. Mistakes are raised here, before any piece.
+        """
+        if not self.generates:
+            raise InputError("this model does not generate text", hint="call it on rows instead")
+        from shoal.pipeline.text_stream import TextStream
+
+        return TextStream(self._bound(NoRows()), prompt, row, options)
+
     def loaded(self) -> Self:
         """Load now all that can be known without rows."""
         job, wanted = self._job, self._wanted
         # Without a tokenizer, a model of text can still be given its tokens.
-        if wanted.text() and (TextOptions in job.options or beside(job.model, "tokenizer.json")):
+        if self.generates or (
+            wanted.text() and (TextOptions in job.options or beside(job.model, "tokenizer.json"))
+        ):
             binding = self.bind(NoRows())
             names = [field.name for field in (*binding.setup.kept, *binding.setup.feeder.reads)]
             self._bindings[self._text_key(names)] = binding
@@ -143,6 +179,16 @@ class Pipeline:
         """A copy loads the model for itself, at its first call."""
         return type(self), (self._job,)
 
+    def _with(self, options: Options) -> Pipeline:
+        with self._binding:
+            if not (variant := self._variants.pop(options, None)):
+                job = replace(self._job, options=self._job.options.updated(options))
+                variant = Pipeline(job, self)
+            self._variants[options] = variant
+            if len(self._variants) > _MOST_BINDINGS:
+                del self._variants[next(iter(self._variants))]
+            return variant
+
     def _open(self, rows: Any) -> Source:
         if isinstance(rows, os.PathLike):
             return open_data(replace(self._job, data=rows), Logged().note)
@@ -164,6 +210,11 @@ class Pipeline:
     def _key(self, source: Source) -> Hashable:
         """All that a binding depends on. Columns keep their places, in whatever order they come."""
         names = frozenset(source.names)
+        if self.generates:  # A prompt may be made of messages or of numbers too.
+            used = names.intersection(self._wanted.names) or names
+            fields = frozenset((name, source.field(name, "typed").type) for name in used)
+            if not all(is_text(kind) for _, kind in fields):
+                return names, fields
         if self._wanted.text() and not source.always_kept:
             return self._text_key(names)
         nested = [name for name in names if pa.types.is_nested(source.field(name, "typed").type)]
@@ -176,6 +227,8 @@ class Pipeline:
         return named if named and all(name in names for name in named) else frozenset(names)
 
     def _load(self, model: Any) -> Model:
+        if self._owner:
+            return self._owner._load(model)
         self._engine = self._engine or loader_of(self._job)(model)
         return self._engine
 

@@ -42,7 +42,7 @@ class Binding:
     def table(self, source: Source) -> pa.Table:
         setup = self._on(source)
         schema = setup.schema
-        with closing(self.follow(setup)) as items:
+        with closing(self.follow(self._windows(setup), source)) as items:
             windows = (item.finished().columns for item in items if isinstance(item, Answers))
             batches = [pa.RecordBatch.from_arrays(columns, schema=schema) for columns in windows]
         return pa.Table.from_batches(batches, schema)
@@ -72,12 +72,14 @@ class Binding:
             return values
         return None
 
-    def follow(self, setup: Setup) -> Generator[Answers | Draft, None, None]:
+    def follow(
+        self, windows: Iterator[Window], source: Source
+    ) -> Generator[Answers | Draft, None, None]:
         """Stops at the first row that cannot be scored."""
-        with closing(self._queue.follow(self._windows(setup))) as items:
+        with closing(self._queue.follow(windows)) as items:
             for item in items:
                 if isinstance(item, Answers) and (rejects := item.rejects):
-                    raise DataError(describe(rejects[0], setup.source), setup.task.remedy)
+                    raise DataError(describe(rejects[0], source), self.setup.task.remedy)
                 self._can_explain = True
                 yield item
         self._tell()

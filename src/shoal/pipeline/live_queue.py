@@ -39,7 +39,7 @@ class LiveQueue:
         self._changed = threading.Condition(threading.Lock())
         self._is_led = False
         self._calls: dict[_Call, None] = {}
-        self._steps: Generator[Draft | None, None, None] | None = None
+        self._steps: Generator[list[Draft] | None, None, None] | None = None
 
     def follow(self, windows: Iterator[Window]) -> Generator[Answers | Draft, None, None]:
         """The answers for each window in order, and any drafts. Closing it withdraws the rest."""
@@ -104,9 +104,9 @@ class LiveQueue:
 
     def _step(self) -> None:
         self._steps = self._steps or self._run()
-        draft = None
+        drafts = None
         try:
-            draft = next(self._steps)
+            drafts = next(self._steps)
         except StopIteration:
             self._steps = None
         except Exception as error:  # No one row is known to be at fault.
@@ -117,12 +117,13 @@ class LiveQueue:
         except BaseException:  # The leader was interrupted, which is no concern of the others.
             self._stop()
             raise
-        for call in self._batcher.running_for(draft.batch) if draft else ():
-            assert isinstance(call, _Call)
-            call.news.append(draft)
+        for draft in drafts or ():
+            for call in self._batcher.running_for(draft.batch):
+                assert isinstance(call, _Call)
+                call.news.append(draft)
         self._deliver()
 
-    def _run(self) -> Generator[Draft | None, None, None]:
+    def _run(self) -> Generator[list[Draft] | None, None, None]:
         with self._turn:
             yield from steps(self._setup, self._batcher, self._take)
 

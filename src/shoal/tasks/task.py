@@ -48,6 +48,7 @@ class Request:
     threads: int
     note: Note
     load: Callable[[Any], Model]
+    cache_dir: Path | None = None
 
     def locate(self) -> Any:
         """The model's file on this machine, which may take a download, or the model itself."""
@@ -85,11 +86,22 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Refusal:
+    """Rejects the rows of one batch, while the others go on. The `reason` reads as a `Reject`'s."""
+
+    batch: Minibatch
+    reason: str
+
+
+@dataclass(frozen=True)
 class Draft:
     """All that there is so far of a slow answer, for a caller who follows it as it grows."""
 
     batch: Minibatch
     value: Any
+
+
+Step = Answer | Refusal | list[Draft]
 
 
 class LinkedFiles(Protocol):
@@ -166,13 +178,11 @@ class Task(ABC):
             return Layout(results, [result.field for result in results])
         return Layout(results, self.combined_fields, combines=True, splits_rows=self.splits_rows)
 
-    def run(
-        self, take: Callable[[], Minibatch | None], outputs: Sequence[str]
-    ) -> Iterator[Answer | Draft]:
+    def run(self, take: Callable[[], Minibatch | None], outputs: Sequence[str]) -> Iterator[Step]:
         """Drive the model over what waits, until `take` has no more and all is answered.
 
         This is one pass for each minibatch. A decoding loop takes another whenever it has room,
-        answers them in any order, drops those that are withdrawn, and gives drafts between steps.
+        answers them in any order, drops those that are withdrawn, and ends each step with drafts.
         After an `InputError`, all that is unanswered is brought again, some of it alone.
         """
         running: deque[Minibatch] = deque()
@@ -219,6 +229,9 @@ class Task(ABC):
 
     def check_table(self, source: Source) -> None:  # noqa: B027
         """Stop if another table, with the same columns, cannot be run as the first was."""
+
+    def count_finished(self, columns: Sequence[pa.Array]) -> None:  # noqa: B027
+        """See the output's columns for some rows of a job, for remarks that depend on answers."""
 
     def _check_outputs(self) -> None:
         check_writable(self.engine, self._output_names)

@@ -170,6 +170,7 @@ class Worker:
         try:
             with closing(self._stream.run(self._all_windows())) as items:
                 for item in items:
+                    self._count_remarks(self._running[0])
                     if span_in(self._running[0].message) in self._inbox.cancelled:
                         self._drop(self._running.popleft().message)
                         break
@@ -193,10 +194,13 @@ class Worker:
                 self._send(Message("dropped", span=span_in(part), is_blind=True))
                 continue
             for window in windows:
-                counts, has_new_values = self._watch.changes()
-                running.counts += counts
-                running.has_new_values |= has_new_values
+                self._count_remarks(running)
                 yield window
+
+    def _count_remarks(self, running: _Running) -> None:
+        counts, has_new_values = self._watch.changes()
+        running.counts += counts
+        running.has_new_values |= has_new_values
 
     def _windows(self, part: Message) -> Iterator[Window] | None:
         """None if its files are out of this worker's sight."""

@@ -10,6 +10,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
+from weakref import WeakValueDictionary
 
 from shoal.base.cache import Cache, digest, key_of
 from shoal.errors import DataError, ModelError, UnsupportedError
@@ -95,11 +96,15 @@ class DecoderFiles:
         return {}
 
 
+# A file's digest takes a pass over it, and a pipeline looks for its model again and again.
+_IN_USE: WeakValueDictionary[Path, GraphFile] = WeakValueDictionary()
+
+
 def find_decoder(model: Any, cache_dir: str | os.PathLike[str] | None) -> DecoderFiles | None:
     """Given a folder, a repository or one of the decoder's files. None if nothing has a cache."""
     if not isinstance(model, str | os.PathLike):
         return None
-    cache, named = Cache(cache_dir), _named_graph(model)
+    cache, named = Cache(cache_dir), named_graph(model)
     if not (match := _DECODER.fullmatch(named.name)):
         step = _read(named, cache)
         return DecoderFiles(step, None, None) if step.has_cache else None
@@ -137,7 +142,7 @@ def require_decoder(model: Any, cache_dir: str | os.PathLike[str] | None) -> Dec
     )
 
 
-def _named_graph(model: str | os.PathLike[str]) -> Path:
+def named_graph(model: str | os.PathLike[str]) -> Path:
     """The model's plain file, or else the best of its decoders."""
     try:
         return locate(model)
@@ -164,6 +169,13 @@ def _required(beside: Path, name: str) -> Path:
 
 
 def _read(path: Path, cache: Cache) -> GraphFile:
+    known = _IN_USE.get(path.absolute())
+    if not (known and known.source.is_in_place()):
+        known = _IN_USE[path.absolute()] = _read_anew(path, cache)
+    return known
+
+
+def _read_anew(path: Path, cache: Cache) -> GraphFile:
     source = ModelSource(path)
     if source.is_in_orts_format():
         return GraphFile(source, [], [], [])

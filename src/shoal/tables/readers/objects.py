@@ -82,8 +82,8 @@ class _Texts(Source):
 class NoRows(TableSource):
     """No rows, and so any columns."""
 
-    def __init__(self) -> None:
-        super().__init__(_table({}), "")
+    def __init__(self, name: str = "") -> None:
+        super().__init__(_table({}), name)
         self.is_blank = True
 
     def field(self, name: str, form: Form) -> pa.Field:

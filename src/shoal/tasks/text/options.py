@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from shoal.base.options import Option, OptionGroup
+from shoal.base.options import Option, OptionGroup, read_text
 from shoal.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,12 +22,6 @@ def _columns(name: str, given: Any) -> tuple[str, ...]:
             hint="name one or two",
         )
     return columns
-
-
-def _text(name: str, given: Any) -> str:
-    if not isinstance(given, str):
-        raise InputError(f"{name} is {given!r}", hint="give a string")
-    return given
 
 
 @dataclass(frozen=True)
@@ -59,7 +53,7 @@ class TextOptions(OptionGroup):
         int | None, Option("N", "Keep only the first N values of each embedding.", "count")
     ] = None
     prefix: Annotated[
-        str | None, Option("TEXT", "Put this before each text, such as 'query: '.", read=_text)
+        str | None, Option("TEXT", "Put this before each text, such as 'query: '.", read=read_text)
     ] = None
     prompt: Annotated[
         str | None, Option("NAME", "Put the model's prompt of this name before each text.")

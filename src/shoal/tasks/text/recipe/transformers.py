@@ -60,7 +60,7 @@ class TransformersFiles:
     def tokenizing(self, *, is_own: bool) -> Tokenizing:
         """A tokenizer that is not the model's `own` splits texts as it is."""
         settings = self._tokenizer
-        pad_token, pad_id = self._token("pad_token"), self._text.get("pad_token_id", int)
+        pad_token, pad_id = self.token("pad_token"), self._text.get("pad_token_id", int)
         side = settings.get("truncation_side", str, among=("left", "right"))
         if not is_own:
             return Tokenizing(cut_side=side, pad_token=pad_token, pad_id=pad_id)
@@ -118,10 +118,10 @@ class TransformersFiles:
     def _ends(self, usual_start: bool) -> tuple[str | None, str | None]:
         start, end = (self._tokenizer.get(f"add_{each}_token", bool) for each in ("bos", "eos"))
         adds_start = usual_start if start is None else start
-        first, last = self._token("bos_token"), self._token("eos_token")
+        first, last = self.token("bos_token"), self.token("eos_token")
         return first if adds_start else None, last if end else None
 
-    def _token(self, key: str) -> str | None:
+    def token(self, key: str) -> str | None:
         settings = self._tokenizer if key in self._tokenizer else self._special_tokens
         token = settings.get(key, str | dict)
         return token.get("content") if isinstance(token, dict) else token

@@ -150,6 +150,31 @@ class Tokenizer:
         cut = sum(len(each) == self._limit and bool(each.overflowing) for each in encodings)
         return Tokens.of(encodings, cut)
 
+    def ids(self, text: str, *, with_ends: bool = True) -> list[int]:
+        return list(self.inner.encode(text, add_special_tokens=with_ends).ids)
+
+    def plain_ids(self, text: str) -> list[int]:
+        """With no tokens at its ends, and with the spelling of a special token taken as text."""
+        if _COMPILES:
+            return list(
+                self.inner.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+            )
+        return list(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.inner.decode(ids, skip_special_tokens=True))
+
+    @cached_property
+    def _plain(self) -> Any:
+        inner = build(self.description.content)
+        inner.encode_special_tokens = True
+        return inner
+
+    @cached_property
+    def special(self) -> dict[str, int]:
+        added = self.description["added_tokens"] or ()
+        return {each["content"]: each["id"] for each in added if each["special"]}
+
     @cached_property
     def special_ends(self) -> tuple[int, int]:
         """How many special tokens go before a text, and how many after it."""

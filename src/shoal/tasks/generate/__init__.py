@@ -1,0 +1,1 @@
+"""Answers prompts with a decoder or an encoder-decoder."""

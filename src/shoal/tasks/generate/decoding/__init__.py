@@ -1,0 +1,1 @@
+"""Chooses tokens as transformers' `generate` does, for any task that decodes."""

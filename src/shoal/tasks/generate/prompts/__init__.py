@@ -1,0 +1,1 @@
+"""Turns a text, a conversation or a row's cells into the tokens of a prompt."""

@@ -1,0 +1,113 @@
+"""Takes on the requests to run a model that has a cache and gives logits."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from shoal.base.options import NO_OPTIONS, Options, flag_of
+from shoal.errors import DataError, InputError, UnsupportedError
+from shoal.model.signature import NodeArg
+from shoal.runtime.decoding.files import DecoderFiles, find_decoder, require_decoder
+from shoal.tasks import Suggestion
+from shoal.tasks.generate import recipe
+from shoal.tasks.generate.decoding import settings
+from shoal.tasks.generate.options import GenerateOptions
+from shoal.tasks.generate.prompts.template import Template
+from shoal.tasks.model_files import beside, model_config
+from shoal.tasks.options import TaskOptions
+from shoal.tasks.task import Request, Task
+from shoal.tasks.text.columns import holds_token_ids
+from shoal.tasks.text.options import TextOptions
+from shoal.tasks.token_inputs import takes_tokens
+
+MODEL_FILES = (*settings.FILES, *recipe.FILES)
+_HEADS = ("CausalLM", "LMHead", "ConditionalGeneration", "MTModel", "EncoderDecoderModel")
+_TEXT_OPTIONS = ("text", "tokenizer")
+
+
+def generating_graphs(model: Any, options: Options, cache_dir: Path | None) -> DecoderFiles | None:
+    """The model's graphs, if these options have it generate. It is not loaded."""
+    if _is_asked(options):
+        return require_decoder(model, cache_dir)
+    is_other = options[TaskOptions].task or options[TextOptions].pool or any(_others(options))
+    if is_other or not _may_generate(model) or not (graphs := find_decoder(model, cache_dir)):
+        return None
+    has_logits = any(arg.name == "logits" for arg in graphs.step.outputs)
+    return graphs if has_logits and _reads_text(graphs) else None
+
+
+def template_columns(options: Options) -> tuple[str, ...]:
+    template = options[GenerateOptions].template
+    return () if template is None else Template(template).names
+
+
+def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion | None:
+    if not (graphs := generating_graphs(model, NO_OPTIONS, None)):
+        return None
+    found = recipe.Recipe.read(model, graphs, has_own_tokenizer=True)
+    arguments, remark = "prompts.csv -o answers.parquet", "The task is generate."
+    if found.decoding.num_beams > 1:
+        arguments += " --temperature 0"
+        remark += " Its files ask for beam search, in place of which this decodes greedily."
+    if not beside(model, "tokenizer.json"):
+        arguments += " --tokenizer tokenizer.json"
+    return Suggestion(arguments, remark)
+
+
+def bind(request: Request) -> Task | None:
+    options = request.options
+    if not (graphs := generating_graphs(request.model, options, request.cache_dir)):
+        return None
+    if not (_is_asked(options) or options[TextOptions].text) and holds_token_ids(request.source):
+        return None
+    _check(options)
+    if not _reads_text(graphs):
+        raise UnsupportedError(
+            "the model's input is not token ids, so it cannot answer a prompt",
+            hint="leave out --task and the options for generating",
+        )
+    from shoal.tasks.generate.generating import GenerateTask
+
+    return GenerateTask(request, graphs)
+
+
+def _is_asked(options: Options) -> bool:
+    task = options[TaskOptions].task
+    return task == "generate" or (task is None and GenerateOptions in options)
+
+
+def _others(options: Options) -> Iterator[str]:
+    """The flags that belong to other kinds of rows or of outputs."""
+    for group in options.groups:
+        if not isinstance(group, GenerateOptions | TaskOptions | TextOptions):
+            yield from map(flag_of, group.given_in(vars(group)))
+
+
+def _check(options: Options) -> None:
+    of_text = (flag_of(name) for name in options[TextOptions].given if name not in _TEXT_OPTIONS)
+    if flag := next(of_text, None) or next(_others(options), None):
+        instead = {"--max-length": "--max-new-tokens", "--prefix": "--template"}.get(flag)
+        raise InputError(
+            f"{flag} does not go with generating text",
+            hint=f"use {instead}" if instead else "leave it out, or name another task with --task",
+        )
+
+
+def _may_generate(model: Any) -> bool:
+    """By its files alone, which spares other models a look at their graphs."""
+    if not isinstance(model, str | os.PathLike):
+        return False
+    try:
+        config = model_config(model)
+        names_class = bool(config.get("architectures", list))
+    except DataError:  # Whichever task needs the file will say so.
+        return False
+    if not (any(map(config.has_head, _HEADS)) if names_class else beside(model, "tokenizer.json")):
+        return False
+    # sentence-transformers makes embedders of language models.
+    return not beside(model, "modules.json")
+
+
+def _reads_text(graphs: DecoderFiles) -> bool:
+    return takes_tokens((graphs.encoder or graphs.step).inputs)
