@@ -76,13 +76,17 @@ def forward_only(g: Graph, indices: Node, size: Dim) -> Node:
 
 @lowers("GatherElements")
 def gather_elements(g: Graph, call: Call) -> Node:
+    return g.take(call[0], call[1].shape, element_coordinates(g, call))
+
+
+def element_coordinates(g: Graph, call: Call) -> list[int | Node]:
     x, indices = call[0], call[1]
     axis = call.axis(x.rank, 0)
     for have, want in zip(
         replaced(x.shape, axis, 0), replaced(indices.shape, axis, 0), strict=True
     ):
         g.assume_at_most(want, have)
-    return g.take(x, indices.shape, [indices if i == axis else i for i in range(x.rank)])
+    return [indices if i == axis else i for i in range(x.rank)]
 
 
 @lowers("GatherND")

@@ -1,7 +1,8 @@
 """Operators that write at given indices."""
 
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node, replaced, require, static
+from shoal.ir.graph import Graph, Node, require, static
+from shoal.operators.movement.gather import element_coordinates
 from shoal.operators.registry import Trait, define, lowers
 
 
@@ -23,14 +24,8 @@ def scatter_nd(g: Graph, call: Call) -> Node:
 
 @lowers("ScatterElements")
 def scatter_elements(g: Graph, call: Call) -> Node:
-    x, indices = call[0], call[1]
-    axis = call.axis(x.rank, 0)
-    for have, want in zip(
-        replaced(x.shape, axis, 0), replaced(indices.shape, axis, 0), strict=True
-    ):
-        g.assume_at_most(want, have)
-    coordinates = [indices if i == axis else i for i in range(x.rank)]
-    return g.scatter(x, g.expand(call[2], indices.shape), coordinates, _combination(call))
+    updates = g.expand(call[2], call[1].shape)
+    return g.scatter(call[0], updates, element_coordinates(g, call), _combination(call))
 
 
 def _combination(call: Call) -> str:
