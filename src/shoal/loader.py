@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from shoal.base.threads import available_threads
 from shoal.runtime.decoding.files import DecoderFiles, GraphFile
 from shoal.runtime.model import Model
 
@@ -29,7 +30,10 @@ def open_model(
             source = graph.path if shards else graph.source
             return open_model(source, device=device, shards=shards, ray=ray, **settings)
 
-        return Decoder(model, load, cache_dir)
+        is_here = device == "cpu" and not shards
+        return Decoder(
+            model, load, cache_dir, (threads or available_threads()) if is_here else None
+        )
     # Imported late, so that a job's tokenizer loads meanwhile.
     if shards:
         from shoal.sharding.remote import RemoteEngine

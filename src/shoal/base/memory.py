@@ -39,6 +39,18 @@ def allocate(size: int, *, dense: bool = True) -> NDArray[np.uint8]:
     return block[start : start + size]
 
 
+def reserve(size: int) -> NDArray[np.uint8]:
+    """Bytes of which only the small pages that are touched take memory."""
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
 @contextlib.contextmanager
 def tuning_memory_errors() -> Iterator[None]:
     """Gives one clear error for all the ways in which tuning can run out of memory."""

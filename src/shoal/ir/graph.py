@@ -5,7 +5,8 @@ is built. That leaves patterns few spellings to know.
 
     input, const, iota, random           sources; a const of dtype object holds symbolic sizes
     reshape, transpose, expand, slice    views
-    concat, take, scatter                copies
+    concat, take, scatter, copy          copies
+    append                               an input's first entries, and more that are written there
     add, exp, where, cast, ...           elementwise, listed in `folding.ELEMENTWISE`
     reduce, cumsum, norm, softmax        along one axis; all but reduce along the last
     top                                  the positions of the best few along the last axis
@@ -39,6 +40,7 @@ DTYPES = frozenset({"float32", "float64", "int64", "int32", "bool"})
 # These are only moved, converted, or multiplied by weights.
 NARROW = frozenset({"uint8", "int8", "int16", "float16"})
 _ON_NARROW = VIEWS | {"input", "concat", "take", "scatter", "matmul", "conv"} | folding.CONVERSIONS
+_ON_NARROW |= {"copy", "append"}
 _ON_EMPTY = VIEWS | {"concat", "take", *folding.ELEMENTWISE}
 # The others are approximated only to float32's digits, or have kernels only for that.
 _ON_DOUBLES = VIEWS | {"input", "concat", "take", "reduce", "forest", *folding.PREDICATES}
@@ -341,6 +343,8 @@ class Graph:
         """The sum, max or min along `axis`, which stays, with size 1."""
         if x.array is not None and x.array.size and x.array.dtype.kind in "if":
             return self.const(folding.reduced(kind, x.array, axis), x.dtype)
+        if kind == "sum" and x.dtype == "int64" and x.scalar() == 1:  # A mask that hides nothing.
+            return self.expand(self.size(x.shape[axis]), replaced(x.shape, axis, 1))
         return self.node("reduce", [x], replaced(x.shape, axis, 1), x.dtype, kind=kind, axis=axis)
 
     def extremes(self, x: Node) -> Node:

@@ -61,6 +61,10 @@ def make_plan(model: onnx.ModelProto, store: Store, external: ExternalData | Non
         return Plan((), (), (str(reason),))
 
 
+def keep(array: NDArray[Any], store: Store) -> str:
+    return store(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
 @dataclass
 class _Table:
     """The plan's regions so far, and what all its blocks share."""
@@ -71,7 +75,7 @@ class _Table:
     regions: list[Region] = field(default_factory=list)
 
     def keep(self, array: NDArray[Any]) -> str:
-        return self.store(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return keep(array, self.store)
 
     @cached_property
     def inexact_sums(self) -> set[str]:

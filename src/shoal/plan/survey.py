@@ -40,7 +40,7 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Setting:
-    """A graph, and what it sees: the `outer` values, and the inputs that a loop gives it.
+    """A graph, and what it sees: the `outer` values, and the inputs that its caller fixes.
 
     `assumed` are conditions on sizes that hold wherever this version of it runs.
     """
@@ -89,7 +89,8 @@ class Survey(Scope):
         outer = setting.outer
         self.guesses: Guesses = Guesses(outer.guesses.dims if outer else {})
         for value in () if outer else self.graph.inputs:
-            self.guesses.note(value.name, value.type)
+            if value.name not in setting.parameters:
+                self.guesses.note(value.name, value.type)
         self.guesses.dims |= same or {}
         for name, given in setting.parameters.items():
             if isinstance(given, Tensor):

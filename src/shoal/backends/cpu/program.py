@@ -116,7 +116,7 @@ class Program:
         ]
         needs = [_given(step, self.kernels[step.operation].sizes) for step in region.steps]
         word_of = {dim: i for i, dim in enumerate(dict.fromkeys(chain(*needs)), first_symbol)}
-        self._sizes: dict[int, Dim] = {i: x for x, i in word_of.items() if not isinstance(x, int)}
+        self.sizes: dict[int, Dim] = {i: x for x, i in word_of.items() if not isinstance(x, int)}
         self._edges = [
             (word, b)
             for word, b in zip(self.words, region.buffers, strict=True)
@@ -144,7 +144,7 @@ class Program:
         addresses = zip(
             (kernel for kernel, _ in calls), map(address_of, self._operands), strict=True
         )
-        self._table = np.array(list(addresses), np.int64)
+        self.table = np.array(list(addresses), np.int64)
         self._index_edges_and_sizes()
 
     def _index_edges_and_sizes(self) -> None:
@@ -158,8 +158,8 @@ class Program:
         self._shapes = list(shapes)
         self._edge_names = [(b.name, b.kind == "input") for _, b in self._edges]
         self._edge_words = np.array([word for word, _ in self._edges], np.int64)
-        self._size_words = np.array(list(self._sizes), np.int64)
-        self._size_dims, self._slot_dims = Dims(self._sizes.values()), Dims(self._slots)
+        self._size_words = np.array(list(self.sizes), np.int64)
+        self._size_dims, self._slot_dims = Dims(self.sizes.values()), Dims(self._slots)
         self._scratch_dims = list({kernel.scratch_bytes for kernel in self.kernels})
 
     def _with_ledger(self, calls: list[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:
@@ -168,7 +168,7 @@ class Program:
         self._ledger = own = ledger.Ledger(self.region, self.choices.configs, machine.cpu, first)
         self._blank = np.append(self._blank, own.words)
         self._slots, self._first_step = self._slots + own.slots, 1
-        self._sizes |= own.sizes
+        self.sizes |= own.sizes
         self._edges.append((first, own.result))
         for number, words in own.further_operands().items():
             calls[number][1].extend(words)
@@ -195,7 +195,7 @@ class Program:
             self.machine.pool.run(address_of(job), launch.threads)
         finally:
             self._workspaces.append(workspace)
-        self._complain(job, launch.frames)
+        self.complain(job, launch.frames)
         return outputs
 
     def prepare(
@@ -208,7 +208,7 @@ class Program:
         # Scratch has room for any size, and a small run touches little of it.
         outputs, workspace = self._outputs(launch), allocate(launch.workspace_bytes, dense=False)
         job = self._job(launch, inputs, outputs, address_of(workspace))
-        complain = partial(self._complain, job, launch.frames)
+        complain = partial(self.complain, job, launch.frames)
         keep = (workspace, [inputs[tensor.name] for tensor in self.region.inputs])
         words = job[launch.frames.start :]
         places = {buffer.name: words[word : word + 1] for word, buffer in self._edges}
@@ -230,13 +230,13 @@ class Program:
         return words
 
     def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
-        return _whole_lines(max([evaluate(dim, sizes) for dim in self._scratch_dims]))
+        return whole_lines(max([evaluate(dim, sizes) for dim in self._scratch_dims]))
 
     def step_job(
         self, number: int, frames: NDArray[np.int64], scratch: NDArray[np.uint8]
     ) -> NDArray[np.int64]:
         """A job of one step, on frames that have all their memory. The threads divide `scratch`."""
-        job = runtime.job(self._table[self._first_step + number][None], frames)
+        job = runtime.job(self.table[self._first_step + number][None], frames)
         job[runtime.WORKSPACE] = address_of(scratch)
         job[runtime.THREAD_BYTES] = len(scratch) // self.machine.pool.threads
         return job
@@ -285,12 +285,12 @@ class Program:
             frames, sizes = np.stack([self.frame(piece, 1) for piece in pieces]), pieces[0]
             for word, buffer in self._edges:
                 frames[:, word] = np.array(cuts[:-1]) * evaluate(buffer.bytes, {**sizes, batch: 1})
-        slots = map(_whole_lines, self._slot_dims.at(sizes))
+        slots = map(whole_lines, self._slot_dims.at(sizes))
         *offsets, slot_bytes = accumulate(slots, initial=0)
         frames[:, frame.HEADER : frame.HEADER + len(offsets)] = offsets
         # With chunks each thread has slots of its own; otherwise only its scratch.
         thread_bytes = self.scratch_bytes(sizes) + (slot_bytes if cuts else 0)
-        job = runtime.job(self._table, frames)
+        job = runtime.job(self.table, frames)
         job[runtime.SLOTS], job[runtime.SCRATCH] = len(offsets), slot_bytes
         job[runtime.THREAD_BYTES] = thread_bytes
         starts = range(len(job) - frames.size, len(job), len(self._blank))
@@ -311,7 +311,7 @@ class Program:
         memory = allocate(size + size // 4)
         return memory, address_of(memory)
 
-    def _complain(self, job: NDArray[np.int64], frames: range) -> None:
+    def complain(self, job: NDArray[np.int64], frames: range) -> None:
         for start in frames:
             if job[start + frame.FAULTS]:
                 raise self._index_error(job[start:])
@@ -320,7 +320,7 @@ class Program:
                 raise GaveUp("it leads to NaN, or to values that a kernel does not take")
 
     def _index_error(self, words: NDArray[np.int64]) -> InputError:
-        number = list(self._table[self._first_step :, 1]).index(words[frame.FAULT_STEP])
+        number = list(self.table[self._first_step :, 1]).index(words[frame.FAULT_STEP])
         step = self.region.steps[number]
         buffers = (self.region.buffers[i] for i in step.operands)
         names = ", ".join(repr(buffer.name) for buffer in buffers if buffer.kind == "input")
@@ -338,6 +338,6 @@ def _given(step: Step, sizes: Shape) -> Shape:
     return tuple(own.get(name_of(dim), dim) for dim in sizes) if own else sizes
 
 
-def _whole_lines(size: int) -> int:
+def whole_lines(size: int) -> int:
     """Rounded up with a spare line, so that neighbours neither share a line nor alias in cache."""
     return (size + 127) // 64 * 64

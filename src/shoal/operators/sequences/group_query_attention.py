@@ -42,7 +42,10 @@ def group_query_attention(g: Graph, call: Call) -> list[Node]:
     lengths = g.map("add", by_row(g, call[5], q), 1)
     # A first prompt is padded at its end. Later tokens are the last of their rows.
     is_first = g.map("eq", g.size(new), g.size(total))
-    past = g.map("where", is_first, 0, g.map("sub", lengths, g.size(new)))
+    past = g.map("sub", lengths, g.size(new))
+    is_unpadded = lengths.scalar() == total
+    if not is_unpadded:
+        past = g.map("where", is_first, 0, past)
     positions = g.map("add", g.iota((new, 1), 0), past)
 
     is_interleaved = bool(call.attribute("rotary_interleaved"))
@@ -53,17 +56,22 @@ def group_query_attention(g: Graph, call: Call) -> list[Node]:
             angles = g.map("where", is_first, g.map("add", angles, start), given)
         tables = [looked_up(g, call[i], angles) for i in (7, 8)]
         q, k = (rotated(g, x, tables, is_interleaved) for x in (q, k))
-    coordinates: list[int | Node] = [0, 1, forward_only(g, positions, places), 3]
-    k, v = (
-        g.scatter(_kept(g, call.optional(i), x, past, places), x, coordinates)
-        for i, x in ((3, k), (4, v))
-    )
+    if is_unpadded and call.optional(3) and call[3].shape[2] + new == total:
+        k, v = g.concat([call[3], k], 2), g.concat([call[4], v], 2)
+    else:
+        coordinates: list[int | Node] = [0, 1, forward_only(g, positions, places), 3]
+        k, v = (
+            g.scatter(_kept(g, call.optional(i), x, past, places), x, coordinates)
+            for i, x in ((3, k), (4, v))
+        )
 
     scores = score(g, q, k, call.attribute("scale") or None, call.attribute("softcap", 0))
     if bias := call.optional(10):
         scores = g.map("add", scores, g.expand(padded(g, bias, places), scores.shape))
     before = distances(g, scores.shape, past)
-    visible = g.map("and", g.map("le", 0, before), g.map("lt", g.iota((places,), 0), lengths))
+    visible = g.map("le", 0, before)
+    if not is_unpadded:
+        visible = g.map("and", visible, g.map("lt", g.iota((places,), 0), lengths))
     if (window := call.attribute("local_window_size", -1)) != -1:
         require(window > 0, "a window of no keys")
         visible = g.map("and", visible, g.map("lt", before, window))

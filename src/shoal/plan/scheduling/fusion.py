@@ -140,6 +140,18 @@ class Fusion(LazyValues):
             out = replace(out, offset=out.offset + x.shape[axis] * out.strides[axis])
         return whole
 
+    def _copy(self, node: Node) -> Lazy:
+        return self._store(self._values[node.inputs[0]])
+
+    def _append(self, node: Node) -> Lazy:
+        (state, x), axis = node.inputs, node.attributes["axis"]
+        whole, part = self._access(self._values[state]), self._settled(x)
+        strides = tuple(0 if dim == 1 else s for dim, s in zip(x.shape, whole.strides, strict=True))
+        end = (node.shape[axis] - x.shape[axis]) * whole.strides[axis]
+        operation = steps.Map(x.shape, Access(whole.buffer, end, strides), part.formula)
+        self.calls.append((operation, part.origins | node.origins))
+        return Lazy(node.shape, load(whole, node.dtype))
+
     def _take(self, node: Node) -> Lazy:
         data, *rest = node.inputs
         table = self._access(self._stored(data))

@@ -27,7 +27,7 @@ def batch_symbol(
         return None
     if name in symbols_in(tuple(x for x in guards if not _holds_for_chunks(x, name))):
         return None
-    return name if all(_keeps_rows_apart(call, name, buffers) for call in calls) else None
+    return name if all(keeps_rows_apart(call, name, buffers) for call in calls) else None
 
 
 def _holds_for_chunks(guard: Guard, name: str) -> bool:
@@ -44,7 +44,7 @@ def leading_symbol(tensors: Sequence[Tensor]) -> str | None:
     return None if name in symbols_in(tuple(tensor.shape[1:] for tensor in tensors)) else name
 
 
-def _keeps_rows_apart(call: Operation, name: str, buffers: Sequence[Buffer]) -> bool:
+def keeps_rows_apart(call: Operation, name: str, buffers: Sequence[Buffer]) -> bool:
     axes = [axis for axis, dim in enumerate(call.shape) if name in symbols_of(dim)]
     sizes = {
         access: 1 if access.buffer is None else product(buffers[access.buffer].shape)

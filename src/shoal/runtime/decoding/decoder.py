@@ -7,14 +7,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shoal.base.cache import Cache
+from shoal.base.memory import release_freed
 from shoal.errors import UnsupportedError
+from shoal.ir.graph import NoKernel, require
 from shoal.ir.regions import Plan
 from shoal.model.signature import ModelMetadata, Signature
 from shoal.runtime.batching import Batching
+from shoal.runtime.decoding.compiled import CompiledDecoder, CompiledStepper
+from shoal.runtime.decoding.compiling import compile_decoder
 from shoal.runtime.decoding.files import DecoderFiles, GraphFile
 from shoal.runtime.decoding.plain import PlainStepper
 from shoal.runtime.decoding.roles import LOGITS, TOKENS, cache_tensors
 from shoal.runtime.decoding.scheduler import Scheduler
+from shoal.runtime.decoding.stepper import Stepper
 from shoal.runtime.feeds import Feed
 from shoal.runtime.info import ModelInfo
 from shoal.runtime.model import Model, Report
@@ -27,7 +32,7 @@ class Decoder(Model):
     """It runs only through a `scheduler`. `load` opens one of its graphs as it stands.
 
     Its signature has the encoder's inputs, or else the tokens, and gives the logits. Its digests
-    are those of all its `files`.
+    are those of all its `files`. Given `threads`, its step is compiled if it can be.
     """
 
     def __init__(
@@ -35,6 +40,7 @@ class Decoder(Model):
         files: DecoderFiles,
         load: Callable[[GraphFile], Model],
         cache_dir: str | os.PathLike[str] | None,
+        threads: int | None,
     ) -> None:
         self.files, self.report = files, Report()
         cache = cache_tensors(files)
@@ -47,20 +53,39 @@ class Decoder(Model):
         )
         digests = list(files.digests.values())
         self.info = ModelInfo(files.step.source, digests, Cache(cache_dir), [], signature)
-        step = load(files.step)
-        first = load(files.first) if files.first else step
-        encoder = load(files.encoder) if files.encoder else None
-        self._models = list(filter(None, dict.fromkeys((encoder, first, step))))
-        self._stepper = PlainStepper(cache, step, first, encoder)
+        self._models: list[Model] = []
+
+        def loaded(graph: GraphFile) -> Model:
+            self._models.append(load(graph))
+            return self._models[-1]
+
+        encoder = loaded(files.encoder) if files.encoder else None
+        self._how: CompiledDecoder | PlainStepper
+        try:
+            require(threads, "it does not run on this machine's CPU alone")
+            self._how = compile_decoder(files, cache, encoder, self.info.cache, threads or 1)
+        except NoKernel as reason:
+            step = loaded(files.step)
+            self._how = PlainStepper(
+                cache, step, loaded(files.first) if files.first else step, encoder
+            )
+            self.report.notes.append(
+                f"generating one sequence at a time, which is slower: {reason}"
+            )
+        release_freed()
 
     def scheduler(self, cache_bytes: int | None = None) -> Scheduler:
         """A new one, with no sequences. Their caches will take at most `cache_bytes`."""
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return Scheduler(self._stepper, cache_bytes or memory // 4)
+        return Scheduler(self.stepper(), cache_bytes or memory // 4)
+
+    def stepper(self) -> Stepper:
+        """For one thread."""
+        return CompiledStepper(self._how) if isinstance(self._how, CompiledDecoder) else self._how
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.info, self._stepper.most_sequences, Plan((), (), ()))
+        return Batching(self.info, self._how.most_sequences, Plan((), (), ()))
 
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
@@ -84,7 +109,8 @@ class Decoder(Model):
         return records or []
 
     def explain(self) -> str:
-        return "\n".join(model.explain() for model in self._models)
+        own = self._how.explain() if isinstance(self._how, CompiledDecoder) else ()
+        return "\n".join([*(model.explain() for model in self._models), *own])
 
     def close(self) -> None:
         for model in self._models:

@@ -32,6 +32,7 @@ class PlainStepper(Stepper):
     # They gain nothing from each other, but a short answer need not wait for a long one.
     most_sequences = 4
     can_resume = False
+    cheap_tokens = 1
 
     def __init__(
         self, cache: Sequence[CacheTensor], step: Model, first: Model, encoder: Model | None
@@ -52,18 +53,11 @@ class PlainStepper(Stepper):
         raise AssertionError("it cannot resume")
 
     def step(self, pieces: Sequence[Piece]) -> Array:
-        return np.array([self._run(piece) for piece in pieces], np.float32)
+        rows = [self._last_logits(state, past, tokens) for state, past, tokens, _ in pieces]
+        return np.array([x for x, piece in zip(rows, pieces, strict=True) if piece.wanted], "f4")
 
-    def _run(self, piece: Piece) -> Array:
-        state, past, tokens, _ = piece
-        if past == 0:
-            return self._call(self._first, state, 0, tokens)
-        # A graph that takes a cache may have been traced for one token.
-        for i, token in enumerate(tokens):
-            logits = self._call(self._step, state, past + i, [token])
-        return logits
-
-    def _call(self, model: Model, state: _State, past: int, tokens: Sequence[int]) -> Array:
+    def _last_logits(self, state: _State, past: int, tokens: Sequence[int]) -> Array:
+        model = self._step if past else self._first
         args = model.signature.inputs
         feed = token_feed(args, past, tokens)
         for arg in args:

@@ -1,5 +1,6 @@
 """What each input and output of a decoder is for, by the names that exporters agree on."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.base.sizes import symbol
 from shoal.errors import UnsupportedError
 from shoal.model.signature import NodeArg, numpy_dtype
 from shoal.runtime.decoding.files import DecoderFiles, cache_name
@@ -18,10 +20,14 @@ MASKS = ("attention_mask", "decoder_attention_mask")
 POSITIONS = ("position_ids", "cache_position")
 BRANCH = "use_cache_branch"
 ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
+ZEROS = "token_type_ids"
 LOGITS = "logits"
 
-_ZEROS = "token_type_ids"
-_KNOWN = {*TOKENS, *MASKS, *POSITIONS, BRANCH, ENCODED, ENCODER_MASK, _ZEROS}
+# The sizes of a compiled step, for one sequence.
+NEW, PAST, WANTED = symbol("new", 1), symbol("past"), symbol("wanted")
+CAPACITY, ENCODER_LENGTH = symbol("capacity", 1), symbol("encoded", 1)
+
+_KNOWN = {*TOKENS, *MASKS, *POSITIONS, BRANCH, ENCODED, ENCODER_MASK, ZEROS}
 # The sizes that a graph may leave open, and the settings that can tell them.
 _SETTINGS = {
     "kv_cache_dim": ("head_size",),
@@ -48,7 +54,7 @@ class CacheTensor:
         return tuple(tokens if i == self.axis else dim for i, dim in enumerate(self.shape))
 
     def bytes_at(self, tokens: int) -> int:
-        return int(np.prod(self.shape_at(tokens))) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape_at(tokens)) * np.dtype(self.dtype).itemsize
 
 
 def cache_tensors(files: DecoderFiles) -> list[CacheTensor]:
@@ -106,7 +112,7 @@ def token_feed(args: Sequence[NodeArg], past: int, tokens: Sequence[int]) -> dic
         **dict.fromkeys(TOKENS, tokens),
         **dict.fromkeys(MASKS, np.ones(total)),
         **dict.fromkeys(POSITIONS, np.arange(past, total)),
-        _ZEROS: np.zeros(len(tokens)),
+        ZEROS: np.zeros(len(tokens)),
         BRANCH: [past > 0],
     }
     return {

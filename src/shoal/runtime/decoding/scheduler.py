@@ -3,14 +3,23 @@
 A sequence waits until there is room, and then runs until it ends. In each step, every running
 sequence brings the tokens that its cache lacks: one that it has just chosen, or a piece of its
 prompt. If the caches outgrow their bound, the youngest sequence gives up its own and waits again.
+
+A prompt's beginning is copied from a cache that has it, or soon will. A step with few tokens also
+takes guesses at the next ones, and keeps those that the sequence then chooses. Each token of an
+answer is a piece of its own, so it is computed in one way whatever else happens.
 """
 
+import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal.errors import InputError
+from shoal.runtime.decoding.guessing import Guesser
 from shoal.runtime.decoding.roles import Array
 from shoal.runtime.decoding.stepper import Piece, Stepper
 from shoal.runtime.feeds import Feed
@@ -21,6 +30,12 @@ Choose = Callable[[Array], int | Sequence[int] | None]
 
 # A sequence is let in if the cache has room for this many new tokens.
 _EXPECTED_TOKENS = 256
+# So many tokens of prompts fill a step's products, and hold the answers up for no longer.
+_PROMPT_TOKENS = 256
+# Attention treats fewer queries as it does an answer's, which rounds differently.
+_LEAST_PIECE = 9
+# The caches of so many sequences that have ended stay for later prompts, while there is room.
+_KEPT_PROMPTS = 2
 
 
 @dataclass(eq=False)
@@ -39,16 +54,27 @@ class Generation:
 
 @dataclass(eq=False)
 class _Running:
-    """The `state` has the first `cached` of its `tokens`, which include the prompt."""
+    """The `state` has the first `cached` of its `tokens`, which begin with the `prompt`."""
 
     generation: Generation
     state: Any
+    prompt: NDArray[np.int64]
     tokens: list[int]
     cached: int = 0
+    guesser: Guesser = field(default_factory=Guesser)
+    guessed: Sequence[int] = ()
 
     @property
     def left(self) -> int:
         return self.generation.most_new_tokens - len(self.generation.tokens)
+
+    def shares_with(self, other: "_Running") -> int:
+        """How many of its first tokens it could take from the other's cache."""
+        most = min(len(self.prompt) - _LEAST_PIECE, len(other.prompt))
+        if most < _LEAST_PIECE:
+            return 0
+        differ = np.flatnonzero(self.prompt[:most] != other.prompt[:most])
+        return int(differ[0]) if differ.size else most
 
 
 class Scheduler:
@@ -58,6 +84,7 @@ class Scheduler:
         self._stepper, self._cache_bytes = stepper, cache_bytes
         self._waiting: deque[Generation] = deque()
         self._running: list[_Running] = []
+        self._ended = deque[_Running](maxlen=_KEPT_PROMPTS)
 
     def __len__(self) -> int:
         """The sequences that have not ended."""
@@ -83,40 +110,96 @@ class Scheduler:
 
     def step(self) -> list[Generation]:
         """Run the model once, let sequences choose their next tokens, and give those that ended."""
-        self._make_room()
         self._admit()
-        running = list(self._running)
-        pieces = [Piece(x.state, x.cached, x.tokens[x.cached :], 1) for x in running]
-        ended = []
-        for each, logits in zip(running, self._stepper.step(pieces) if pieces else (), strict=True):
-            each.cached = len(each.tokens)
-            if not self._extend(each, logits):
+        self._make_room()
+        turns = self._turns()
+        if not turns:
+            return []
+        logits = self._stepper.step([piece for pieces in turns.values() for piece in pieces])
+        ended, first = [], 0
+        for each, pieces in turns.items():
+            each.cached = pieces[-1].past + len(pieces[-1].tokens) - len(each.guessed)
+            rows = logits[first : (first := first + sum(piece.wanted for piece in pieces))]
+            if len(rows) and not self._extend(each, rows):
                 ended.append(each.generation)
                 self._running.remove(each)
+                self._ended += [each] * self._may_share(each)
         return ended
 
-    def _extend(self, running: _Running, logits: Array) -> bool:
-        """Whether it goes on."""
-        chosen = running.generation.choose(logits)
-        if chosen is None:
+    def _turns(self) -> dict[_Running, list[Piece]]:
+        turns, room = {}, _PROMPT_TOKENS if self._stepper.can_resume else sys.maxsize
+        for each in self._running:
+            is_answering = each.cached >= len(each.prompt)
+            if is_answering or (room >= _LEAST_PIECE and self._begin(each)):
+                turns[each] = pieces = self._lacking(each, max(room, _LEAST_PIECE))
+                room -= 0 if is_answering else len(pieces[0].tokens)
+        rows = sum(len(piece.tokens) for pieces in turns.values() for piece in pieces)
+        spare = (self._stepper.cheap_tokens - rows) // max(1, len(turns))
+        for each, pieces in turns.items():
+            most = min(spare, each.left - 1) * pieces[-1].wanted
+            each.guessed = each.guesser.guess(each.tokens, most) if most > 0 else ()
+            if each.guessed:
+                count = len(each.guessed)
+                pieces += Piece(each.state, len(each.tokens), each.guessed, count).singly()
+        return turns
+
+    def _begin(self, running: _Running) -> bool:
+        """Take what another has cached of its prompt. False if that is still on its way."""
+        if running.cached or not self._may_share(running):
+            return True
+        older = (*self._ended, *self._running[: self._running.index(running)])
+        shared = {other: running.shares_with(other) for other in older}
+        ready = {other: min(count, other.cached) for other, count in shared.items()}
+        source = max(ready, key=ready.__getitem__, default=None)
+        if source and max(shared.values()) >= ready[source] + _LEAST_PIECE:
             return False
-        tokens = list(map(int, chosen if isinstance(chosen, Sequence) else [chosen]))
-        assert tokens
-        tokens = tokens[: running.left]
-        running.generation.tokens += tokens
-        running.tokens += tokens
+        if source and ready[source]:
+            self._stepper.copy(running.state, source.state, ready[source])
+            running.cached = ready[source]
+        return True
+
+    def _may_share(self, running: _Running) -> bool:
+        return self._stepper.can_resume and running.generation.encoder_feed is None
+
+    def _lacking(self, running: _Running, room: int) -> list[Piece]:
+        """About so many of the tokens that its cache lacks."""
+        state, tokens, start = running.state, running.tokens, running.cached
+        stop, prompt = len(tokens), len(running.prompt)
+        if start + room + _LEAST_PIECE <= prompt:
+            return [Piece(state, start, tokens[start : start + room], 0)]
+        pieces = [Piece(state, start, tokens[start:prompt], int(stop == prompt))] * (start < prompt)
+        start = max(start, prompt)
+        return pieces + Piece(state, start, tokens[start:], 1).singly()
+
+    def _extend(self, running: _Running, rows: Array) -> bool:
+        """Whether it goes on. A row of logits counts if the guess before it was right."""
+        generation = running.generation
+        for logits, guess in zip(rows, [*running.guessed, None], strict=True):
+            chosen = generation.choose(logits)
+            if chosen is None:
+                return False
+            tokens = list(map(int, chosen if isinstance(chosen, Sequence) else [chosen]))
+            assert tokens
+            running.tokens += tokens[: running.left]
+            generation.tokens += tokens[: running.left]
+            if tokens != [guess] or not running.left:
+                break
+            running.cached += 1
         return running.left > 0
 
-    def _bytes_in_use(self, growth: int = 0) -> int:
+    def _bytes_of(self, sequences: Iterable[_Running], growth: int) -> int:
         size = self._stepper.cache_bytes
-        return sum(size(x.state, len(x.tokens) + min(growth, x.left)) for x in self._running)
+        return sum(size(x.state, len(x.tokens) + min(growth, x.left - 1)) for x in sequences)
 
     def _make_room(self) -> None:
-        while self._bytes_in_use() > self._cache_bytes:
-            youngest = self._running.pop()
-            if not self._running:
-                raise self._too_long(len(youngest.tokens))
-            self._waiting.appendleft(youngest.generation)
+        growth = self._stepper.cheap_tokens
+        while self._bytes_of((*self._ended, *self._running), growth) > self._cache_bytes:
+            if self._ended:
+                self._ended.popleft()
+            elif len(self._running) > 1:
+                self._waiting.appendleft(self._running.pop().generation)
+            else:
+                raise self._too_long(len(self._running[0].tokens))
 
     def _admit(self) -> None:
         stepper = self._stepper
@@ -124,16 +207,15 @@ class Scheduler:
             generation = self._waiting[0]
             tokens = [*map(int, generation.prompt), *generation.tokens]
             capacity = len(generation.prompt) + generation.most_new_tokens
-            if stepper.cache_bytes(None, len(tokens)) > self._cache_bytes:
-                raise self._too_long(len(tokens))
             if self._running:
                 # Its encoder has not run, so it is taken to be like its neighbour's.
                 like = self._running[-1].state
                 needs = stepper.cache_bytes(like, min(capacity, len(tokens) + _EXPECTED_TOKENS))
-                if self._bytes_in_use(_EXPECTED_TOKENS) + needs > self._cache_bytes:
+                if self._bytes_of(self._running, _EXPECTED_TOKENS) + needs > self._cache_bytes:
                     return
             state = stepper.open(capacity, generation.encoder_feed)
-            self._running.append(_Running(self._waiting.popleft(), state, tokens))
+            prompt = np.array(generation.prompt, np.int64)
+            self._running.append(_Running(self._waiting.popleft(), state, prompt, tokens))
 
     def _too_long(self, tokens: int) -> InputError:
         return InputError(

@@ -18,16 +18,25 @@ class Piece(NamedTuple):
     tokens: Sequence[int]
     wanted: int
 
+    def singly(self) -> list["Piece"]:
+        unwanted = len(self.tokens) - self.wanted
+        return [
+            Piece(self.state, self.past + i, [token], int(i >= unwanted))
+            for i, token in enumerate(self.tokens)
+        ]
+
 
 class Stepper(Protocol):
     """`most_sequences` are worth running together.
 
     If it `can_resume`, a sequence may go on from any of its tokens, by any number of others.
-    Prompts can then be read in pieces, and share their beginnings.
+    Prompts can then be read in pieces, and share their beginnings. A step of up to `cheap_tokens`
+    takes little longer than a step of one.
     """
 
     most_sequences: int
     can_resume: bool
+    cheap_tokens: int
 
     def open(self, capacity: int, encoder_feed: Feed | None) -> Any:
         """The state of a new sequence, which will have at most `capacity` tokens."""

@@ -23,7 +23,7 @@ from shoal.runtime.loading.fallback import core_of, fallback_session
 T = TypeVar("T")
 
 
-class _LostConstant(Exception):
+class LostConstant(Exception):
     """The cache has a plan, but no longer all that it refers to."""
 
 
@@ -47,7 +47,7 @@ class Constants:
             return content
         found = self.cache.get("constants", name)
         if found is None:
-            raise _LostConstant(name)
+            raise LostConstant(name)
         return found
 
 
@@ -59,14 +59,14 @@ class Rereader:
         self._constants = Constants(cache, hold=True)
 
     def __call__(self, name: str) -> NDArray[np.uint8]:
-        with suppress(_LostConstant):
+        with suppress(LostConstant):
             return self._constants.read(name)
         from shoal.runtime.loading.preparing import prepare
 
         prepare(self._source, self._constants.store, self._settings)
         try:
             return self._constants.read(name)
-        except _LostConstant:
+        except LostConstant:
             raise ModelError(
                 f"the files of {self._source.name} changed after it was loaded", "load it again"
             ) from None
@@ -116,7 +116,7 @@ def load(source: ModelSource, cache: Cache, settings: OrtSettings, use: Callable
     if entry and all(source.neighbour_digest(f) == d for f, d in entry["external"].items()):
         try:
             return use(_from_entry(source, entry, Constants(cache), settings))
-        except _LostConstant:
+        except LostConstant:
             pass
     from shoal.runtime.loading.preparing import prepare
 
@@ -126,7 +126,7 @@ def load(source: ModelSource, cache: Cache, settings: OrtSettings, use: Callable
         cache.put_json("plans", key, entry)
         return use(_from_entry(source, entry, constants, settings))
 
-    with suppress(_LostConstant):  # Somebody is cleaning the cache.
+    with suppress(LostConstant):  # Somebody is cleaning the cache.
         return anew(Constants(cache))
     return anew(Constants(cache, hold=True))
 

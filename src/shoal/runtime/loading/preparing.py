@@ -59,7 +59,7 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
         return entry | {"signature": asdict(signature), "plan": codec.encode(plan)}
 
     original, stored = source, tensors.ExternalData(source)
-    model, files = _without_matrices(source, stored)
+    model, files = without_matrices(source, stored)
     entry["probe"] = store(options_probe(model))
     external = entry["external"] = {name: source.neighbour_digest(name) for name in files}
     mixed = opsets.normalise(model) or proto.functions_differ(model)
@@ -93,7 +93,7 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
     return entry | {"mixed": mixed, "signature": asdict(signature), "plan": codec.encode(plan)}
 
 
-def _without_matrices(
+def without_matrices(
     source: ModelSource, stored: tensors.ExternalData
 ) -> tuple[onnx.ModelProto, list[str]]:
     """And the files of its external data. Parsing copies each weight, and so does reading one."""

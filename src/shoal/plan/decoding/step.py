@@ -1,0 +1,109 @@
+"""Turns the graph that takes a past and gives a present into a region whose cache is state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+
+from shoal.base.sizes import Dim, symbols_of
+from shoal.ir.graph import Graph, Node, NoKernel, replaced, require
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import Tensor, symbols_in
+from shoal.ir.walks import in_order, rewrite
+from shoal.model.graph.view import OnnxGraph
+from shoal.model.reading.tensors import ExternalData
+from shoal.plan import control
+from shoal.plan.lowering import Lowering
+from shoal.plan.partition import partition, summarise
+from shoal.plan.planner import Store, keep
+from shoal.plan.rounding import discerned_products, mark_rounding
+from shoal.plan.scheduling.schedule import schedule
+from shoal.plan.survey import Setting, Survey
+
+
+class Lowered:
+    """A whole model as primitives, over the nodes that are `given` for its inputs.
+
+    Raises `NoKernel` if any part of what is asked of it is not.
+    """
+
+    def __init__(
+        self, model: onnx.ModelProto, external: ExternalData, given: Mapping[str, Node]
+    ) -> None:
+        graph = OnnxGraph(model).pruned()
+        survey = Survey(Setting(graph, Lowering(graph, external), parameters=given))
+        try:
+            survey.run(lambda survey, node: control.host(survey, node, partition))
+        except control.Undecided as question:
+            raise NoKernel(f"it branches on whether {question.test}") from question
+        self._survey, self._given, self.g = survey, given, survey.g
+        for name, i in survey.producer.items():
+            if name in survey.values:
+                survey.values[name].origins.add(i)
+
+    def output(self, name: str) -> Node:
+        survey = self._survey
+        require(name in survey.values and name not in survey.guesses.types, self._lacks())
+        return survey.values[name]
+
+    def region(self, outputs: Mapping[str, Node], store: Store) -> CompiledRegion:
+        survey, nodes = self._survey, in_order(outputs.values())
+        sources = [x for x in nodes if x.op == "input"]
+        inputs = [Tensor(x.attributes["name"], x.dtype, x.shape) for x in sources]
+        require(all(tensor.name in self._given for tensor in inputs), self._lacks())
+        require(all(x.op != "random" for x in nodes), "it draws random numbers")
+        region = schedule(
+            self.g,
+            inputs,
+            mark_rounding(self.g, outputs, discerned_products(survey.nodes, set())),
+            lambda array: keep(array, store),
+            lambda steps: [tuple(survey.nodes[i].label for i in sorted(x)) for x in steps],
+        )
+        known = {name for x in self._given.values() for name in _symbols_under(x)}
+        known |= {name for x in outputs.values() for name in symbols_in(x.shape)}
+        require(known.issuperset(symbols_in((region.operations, region.guards))), self._lacks())
+        return replace(region, batch=None)
+
+    def _lacks(self) -> str:
+        return summarise([self._survey]) or "its sizes or its branches depend on the data"
+
+
+def _symbols_under(node: Node) -> set[str]:
+    return {name for x in in_order([node]) for dim in x.shape for name in symbols_of(dim)}
+
+
+def past_in(g: Graph, tensor: Tensor, axis: int, length: Dim) -> Node:
+    """The first entries of an input that has room for more."""
+    state = g.node("input", (), tensor.shape, tensor.dtype, name=tensor.name)
+    return g.slice(state, axis, 0, length)
+
+
+def grown_in_place(g: Graph, logits: Node, cache: Sequence[tuple[Node, Node]]) -> Node:
+    """With each present, which must be a concat of its past and more, written behind that past.
+
+    The pasts are from `past_in`.
+    """
+    presents = {present for _, present in cache}
+    for past, present in cache:
+        is_longer = present.op == "concat" and present.inputs[:-1] == (past,)
+        require(
+            is_longer and present.attributes["axis"] == past.attributes["axis"],
+            "its cache does not just grow",
+        )
+    written: set[Node] = set()
+
+    def visit(old: Node, inputs: list[Node]) -> Node:
+        if old not in presents:
+            return g.rebuild(old, inputs)
+        written.add(old)
+        state, axis = inputs[0].inputs[0], old.attributes["axis"]
+        assert old.shape == replaced(state.shape, axis, old.shape[axis])
+        return g.node("append", [state, inputs[1]], old.shape, old.dtype, axis=axis)
+
+    [logits] = rewrite([logits], visit)
+    require(written == presents, "a part of its cache is not read")
+    # Tokens of one sequence that share a step see each other only once they have been written.
+    states = {past.inputs[0] for past, _ in cache}
+    readers = (x for x in in_order([logits]) if not states.isdisjoint(x.inputs))
+    require(all(x.op == "append" for x in readers), "it reads its past apart from its present")
+    return logits

@@ -1,0 +1,116 @@
+"""A compiled step gives each sequence what its graph gives it alone."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+from runtime.decoding import tiny
+from runtime.decoding.tiny import assert_same, compiled, generate, on_ort, random_prompts
+
+from shoal.errors import InputError, ModelError, UnsupportedError
+from shoal.runtime.decoding.files import find_decoder, require_decoder
+
+LENGTHS, COUNTS = [1, 2, 30, 9, 300, 8, 17], [12, 1, 5, 40, 6, 9, 3]
+
+
+@pytest.fixture(scope="module")
+def grouped(tmp_path_factory):
+    return tiny.grouped(tmp_path_factory.mktemp("grouped"))
+
+
+@pytest.mark.parametrize(
+    ("make", "how"),
+    [
+        (tiny.grouped, "any"),
+        (tiny.spelled_out, "any"),
+        (partial(tiny.spelled_out, is_causal=False), "whole"),
+        (partial(tiny.spelled_out, is_causal=False, keeps_all=False), None),
+        (tiny.with_encoder, "singly"),
+    ],
+)
+def test_sequences_get_what_they_get_alone(tmp_path, make, how):
+    decoder, prompts, feeds = compiled(make(tmp_path)), random_prompts(LENGTHS), None
+    prompts += [prompts[2] + [5], prompts[4][:100], prompts[4]]
+    counts = [*COUNTS, 4, 4, 4]
+    if decoder.files.encoder:
+        feeds = [{"input_ids": np.array([x])} for x in random_prompts(counts, seed=1)]
+    rows = generate(decoder.scheduler(), prompts, counts, feeds)
+    assert [len(row.tokens) for row in rows] == counts
+    assert_same(rows, generate(on_ort(tmp_path).scheduler(), prompts, counts, feeds))
+    if how:
+        assert f"pieces: {how}" in decoder.explain() and not decoder.report.notes
+    else:
+        assert "its cache does not just grow" in decoder.report.notes[0]
+
+
+def test_logits_are_the_same_to_the_bit_in_any_company(grouped):
+    decoder, [start, *ends] = compiled(grouped), random_prompts([280, 1, 5, 12, 40])
+    prompts = [start + end for end in ends] + ends
+    alone = [generate(decoder.scheduler(), [prompt], [30])[0] for prompt in prompts]
+    for bound in (None, 128 * 700):
+        assert_same(generate(decoder.scheduler(bound), prompts, [30] * 8), alone, tolerance=0)
+
+
+def test_threads_may_step_one_decoder(grouped):
+    decoder, prompts = compiled(grouped), random_prompts(LENGTHS)
+    with ThreadPoolExecutor(3) as pool:
+        first, *others = pool.map(
+            lambda _: generate(decoder.scheduler(), prompts, COUNTS), range(3)
+        )
+    for rows in others:
+        assert_same(rows, first, tolerance=0)
+
+
+@pytest.mark.parametrize("prompt", [[3, tiny.WORDS], [3] * (tiny.PLACES + 1)])
+def test_tokens_and_positions_that_the_model_lacks(grouped, prompt):
+    with pytest.raises(InputError):
+        generate(compiled(grouped).scheduler(), [[4, 5], prompt], [2, 2])
+
+
+def test_an_encoders_feed_has_one_row(tmp_path):
+    feed = {"input_ids": np.ones((2, 3), np.int64)}
+    with pytest.raises(InputError, match="the encoder gave"):
+        generate(compiled(tiny.with_encoder(tmp_path)).scheduler(), [[1]], [2], [feed])
+
+
+def test_a_warm_start_imports_no_onnx(grouped):
+    compiled(grouped)
+    script = f"""
+import sys
+from shoal.loader import open_model
+from shoal.runtime.decoding.files import require_decoder
+from shoal.runtime.decoding.scheduler import Generation
+scheduler = open_model(require_decoder({str(grouped)!r}, None), threads=2).scheduler()
+scheduler.add(Generation([1, 2], 1, lambda logits: 0))
+assert scheduler.step() and not {{"onnx", "onnxruntime"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_any_of_a_decoders_files_finds_the_others(tmp_path):
+    folder = tiny.with_encoder(tmp_path)
+    names = ["decoder_with_past_model.onnx", "decoder_model.onnx", "encoder_model.onnx"]
+    for model in (folder, folder / names[0], folder / names[1]):
+        assert [path.name for path in find_decoder(model, None).digests] == names
+    assert find_decoder(folder / names[2], None) is None
+    (folder / names[2]).unlink()
+    with pytest.raises(ModelError, match=r"needs encoder_model\.onnx"):
+        find_decoder(folder, None)
+    (folder / names[0]).unlink()
+    with pytest.raises(UnsupportedError, match="takes no cache"):
+        require_decoder(folder, None)
+
+
+def test_inputs_that_nothing_explains(tmp_path):
+    (tiny.grouped(tmp_path) / "genai_config.json").unlink()
+    with pytest.raises(UnsupportedError, match="kv_cache_dim"):
+        compiled(tmp_path)
+    model = onnx.load(tiny.spelled_out(tmp_path) / "model.onnx")
+    model.graph.input.append(onnx.helper.make_tensor_value_info("pixels", 1, [1]))
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(UnsupportedError, match="'pixels'"):
+        compiled(tmp_path)
