@@ -14,6 +14,7 @@ from shoal.model.trees.forest import probit
 
 # Tensors of sizes are as long as a rank; anything longer is data.
 MAX_SIZES = 16
+_LARGE = 1 << 16
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -118,6 +119,15 @@ def _fits(size: Dim | None, dtype: str) -> bool:
     if isinstance(size, int) and dtype == "int32":
         return -(2**31) <= size < 2**31
     return size is not None and is_modest(size)
+
+
+def reshaped(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
+    """Transposed filters are copied a few at a time, which keeps their lines in the cache."""
+    if array.ndim > 2 and array.size > _LARGE and array.strides[-1] > array.strides[0] > 0:
+        source, array = array, np.empty(array.shape, array.dtype)
+        for start in range(0, array.shape[-1], 16):
+            array[..., start : start + 16] = source[..., start : start + 16]
+    return array.reshape(shape)
 
 
 def reduced(kind: str, array: NDArray[Any], axis: int) -> NDArray[Any]:

@@ -182,7 +182,7 @@ class Graph:
             return x
         self.assume_equal(product(x.shape), product(shape))
         if x.array is not None:
-            return self.const(x.array.reshape(static(shape)), x.dtype)
+            return self.const(folding.reshaped(x.array, static(shape)), x.dtype)
         if x.scalar() is not None:
             return self.full(shape, x.scalar(), x.dtype)
         if x.op == "reshape":

@@ -5,14 +5,26 @@ import math
 import resource
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.kernels.products.toom_cook import ToomCook
 from shoal.backends.cpu.language import MOST_AT_ONCE, Cpu, compile_module, compiler_version, link
 from shoal.base.cache import Cache, key_of
-from shoal.base.sizes import Atom, Dim, Polynomial, of_atom, substituted, symbol, with_atoms
+from shoal.base.sizes import (
+    Dim,
+    Polynomial,
+    bounds,
+    divide,
+    of_atom,
+    substituted,
+    symbol,
+    with_atoms,
+)
 from shoal.base.threads import available_threads
 from shoal.ir import codec
+from shoal.ir.attributes import Span
 from shoal.ir.steps import Operation, symbols_in, with_parts
 
 Wanted = tuple[Operation, kernels.Config]
@@ -38,11 +50,11 @@ class KernelLoader:
         self._cpu, self._cache = cpu, cache
         self._entries: dict[Wanted, bytes] = {}
         self._loaded: dict[Wanted, CompiledKernel] = {}
-        self._generalised: dict[Operation, tuple[Operation, dict[str, Dim]]] = {}
+        self._generalised: dict[Wanted, tuple[Operation, dict[str, Dim]]] = {}
 
     def load(self, operation: Operation, config: kernels.Config) -> CompiledKernel:
         if (operation, config) not in self._loaded:
-            general, sizes = self._general(operation)
+            general, sizes = self._general(operation, config)
             if not self._is_at_hand((general, config)):
                 self._compile((general, config))
             scratch, code = self._entries[general, config].split(b"\n", 1)
@@ -56,7 +68,7 @@ class KernelLoader:
     @contextmanager
     def compiling(self, wanted: Iterable[Wanted]) -> Iterator[None]:
         """Meanwhile, other threads compile those of these kernels that the cache lacks."""
-        general = dict.fromkeys((self._general(op)[0], config) for op, config in wanted)
+        general = dict.fromkeys((self._general(op, config)[0], config) for op, config in wanted)
         missing = [each for each in general if not self._is_at_hand(each)]
         # LLVM aborts where it finds no memory, and threads would take each other's.
         is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
@@ -74,10 +86,13 @@ class KernelLoader:
         finally:
             compilers.shutdown(cancel_futures=True)
 
-    def _general(self, operation: Operation) -> tuple[Operation, dict[str, Dim]]:
-        if operation not in self._generalised:
-            self._generalised[operation] = generalised(operation)
-        return self._generalised[operation]
+    def _general(
+        self, operation: Operation, config: kernels.Config
+    ) -> tuple[Operation, dict[str, Dim]]:
+        wanted = operation, config
+        if wanted not in self._generalised:
+            self._generalised[wanted] = generalised(*wanted)
+        return self._generalised[wanted]
 
     def _is_at_hand(self, wanted: Wanted) -> bool:
         if wanted not in self._entries:
@@ -93,18 +108,39 @@ class KernelLoader:
         self._cache.put("kernels", cache_key(self._cpu, *wanted), self._entries[wanted])
 
 
-def generalised(operation: Operation) -> tuple[Operation, dict[str, Dim]]:
+def generalised(operation: Operation, config: kernels.Config) -> tuple[Operation, dict[str, Dim]]:
     """The operation with a numbered symbol for each size that varies, and what they stand for.
 
     Layers that differ only in such sizes, as a network's do at each scale, then share a kernel.
     So do models that only name their sizes differently.
     """
-    names: dict[Atom, tuple[str, float]] = {}
+    symbols: dict[object, Dim] = {}
+    sizes: dict[str, Dim] = {}
+    axes = [dim for dim in operation.shape if isinstance(dim, Polynomial)]
 
-    def symbol_for(atom: Atom) -> Dim:
-        # A kernel may rely on the bound, so it is part of the name, and thus of the cache's key.
-        low = min(atom.low, 1) if atom.low >= 0 else -math.inf
-        return symbol(*names.setdefault(atom, (f"{len(names):03} from {low:.0f}", low)))
+    def symbol_for(size: Dim, key: object = None) -> Dim:
+        if (key := key or size) not in symbols:
+            # A kernel may rely on the bound, so it is in the name, and thus in the cache's key.
+            low = 0 if isinstance(size, int) else bounds(size)[0]
+            low = min(low, 1) if low >= 0 else 0 if size in axes else -math.inf
+            sizes[name := f"{len(sizes):03} from {low:.0f}"] = size
+            symbols[key] = symbol(name, low)
+        return symbols[key]
 
-    general = with_parts(operation, Polynomial, lambda size: with_atoms(size, symbol_for))
-    return general, {name: of_atom(atom) for atom, (name, _) in names.items()}
+    def general(size: Dim) -> Dim:
+        for axis in axes:
+            if isinstance(size, Polynomial) and (rest := divide(size, axis)) is not None:
+                return symbol_for(axis) * general(rest)
+        result: Dim = with_atoms(size, lambda atom: symbol_for(of_atom(atom)))
+        return result
+
+    operation = with_parts(operation, Polynomial, general)
+    if isinstance(config, ToomCook):  # Its windows' places are worked out once for many products.
+
+        def opened(span: Span) -> Span:
+            names = ("dilation", "pad") if span.taps > 1 and isinstance(span.pad, int) else ()
+            given: dict[str, Any] = {name: symbol_for(getattr(span, name), name) for name in names}
+            return replace(span, **given)
+
+        operation = with_parts(operation, Span, opened)
+    return operation, sizes

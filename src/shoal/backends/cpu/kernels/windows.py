@@ -40,10 +40,10 @@ def gather_window(
         return
     _, line, step, _ = (k.size(stride) for stride in op.a.strides)
     with k.loop(down.taps) as y, k.loop(across.taps) as x:
-        source = corner + (y * down.dilation * line + x * across.dilation * step)
+        below, beside = y * k.size(down.dilation), x * k.size(across.dilation)
+        source = corner + (below * line + beside * step)
         target = row + (y * across.taps + x) * channels
-        inside = is_inside(k, down, top + y * down.dilation)
-        inside &= is_inside(k, across, left + x * across.dilation)
+        inside = is_inside(k, down, top + below) & is_inside(k, across, left + beside)
         with k.when(inside):
             for j in k.vectors(channels):
                 (target + j.start).store((source + j.start).load(j.mask))

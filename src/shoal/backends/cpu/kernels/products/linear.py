@@ -25,7 +25,7 @@ from shoal.backends.cpu.kernels.products.sparse import multiply_sparse, terms_pe
 from shoal.backends.cpu.kernels.products.staging import is_staged, staged
 from shoal.backends.cpu.kernels.products.streaming import FEW_ROWS, stream, streams_for
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value, dots
-from shoal.base.sizes import evaluate, product
+from shoal.base.sizes import at_most, evaluate, product
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD
 from shoal.plan.arithmetics import is_narrowed
@@ -198,7 +198,9 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
         is_dense = (terms * 100 >= op.depth * blocking.sparse) & (share.height > 1)
         with k.when(~is_dense):
             multiply_sparse(k, op, blocking, share, a, terms, table, finish, expect)
-    is_few = (share.height <= FEW_ROWS) & bool(blocking.streams)
+    # Where the rows are always few, LLVM drops the sweep before it spends any time on it.
+    is_always_few = at_most(product(op.shape[:-1]), FEW_ROWS)
+    is_few = ((share.height <= FEW_ROWS) | is_always_few) & bool(blocking.streams)
     if blocking.streams:
         with k.when(is_dense & is_few):
             stream(k, op, blocking, share, a, table, finish, paired.count if paired else None)

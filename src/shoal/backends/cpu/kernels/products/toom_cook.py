@@ -29,8 +29,8 @@ _POINTS = (6, 8, 10)
 # weights and their rounding.
 _LEAST_SAVING = 0.18
 # With fewer outputs than this, the time goes into reading the larger weights. Where the length is
-# open, layers with more weights than that for one tap are taken to be the short ones.
-_LEAST_OUTPUTS, _MOST_WEIGHTS = 96, 1 << 18
+# open, layers with more weights than that for each tap and stride are taken to be the short ones.
+_LEAST_OUTPUTS, _MOST_WEIGHTS = 96, 1 << 17
 # Columns whose products stay in the cache until they are interpolated.
 _BAND = 128
 # How many times an output's largest result in a panel the terms that make it may add up to. With
@@ -103,7 +103,7 @@ def sizes(op: steps.Conv) -> list[int]:
     for scheme in others:
         best = scheme if scheme.cost < best.cost * (1 - _LEAST_SAVING) else best
     length, pixels = op.shape[1 + _axis(op)], product(op.shape[1:3])
-    is_light = op.channels * op.columns <= _MOST_WEIGHTS
+    is_light = op.channels * op.columns <= _MOST_WEIGHTS * along.stride
     pays = pixels >= _LEAST_OUTPUTS if isinstance(pixels, int) else is_light
     cost = best.cost
     if isinstance(length, int):  # Patches that overhang the end are wasted.
@@ -156,6 +156,7 @@ class _Convolution:
         self.patch_words = (config.points * self.line // LINE | 1) * LINE
         self.left = k.scratch(config.points * self.matrix)
         self.products = k.scratch(rows * self.patch_words)
+        self.dilation = k.size(self.span.dilation)  # Layers that differ only in it share a kernel.
         reach = self.scheme.outputs * self.span.dilation
         runs = floor_divide(op.shape[1 + self.axis] + reach - 1, reach)
         self.grid: Shape = (op.shape[0], op.shape[2 - self.axis], runs, self.span.dilation)
@@ -174,7 +175,7 @@ class _Convolution:
                 patch = [places[i * 3 + n] for n in range(3)]
                 results = self.products + i * self.patch_words
                 rest = k.max(-patch[2] + k.size(op.shape[1 + self.axis]), 0)
-                outputs = k.min(k.ceil_divide(rest, self.span.dilation), self.scheme.outputs)
+                outputs = k.min(k.ceil_divide(rest, self.dilation), self.scheme.outputs)
                 with k.loop(count) as panel:
                     part = results + panel * self.width
                     with k.when(~self._inverse(part, outputs)):
@@ -186,7 +187,7 @@ class _Convolution:
 
     def _pixel(self, patch: Sequence[Value], output: Operand) -> list[Value]:
         image, other, first = patch
-        along = first + self.k.value(output) * self.span.dilation
+        along = first + self.k.value(output) * self.dilation
         return [image, other, along] if self.axis else [image, along, other]
 
     def _forward(self, share: Share, places: Pointer) -> None:
@@ -198,7 +199,7 @@ class _Convolution:
         with k.loop(k.ceil_divide(share.height, self.config.rows) * self.config.rows) as i:
             number = share.first + k.min(i, share.height - 1)
             image, other, run, phase = k.unravel(number, self.grid)
-            first = run * (scheme.outputs * span.dilation) + phase
+            first = run * scheme.outputs * self.dilation + phase
             for n, value in enumerate((image, other, first)):
                 places[i * 3 + n] = value
             other = origin(k, across, other)
