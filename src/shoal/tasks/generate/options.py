@@ -15,7 +15,7 @@ from shoal.errors import InputError
 if TYPE_CHECKING:
     from shoal.tasks.generate.recipe import Recipe
 
-MOST_TOKENS = 2**24
+_MOST_TOKENS = 2**24
 
 
 def _number(metavar: str, help: str, kind: type, low: float, high: float = math.inf) -> Option:
@@ -61,10 +61,10 @@ class GenerateOptions(OptionGroup):
 
     max_new_tokens: Annotated[
         int | None,
-        _number("N", "The longest answer. Default: the model's, or 256.", int, 1, MOST_TOKENS),
+        _number("N", "The longest answer. Default: the model's, or 256.", int, 1, _MOST_TOKENS),
     ] = None
     min_new_tokens: Annotated[
-        int | None, _number("N", "Let the model end no answer sooner.", int, 0, MOST_TOKENS)
+        int | None, _number("N", "Let the model end no answer sooner.", int, 0, _MOST_TOKENS)
     ] = None
     temperature: Annotated[
         float | None,
@@ -104,7 +104,7 @@ class GenerateOptions(OptionGroup):
     recipe: "Recipe | None" = None
 
     def __post_init__(self) -> None:
-        if (self.min_new_tokens or 0) > (self.max_new_tokens or MOST_TOKENS):
+        if (self.min_new_tokens or 0) > (self.max_new_tokens or _MOST_TOKENS):
             raise InputError(
                 "--min-new-tokens is more than --max-new-tokens", hint="change one of them"
             )

@@ -8,7 +8,6 @@ from shoal.base.cache import digest
 from shoal.errors import DataError
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.tasks.generate.decoding.settings import Decoding, generation_file
-from shoal.tasks.generate.options import MOST_TOKENS
 from shoal.tasks.model_files import Settings, beside, read_text
 from shoal.tasks.text.recipe import Tokenizing
 from shoal.tasks.text.recipe.transformers import TransformersFiles
@@ -17,6 +16,7 @@ FILES = ("chat_template.jinja", "chat_template.json")
 _SPECIAL_TOKENS = [f"{each}_token" for each in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 # What config.json calls a decoder's positions, where it is none of the usual names.
 _POSITIONS = ("max_seq_len", "seq_length", "n_ctx", "max_sequence_length")
+_NO_LIMIT = 2**24
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Recipe:
             decoding,
             files.tokenizing(is_own=has_own_tokenizer),
             has_encoder=bool(graphs.encoder),
-            context=context or (files.limit() or [MOST_TOKENS])[0],
+            context=context or (files.limit() or [_NO_LIMIT])[0],
             vocabulary=vocabulary,
             chat_template=_chat_template(model, tokenizer),
             special_tokens=tuple((k, x) for k in _SPECIAL_TOKENS if (x := files.token(k))),

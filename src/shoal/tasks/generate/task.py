@@ -57,6 +57,11 @@ def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -
 
 def bind(request: Request) -> Task | None:
     options = request.options
+    if GenerateOptions in options and not _is_asked(options):
+        flag = flag_of(next(iter(options[GenerateOptions].given)))
+        raise InputError(
+            f"{flag} does not go with --task {options[TaskOptions].task}", hint=f"leave out {flag}"
+        )
     if not (graphs := generating_graphs(request.model, options, request.cache_dir)):
         return None
     if not (_is_asked(options) or options[TextOptions].text) and holds_token_ids(request.source):

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoal.errors import InputError
-from shoal.model.signature import NodeArg, numpy_dtype
+from shoal.model.signature import NodeArg
+from shoal.runtime.decoding.roles import token_feed
 from shoal.runtime.decoding.scheduler import Generation
 from shoal.tasks.generate.answers.text import AnswerText
 from shoal.tasks.generate.decoding.processors import Scores, processors
 from shoal.tasks.generate.decoding.sampling import Sampler
 from shoal.tasks.generate.prompter import Prompt, Prompter
-from shoal.tasks.token_inputs import ID_NAMES
 
 
 class Completion(NamedTuple):
@@ -33,11 +33,7 @@ class Writer:
         self._prompt, self._decoding = prompt, decoding
         start, feed = prompt.tokens.tolist(), None
         if recipe.has_encoder:
-            start, ids = list(decoding.decoder_start_token_id), prompt.tokens[None]
-            feed = {
-                arg.name: (ids if arg.name in ID_NAMES else ids >= 0).astype(numpy_dtype(arg))
-                for arg in inputs
-            }
+            start, feed = list(decoding.decoder_start_token_id), token_feed(inputs, 0, start)
         self._generations = iter([Generation(start, prompt.limit, self._choose, feed)])
         self._start = self._length = len(start)
         self._tokens = np.empty(len(start) + prompt.limit, np.int64)
