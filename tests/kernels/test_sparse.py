@@ -30,10 +30,10 @@ def skipping(program, per_cent):
 @pytest.mark.parametrize(
     ("depth", "columns", "storage"),
     [
-        (320, 147, ""),
+        (323, 147, ""),
         (256, 64, "bfloat16"),
         pytest.param(128, 160, "float16", marks=pytest.mark.long),
-        pytest.param(4608, 70, "", marks=pytest.mark.long),
+        pytest.param(4610, 70, "", marks=pytest.mark.long),
     ],
 )
 def test_linear(cpu, depth, columns, storage):

@@ -192,7 +192,7 @@ class Product(Operation):
     Each of the `groups` has an equal share of the channels of `a`, and of the weights' columns.
     An integer product has a `source` of bytes: a linear one's rows, in place of `a`, or the value
     of a convolution's padding. Its weights need room for `spills` (see `saturation`), if not 0.
-    A product `skips_zeros` if its rows come from a ReLU, and its weights are finite.
+    A product `skips_zeros` if its rows are one-hot or come from a ReLU, and its weights are finite.
     """
 
     depth: int

@@ -404,7 +404,8 @@ def _on_integers(op: steps.Product, weights: Node, source: Lazy) -> Lazy:
 def _skips_zeros(product: Node) -> bool:
     rows, weights = source_of(product.inputs[0]), np.asarray(product.inputs[1].array)
     is_relu = rows.op == "max" and any(x.scalar() == 0 for x in rows.inputs)
-    return is_relu and bool(np.isfinite(weights).all())
+    is_one_hot = rows.op == "cast" and source_of(rows.inputs[0]).op == "eq"
+    return (is_relu or is_one_hot) and bool(np.isfinite(weights).all())
 
 
 def _can_find_extremes(op: Operation) -> bool:

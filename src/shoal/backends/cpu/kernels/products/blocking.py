@@ -215,7 +215,8 @@ class Sweep:
                 with k.when(is_last):
                     expect(top, column, blocking.rows, width)
             is_whole, tile = k.constant(False, "bool"), blocking
-            if blocking.direct and not (in_blocks or self._totals) and self._columns >= width:
+            is_plain = not (in_blocks or self._totals or blocking.pairs)
+            if blocking.direct and is_plain and self._columns >= width:
                 is_whole = count.equals(blocking.rows) & (column + width <= self._columns)
                 with k.when(is_whole):
                     sums = accumulate(k, tile, depth, left, [weights], arithmetic, None, prefetch)

@@ -36,7 +36,7 @@ _Visits = Callable[[], AbstractContextManager[tuple[Value, Value, Value]]]
 def threshold_for(op: steps.Product, blocking: Blocking) -> int:
     """The per cent of values other than 0 below which skipping pays, or 0 if it never does."""
     run, may_skip = _run(op, blocking), op.skips_zeros and op.arithmetic == "float32"
-    is_deep = run % _WORD == 0 and 2 * _WORD <= run <= LONGEST_SUM
+    is_deep = 2 * _WORD <= run <= LONGEST_SUM
     if not (may_skip and is_deep and op.columns >= 64):
         return 0
     return _MOST_PER_CENT * op.columns // (op.columns + _LISTING_COLUMNS)
@@ -50,7 +50,7 @@ def _run(op: steps.Product, blocking: Blocking) -> int:
 def terms_per_row(k: Kernel, op: steps.Product, a: Matrix, height: Value) -> Value:
     """How many values are not 0, in the mean over a few rows."""
     total, rows = k.accumulator(0, "int32"), k.min(height, _SAMPLED_ROWS)
-    with k.loop(rows) as i, k.loop(op.depth, step=k.lanes) as p:
+    with k.loop(rows) as i, k.loop(op.depth // k.lanes * k.lanes, step=k.lanes) as p:
         row = a.start + (2 * i + 1) * height // (2 * rows) * k.size(a.down)
         total.value += (row + p).load().cast("bool").cast("int32")
     return k.sum(total.value).cast("int64") // rows
@@ -140,19 +140,22 @@ def multiply_sparse(
 
 def _listed(k: Kernel, a: Matrix, visits: _Visits, room: int, width: int) -> _Terms:
     values, offsets = k.scratch(room), k.scratch(room).view("int32")
-    ends = k.scratch(2 * room // _WORD).view("int64")
+    ends = k.scratch(4 * room // _WORD).view("int64")
     count, visit = k.variable(0), k.variable(0)
     with visits() as (p, stop, i):
         row = a.start + i * k.size(a.down)
         with k.loop(stop, start=p, step=_WORD) as start:
             for line in range(0, _WORD, LINE):
                 (row + (start + (k.size(a.down) * _ROWS_AHEAD + line))).prefetch()
-            bits = k.variable((row + start).load(lanes=_WORD).cast("bool").bits())
+            # The last word of a run overlaps the one before it.
+            first = k.min(start, stop - _WORD)
+            word = (row + first).load(lanes=_WORD).cast("bool").bits()
+            bits = k.variable(word & k.value(-1) << start - first)
             end = count.value + k.math("ctpop", bits.value)
             # Several at a time make the loop's end easier to foresee. Any excess is overwritten.
             with k.loop(end, start=count.value, step=_LISTED_AT_ONCE) as term:
                 for n in range(_LISTED_AT_ONCE):
-                    place = start + (bits.value | -(2**63)).trailing_zeros()
+                    place = first + (bits.value | -(2**63)).trailing_zeros()
                     values[term + n], offsets[term + n] = row[place], place * width
                     bits.value &= bits.value - 1
             count.value = end
