@@ -94,6 +94,21 @@ def test_pairs_are_classified_too(run):
     assert (result["label"], result["score"]) == (["x"], [pytest.approx(logits("a", "b")[0])])
 
 
+def test_a_kept_query_is_not_passed_over_by_a_reranker_that_is_not_marked(run):
+    write_classifier(1)
+    write_config(HEAD, ["x"])
+    with pytest.raises(ShoalError, match="--text query --text passage"):
+        run({"query": ["a"], "passage": ["b c d"]}, keep="query")
+    assert run(["a"])["label"] == ["x"]
+
+
+def test_normalize_still_scales_a_classifiers_outputs(run):
+    write_classifier(4)
+    write_config(HEAD, "wxyz")
+    expected = logits("a b") / np.linalg.norm(logits("a b"))
+    assert run(["a b"], text="text", normalize=True) == {"logits": [pytest.approx(expected)]}
+
+
 def test_only_a_classifier_leaves_out_an_empty_second_text(run):
     write_classifier(1)
     write_config(HEAD, ["x"], problem_type="regression")

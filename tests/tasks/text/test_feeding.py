@@ -11,6 +11,7 @@ from cli.tiny import CLS, PAD, SEP, WORDS, token_ids, write_tokenizer
 from onnx import TensorProto, helper
 from tasks.text.models import write_config, write_json, write_modules
 
+import shoal
 from shoal.errors import ShoalError
 from shoal.job import Job
 from shoal.job.keywords import task_options
@@ -157,3 +158,12 @@ def test_a_job_is_another_only_if_the_models_files_change_its_rows(write, option
 def test_a_table_of_token_ids_still_feeds_the_model_itself(run):
     write_mirror("input_ids")
     assert run({"text": ["a"], "input_ids": [[5, 6]]})["fed_input_ids"] == [[5, 6]]
+
+
+@pytest.mark.parametrize("first", ["the cat sat", "Rain.", "東京は首都です。"])
+def test_a_first_text_is_not_taken_for_a_header(folder, first):
+    (folder / "texts.csv").write_text(f"{first}\ndogs bark\nrates rose\n")
+    with pytest.raises(shoal.ShoalError, match="--no-header"):
+        shoal.run(folder, "texts.csv", pool="mean")
+    for options, rows in (({"header": False}, 3), ({"header": True}, 2), ({"text": first}, 2)):
+        assert len(shoal.run(folder, "texts.csv", pool="mean", **options)) == rows

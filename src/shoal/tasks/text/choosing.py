@@ -80,8 +80,9 @@ class Chooser:
         names = [OWN_VECTOR, "text_embeds"] + ["pooler_output"] * bool(self._files.width)
         return next((name for name in names if name in outputs), None)
 
-    def wants_pairs(self, graph: Signature) -> bool:
-        return self._task([arg.name for arg in graph.outputs], has_pairs=False)[0] == "rerank"
+    def wants_pairs(self, graph: Signature, *, may_have_pairs: bool) -> bool:
+        outputs = [arg.name for arg in graph.outputs]
+        return self._task(outputs, has_pairs=may_have_pairs)[0] == "rerank"
 
     def recipe(
         self, graph: Signature, texts: int, saved_limit: int | None, note: Callable[[str], None]
@@ -131,6 +132,8 @@ class Chooser:
         if OutputOptions in self._options:
             return "raw", "from --outputs"
         found, origin = self.found_task(outputs, has_pairs=has_pairs)
+        if self._text.normalize and found != "embed":  # Only the graph's outputs are vectors.
+            return "raw", "from --normalize"
         if self._options[LabelOptions].count and found == "rerank":
             return "classify", "as labels are asked for"
         return found, origin

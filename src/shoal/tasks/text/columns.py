@@ -16,6 +16,8 @@ from shoal.tasks.token_inputs import ID_NAMES, names_token_ids
 # As transformers' pipelines name them.
 _PAIR = ["text", "text_pair"]
 _IDENTIFIER = re.compile(r"(.*[_ -])?(id|uuid|path|url)", re.IGNORECASE)
+# Three words, or the end of a sentence. Such a header may well be the first text.
+_PHRASE = re.compile(r"\S\s+\S+\s+\S|[.!?。！？]$")
 
 
 def holds_token_ids(source: Source) -> bool:
@@ -42,7 +44,9 @@ def _found(request: Request, wants_pair: bool) -> list[str]:
     is_alone = len(source.names) == 1
     if not is_plain or source.has_weak_header or not (is_alone or names == ["text"]):
         names = [_by_first_rows(request, names, wants_pair)]
-    if not is_alone:
+    if source.guessed_header and not request.keep and _PHRASE.search(names[0]):
+        raise source.guessed_header
+    if source.names != ["text"] and (source.guessed_header or not is_alone):
         request.note(f"the text is read from the column {names[0]!r}")
     return names
 

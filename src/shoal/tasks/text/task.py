@@ -93,7 +93,9 @@ def bind(request: Request) -> Task | None:
     token_roles(inputs)  # A model that takes no text is the first thing to mention.
     chooser, tokenizer = read()
     recipe, graph = options.recipe, request.engine.signature
-    fields = fields or text_fields(request, wants_pair=bool(chooser and chooser.wants_pairs(graph)))
+    # Not every reranker is marked as one, and its query must not be passed over.
+    wants_pair = chooser and chooser.wants_pairs(graph, may_have_pairs=not request.source.is_blank)
+    fields = fields or text_fields(request, wants_pair=bool(wants_pair))
     if tokenizer is None:
         raise DataError(
             f"there is no tokenizer.json beside {os.fspath(request.model)}",
