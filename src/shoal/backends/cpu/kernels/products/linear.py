@@ -34,6 +34,8 @@ from shoal.plan.scheduling.formulas import merged
 # Weights of this size stay in the second-level cache, while a few rows at a time stream past.
 _RESIDENT_BYTES = 256 << 10
 _STREAMED_ROWS = 24
+# With very few weights, a task takes more rows, or drawing it would cost as much as doing it.
+_STREAMED_PRODUCTS, _MOST_STREAMED_ROWS = 1 << 21, 384
 # The default with AVX-512, whose wider panels leave less of that cache to the rows.
 _WIDE_BLOCK_ROWS = 108
 # Up to this many words deep, storing a tile and reading it back is a fair part of the work.
@@ -64,7 +66,7 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
         if is_wide:
             blocking = replace(blocking, block_rows=_WIDE_BLOCK_ROWS, ahead=int(not is_staged(op)))
         if is_resident:
-            rows = 96 if blocking.sparse else blocking.block_rows if is_wide else _STREAMED_ROWS
+            rows = 96 if blocking.sparse else blocking.block_rows if is_wide else _streamed_rows(op)
             return replace(blocking, block_rows=rows, prefetches=0)
         # Every task copies its rows, so fewer tasks copy less.
         return replace(blocking, shares=1) if is_staged(op) or blocking.sparse else blocking
@@ -108,6 +110,11 @@ def _waits(op: steps.Product) -> int:
     """
     is_long = any(term.op in _POLYNOMIALS for term in op.epilogue)
     return int(is_long and not is_narrowed(op) and not any(term.gathers for term in op.epilogue))
+
+
+def _streamed_rows(op: steps.Product) -> int:
+    rows = _STREAMED_PRODUCTS // (op.depth * op.columns) if op.arithmetic == "float32" else 0
+    return max(1, min(rows, _MOST_STREAMED_ROWS) // _STREAMED_ROWS) * _STREAMED_ROWS
 
 
 def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
