@@ -81,7 +81,7 @@ def test_a_large_feature_with_tiny_weights_costs_no_redoing(tuned):
 
 def test_rare_rows_among_the_samples_do_not_cost_the_gain(monkeypatch):
     monkeypatch.setattr(Tuner, "tune", REAL_TUNING)
-    monkeypatch.setattr("shoal.runtime.tuning.tuner.Tuner._search", lambda *_: None)
+    monkeypatch.setattr(Tuner, "_search", lambda _, program, *rest: (program.choices, []))
     monkeypatch.setattr("shoal.runtime.tuning.tuner._CONTEST_SECONDS", 0.01)
     x = ordinary("relu", 2000)
     x[::333, 2:4] = 300
