@@ -34,6 +34,8 @@ from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.task import Request, Task
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.task import takes_text
+from shoal.tasks.transcribe.options import AudioOptions
+from shoal.tasks.transcribe.task import takes_audio
 
 if TYPE_CHECKING:
     from shoal.runtime.feeds import Feed
@@ -101,6 +103,9 @@ def open_data(job: Job, note: Callable[[str], None]) -> Source:
 
 
 def wanted_by(job: Job) -> Wanted:
+    if takes_audio(job.model, job.options):
+        column = job.options[AudioOptions].audio
+        return Wanted(names=(column,) if column else (), audio=True)
     asked = job.model, job.options, job.cache_dir
     texts, image = job.options[TextOptions].text, job.options[ImageOptions].image
     texts = texts or template_columns(job.options)

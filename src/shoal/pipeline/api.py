@@ -36,6 +36,7 @@ from shoal.tables.table_options import TableOptions
 from shoal.tasks.generate.task import generating_graphs
 from shoal.tasks.model_files import beside
 from shoal.tasks.text.options import TextOptions
+from shoal.tasks.transcribe.task import transcribing_graphs
 
 if TYPE_CHECKING:
     from shoal.pipeline.text_stream import TextStream
@@ -130,6 +131,11 @@ class Pipeline:
         return bool(self._graphs)
 
     @cached_property
+    def transcribes(self) -> bool:
+        job = self._job
+        return bool(transcribing_graphs(job.model, job.options, job.cache_dir))
+
+    @cached_property
     def _graphs(self) -> object:
         job = self._job
         return generating_graphs(job.model, job.options, job.cache_dir)
@@ -149,8 +155,10 @@ class Pipeline:
     def loaded(self) -> Self:
         """Load now all that can be known without rows."""
         job, wanted = self._job, self._wanted
+        if self.transcribes:
+            self._bound(NoRows())
         # Without a tokenizer, a model of text can still be given its tokens.
-        if self.generates or (
+        elif self.generates or (
             wanted.text() and (TextOptions in job.options or beside(job.model, "tokenizer.json"))
         ):
             binding = self.bind(NoRows())
@@ -210,6 +218,9 @@ class Pipeline:
     def _key(self, source: Source) -> Hashable:
         """All that a binding depends on. Columns keep their places, in whatever order they come."""
         names = frozenset(source.names)
+        if self._wanted.audio:  # Paths start from the working directory, or from their table's.
+            kinds = frozenset(source.field(name, "typed") for name in names)
+            return kinds, os.getcwd(), source.path
         if self.generates:  # A prompt may be made of messages or of numbers too.
             used = names.intersection(self._wanted.names) or names
             fields = frozenset((name, source.field(name, "typed").type) for name in used)

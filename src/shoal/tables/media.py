@@ -42,6 +42,7 @@ RECORDINGS = Medium(
     "recording",
     "a recording",
     "--audio",
+    # As are AU, CAF and WMA.
     (
         *(".wav", ".wave", ".flac", ".mp3", ".mpga", ".ogg", ".oga", ".opus", ".m4a", ".m4b"),
         *(".aac", ".aif", ".aiff", ".aifc", ".amr", ".au", ".caf", ".wma", ".mka"),

@@ -39,7 +39,7 @@ class Wanted:
     images: Callable[[], bool] = bool
     text: Callable[[], bool] = bool
     names: tuple[str, ...] = ()
-    audio: Callable[[], bool] = bool
+    audio: bool = False
 
 
 ANYTHING = Wanted()

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from shoal.tasks.task import Request, Task
 
 # In the order in which they are offered a request. The last takes any.
-TASKS = ("generate", "text", "images", "tables")
+TASKS = ("transcribe", "generate", "text", "images", "tables")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,6 @@ class TaskOptions(OptionGroup):
         Option(
             None,
             "What to do; raw writes the graph's outputs. Default: what the model's files say.",
-            choices=("embed", "classify", "rerank", "entities", "generate", "raw"),
+            choices=("embed", "classify", "rerank", "entities", "generate", "transcribe", "raw"),
         ),
     ] = None

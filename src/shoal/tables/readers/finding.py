@@ -78,7 +78,10 @@ def find_media(address: str, wanted: Wanted) -> tuple[Medium, list[str], list[st
     names = [name for name in _local_names(address) if "/." not in f"/{name.removeprefix(root)}"]
     media = {name: _medium_of(name) for name in names}
     # Albums have covers, and cameras make films, so it is the model that settles it.
-    medium = RECORDINGS if RECORDINGS in media.values() and wanted.audio() else IMAGES
+    has_no_others = IMAGES not in media.values() and not any(map(_named_format, names))
+    medium = (
+        RECORDINGS if wanted.audio or (has_no_others and RECORDINGS in media.values()) else IMAGES
+    )
     own = sorted((name for name in names if media[name] is medium), key=_natural)
     if not own:
         return None

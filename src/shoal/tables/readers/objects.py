@@ -20,7 +20,7 @@ from shoal.tables.source import BATCH_BYTES, BATCH_ROWS, Form, Source, Wanted, l
 
 # The names of columns that come without any. transformers calls a pair so.
 _PAIR = ("text", "text_pair")
-_IMAGE, _VALUES = "image", "values"
+_IMAGE, _AUDIO, _VALUES = "image", "audio", "values"
 _LAZY_ROWS = 1 << 14
 _PNG_MODES = ("1", "LA", "P", "RGBA", "I;16")
 
@@ -178,7 +178,7 @@ def _from_rows(rows: Sequence[Any], wanted: Wanted, name: object = None) -> Sour
 
             rows = [Image.fromarray(row) if _is_pixels(row) else row for row in rows]
         column = _column(rows)
-        usual = {pa.string(): _PAIR[0], _image_type(): _IMAGE}.get(column.type, _VALUES)
+        usual = {pa.string(): _PAIR[0], _file_type(): _IMAGE}.get(column.type, _VALUES)
         columns = {_lone_name(wanted, name, usual): column}
     return open_frame(_table(columns))
 
@@ -186,6 +186,7 @@ def _from_rows(rows: Sequence[Any], wanted: Wanted, name: object = None) -> Sour
 def _lone_name(wanted: Wanted, own: object, usual: str) -> str:
     if len(wanted.names) == 1:
         return wanted.names[0]
+    usual = _AUDIO if wanted.audio and usual != _VALUES else usual
     return usual if own in (None, "") else str(own)
 
 
@@ -208,8 +209,11 @@ def _column(cells: Any) -> pa.Array | pa.ChunkedArray:
     if all(cell is None or isinstance(cell, str) for cell in cells):
         starts = range(0, len(cells), BATCH_ROWS)
         return pa.chunked_array([from_strings(cells[a : a + BATCH_ROWS]) for a in starts], "string")
-    if any(isinstance(x, os.PathLike) or is_instance(x, "PIL.Image", "Image") for x in cells):
-        return pa.array(map(_stored_image, cells), _image_type())
+    is_mixed = {str, bytes} <= set(map(type, cells))  # Paths, and the content of files.
+    if is_mixed or any(
+        isinstance(x, os.PathLike) or is_instance(x, "PIL.Image", "Image") for x in cells
+    ):
+        return pa.array(map(_stored_file, cells), _file_type())
     if all(isinstance(x, np.ndarray) and x.shape == cells[0].shape for x in cells):
         return as_column(np.stack(cells))
     # Arrow takes only flat arrays.
@@ -224,11 +228,11 @@ def _is_pixels(row: Any) -> bool:
     return isinstance(row, np.ndarray) and row.dtype == np.uint8 and row.shape[2:] in ((3,), (4,))
 
 
-def _image_type() -> pa.DataType:
+def _file_type() -> pa.DataType:
     return pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
 
 
-def _stored_image(image: Any) -> Any:
+def _stored_file(image: Any) -> Any:
     """As the datasets library stores one. Pixels go into a format that loses nothing."""
     if isinstance(image, str | os.PathLike):
         return {"path": os.fspath(image)}

@@ -1,7 +1,7 @@
 """What a model's files say about generating, as data that a worker can be sent."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 from shoal.base.cache import digest
@@ -44,7 +44,7 @@ class Recipe:
         config = files.config.updated(files.config.part("text_config").values)
         if not config.values:
             config = Settings.read(beside(model, "genai_config.json")).part("model")
-        vocabulary = _vocabulary(graphs, config)
+        vocabulary = vocabulary_of(graphs, config)
         decoding = Decoding.read(file, vocabulary)
         if graphs.encoder and not decoding.decoder_start_token_id:
             raise DataError(
@@ -66,14 +66,11 @@ class Recipe:
 
     @property
     def digest(self) -> str:
-        """Of what differs from the defaults, so that a new setting changes no job's identity."""
-        defaults = asdict(Decoding())
-        own = {key: x for key, x in asdict(self.decoding).items() if x != defaults[key]}
         rest = self.context, self.chat_template, self.special_tokens, self.cleans_spaces
-        return digest(json.dumps([own, *rest], sort_keys=True).encode())
+        return digest(json.dumps([self.decoding.changes, *rest], sort_keys=True).encode())
 
 
-def _vocabulary(graphs: DecoderFiles, config: Settings) -> int:
+def vocabulary_of(graphs: DecoderFiles, config: Settings) -> int:
     declared = (arg.shape[-1] for arg in graphs.step.outputs if arg.name == "logits" and arg.shape)
     size = next(declared, None)
     if not (size := size if isinstance(size, int) else config.get("vocab_size", int)):

@@ -56,6 +56,10 @@ class AnswerText:
         return bool(_BYTE.fullmatch(last))
 
     def _cleaned(self, text: str) -> str:
-        for spaced in _SPACED if self._cleans_spaces else ():
-            text = text.replace(spaced, spaced.strip())
-        return text
+        return without_spaces(text) if self._cleans_spaces else text
+
+
+def without_spaces(text: str) -> str:
+    for spaced in _SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text

@@ -1,7 +1,7 @@
 """Reads how a model's tokens are to be chosen, from the files of transformers or of ORT GenAI."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from shoal.errors import DataError, UnsupportedError
@@ -100,6 +100,12 @@ class Decoding:
     @property
     def samples(self) -> bool:
         return self.do_sample and self.temperature > 0
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        """What differs from the defaults, so that a new setting changes no job's identity."""
+        defaults = asdict(type(self)())
+        return {key: x for key, x in asdict(self).items() if x != defaults[key]}
 
     def overridden(self, **flags: Any) -> Self:
         """A flag about sampling turns it on, and a temperature takes the place of beams too."""

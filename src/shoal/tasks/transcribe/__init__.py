@@ -1,0 +1,1 @@
+"""Speech to text, with an encoder-decoder such as Whisper."""
