@@ -7,6 +7,7 @@ sum. That depends on the row alone, and so does its result.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
@@ -100,25 +101,32 @@ def _measure(k: Kernel, op: steps.Linear, row: Pointer) -> tuple[Value, Value, l
     """Whether a row suits the identity, its scale, and by phase its sum of ±a₁a₂."""
     assert op.pairing
     table = k.pointer(op.pairing)
-    squares, weighed, sizes, differences = (k.accumulator() for _ in range(4))
-    for j in k.vectors(op.depth):
-        x = (row + j.start).load(j.mask)
-        square = x * x
-        squares.value += square
-        weighed.value = k.fma(square, (table + (j.start + 1)).load(j.mask), weighed.value)
-        sizes.value += abs(x)
-        # Pairs of opposite signs lie half a period apart, and cancel before they can pile up.
-        products = x * _swapped(x, 1)
-        differences.value += products - _swapped(products, PERIOD // 2)
-    square, size = k.sum(squares.value), k.sum(sizes.value)
+    # Two sets of sums, or each would wait for the last.
+    ways = 2 if op.depth % (2 * k.lanes) == 0 else 1
+    sums = [[k.accumulator() for _ in range(4)] for _ in range(ways)]
+    for j in k.vectors(op.depth // ways):
+        (row + (j.start * ways + k.size(op.a.strides[-2]))).prefetch()
+        for way, (squares, weighed, sizes, differences) in enumerate(sums):
+            start = j.start * ways + way * k.lanes
+            x = (row + start).load(j.mask)
+            squares.value += x * x
+            weighed.value = k.fma(x * x, (table + (start + 1)).load(j.mask), weighed.value)
+            sizes.value += abs(x)
+            # Pairs of opposite signs lie half a period apart, and cancel before they can pile up.
+            products = x * _swapped(x, 1)
+            differences.value += products - _swapped(products, PERIOD // 2)
+    *others, difference = (
+        reduce(Value.__add__, (each.value for each in kind)) for kind in zip(*sums, strict=True)
+    )
+    square, weighed_square, size = map(k.sum, others)
     # A row with a NaN or an infinity fails these too.
     suits = (square > _LEAST_SQUARES) & (square < _MOST_SQUARES)
     suits &= size * size >= square * _LEAST_TERMS
-    suits &= k.sum(weighed.value) >= square * _LEAST_WEIGHED
+    suits &= weighed_square >= square * _LEAST_WEIGHED
     corrections = []
     for signs in SIGNS:
         is_first = (k.lane_numbers("int32") & PERIOD - 1).equals(2 * signs.index(1))
-        corrections.append(k.sum(k.where(is_first, differences.value, 0.0)))
+        corrections.append(k.sum(k.where(is_first, difference, 0.0)))
         suits &= abs(corrections[-1]) <= square * _MOST_CORRECTION
     ratio = table[0] * k.math("sqrt", (2 * op.depth) / square)
     scale = (ratio.reinterpret("int32") & _EXPONENT).reinterpret("float32")
