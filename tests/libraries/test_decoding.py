@@ -65,7 +65,9 @@ def check(decoder, logits_of, prompts, feeds=None):
     for row in generate(decoder.scheduler(), prompts, [14] * len(prompts), feeds):
         feed = {name: torch.from_numpy(x) for name, x in (row.encoder_feed or {}).items()}
         with torch.no_grad():
-            expected = logits_of(torch.tensor([row.prompt + row.tokens[:-1]]), feed)[0, -14:].numpy()
+            expected = logits_of(torch.tensor([row.prompt + row.tokens[:-1]]), feed)[
+                0, -14:
+            ].numpy()
         errors = np.linalg.norm(row.choose.seen - expected, axis=1)
         assert (errors < 1e-4 * np.linalg.norm(expected, axis=1)).all()
     step = decoder._how.step

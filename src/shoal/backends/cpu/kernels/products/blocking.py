@@ -13,7 +13,7 @@ from shoal.backends.cpu.kernels.products.matmul import (
     multiply,
     tile_lanes,
 )
-from shoal.backends.cpu.kernels.products.pairs import either
+from shoal.backends.cpu.kernels.products.pairs import PairedRows, either
 from shoal.backends.cpu.kernels.products.panels import per_line, row_of
 from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
@@ -140,13 +140,15 @@ class Sweep:
             yield p, weights
 
     @contextmanager
-    def _tiles(self, height: Value, paired: Value | None) -> Iterator[tuple[Value, Value, Value]]:
+    def _tiles(
+        self, height: Value, paired: PairedRows | None
+    ) -> Iterator[tuple[Value, Value, Value]]:
         """Loop over each tile's number, first row and height. None has rows of both kinds."""
         k, rows = self._k, self._blocking.rows
         top, tile = k.variable(0), k.variable(0)
         with k.while_(lambda: top.value < height):
             first = top.value
-            stop = height if paired is None else k.where(first < paired, paired, height)
+            stop = height if paired is None else k.where(first < paired.count, paired.count, height)
             count = k.min(stop - first, rows)
             yield tile.value, first, count
             tile.value += 1
@@ -161,7 +163,7 @@ class Sweep:
         column: Value,
         finish: Finish,
         expect: Expect | None = None,
-        paired: Value | None = None,
+        paired: PairedRows | None = None,
     ) -> None:
         """`finish` gets every row's values, for each vector from `column` on.
 
@@ -200,9 +202,10 @@ class Sweep:
 
             def prefetch(number: Value) -> None:
                 # Many tiles need few lines each, and a prefetch costs more than skipping it.
+                # The pairs' loop is bound by its count of instructions, where a branch costs more.
                 with ExitStack() as only_if:
                     for line in range(0, blocking.prefetches * step, step):
-                        if line in (step, 2 * step):
+                        if line in (step, 2 * step) and not blocking.pairs:
                             only_if.enter_context(k.when(stride > line))
                         (upcoming + (number * stride + line)).prefetch(level=blocking.level)
                 if blocking.ahead and not in_blocks and isinstance(pitch, int):
@@ -230,7 +233,7 @@ class Sweep:
             with k.when(~is_whole):
                 first = top * width if in_blocks else 0
                 c = self._sums + first
-                for chosen in either(k, arithmetic, None if paired is None else top < paired):
+                for chosen, rows_read in either(k, arithmetic, left, paired, top, p):
                     # Beside the identity the plain sum is seldom needed, and gets little code.
                     is_rare = bool(blocking.pairs) and chosen is arithmetic
                     multiply(
@@ -238,7 +241,7 @@ class Sweep:
                         replace(tile, unroll=2) if is_rare else tile,
                         count,
                         depth,
-                        left,
+                        rows_read,
                         weights,
                         Matrix(c, width, 1),
                         arithmetic=chosen,

@@ -19,7 +19,7 @@ from shoal.backends.cpu.kernels.products.blocking import (
 from shoal.backends.cpu.kernels.products.gauge import Gauge
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, tiles_for
-from shoal.backends.cpu.kernels.products.pairs import PairedRows
+from shoal.backends.cpu.kernels.products.pairs import ROWS, PairedRows
 from shoal.backends.cpu.kernels.products.panels import storage_of
 from shoal.backends.cpu.kernels.products.sparse import multiply_sparse, terms_per_row, threshold_for
 from shoal.backends.cpu.kernels.products.staging import is_staged, staged
@@ -122,16 +122,22 @@ def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
     has_table = isinstance(op, steps.Linear) and op.pairing and op.arithmetic == "float32"
     if not (has_table and dots.has_pairs(cpu)):
         return []
-    tile = Tile(5, cpu.vector_registers // 8, PERIOD)
+    tile = Tile(ROWS, cpu.vector_registers // 8, PERIOD)
     first = replace(
         blocking_for(tile, op.depth, cpu, span=PERIOD),
         pairs=1,
         together=_waits(op),
         block_rows=100,
+        prefetches=2 * tile.vectors * cpu.lanes // LINE,
         shares=1,
         streams=streams_for(op, tile, cpu),
     )
-    return [first, replace(first, block_rows=200), replace(first, shares=2)]
+    return [
+        first,
+        replace(first, block_rows=200),
+        replace(first, prefetches=1),
+        replace(first, shares=2),
+    ]
 
 
 def effect(
@@ -169,7 +175,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     if blocking.pairs:
         assert isinstance(op, steps.Linear)
         paired = PairedRows.copied(k, op, a.start, share.height, most_rows(blocking))
-        a = Matrix(paired.start, arithmetic.pitch(op.depth), 1)
+        a = paired.plain
     index_of, width = _row_index(k, op), sweep.width
     panels, offset = -(-columns // width), share.group * columns
     # The rows of the output and of a residual lie too far apart for the processor to foresee.
@@ -178,7 +184,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
 
     def finish(rows: Sequence[Value], j: Lanes, sums: Sequence[Value]) -> None:
         if paired:
-            sums = [paired.corrected(i, j, x) for i, x in zip(rows, sums, strict=True)]
+            sums = [paired.corrected(k, i, j, x) for i, x in zip(rows, sums, strict=True)]
             rows = [paired.number(i) for i in rows]
         indices, j = [index_of(share.first + i) for i in rows], Lanes(j.start + offset, j.mask)
         for i, index, result in zip(rows, indices, sums, strict=True):
@@ -210,11 +216,10 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     is_few = ((share.height <= FEW_ROWS) | is_always_few) & bool(blocking.streams)
     if blocking.streams:
         with k.when(is_dense & is_few):
-            stream(k, op, blocking, share, a, table, finish, paired.count if paired else None)
+            stream(k, op, blocking, share, a, table, finish, paired)
     with k.when(is_dense & ~is_few), k.loop(share.stop, start=share.start) as panel:
         weights = table + panel * sweep.panel_words
-        count = paired.count if paired else None
-        sweep(a.start, a.down, share.height, weights, panel * width, finish, expect, count)
+        sweep(a.start, a.down, share.height, weights, panel * width, finish, expect, paired)
     gauge.report(k.size(product(op.shape[:-1])))
 
 

@@ -53,11 +53,12 @@ def tiles_for(cpu: Cpu, arithmetic: Arithmetic, columns: int) -> list[Tile]:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Floats at `start + i·down + j·across`."""
+    """Floats at `start + i·down + j·across`. Each `run` of a row lies together from there."""
 
     start: Pointer
     down: Dim
     across: Dim
+    run: int = 1
 
 
 def matrix(k: Kernel, access: steps.Access, index: Sequence[Operand]) -> Matrix:
@@ -175,7 +176,7 @@ def accumulate(
             words = range(start, min(start + arithmetic.span, count))
             b = [*zip(*(row_of(right[n] + p * width, tile.vectors) for p in words), strict=True)]
             for i in range(tile.rows):
-                elements = [lines[i][p * across].vector() for p in words]
+                elements = [lines[i][(p - p % a.run) * across + p % a.run].vector() for p in words]
                 row = [(i, n * tile.vectors + j) for j in range(tile.vectors)]
                 added = arithmetic.row_dots(elements, b, [totals[cell] for cell in row], start)
                 totals.update(zip(row, added, strict=True))

@@ -11,10 +11,13 @@ from functools import reduce
 
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
+from shoal.backends.cpu.kernels.products.matmul import Matrix
 from shoal.backends.cpu.language import Lanes, Pointer, Value, dots
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD, SIGNS
 
+# Of a tile. Two steps' weights and two values of a row take the other registers.
+ROWS = 5
 # A row must have about this many terms that matter. With fewer, the plain sum is nearly exact.
 _LEAST_TERMS = 5
 # Its squares, weighed by those of each channel's weights, must keep this share of their sum.
@@ -43,21 +46,18 @@ class _Pairs(Arithmetic):
         return added
 
 
-def either(k: Kernel, arithmetic: Arithmetic, is_paired: Value | None) -> Iterator[Arithmetic]:
-    """Build the body for the identity too, if there are rows that may take it."""
-    if is_paired is None:
-        yield arithmetic
-    else:
-        for case in k.cases(is_paired.cast("int64"), (1, 0)):
-            yield _Pairs() if case else arithmetic
-
-
 @dataclass(frozen=True)
 class PairedRows:
-    """A task's rows in scratch. The first `count` take the identity, and the others follow."""
+    """A task's rows in scratch. The first `count` take the identity, and the others follow.
+
+    The former lie by tiles, whose rows take turns a period at a time, so that a tile reads one
+    stream. The latter are rows of `plain`.
+    """
 
     op: steps.Linear
-    start: Pointer
+    tiles: Pointer
+    plain: Matrix
+    notes: Pointer
     count: Value
 
     @classmethod
@@ -65,36 +65,53 @@ class PairedRows:
         cls, k: Kernel, op: steps.Linear, source: Pointer, height: Value, room: int
     ) -> "PairedRows":
         pitch, count = FLOAT32.pitch(op.depth), k.variable(0)
-        start = k.scratch(room * pitch)
+        tiles, all_notes = k.scratch((room + ROWS) * pitch), k.scratch(room * _NOTES)
+        plain = tiles + ROWS * pitch
         with k.loop(height) as i:
             line = source + i * k.size(op.a.strides[-2])
             is_paired, scale, corrections = _measure(k, op, line)
-            row = start + k.where(is_paired, count.value, height - 1 - i + count.value) * pitch
+            place = k.where(is_paired, count.value, height - 1 - i + count.value)
             count.value += is_paired.cast("int64")
-            for j in k.vectors(op.depth):
-                (row + j.start).store((line + j.start).load(j.mask) * scale)
-            notes = row + (pitch - _NOTES)
+            row = tiles + k.where(is_paired, _start_of(op, place), (place + ROWS) * pitch)
+            with k.loop(op.depth, step=PERIOD) as p:
+                scaled = (line + p).load(lanes=PERIOD) * scale
+                (row + p * k.where(is_paired, ROWS, 1)).store(scaled)
+            notes = all_notes + place * _NOTES
             for phase, correction in enumerate(corrections):
                 notes[phase] = k.where(is_paired, correction * scale * scale, 0.0)
             notes[_UNSCALE], notes[_IS_PAIRED] = 1 / scale, is_paired
             notes.view("int32")[_NUMBER] = i
-        return cls(op, start, count.value)
+        return cls(op, tiles, Matrix(plain, pitch, 1), all_notes, count.value)
 
     def number(self, i: Value) -> Value:
         """Which of the task's rows lies at place i."""
-        return self._notes(i).view("int32")[_NUMBER].cast("int64")
+        return self.notes.view("int32")[i * _NOTES + _NUMBER].cast("int64")
 
-    def corrected(self, i: Value, j: Lanes, sums: Value) -> Value:
-        k, op, notes = sums.k, self.op, self._notes(i)
-        assert op.pairing and isinstance(k, Kernel)
-        phase = j.start // k.lanes & 1
-        columns = (k.pointer(op.pairing) + (phase * op.columns + j.start + 1 + op.depth)).load(
-            j.mask
-        )
-        return (sums - k.fma(columns, notes[_IS_PAIRED], notes[phase])) * notes[_UNSCALE]
+    def corrected(self, k: Kernel, i: Value, j: Lanes, sums: Value) -> Value:
+        op, notes, phase = self.op, self.notes + i * _NOTES, j.start // k.lanes & 1
+        assert op.pairing
+        columns = k.pointer(op.pairing) + (phase * op.columns + j.start + 1 + op.depth)
+        correction = k.fma(columns.load(j.mask), notes[_IS_PAIRED], notes[phase])
+        return (sums - correction) * notes[_UNSCALE]
 
-    def _notes(self, i: Value) -> Pointer:
-        return self.start + ((i + 1) * FLOAT32.pitch(self.op.depth) - _NOTES)
+
+def either(
+    k: Kernel, arithmetic: Arithmetic, left: Matrix, paired: PairedRows | None, top: Value, p: Value
+) -> Iterator[tuple[Arithmetic, Matrix]]:
+    """Build the body for the rows from `top` and the depth from `p`, which is where `left` starts.
+
+    If some rows are `paired`, build it for those too.
+    """
+    if paired is None:
+        yield arithmetic, left
+        return
+    tile = Matrix(paired.tiles + (_start_of(paired.op, top) + p * ROWS), PERIOD, ROWS, PERIOD)
+    for case in k.cases((top < paired.count).cast("int64"), (1, 0)):
+        yield (_Pairs(), tile) if case else (arithmetic, left)
+
+
+def _start_of(op: steps.Linear, place: Value) -> Value:
+    return place // ROWS * (ROWS * FLOAT32.pitch(op.depth)) + place % ROWS * PERIOD
 
 
 def _measure(k: Kernel, op: steps.Linear, row: Pointer) -> tuple[Value, Value, list[Value]]:

@@ -10,9 +10,9 @@ from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.blocking import Blocking, Finish, Share
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply
-from shoal.backends.cpu.kernels.products.pairs import either
+from shoal.backends.cpu.kernels.products.pairs import PairedRows, either
 from shoal.backends.cpu.kernels.sums import may_be_long
-from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value
+from shoal.backends.cpu.language import Cpu, Lanes, Pointer
 from shoal.base.sizes import evaluate, product
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD
@@ -40,11 +40,9 @@ def stream(
     a: Matrix,
     table: Pointer,
     finish: Finish,
-    paired: Value | None,
+    paired: PairedRows | None,
 ) -> None:
     """Each stream is an equal part of the task's panels. The sums are those of `Sweep`, to the bit.
-
-    That many rows are `paired`, if any may be.
 
     for each panel of a part:
         for each row:
@@ -63,14 +61,14 @@ def stream(
         # A stream that has run out repeats the first, whose weights are at hand.
         numbers = (first + part * n for n in range(blocking.streams))
         panels = [table + k.where(n < share.stop, n, first) * panel_words for n in numbers]
-        for chosen in either(k, arithmetic, None if paired is None else i < paired):
-            with k.loop(words, step=depth) as p:
+        with k.loop(words, step=depth) as p:
+            for chosen, left in either(k, arithmetic, replace(a, start=row + p), paired, i, p):
                 multiply(
                     k,
                     tile if chosen is arithmetic else replace(tile, unroll=PERIOD),
                     k.value(1),
                     depth,
-                    replace(a, start=row + p),
+                    left,
                     [panel + p * width for panel in panels],
                     Matrix(sums, span, 1),
                     arithmetic=chosen,
