@@ -202,10 +202,9 @@ class Sweep:
 
             def prefetch(number: Value) -> None:
                 # Many tiles need few lines each, and a prefetch costs more than skipping it.
-                # The pairs' loop is bound by its count of instructions, where a branch costs more.
                 with ExitStack() as only_if:
                     for line in range(0, blocking.prefetches * step, step):
-                        if line in (step, 2 * step) and not blocking.pairs:
+                        if line in (step, 2 * step):
                             only_if.enter_context(k.when(stride > line))
                         (upcoming + (number * stride + line)).prefetch(level=blocking.level)
                 if blocking.ahead and not in_blocks and isinstance(pitch, int):

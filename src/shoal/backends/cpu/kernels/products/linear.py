@@ -128,7 +128,7 @@ def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
         pairs=1,
         together=_waits(op),
         block_rows=100,
-        prefetches=2 * tile.vectors * cpu.lanes // LINE,
+        prefetches=4 * tile.vectors * cpu.lanes // LINE,
         shares=1,
         streams=streams_for(op, tile, cpu),
     )

@@ -62,7 +62,7 @@ class Matrix:
 
 
 def matrix(k: Kernel, access: steps.Access, index: Sequence[Operand]) -> Matrix:
-    return Matrix(k.pointer(access, index), *access.strides[-2:])
+    return Matrix(k.pointer(access, index), access.strides[-2], access.strides[-1])
 
 
 def multiply(
