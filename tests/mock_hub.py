@@ -84,6 +84,7 @@ def serving(repositories, monkeypatch, cache):
 
 
 def published(settings, graph):
-    """A repository with the JSON files of the folder `settings`, and an export under onnx/."""
-    files = {x.relative_to(settings).as_posix(): x for x in Path(settings).rglob("*.json")}
+    """A repository with the small files of the folder `settings`, and an export under onnx/."""
+    small = (x for x in Path(settings).rglob("*") if x.suffix in (".json", ".jinja"))
+    files = {x.relative_to(settings).as_posix(): x for x in small}
     return files | {"onnx/model.onnx": Path(graph)}

@@ -16,7 +16,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 GUIDES = ROOT / "docs" / "guides"
 # The guides whose models must be exported first, which tests/libraries does, and the zoo's names.
-EXPORTED = {"classify": "sst2", "rerank": "reranker", "entities": "ner"}
+EXPORTED = {"classify": "sst2", "rerank": "reranker", "entities": "ner", "generate": "smollm2"}
 BLOCK = re.compile(
     r"^(?P<varies><!-- varies -->\n)?```(?P<language>python|console)\n(?P<code>.*?)^```\n"
     r"(?:\n```text\n(?P<printed>.*?)^```\n)?",

@@ -102,8 +102,8 @@ class Pipeline:
         self._of_texts: Binding | None = None
         self._binding = threading.Lock()
         self._variants: dict[Options, Pipeline] = {}
-        # Shards, and the watch on a tolerance, follow one stream of feeds at a time. A decoding
-        # loop takes turns by the step instead, as its caller may pause in the middle of an answer.
+        # Shards, and the watch on a tolerance, follow one stream of feeds at a time. A decoder
+        # sees to its own turns, as its caller may pause in the middle of an answer.
         takes_turns = (job.shards or job.tolerance) and not self.generates
         turn = threading.Lock() if takes_turns else nullcontext()
         self._turn: AbstractContextManager[object] = owner._turn if owner else turn
@@ -120,7 +120,7 @@ class Pipeline:
         lone = rows[0] if type(rows) is list and len(rows) == 1 else rows
         if type(lone) is str and self._of_texts and (values := self._of_texts.query(lone)):
             return values
-        source = self._open([rows] if is_one_row(rows) else rows)
+        source = self._open([rows] if is_one_row(rows) or self._is_conversation(rows) else rows)
         binding = self._bound(source)
         if type(lone) is str:
             self._of_texts = binding
@@ -196,6 +196,12 @@ class Pipeline:
             if len(self._variants) > _MOST_BINDINGS:
                 del self._variants[next(iter(self._variants))]
             return variant
+
+    def _is_conversation(self, rows: Any) -> bool:
+        """A list of messages, unless their keys were named as the prompt's columns."""
+        first = rows[0] if self.generates and isinstance(rows, list) and rows else None
+        keys = set(first) if isinstance(first, dict) else set()
+        return keys >= {"role", "content"} and keys.isdisjoint(self._wanted.names)
 
     def _open(self, rows: Any) -> Source:
         if isinstance(rows, os.PathLike):

@@ -45,7 +45,7 @@ def test_a_stream_takes_a_text_messages_tokens_or_cells(folder):
     ]
     expected = greedy(tokens, 6)[0]
     assert {"".join(each) for each in streams} == {expected}
-    for rows in ("hi", [messages], {"prompt": ["hi"]}, {"prompt": [messages]}):
+    for rows in ("hi", messages, [messages], {"prompt": ["hi"]}, {"prompt": [messages]}):
         assert model(rows)["generated_text"] == [expected]
 
 

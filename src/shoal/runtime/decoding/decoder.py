@@ -22,7 +22,7 @@ from shoal.runtime.decoding.scheduler import Scheduler
 from shoal.runtime.decoding.stepper import Stepper
 from shoal.runtime.feeds import Feed
 from shoal.runtime.info import ModelInfo
-from shoal.runtime.model import Model, Report
+from shoal.runtime.model import Comparison, Model, Report
 
 if TYPE_CHECKING:
     from shoal.tuning.log_records import Record
@@ -90,10 +90,10 @@ class Decoder(Model):
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
     ) -> list[Any]:
-        raise UnsupportedError(
-            "a model that generates has no single pass to run or time",
-            hint="use `shoal run`, or name one of its graphs with --task raw",
-        )
+        raise _no_single_pass()
+
+    def compare_with_ort(self, feeds: Sequence[Feed]) -> Iterator[Comparison]:
+        raise _no_single_pass()
 
     def run_batches(
         self, feeds: Iterable[Feed], outputs: Sequence[str] | None = None
@@ -115,3 +115,10 @@ class Decoder(Model):
     def close(self) -> None:
         for model in self._models:
             model.close()
+
+
+def _no_single_pass() -> UnsupportedError:
+    return UnsupportedError(
+        "a model that generates has no single pass to run or time",
+        hint="use `shoal run`, or name one of its graphs with --task raw",
+    )

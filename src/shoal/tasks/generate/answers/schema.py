@@ -27,9 +27,9 @@ def vocabulary_of(tokenizer: Tokenizer, size: int, ends: Sequence[int]) -> llgui
         return llguidance.LLTokenizer(tokenizer.description.content, size, list(ends) or None)
     except ValueError as error:
         raise UnsupportedError(
-            f"a schema cannot be followed with the tokenizer {tokenizer.path}: {error}",
-            hint="use a model whose tokens can spell any bytes, as those of chat models can",
-        ) from None
+            f"a schema needs tokens that can spell any text, which {tokenizer.path} lacks",
+            hint="use a model with a byte-level tokenizer, as chat models have and T5 has not",
+        ) from error
 
 
 class Schema:

@@ -40,7 +40,8 @@ class AnswerText:
         if self._cleans_spaces:
             space = text.find(" ", len(text.rstrip(_MAY_BECOME_SPACED)))
             text = self._cleaned(text if space < 0 else text[:space])
-        held = (n for x in self._stops for n in range(1, len(x)) if text.endswith(x[:n]))
+        starts = (x[:n] for x in self._stops for n in range(1, min(len(x), len(text) + 1)))
+        held = (len(start) for start in starts if text.endswith(start))
         return text[: len(text) - max(held, default=0)]
 
     def whole(self, tokens: list[int]) -> tuple[str, bool]:

@@ -1,17 +1,12 @@
 """`Task.run` for a task that decodes: keeps a scheduler full, and answers rows as they end."""
 
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 from shoal.errors import InputError
 from shoal.runtime.decoding.decoder import Decoder
 from shoal.runtime.decoding.scheduler import Generation
 from shoal.tasks.task import Answer, Draft, Minibatch, Refusal, Step
-
-# A pipeline has a task for each set of columns, and they take turns at its one model.
-_TURNS: WeakKeyDictionary[Decoder, threading.Lock] = WeakKeyDictionary()
 
 
 class Row(Protocol):
@@ -30,7 +25,7 @@ class Row(Protocol):
 def decode(
     decoder: Decoder, take: Callable[[], Minibatch | None], start: Callable[[Minibatch], Row]
 ) -> Iterator[Step]:
-    scheduler, turn = decoder.scheduler(), _TURNS.setdefault(decoder, threading.Lock())
+    scheduler = decoder.scheduler()
     running: dict[Generation, tuple[Minibatch, Row]] = {}
 
     def advance(batch: Minibatch, row: Row) -> list[Answer | Refusal]:
@@ -51,8 +46,6 @@ def decode(
             yield from advance(batch, start(batch))
         if not running:
             return
-        with turn:
-            ended = scheduler.step()
-        for generation in ended:
+        for generation in scheduler.step():
             yield from advance(*running.pop(generation))
         yield [Draft(batch, x) for batch, row in running.values() if (x := row.draft())]

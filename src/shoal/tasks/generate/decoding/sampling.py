@@ -19,6 +19,7 @@ _BLOCK = 256
 _USUAL_NUCLEUS = 128
 # Below this exponent a weight would be denormal, which is slow, and counts as 0.
 _LEAST_EXPONENT = -80.0
+_LOWEST = np.finfo(np.float32).min
 
 
 class Sampler:
@@ -45,21 +46,21 @@ class Sampler:
         return int(ids[(weights * luck[blocks + place] * (block == winner)).argmax()])
 
     def _candidates(self, scores: Scores, best: float) -> tuple[Ids | None, NDArray[Any]]:
-        """The tokens that may be drawn, or None for all, and their weights, the largest being 1."""
+        """The tokens that race, or None for all, and their weights, of which the largest is 1."""
         d = self._decoding
         ids = _largest(scores, d.top_k) if 0 < d.top_k < len(scores) else None
         weights = _weights(scores if ids is None else scores[ids], best, d.temperature)
         if d.top_p < 1 or d.min_p:
-            kept = np.flatnonzero(weights >= max(d.min_p, _nucleus_edge(weights, d.top_p)))
-            return kept if ids is None else ids[kept], weights[kept]
+            weights *= weights >= max(d.min_p, _nucleus_edge(weights, d.top_p))
         return ids, weights
 
 
 def _weights(scores: Scores, best: float, temperature: float) -> Scores:
     with np.errstate(over="ignore"):
-        exponents = (scores - best) * np.float32(np.clip(1 / temperature, 1e-30, 1e30))
-    weights: Scores = np.exp(np.maximum(exponents, _LEAST_EXPONENT))
-    weights *= exponents > _LEAST_EXPONENT
+        exponents = (scores - best) * min(max(1 / temperature, 1e-30), 1e30)
+    counts = exponents > _LEAST_EXPONENT
+    weights: Scores = np.exp(exponents.clip(_LEAST_EXPONENT, 0, out=exponents), out=exponents)
+    weights *= counts
     return weights
 
 
@@ -84,7 +85,7 @@ def _largest(values: Scores, count: int) -> Ids:
     # The `count` largest maxima of groups are as many values, so none below them is wanted.
     groups = min(16 * count, len(values))
     maxima = values[: len(values) // groups * groups].reshape(-1, groups).max(axis=0)
-    bound = max(np.partition(maxima, -count)[-count], np.finfo(np.float32).min)
-    places = np.flatnonzero(values >= bound)
+    bound = max(np.partition(maxima, -count)[-count], _LOWEST)
+    places = (values >= bound).nonzero()[0]
     near = values[places]
     return places[near >= np.partition(near, -count)[-count]] if len(near) > count else places

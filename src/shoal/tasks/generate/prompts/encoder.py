@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from shoal.errors import InputError
@@ -60,13 +61,13 @@ class PromptEncoder:
         return [*ends[:before], *self._mended(text), *ends[before:]]
 
     def _marked(self, filled: Filled) -> str:
-        text = filled.text
+        text, breaks = filled.text, [0]
         # A spelling may run from one cell into the next, or into the template's own words.
-        for match in reversed(list(re.finditer(f"(?=({self._spellings}))", filled.text))):
+        for match in re.finditer(f"(?=({self._spellings}))", text):
             start, stop = match.span(1)
             if any(max(a, start) < min(b, stop) for a, b in filled.cells):
-                text = text[: start + 1] + _MARK + text[start + 1 :]
-        return text
+                breaks.append(start + 1)
+        return _MARK.join(text[a:b] for a, b in pairwise([*breaks, len(text)]))
 
     def _mended(self, text: str) -> list[int]:
         ids: list[int] = []
