@@ -26,10 +26,12 @@ def unchecked(session, feed):
 def elementwise(c):
     x, n = c.given("n", 37, values=SPECIAL), c.given("n", 37, dtype="int64")
     unary = ("Exp", "Log", "Sqrt", "Tanh", "Erf", "Sigmoid", "Floor", "Ceil", "Abs", "Neg", "IsNaN")
+    unary += ("Round", "Atan", "Softplus", "Elu")
     tame = c.given("n", 37)
     return [
         *(getattr(c, name)(x) for name in unary),
         c.Max(x, tame),
+        c.Mod(tame, 0.75, fmod=1),
         c.Add(c.Gelu(tame), c.Mul(c.Gelu(c.Sin(tame), approximate="tanh"), c.Cos(tame))),
         c.Where(c.Not(c.Less(tame, 0.0)), c.Div(n, np.int64(3)), c.Cast(c.Mul(tame, 9.0), to=7)),
     ]
@@ -62,6 +64,7 @@ def windows(c):
         ),
         c.Conv(x, c.normal(70, 4, 3, 3), c.normal(70), strides=[3, 3]),
         c.Conv(x, c.normal(4, 1, 3, 3), group=4, pads=[1] * 4),
+        c.ConvTranspose(x, c.normal(4, 3, 3, 2), strides=[2, 1], pads=[1, 0, 1, 1]),
         c.AveragePool(x, kernel_shape=[2, 3], strides=[2, 2], pads=[1] * 4),
     ]
 
@@ -110,13 +113,13 @@ def test_a_float16_model(gpu):
     assert_same(unchecked(on_gpu(model), feed), on_cpu)
 
 
-@pytest.mark.parametrize("outputs", [windows, products])
-def test_graphs_mean_what_the_steps_do(simulated, outputs):
+@pytest.mark.parametrize(("outputs", "graphs"), [(windows, 4), (products, 2)])
+def test_graphs_mean_what_the_steps_do(simulated, outputs, graphs):
     c = Case()
     model, feed = c.giving(*outputs(c)), c.feed(n=3)
     session = on_gpu(model)
     assert_same(unchecked(session, feed), unoptimised(model).run(None, feed))
-    assert session.explain().count("cuDNN {") == 2
+    assert session.explain().count("cuDNN {") == graphs
 
 
 def test_random_graphs(gpu, request):

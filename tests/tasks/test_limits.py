@@ -47,9 +47,10 @@ def run(tmp_path, monkeypatch):
 
 
 def largest(shape, element=TensorProto.FLOAT):
-    """The place of each row's largest value. There is no kernel for this."""
+    """The place of each row's largest value. There is no kernel for Asinh."""
     b = Builder()
-    return b.model(y=b.ArgMax(b.Flatten(b.input("x", shape, element)), axis=1, keepdims=0))
+    x = b.Asinh(b.Cast(b.input("x", shape, element), to=TensorProto.FLOAT))
+    return b.model(y=b.ArgMax(b.Flatten(x), axis=1, keepdims=0))
 
 
 def test_narrow_rows_go_by_thousands_on_onnx_runtime(run):
