@@ -94,6 +94,7 @@ def _model_files(job: Job, engine: Model) -> Iterator[Path]:
 
 def _data_files(task: Task, destination: Path) -> Iterator[Readable]:
     source, linked = task.request.source, task.linked_files
+    yield from task.further_files
     yield from source.files
     if linked and linked.could_include(destination):
         for [cells] in source.batches(task.feeder.reads[-1:]):

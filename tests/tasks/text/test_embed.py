@@ -185,3 +185,12 @@ def test_workers_are_sent_the_recipe_and_its_weights(run):
     write_modules("Dense", do_lower_case=True)
     texts = ["A b", "c d e. f G h a b c"]
     assert run(texts, chunk=True, workers=1) == run(texts, chunk=True)
+
+
+@pytest.mark.parametrize("file", ["1_Pooling/config.json", "2_Dense/model.safetensors"])
+def test_a_modules_files_are_not_written_over(run, folder, file):
+    write_modules("Dense")
+    before = (folder / file).read_bytes()
+    with pytest.raises(ShoalError, match="also an input"):
+        run(["a"], rejects=file)
+    assert (folder / file).read_bytes() == before

@@ -6,6 +6,7 @@ all that follows the encoder.
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from shoal.base.notes import Omission
@@ -53,6 +54,10 @@ class Chooser:
         self._modules = modules = find_modules(model)
         self._files = TransformersFiles(model, modules.tokenizer_settings if modules else {})
         self._warnings: list[str] = []
+
+    @property
+    def module_files(self) -> list[Path]:
+        return self._modules.found if self._modules else []
 
     def tokenizing(self) -> Tokenizing:
         lower_case = bool(self._modules and self._modules.encoder.get("do_lower_case", bool))

@@ -104,7 +104,9 @@ def bind(request: Request) -> Task | None:
     if chooser:
         recipe = chooser.recipe(graph, len(fields), tokenizer.saved_limit, request.note)
     assert recipe
-    return KINDS.get(recipe.task, TokenTask)(request, fields, tokenizer, recipe)
+    task = KINDS.get(recipe.task, TokenTask)(request, fields, tokenizer, recipe)
+    task.further_files = chooser.module_files if chooser else ()
+    return task
 
 
 def _is_asked(options: Options) -> bool:

@@ -81,6 +81,8 @@ def find_modules(model: Any) -> "SentenceFiles | None":
 class SentenceFiles:
     def __init__(self, model: Any, file: Path) -> None:
         self._model, self._file = model, file
+        # The modules' own files, as far as they have been asked for.
+        self.found: list[Path] = []
         entries = read_json(file)
         if not (isinstance(entries, list) and entries and all(map(_is_module, entries))):
             raise DataError(
@@ -193,7 +195,9 @@ class SentenceFiles:
         return settings
 
     def _find(self, module: _Module, name: str) -> Path | None:
-        return find_relative(self._model, self._file, posixpath.join(module.folder, name))
+        if file := find_relative(self._model, self._file, posixpath.join(module.folder, name)):
+            self.found.append(file)
+        return file
 
     def _expect(self, modules: list[_Module], *names: str) -> None:
         if other := next((each for each in modules if each.name not in names), None):
