@@ -98,7 +98,7 @@ def test_calls_that_wait_share_a_feed_whatever_befalls_the_leader(folder, monkey
             shapes.append(feed["input_ids"].shape)
             if not has_started.is_set():
                 has_started.set()
-                eventually(lambda: len(binding._queue._calls) == len(texts[1:]))
+                eventually(lambda: len(binding.queue._calls) == len(texts[1:]))
                 if interrupts:
                     raise KeyboardInterrupt
             yield from original(engine, [feed], outputs)

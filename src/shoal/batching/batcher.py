@@ -200,6 +200,11 @@ class Batcher:
         shares = [self._running.get(batch, [])] if batch else self._running.values()
         return list({each.caller: 0 for own in shares for each, _ in own if not each.is_withdrawn})
 
+    def rows_in(self, batch: Minibatch | None = None) -> int:
+        """The segments in this minibatch, or in all that are running."""
+        shares = [self._running[batch]] if batch else self._running.values()
+        return sum(len(part.segments) for own in shares for _, part in own)
+
     def _shorten(self, each: _Open) -> None:
         """If the next part would take too long, some of its rows are left for the one after."""
         part = each.parts[0]

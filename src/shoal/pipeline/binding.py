@@ -1,6 +1,6 @@
 """A loaded task, for rows that have one set of columns."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from shoal.pipeline.live_queue import LiveQueue
 from shoal.pipeline.values import as_values
 from shoal.tables.source import Source
 from shoal.tasks.feeder import Tensors
-from shoal.tasks.task import Draft, Task
+from shoal.tasks.task import Draft
 from shoal.tasks.text.feeder import TextFeeder
 
 _FIRST = np.zeros(1, np.intp)
@@ -27,20 +27,19 @@ _FIRST = np.zeros(1, np.intp)
 
 class Binding:
     def __init__(self, setup: Setup, turn: AbstractContextManager[object]) -> None:
-        self.setup, self._queue = setup, LiveQueue(setup, turn)
+        self.setup, self.queue = setup, LiveQueue(setup, turn)
         self._warned: set[str] = set()
         layout = setup.layout
         self._outputs = [result.output for result in layout.results]
         self._results = dict(zip((x.name for x in layout.fields), layout.results, strict=False))
         # A decoding loop must stay open to other calls.
-        is_one_pass = type(setup.task).run is Task.run
         is_plain = not (setup.kept or layout.combines or (setup.feed_limits.rows or 1) > 1)
-        self._has_short_way = is_one_pass and is_plain
+        self._has_short_way = setup.task.is_one_pass and is_plain
         # To name a bad row's cell among several, the batcher must first have seen a good row.
         self._can_explain = len(setup.feeder.reads) == 1
 
     def table(self, source: Source) -> pa.Table:
-        setup = self._on(source)
+        setup = self.on(source)
         schema = setup.schema
         with closing(self.follow(self._windows(setup), source)) as items:
             windows = (item.finished().columns for item in items if isinstance(item, Answers))
@@ -50,7 +49,7 @@ class Binding:
     def values(self, source: Source) -> dict[str, Any]:
         is_lone = not source.files and source.estimate_rows() == 1
         is_short = is_lone and self._has_short_way and self._can_explain
-        if is_short and (values := self._queue.if_idle(partial(self._lone_row, source))):
+        if is_short and (values := self.queue.if_idle(partial(self._lone_row, source))):
             self._tell()
             return values
         table, values = self.table(source), {}
@@ -65,18 +64,28 @@ class Binding:
 
         The model drives all else out of the processor's caches, so each step here is a slow one.
         """
+        feed = self.feed_of(text)
+        return self.answer(feed) if feed else None
+
+    def feed_of(self, text: str) -> Tensors | None:
         feeder = self.setup.feeder
-        if self._has_short_way and isinstance(feeder, TextFeeder) and (x := feeder.lone_feed(text)):
-            values = self._queue.if_idle(partial(self._lone_feed, x))
-            self._tell_notes()
-            return values
+        if self._has_short_way and isinstance(feeder, TextFeeder):
+            return feeder.lone_feed(text)
         return None
 
+    def answer(self, feed: Tensors) -> dict[str, Any] | None:
+        values = self.queue.if_idle(partial(self._lone_feed, feed))
+        self._tell_notes()
+        return values
+
     def follow(
-        self, windows: Iterator[Window], source: Source
+        self,
+        windows: Iterator[Window],
+        source: Source,
+        is_wanted: Callable[[], bool] = lambda: True,
     ) -> Generator[Answers | Draft, None, None]:
         """Stops at the first row that cannot be scored."""
-        with closing(self._queue.follow(windows)) as items:
+        with closing(self.queue.follow(windows, is_wanted)) as items:
             for item in items:
                 if isinstance(item, Answers) and (rejects := item.rejects):
                     raise DataError(describe(rejects[0], source), self.setup.task.remedy)
@@ -111,7 +120,7 @@ class Binding:
             values[name] = x.tolist() if x.dtype.hasobject else list(x) if result.per_token else x
         return values
 
-    def _on(self, source: Source) -> Setup:
+    def on(self, source: Source) -> Setup:
         # Types are often guessed call by call, so the first one's may not hold.
         kept = [source.field(field.name, "typed") for field in self.setup.kept]
         return replace(self.setup, source=source, kept=kept)

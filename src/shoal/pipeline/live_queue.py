@@ -27,23 +27,33 @@ class _Call:
     """`windows` is None once all have been read. The last of its `news` is None or an error."""
 
     windows: Iterator[Window] | None
+    is_wanted: Callable[[], bool]
     news: deque[Answers | Draft | Exception | None] = field(default_factory=deque)
     is_withdrawn: bool = False
 
 
 class LiveQueue:
-    """`turn` is held for as long as the task runs, and may be released by another thread."""
+    """`turn` is held for as long as the task runs, and may be released by another thread.
+
+    `watch` is told how many rows each pass of the model had, or each step of a decoding loop.
+    """
 
     def __init__(self, setup: Setup, turn: AbstractContextManager[object]) -> None:
         self._setup, self._turn, self._batcher = setup, turn, new_batcher(setup)
         self._changed = threading.Condition(threading.Lock())
+        self.watch: Callable[[int], None] | None = None
         self._is_led = False
         self._calls: dict[_Call, None] = {}
         self._steps: Generator[list[Draft] | None, None, None] | None = None
 
-    def follow(self, windows: Iterator[Window]) -> Generator[Answers | Draft, None, None]:
-        """The answers for each window in order, and any drafts. Closing it withdraws the rest."""
-        call = _Call(windows)
+    def follow(
+        self, windows: Iterator[Window], is_wanted: Callable[[], bool] = lambda: True
+    ) -> Generator[Answers | Draft, None, None]:
+        """The answers for each window in order, and any drafts. Closing it withdraws the rest.
+
+        Another thread cannot close it, but can end it after any step, through `is_wanted`.
+        """
+        call = _Call(windows, is_wanted)
         self._calls[call] = None
         try:
             while (item := self._next(call)) is not None:
@@ -117,6 +127,8 @@ class LiveQueue:
         except BaseException:  # The leader was interrupted, which is no concern of the others.
             self._stop()
             raise
+        if self.watch and drafts is not None and (rows := self._batcher.rows_in()):
+            self.watch(rows)
         for draft in drafts or ():
             for call in self._batcher.running_for(draft.batch):
                 assert isinstance(call, _Call)
@@ -137,7 +149,10 @@ class LiveQueue:
         for call in list(self._calls):
             while call.windows and not (call.is_withdrawn or self._batcher.has_waiting(call)):
                 self._read(call, call.windows)
-        return self._batcher.take(time.monotonic())
+        batch = self._batcher.take(time.monotonic())
+        if batch and self.watch and self._setup.task.is_one_pass:
+            self.watch(self._batcher.rows_in(batch))
+        return batch
 
     def _read(self, call: _Call, windows: Iterator[Window]) -> None:
         try:
@@ -157,7 +172,8 @@ class LiveQueue:
         calls, has_news = list(self._calls), False
         for call in calls:
             call.news.extend(self._batcher.finished(call))
-            if call.is_withdrawn or not (call.windows or self._batcher.oldest(call)):
+            has_more = call.windows or self._batcher.oldest(call)
+            if call.is_withdrawn or not (has_more and call.is_wanted()):
                 self._end(call, None)
             has_news |= bool(call.news)
         if has_news and len(calls) > 1:

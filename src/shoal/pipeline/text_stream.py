@@ -30,8 +30,9 @@ class TextStream:
         cells = [pa.nulls(1, field.type) for field in task.feeder.reads]
         window = Window(task.feeder.prepared([prompt]), cells, start=0, size=1, first=1)
         source = NoRows("the input")
-        self._items = binding.follow(iter([with_parts(window, setup.feed_limits)]), source)
-        self._reading, self._is_closed = threading.Lock(), False
+        windows, closed = iter([with_parts(window, setup.feed_limits)]), threading.Event()
+        self._items = binding.follow(windows, source, lambda: not closed.is_set())
+        self._reading, self._closed = threading.Lock(), closed
 
     def __iter__(self) -> Self:
         return self
@@ -40,8 +41,8 @@ class TextStream:
         shown = len(self.text)
         while len(self.text) == shown:
             with self._reading:
-                item = None if self._is_closed else next(self._items, None)
-            if item is None or self._is_closed:
+                item = None if self._closed.is_set() else next(self._items, None)
+            if item is None or self._closed.is_set():
                 self.close()
                 raise StopIteration
             self._take(item)
@@ -49,7 +50,7 @@ class TextStream:
 
     def close(self) -> None:
         """Withdraw the prompt. Any thread may, and one that waits for a piece gets no more."""
-        self._is_closed = True
+        self._closed.set()
         if self._reading.acquire(blocking=False):  # Otherwise the reader will see to it.
             try:
                 self._items.close()

@@ -69,6 +69,8 @@ class Source(ABC):
         self.has_weak_header = False
         # Whether there are neither rows nor a header, so that any column may be asked for.
         self.is_blank = False
+        # If set, it came from a stranger. Its cells hold files as base64, and never name any.
+        self.is_untrusted = False
         # If set, a record that cannot be read keeps its row, and `bad_rows` gives the reason.
         self.tolerant = False
         self.bad_rows: dict[int, str] = {}

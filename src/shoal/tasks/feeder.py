@@ -58,6 +58,8 @@ class Prepared:
     rejects: Sequence[Reject] = ()
     counts: NDArray[np.int64] | None = None
     combine: Callable[[int, list[list[NDArray[Any]]]], Sequence[Any]] | None = None
+    # The rows whose text was cut short.
+    cut: Sequence[int] = ()
 
     @property
     def rows(self) -> int:

@@ -197,6 +197,10 @@ class Task(ABC):
         for tensors in self.engine.run_batches(feeds(), outputs):
             yield Answer(running.popleft(), tensors)
 
+    @property
+    def is_one_pass(self) -> bool:
+        return type(self).run is Task.run
+
     def feed_limits(self, results: Sequence[Result]) -> FeedLimits:
         may_share = may_share_feeds(self.engine, results, self.request.note)
         limits = replace(self._feed_limits(results), rows=fixed_batch(self.engine.signature.inputs))

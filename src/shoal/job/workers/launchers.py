@@ -35,8 +35,8 @@ class Launcher(Protocol):
 class LocalLauncher:
     queues = False
 
-    def __init__(self, job: Job, workers: int) -> None:
-        self._workers = workers
+    def __init__(self, job: Job, workers: int, entry_point: str = _ENTRY_POINT) -> None:
+        self._workers, self._entry_point = workers, entry_point
         self._devices = [job.device]
         if job.device == "cuda":  # With a number, the user has chosen one for them all.
             self._devices = [f"cuda:{number}" for number in range(max(1, device_count()))]
@@ -46,7 +46,7 @@ class LocalLauncher:
 
     def launch(self) -> Link:
         try:
-            return Process(_ENTRY_POINT, _environment())
+            return Process(self._entry_point, _environment())
         except OSError as error:
             raise ShoalError(
                 f"cannot start a worker: {error.strerror or error}", hint="use fewer --workers"

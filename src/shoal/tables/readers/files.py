@@ -148,6 +148,20 @@ class Spool(File):
         return pa.PythonFile(Cursor(partial(os.pread, self._file.fileno()), self.size), mode="r")
 
 
+class Content(File):
+    """Bytes in memory, which are taken as they are even if they look compressed."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        super().__init__(name, len(content))
+        self.paths, self.codec, self._content = [], None, content
+
+    def stamp(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self._content)
+
+    def _open(self) -> pa.NativeFile:
+        return pa.BufferReader(self._content)
+
+
 class _Sips:
     """Keeps a decoder from reading far ahead, which would hide how much its input expands."""
 

@@ -138,7 +138,7 @@ class JsonSource(TextSource):
 
     def _columns(self, fields: Sequence[pa.Field], rows: list[list[Any]]) -> list[pa.Array]:
         columns = zip(fields, zip(*rows, strict=True), strict=True)
-        return [_to_array(field, values, self._notation) for field, values in columns]
+        return [to_array(field, values, self._notation) for field, values in columns]
 
     def _survey(self, members: dict[str, Any]) -> None:
         for name, value in members.items():
@@ -307,7 +307,7 @@ def _describe(error: Exception) -> str:
     return str(error)
 
 
-def _to_array(field: pa.Field, values: Sequence[Any], notation: Notation) -> pa.Array:
+def to_array(field: pa.Field, values: Sequence[Any], notation: Notation) -> pa.Array:
     if json_text.holds_json(field):
         return from_strings(list(map(_spell, values)))
     if field.type != pa.string() and not is_number(field.type):

@@ -31,6 +31,7 @@ class MediaBinder:
         self._source, self._note = request.source, request.note
         self._medium, self._many = medium, f"{medium.noun}s"
         self._columns = Columns(request.source, request.keep)
+        self._of = partial(MediaColumn, medium, is_inline=request.source.is_untrusted)
         self._samples: dict[str, tuple[pa.Field, pa.Array]] = {}
 
     def holds_files(self, name: str) -> bool:
@@ -62,11 +63,11 @@ class MediaBinder:
                     hint=f"give a folder of {self._many}, or a model for {source.medium.noun}s",
                 )
             field = source.field(name or PATH, "text")
-            return MediaColumn(medium, field, os.getcwd(), source.renamed), None
+            return self._of(field, os.getcwd(), source.renamed), None
         if source.is_blank:
-            return MediaColumn(medium, source.field(name or PATH, "text")), None
+            return self._of(source.field(name or PATH, "text")), None
         if name and root is not None:
-            return MediaColumn(medium, self._sample(name)[0], root, dict(renamed)), None
+            return self._of(self._sample(name)[0], root, dict(renamed)), None
         name = self._named(name) if name else self._only_candidate()
         column, cells = self._column(name), self._first_cells(name)
         told = f"the {self._many} are read from the column {name!r}"
@@ -112,9 +113,7 @@ class MediaBinder:
         def found_from(root: str) -> int:
             return sum(os.path.isfile(os.path.join(root, path)) for path in paths)
 
-        return MediaColumn(
-            self._medium, self._sample(name)[0], max(own, os.getcwd(), key=found_from)
-        )
+        return self._of(self._sample(name)[0], max(own, os.getcwd(), key=found_from))
 
     def _sample(self, name: str) -> tuple[pa.Field, pa.Array]:
         if name not in self._samples:
@@ -132,7 +131,7 @@ class MediaBinder:
 
     def _first_cells(self, name: str) -> list[Cell]:
         field, first = self._sample(name)
-        return MediaColumn(self._medium, field).cells(first)
+        return self._of(field).cells(first)
 
     def _could_hold_files(self, name: str) -> bool:
         if self._source.names.count(name) != 1:

@@ -1,5 +1,6 @@
 """What a column's cells say about files: paths, encoded bytes, or a struct of the two."""
 
+import base64
 import dataclasses
 import os
 import re
@@ -15,6 +16,7 @@ from shoal.tables.media import Medium
 from shoal.tasks.tables.tensor_inputs import unquoted
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|data:", re.IGNORECASE)
+_PACKING = re.compile(r"\Adata:[^,]*;base64,|\s+")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class MediaColumn:
     """Relative paths start at `root`. `renamed` has the true paths that text cannot hold.
 
     `supplied` has, by its path, a file's content or the reason for which there is none.
+    If it `is_inline`, text is a file's content in base64, and no cell leads to a path.
     """
 
     medium: Medium
@@ -38,6 +41,7 @@ class MediaColumn:
     root: str = ""
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     supplied: dict[str, bytes | str] = dataclasses.field(default_factory=dict)
+    is_inline: bool = False
 
     def cells(self, array: pa.Array) -> list[Cell]:
         return list(map(self._cell, unwrap(unquoted(array, self.field)).to_pylist()))
@@ -48,6 +52,8 @@ class MediaColumn:
             name, content = value.get("path"), value.get("bytes")
         if isinstance(content, bytes):
             return Cell(str(name or f"{len(content):,} bytes"), content)
+        if self.is_inline and isinstance(text := content or name, str) and text:
+            return self._decoded(text)
         if content is not None or not isinstance(name, str | None):
             return Cell(str(value), fault=f"neither {self.medium.one}'s path nor its bytes")
         if not name:
@@ -61,6 +67,15 @@ class MediaColumn:
             if isinstance(found, str)
             else Cell(name, path if found is None else found)
         )
+
+    def _decoded(self, text: str) -> Cell:
+        try:
+            content = base64.b64decode(_PACKING.sub("", text), validate=True)
+        except ValueError:
+            return Cell(
+                text, fault=f"not {self.medium.one} in base64, and no path or address is read"
+            )
+        return Cell(f"{len(content):,} bytes", content)
 
     def _path(self, name: str) -> str:
         if name in self.renamed or name.isascii():

@@ -33,11 +33,15 @@ class TokenInputs:
                 hint="leave out --max-length",
             )
 
-    def prepared(self, tokens: Tokens, lengths: NDArray[np.int64]) -> Prepared:
+    def prepared(
+        self, tokens: Tokens, lengths: NDArray[np.int64], cut: Sequence[int] = ()
+    ) -> Prepared:
         """`lengths` are those of the tokens, with a 0 wherever there is nothing to feed."""
         starts = lengths.cumsum() - lengths
         work = np.where(lengths, self.width, 0) if self.width else lengths
-        return Prepared(lengths, work, lambda rows: self._feed(tokens, starts[rows], lengths[rows]))
+        return Prepared(
+            lengths, work, lambda rows: self._feed(tokens, starts[rows], lengths[rows]), cut=cut
+        )
 
     def example(self) -> Tensors:
         length = self.width or min(_EXAMPLE_LENGTH, self._feeding.limit)
@@ -84,7 +88,7 @@ class TokenInputs:
 
 
 class TextFeeder:
-    """Feeds each row's text or pair as one, cut at the limit."""
+    """Feeds each row's text or pair as one, cut at the limit. A list stands for a text's ids."""
 
     def __init__(
         self,
@@ -115,6 +119,9 @@ class TextFeeder:
 
     def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:
         texts: list[Any] = columns[0].to_pylist()
+        if pa.types.is_list(columns[0].type):
+            tokens = self._tokenizer.completed(texts, self._prefix)
+            return self.inputs.prepared(tokens, tokens.lengths, tokens.cut)
         self._empty += texts.count("") if self._tokenizer.special_tokens else 0
         if self._prefix:
             texts = [None if text is None else self._prefix + text for text in texts]
@@ -123,13 +130,14 @@ class TextFeeder:
             texts = [self._pair(*pair) for pair in pairs]
         present: list[Text] = [text for text in texts if text is not None]
         tokens = self._tokenizer.encode(present)
-        lengths = tokens.lengths
+        lengths, cut = tokens.lengths, tokens.cut
         if len(present) < len(texts):
             lengths = np.zeros(len(texts), np.int64)
-            lengths[[text is not None for text in texts]] = tokens.lengths
-        self._cut += tokens.cut
+            places = [at for at, text in enumerate(texts) if text is not None]
+            lengths[places], cut = tokens.lengths, [places[at] for at in cut]
+        self._cut += len(cut)
         self._null += len(lengths) - int(np.count_nonzero(lengths))
-        return self.inputs.prepared(tokens, lengths)
+        return self.inputs.prepared(tokens, lengths, cut)
 
     def _pair(self, first: str | None, second: str | None) -> Text | None:
         if first is None or second is None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,15 +29,15 @@ _HINT = "give --tokenizer the tokenizer.json that belongs to the model"
 
 @dataclass(frozen=True)
 class Tokens:
-    """Many texts' tokens, end to end, and the number of texts that were cut short."""
+    """Many texts' tokens, end to end, and the places of the texts that were cut short."""
 
     ids: NDArray[np.int32]
     type_ids: NDArray[np.int32]
     lengths: NDArray[np.int64]
-    cut: int = 0
+    cut: Sequence[int] = ()
 
     @classmethod
-    def of(cls, encodings: Sequence[Any], cut: int = 0) -> Self:
+    def of(cls, encodings: Sequence[Any], cut: Sequence[int] = ()) -> Self:
         """From anything that has `ids` and `type_ids`."""
         ids = [each.ids for each in encodings]
         return cls(
@@ -51,11 +51,12 @@ class Tokens:
     def joined(cls, parts: Sequence[Self]) -> Self:
         if len(parts) < 2:
             return parts[0] if parts else cls.of([])
+        starts = accumulate((len(each.lengths) for each in parts), initial=0)
         return cls(
             np.concatenate([each.ids for each in parts]),
             np.concatenate([each.type_ids for each in parts]),
             np.concatenate([each.lengths for each in parts]),
-            sum(each.cut for each in parts),
+            [start + at for each, start in zip(parts, starts, strict=False) for at in each.cut],
         )
 
 
@@ -121,6 +122,22 @@ class Tokenizer:
         except Exception as error:
             raise DataError(f"the tokenizer {self.path} failed: {error}", _HINT) from error
 
+    def completed(self, rows: Sequence[list[int]], prefix: str) -> Tokens:
+        """From a caller's own ids, which get the prefix, the cut, and any ends that they lack."""
+        ends, before = self.ids(""), self.special_ends[0]
+        first, last = ends[:before], ends[before:]
+        own = self.ids(prefix.rstrip(), with_ends=False)
+        room, whole, cut = (self._limit or 0) - len(ends), [], []
+        for at, ids in enumerate(rows):
+            ids = own + (ids[before:] if ids[:before] == first else ids)
+            ids = ids[: -len(last)] if last and ids[-len(last) :] == last else ids
+            if len(ids) > room:
+                ids = ids[-room:] if self.cut_side == "left" else ids[:room]
+                cut.append(at)
+            whole.append(first + ids + last)
+        flat = np.fromiter(chain.from_iterable(whole), np.int32)
+        return Tokens(flat, np.zeros_like(flat), np.array(list(map(len, whole)), np.int64), cut)
+
     def whole(self, text: str) -> tuple[list[int], list[int]] | None:
         """The ids and types of one text. None if it has none, may be cut, or makes trouble."""
         if len(text) > _LONGEST_QUERY:
@@ -143,11 +160,11 @@ class Tokenizer:
         if long := [row for row, each in enumerate(encodings) if limit and len(each) > limit]:
             for row, each in zip(long, encode([texts[row] for row in long], limit), strict=True):
                 encodings[row] = each
-        return Tokens.of(encodings, len(long))
+        return Tokens.of(encodings, long)
 
     def _encode_classic(self, texts: Sequence[Text]) -> Tokens:
         encodings = self.inner.encode_batch_fast(texts)
-        cut = sum(len(each) == self._limit and bool(each.overflowing) for each in encodings)
+        cut = [at for at, x in enumerate(encodings) if len(x) == self._limit and x.overflowing]
         return Tokens.of(encodings, cut)
 
     def ids(self, text: str, *, with_ends: bool = True) -> list[int]:
