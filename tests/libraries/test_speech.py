@@ -34,10 +34,13 @@ def features_of(extractor, samples):
 
 @pytest.fixture(scope="module")
 def library():
-    return (
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Tests run side by side, and its threads spin while they wait.
+    yield (
         transformers.WhisperProcessor.from_pretrained(WHISPER),
         transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER),
     )
+    torch.set_num_threads(threads)
 
 
 def assert_agrees(library, folder, recordings, **options):
