@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from encoders import Builder, assert_close, encoder, on_ort, tokens
 from kernels.programs import load, run
+from onnx import TensorProto
 
 from shoal.backends.cpu import kernels
 from shoal.backends.cpu.language import Cpu, compile_module
@@ -58,6 +59,20 @@ def test_linear(cpu, depth, columns, some):
         product = np.einsum("ik,kj->ij", x.astype(np.float64), weights)
         cases.append(({"x": x, "residual": residual}, np.maximum(product + bias, 0) + residual))
     check_candidates(model, steps.Linear, cpu, cases, some)
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_long_epilogue_takes_rows_side_by_side(cpu, gathers):
+    b = Builder()
+    x, ids = b.input("x", ["rows", 20]), b.input("ids", ["rows"], TensorProto.INT64)
+    weights, table = b.normal(20, 37), b.normal(9, 37)
+    addend = b.Gather(table, ids) if gathers else table[0]
+    program = load(b.model(y=b.Tanh(b.Add(b.MatMul(x, weights), addend))), cpu)
+    assert program.choices.configs[-1].together
+    for rows in (1, 5, 6, 40):
+        feed = {"x": normal(b.random, rows, 20), "ids": b.random.integers(9, size=rows) * gathers}
+        expected = np.tanh(feed["x"] @ weights + table[feed["ids"]])
+        assert_close(run(program, feed), expected.astype(np.float32))
 
 
 @pytest.mark.parametrize("turned", [False, True])

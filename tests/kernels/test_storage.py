@@ -83,6 +83,15 @@ def test_an_embedding_and_its_output_layer_take_the_room_of_one(cpu, name):
     assert np.array_equal(on_gpu, [table.ravel()] * 2)
 
 
+def test_a_float16_model_keeps_its_weights_so(cpu):
+    b = Builder()
+    weights, x = b.normal(128, 128).astype(np.float16), b.normal(5, 128).astype(np.float16)
+    y = b.MatMul(b.input("x", ["n", 128], TensorProto.FLOAT16), weights)
+    program = load(b.model(y=y), cpu)
+    assert held_bytes(program) == weights.nbytes
+    assert error(run(program, {"x": x}), x.astype(float) @ weights) < 5e-4
+
+
 def test_a_scale_is_not_folded_into_filters_that_fit(cpu):
     b = Builder()
     x = b.Transpose(b.input("x", [1, 12, 12, 32]), perm=[0, 3, 1, 2])

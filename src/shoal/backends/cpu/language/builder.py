@@ -75,13 +75,15 @@ class Function:
         return name
 
     def interleaved(self, values: Iterator[Value]) -> list[Value]:
-        """Independent values, built without a branch, with their instructions taking turns."""
+        """Independent values, whose instructions take turns unless they branch."""
         start, found, parts = len(self._body), [], []
         for value in values:
             found.append(value)
             parts.append(self._body[start:])
             del self._body[start:]
-        self._body += filter(None, itertools.chain(*itertools.zip_longest(*parts)))
+        branches = any(line.endswith(":") for part in parts for line in part)
+        order = parts if branches else itertools.zip_longest(*parts)
+        self._body += filter(None, itertools.chain(*order))
         return found
 
     # Values

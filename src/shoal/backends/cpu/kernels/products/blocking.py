@@ -57,8 +57,8 @@ def blocking_for(
     tile: Tile, words: int, cpu: Cpu, panel_bytes: int = PANEL_BYTES, span: int = 1
 ) -> Blocking:
     most = panel_bytes // (4 * tile.vectors * cpu.lanes)
-    # With three tiles of rows, this many lines a pass fetch all that comes next.
-    lines = -(-tile.unroll * tile.vectors * cpu.lanes // (3 * LINE))
+    # Even for one tile of rows, this many lines a pass fetch all that comes next.
+    lines = -(-tile.unroll * tile.vectors * cpu.lanes // LINE)
     fitting = (d for d in range(most, most // 3, -1) if words % d == 0 == d % span)
     depth = next(fitting, words) if words > most else words
     return Blocking(tile.rows, tile.vectors, tile.unroll, block_depth=depth, prefetches=lines)

@@ -106,10 +106,10 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
 def _waits(op: steps.Product) -> int:
     """Whether the epilogue is a long chain that may be computed for several rows at once.
 
-    A gather branches, and a gauge would count the repeated rows of a short tile.
+    A gauge would count the repeated rows of a short tile.
     """
     is_long = any(term.op in _POLYNOMIALS for term in op.epilogue)
-    return int(is_long and not is_narrowed(op) and not any(term.gathers for term in op.epilogue))
+    return int(is_long and not is_narrowed(op))
 
 
 def _streamed_rows(op: steps.Product) -> int:
@@ -120,7 +120,8 @@ def _streamed_rows(op: steps.Product) -> int:
 def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
     """The blockings for Winograd's inner product, if it applies."""
     has_table = isinstance(op, steps.Linear) and op.pairing and op.arithmetic == "float32"
-    if not (has_table and dots.has_pairs(cpu)):
+    # Candidates are checked on the same extremes, which its rounding would move.
+    if not (has_table and dots.has_pairs(cpu)) or op.extremes:
         return []
     tile = Tile(ROWS, cpu.vector_registers // 8, PERIOD)
     first = replace(
@@ -128,7 +129,6 @@ def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
         pairs=1,
         together=_waits(op),
         block_rows=100,
-        prefetches=4 * tile.vectors * cpu.lanes // LINE,
         shares=1,
         streams=streams_for(op, tile, cpu),
     )
@@ -160,7 +160,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     """A task is a block of rows times a range of panels.
 
     unless the rows can be read where they lie: gather them, in the product's number format
-    for each panel:
+    for each panel, or for several at once if the rows are few or mostly zeros:
         out = epilogue(rows @ panel)
     """
     arithmetic, columns = arithmetic_of(op, k.cpu), op.columns
