@@ -85,7 +85,8 @@ class Decoder(Model):
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.info, self._how.most_sequences, Plan((), (), ()))
+        plan = Plan((), (), ("the steps that generate have kernels of their own",))
+        return Batching(self.info, self._how.most_sequences, plan)
 
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None

@@ -7,6 +7,7 @@ from typing import Any
 
 from shoal.base.options import NO_OPTIONS, Options, flag_of
 from shoal.errors import DataError, InputError, UnsupportedError
+from shoal.model.reading.hub import parse_address
 from shoal.model.signature import NodeArg
 from shoal.runtime.decoding.files import DecoderFiles, find_decoder, require_decoder
 from shoal.tasks import Suggestion
@@ -103,6 +104,8 @@ def _may_generate(model: Any) -> bool:
     """By its files alone, which spares other models a look at their graphs."""
     if not isinstance(model, str | os.PathLike):
         return False
+    if not (parse_address(os.fspath(model)) or os.path.exists(model)):
+        return False  # Mistakes in the data are told before this one.
     try:
         config = model_config(model)
         names_class = bool(config.get("architectures", list))
