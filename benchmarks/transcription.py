@@ -21,8 +21,14 @@ from benchmarks.recordings import spoken
 from benchmarks.zoo import build
 
 SECONDS, ROUNDS = 300, 5
-# The two pad the last window differently, and may part ways at a tie.
+# The two resample differently, and may part ways at a near tie.
 LEAST_AGREEMENT = 0.95
+_GREEDY = {
+    "beam_size": 1,
+    "temperature": 0,
+    "condition_on_previous_text": False,
+    "no_speech_threshold": None,
+}
 
 
 def _convert(path: Path) -> None:
@@ -36,9 +42,7 @@ def _peer() -> Callable[[Path], str]:
     model = WhisperModel(str(folder), "cpu", compute_type="float32", cpu_threads=THREADS)
 
     def transcribe(path: Path) -> str:
-        segments, _ = model.transcribe(
-            str(path), beam_size=1, temperature=0, condition_on_previous_text=False
-        )
+        segments, _ = model.transcribe(str(path), **_GREEDY)
         return "".join(segment.text for segment in segments)
 
     return transcribe
