@@ -113,6 +113,16 @@ def test_a_float16_model(gpu):
     assert_same(unchecked(on_gpu(model), feed), on_cpu)
 
 
+def test_weights_that_the_cpu_holds_in_16_bits_with_a_table_for_pairs(gpu):
+    c = Case()
+    table = c.normal(192, 256).astype(np.float16).astype(np.float32)
+    y = c.MatMul(c.Gather(table, c.given("n", dtype="int64")), table.T.copy())
+    model, feed = c.giving(y), c.feed(n=3)
+    product = plan_of(model).regions[0].operations[-1]
+    assert product.pairing and product.weights.storage == "float16"
+    assert_same(unchecked(on_gpu(model), feed), unoptimised(model).run(None, feed))
+
+
 @pytest.mark.parametrize(("outputs", "graphs"), [(windows, 4), (products, 2)])
 def test_graphs_mean_what_the_steps_do(simulated, outputs, graphs):
     c = Case()
