@@ -8,6 +8,7 @@ another ordinary user could have written is a miss too.
 
 import functools
 import json
+import mmap
 import os
 import re
 import shutil
@@ -88,7 +89,8 @@ class Cache:
         self.tuning_read: dict[str, bytes] = {}
         self.tuning_written: dict[str, bytes] = {}
 
-    def get(self, kind: str, key: str) -> NDArray[np.uint8] | None:
+    def get(self, kind: str, key: str, *, mapped: bool = False) -> NDArray[np.uint8] | None:
+        """An entry that is `mapped` takes memory only for the pages that are read from now on."""
         path = self.folder / kind / key
         try:
             if not self._is_safe(kind):
@@ -98,12 +100,18 @@ class Cache:
                     self._warn()
                     return None
                 checksum = file.read(_CHECKSUM_BYTES)
-                content = allocate(max(0, status.st_size - _CHECKSUM_BYTES))
-                file.readinto(content.data)
-        except (OSError, MemoryError):
+                if mapped:  # Entries are replaced, and never written over.
+                    pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+                    content = np.frombuffer(pages, np.uint8, offset=_CHECKSUM_BYTES)
+                else:
+                    content = allocate(max(0, status.st_size - _CHECKSUM_BYTES))
+                    file.readinto(content.data)
+        except (OSError, MemoryError, ValueError):
             return None
         if checksum != _checksum(kind, key, content):
             return None
+        if mapped:
+            pages.madvise(mmap.MADV_DONTNEED)
         if time.time() - status.st_mtime > _DAY:  # `prune` goes by the last use.
             with suppress(OSError):
                 path.touch()

@@ -152,7 +152,9 @@ class Weights:
                 if region.buffers[i].kind == "constant":
                     wanted.setdefault(layout, {})[i] = region.buffers[i].name, shifts
         arrays: dict[int, NDArray[Any]] = {}
-        for layout, names in wanted.items():
+        # A matrix is held twice while it is packed, so the largest go while there is most room.
+        for layout in sorted(wanted, key=lambda x: -x.depth * x.columns if x else -math.inf):
+            names = wanted[layout]
             by_name = self._laid_out(list(dict.fromkeys(names.values())), layout, cpu)
             arrays |= {i: by_name[name] for i, name in names.items()}
         return arrays

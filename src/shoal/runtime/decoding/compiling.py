@@ -12,9 +12,12 @@ from shoal.backends.cpu.program import Choices, Machine, Program
 from shoal.backends.cpu.weights import Weights
 from shoal.base.cache import Cache, key_of
 from shoal.base.memory import release_freed
+from shoal.base.sizes import at_most
 from shoal.errors import InputError
 from shoal.ir import codec
 from shoal.ir.graph import NoKernel, require
+from shoal.ir.regions import CompiledRegion
+from shoal.ir.steps import Map, Norm
 from shoal.runtime.decoding.compiled import CompiledDecoder, CompiledStepper
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.runtime.decoding.roles import BRANCH, CacheTensor
@@ -22,6 +25,7 @@ from shoal.runtime.decoding.stepper import Piece
 from shoal.runtime.loading.loaded import Constants, LostConstant
 from shoal.runtime.model import Model
 
+_LARGE_BYTES = 8 << 20
 _PROBE_TOKENS = 12
 # With these, the angles of all tokens change once a sequence has passed some length.
 _ROPES_BY_LENGTH = ("dynamic", "longrope", "su")
@@ -40,10 +44,12 @@ def compile_decoder(
 
     def load(entry: dict[str, Any], constants: Constants) -> CompiledDecoder:
         require("reason" not in entry, entry.get("reason", ""))
-        weights = Weights(constants.read)
+        regions = codec.decode(entry["regions"])
+        embeddings = _embeddings(regions[0])
+        weights = Weights(lambda name: constants.read(name, mapped=name in embeddings))
         step, *cross = (
             Program(region, Choices.default(region, machine.cpu), machine, weights)
-            for region in codec.decode(entry["regions"])
+            for region in regions
         )
         decoder = CompiledDecoder(tensors, step, cross[0] if cross else None, encoder)
         decoder.pieces = entry.get("pieces") or _pieces_for(decoder, files)
@@ -64,6 +70,13 @@ def compile_decoder(
     with suppress(LostConstant):  # Somebody is cleaning the cache.
         return anew(Constants(cache))
     return anew(Constants(cache, hold=True))
+
+
+def _embeddings(region: CompiledRegion) -> set[str]:
+    """The large constants in which tokens are looked up. Few of their rows may ever be read."""
+    steps = (x for x in region.steps if isinstance(region.operations[x.operation], Map | Norm))
+    buffers = (region.buffers[i] for step in steps for i in step.operands)
+    return {x.name for x in buffers if x.kind == "constant" and at_most(_LARGE_BYTES, x.bytes)}
 
 
 def _planned(

@@ -40,12 +40,12 @@ class Constants:
             self._fresh[name] = np.frombuffer(content, np.uint8)
         return name
 
-    def read(self, name: str) -> NDArray[np.uint8]:
+    def read(self, name: str, *, mapped: bool = False) -> NDArray[np.uint8]:
         if name in self._fresh:
             content = allocate(len(self._fresh[name]))
             content[:] = self._fresh[name]
             return content
-        found = self.cache.get("constants", name)
+        found = self.cache.get("constants", name, mapped=mapped)
         if found is None:
             raise LostConstant(name)
         return found
