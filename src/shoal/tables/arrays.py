@@ -46,6 +46,16 @@ def from_numbers(values: NDArray[Any], present: NDArray[np.bool_] | None = None)
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
+def from_cells(cells: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """From Python's values. Only texts and whole numbers are spared the import."""
+    if kind == pa.string():
+        return from_strings(cells)
+    if kind == pa.int64():
+        present = np.array([cell is not None for cell in cells], bool)
+        return from_numbers(np.array([cell or 0 for cell in cells], np.int64), present)
+    return pa.array(cells, kind)
+
+
 def to_numbers(array: pa.Array) -> NDArray[Any]:
     """The values of an array of numbers or booleans, to read only. A null's is arbitrary."""
     kind, content = array.type, array.buffers()[1] or b""

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.tables.arrays import Piece, fixed_from_pieces, from_pieces
+from shoal.tables.arrays import Piece, fixed_from_pieces, from_cells, from_pieces
 from shoal.tasks.results import Result
 
 
@@ -52,7 +52,7 @@ class Layout:
                 cells[places] = values
             if self.splits_rows:
                 return pa.array([x if x is None else list(x) for x in cells], pa.list_(kind))
-            return pa.array(cells.tolist(), kind)
+            return from_cells(cells.tolist(), kind)
         result = self.results[at]
         if pa.types.is_fixed_size_list(kind):
             return fixed_from_pieces(pieces, count, result.dtype, kind.list_size)

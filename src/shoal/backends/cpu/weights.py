@@ -21,6 +21,7 @@ from shoal.backends.cpu.kernels.products.winograd import Winograd, matrices, tra
 from shoal.backends.cpu.language import Cpu
 from shoal.base.memory import allocate
 from shoal.ir import steps
+from shoal.ir.graph import static
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.storage import widened
 from shoal.plan.arithmetics import NarrowedRegion, is_narrowed
@@ -111,6 +112,19 @@ class _Layout:
             panels[:] = np.moveaxis(words.reshape(*words.shape[:2], -1, self.width), 2, 0)
 
 
+@dataclass(frozen=True)
+class _Table:
+    """Weights of a few bits, which the plan has laid out already."""
+
+    shape: tuple[int, ...]
+    is_halved = False
+
+    def pack(
+        self, content: NDArray[np.uint8], shifts: bytes, packed: NDArray[Any], cpu: Cpu
+    ) -> None:
+        packed.reshape(-1).view(np.uint8)[:] = content
+
+
 def channel_scales(
     region: CompiledRegion, configs: Sequence[Config], number: int, cpu: Cpu
 ) -> NDArray[np.float32]:
@@ -135,17 +149,20 @@ class Weights:
 
     def __init__(self, read: Reader) -> None:
         self.read = read
-        self._held = WeakValueDictionary[tuple[_Source, _Layout | None], NDArray[Any]]()
+        self._held = WeakValueDictionary[tuple[_Source, _Layout | _Table | None], NDArray[Any]]()
 
     def of(
         self, region: CompiledRegion, configs: Sequence[Config], cpu: Cpu
     ) -> dict[int, NDArray[Any]]:
         """Arrays by buffer."""
-        wanted: dict[_Layout | None, dict[int, _Source]] = {}
+        wanted: dict[_Layout | _Table | None, dict[int, _Source]] = {}
         for number, step in enumerate(region.steps):
             op, config = region.operations[step.operation], configs[step.operation]
             for position, i in enumerate(step.operands):
-                layout, shifts = None, b""
+                layout: _Layout | _Table | None = None
+                shifts = b""
+                if isinstance(op, steps.PackedLinear) and position == op.table.buffer:
+                    layout = _Table(static(region.buffers[i].shape))
                 if isinstance(op, steps.Product) and position == op.weights.buffer:
                     assert isinstance(config, Blocking)
                     layout, shifts = _Layout.of(op, config, cpu), _shifts(region, number)
@@ -153,14 +170,14 @@ class Weights:
                     wanted.setdefault(layout, {})[i] = region.buffers[i].name, shifts
         arrays: dict[int, NDArray[Any]] = {}
         # A matrix is held twice while it is packed, so the largest go while there is most room.
-        for layout in sorted(wanted, key=lambda x: -x.depth * x.columns if x else -math.inf):
+        for layout in sorted(wanted, key=lambda x: -math.prod(x.shape) if x else -math.inf):
             names = wanted[layout]
             by_name = self._laid_out(list(dict.fromkeys(names.values())), layout, cpu)
             arrays |= {i: by_name[name] for i, name in names.items()}
         return arrays
 
     def _laid_out(
-        self, names: Sequence[_Source], layout: _Layout | None, cpu: Cpu
+        self, names: Sequence[_Source], layout: _Layout | _Table | None, cpu: Cpu
     ) -> dict[_Source, NDArray[Any]]:
         found = {name: x for name in names if (x := self._held.get((name, layout))) is not None}
         missing = [name for name in names if name not in found]

@@ -4,7 +4,7 @@ Each function takes vectors of words, and adds each lane's products to that lane
 the CPU has no instruction for that at the vectors' width, plain arithmetic gives the same result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shoal.backends.cpu.language.compiler import Cpu
 from shoal.backends.cpu.language.values import Pointer, Value
@@ -73,22 +73,28 @@ def dot_short_sums(unsigned: Sequence[Value], signed: Sequence[Value], sums: Val
     return _in_turn(sums + _x86(pairs, [sum(rest, first), ones], sums))
 
 
-def dot_nibbles(unsigned: Sequence[Value], rows: Sequence[Pointer]) -> list[Value]:
-    """For each row of words of signed bytes: the sums of its products with bytes below 16."""
-    k, lanes = unsigned[0].k, unsigned[0].lanes
-    feature, pairs, bytes_ = _PAIRS[lanes]
+def dot_nibbles(unsigned: Iterable[Sequence[Value]], rows: Sequence[Pointer]) -> list[list[Value]]:
+    """By row of words of signed bytes, and by vector: the sums of products with bytes below 16.
+
+    `unsigned` gives the vectors for each of a row's words.
+    """
+    k = rows[0].k
+    feature, pairs, bytes_ = _PAIRS[k.lanes]
     in_halves = k.cpu.has(feature) and not has_vnni(k.cpu)
     zero = k.constant(0, "int32").vector()
-    sums = [zero.reinterpret("int16") if in_halves else zero] * len(rows)
-    for p, levels in enumerate(unsigned):
-        for i, row in enumerate(rows):
-            if in_halves:
-                operands = [levels.reinterpret("uint8"), row[p].vector().reinterpret("int8")]
-                sums[i] = _in_turn(sums[i] + _x86(bytes_, operands, sums[i]))
-            else:
-                sums[i] = dot_int8(levels, row[p].vector(), sums[i])
-    ones = k.constant(1, "int16").vector(2 * lanes)
-    return [_x86(pairs, [halves, ones], zero) for halves in sums] if in_halves else sums
+    start = zero.reinterpret("int16") if in_halves else zero
+    sums: list[dict[int, Value]] = [{} for _ in rows]
+    for p, vectors in enumerate(unsigned):
+        for row, own in zip(rows, sums, strict=True):
+            word = row[p].vector()
+            for j, levels in enumerate(vectors):
+                if in_halves:
+                    operands = [levels.reinterpret("uint8"), word.reinterpret("int8")]
+                    own[j] = _in_turn(own.get(j, start) + _x86(bytes_, operands, start))
+                else:
+                    own[j] = dot_int8(levels, word, own.get(j, start))
+    ones = k.constant(1, "int16").vector(2 * k.lanes)
+    return [[_x86(pairs, [x, ones], zero) if in_halves else x for x in y.values()] for y in sums]
 
 
 def dot_bfloat16(a: Value, b: Value, sums: Value) -> Value:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
+from shoal.backends.cpu.kernels.products.arithmetic import ROUNDER
 from shoal.backends.cpu.kernels.products.blocking import Blocking, Share, most_rows, share_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply, tile_lanes
-from shoal.backends.cpu.kernels.scalar import quantise
 from shoal.backends.cpu.kernels.sums import runs
 from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value, dots
 from shoal.base.sizes import product
@@ -20,6 +20,7 @@ _GROUP = Packing.GROUP
 _FEW_ROWS = 2
 # A task's rows stay in the second-level cache.
 _BLOCK_BYTES = 384 << 10
+_LINES_AHEAD = 32
 
 
 def tiles(op: steps.PackedLinear, cpu: Cpu) -> list[Tile]:
@@ -39,6 +40,16 @@ class _Panel:
 
     def _line(self, block: Value, line: Operand, j: int) -> Value:
         return (self._starts[j] + (block * self._packing.lines + line) * _GROUP).load()
+
+    def expect(self, block: Value) -> None:
+        """Ask for what comes some blocks later. One core's prefetcher would not keep up."""
+        for start in self._starts[:: max(1, _GROUP // self._k.lanes)]:
+            for line in range(self._packing.lines):
+                (start + ((block * self._packing.lines + line + _LINES_AHEAD) * _GROUP)).prefetch()
+
+    def expect_start(self) -> None:
+        with self._k.loop(_LINES_AHEAD * _GROUP, step=_GROUP) as line:
+            (self._starts[0] + line).prefetch()
 
     def scale(self, block: Value, j: int) -> Value:
         return self._line(block, 0, j).reinterpret("float32")
@@ -78,6 +89,7 @@ def packed_linear(k: Kernel, op: steps.PackedLinear, tile: Tile) -> None:
         tile.rows, _VECTORS, block_rows=min(192, max(72, _BLOCK_BYTES // 4 // pitch))
     )
     share = share_of(k, blocking, k.size(product(op.shape[:-1])), columns, op.depth)
+    _Panel(k, op, share.start * width).expect_start()
     a = _staged(k, op, share, most_rows(blocking), pitch)
     c, floats = k.scratch(tile.rows * width), k.scratch(0 if op.rounds_rows else depth * width)
 
@@ -125,17 +137,27 @@ def _staged(k: Kernel, op: steps.PackedLinear, share: Share, rows: int, pitch: i
 def _round_blocks(k: Kernel, op: steps.PackedLinear, line: Pointer, row: Pointer) -> None:
     """Signed bytes, and after them each block's step, and its sum negated."""
     size, notes = op.packing.block, row + op.blocks * op.packing.block // 4
+
+    def vectors_of(block: Value) -> Iterator[Operand]:
+        return (block * size + i * k.lanes for i in k.repeat(size // k.lanes))
+
+    # A loop for each phase lets the processor overlap the blocks' long chains of latency.
+    largest = k.variable(0.0)
     with k.loop(op.blocks) as block:
-        peak, total = k.accumulator(0, "int32"), k.accumulator(0, "int32")
-        with k.loop((block + 1) * size, start=block * size, step=k.lanes) as p:
+        peak = k.accumulator(0, "int32")
+        for p in vectors_of(block):
             peak.value = k.max(peak.value, abs((line + p).load()).reinterpret("int32"))
-        step = k.max(1e-37, k.across(k.max, peak.value).reinterpret("float32") / 127)
-        k.give_up_unless(step < math.inf)
-        with k.loop((block + 1) * size, start=block * size, step=k.lanes) as p:
-            levels = quantise((line + p).load(), step, k.constant(128, "float32")) - 128
-            (row.view("int8") + p).store(levels)
-            total.value += levels
-        notes[2 * block], notes[2 * block + 1] = step, -k.sum(total.value).cast("float32")
+        notes[2 * block] = k.max(1e-37, k.across(k.max, peak.value).reinterpret("float32") / 127)
+        largest.value += notes[2 * block]
+    k.give_up_unless(largest.value < math.inf)
+    with k.loop(op.blocks) as block:
+        step, total = notes[2 * block], k.accumulator(0, "int32")
+        for p in vectors_of(block):
+            # No level can pass ±127, so the low bits of the sum are the rounded quotient.
+            rounded = ((line + p).load() / step + ROUNDER).reinterpret("int32")
+            (row.view("int8") + p).store(rounded)
+            total.value += rounded << 16 >> 16
+        notes[2 * block + 1] = -k.sum(total.value).cast("float32")
 
 
 def _unpack(k: Kernel, op: steps.PackedLinear, panel: _Panel, floats: Pointer) -> None:
@@ -150,6 +172,7 @@ def _floats_times_panel(
 ) -> None:
     totals = [k.accumulator() for _ in range(_VECTORS)]
     with runs(k, op.blocks, *totals) as (start, count), k.loop(start + count, start=start) as block:
+        panel.expect(block)
         # Two sums for each vector, or each product would wait for the last.
         sums = [(k.accumulator(), k.accumulator()) for _ in totals]
         for depth, p, j, level in panel.centred(block):
@@ -174,20 +197,20 @@ def _bytes_times_panel(
 
     def compute(top: Operand, height: int) -> None:
         rows = [a + (top + i) * pitch for i in range(height)]
-        totals = [[k.accumulator() for _ in rows] for _ in range(_VECTORS)]
+        totals = [[k.accumulator() for _ in range(_VECTORS)] for _ in rows]
         with (
             runs(k, op.blocks, *chain(*totals)) as (start, length),
             k.loop(start + length, start=start) as block,
         ):
-            for j in range(_VECTORS):
-                sums = _block_sums(k, op.packing, rows, panel, block, j)
-                scale, zero = panel.scale(block, j), panel.zero(block, j)
-                for row, total, exact in zip(rows, totals[j], sums, strict=True):
-                    notes = row + (op.blocks * op.packing.block // 4 + 2 * block)
-                    centred = k.fma(zero, notes[1], exact.cast("float32"))
-                    total.value = k.fma(centred, scale * notes[0], total.value)
-        for j, column in enumerate(totals):
-            for i, total in enumerate(column):
+            panel.expect(block)
+            sums = _block_sums(k, op.packing, rows, panel, block)
+            for row, own, exacts in zip(rows, totals, sums, strict=True):
+                notes = row + (op.blocks * op.packing.block // 4 + 2 * block)
+                for j, (total, exact) in enumerate(zip(own, exacts, strict=True)):
+                    centred = k.fma(panel.zero(block, j), notes[1], exact.cast("float32"))
+                    total.value = k.fma(centred, panel.scale(block, j) * notes[0], total.value)
+        for i, own in enumerate(totals):
+            for j, total in enumerate(own):
                 (c + ((top + i) * _VECTORS + j) * k.lanes).store(total.value)
 
     with k.when(count.equals(most)):
@@ -197,19 +220,23 @@ def _bytes_times_panel(
 
 
 def _block_sums(
-    k: Kernel, packing: Packing, rows: list[Pointer], panel: _Panel, block: Value, j: int
-) -> list[Value]:
+    k: Kernel, packing: Packing, rows: list[Pointer], panel: _Panel, block: Value
+) -> list[list[Value]]:
     """Levels of 8 bits would saturate a product of bytes, so they go as two halves."""
     bits, run = min(packing.bits, 4), min(packing.block, 4 * dots.MOST_NIBBLE_WORDS)
     planes, mask = 8 // packing.bits, ((1 << bits) - 1) * 0x01010101
-    sums = [k.accumulator(0, "int32") for _ in rows]
+    count = run // 4 // planes
+    sums = [[k.accumulator(0, "int32") for _ in range(_VECTORS)] for _ in rows]
+
+    def levels(first: Value, half: int) -> Iterator[list[Value]]:
+        for i in range(count):
+            words = [panel.word(block, first + i, j) for j in range(_VECTORS)]
+            yield from ([word >> half + s * bits & mask for word in words] for s in range(planes))
+
     with k.loop(packing.block // run) as part:
-        first = (block * packing.block + part * run) // 4
-        count = run // 4 // planes
-        words = [panel.word(block, part * count + i, j) for i in range(count)]
+        words_of = [row.view("int32") + (block * packing.block + part * run) // 4 for row in rows]
         for half in range(0, packing.bits, 4):
-            levels = [word >> half + s * bits & mask for word in words for s in range(planes)]
-            words_of = [row.view("int32") + first for row in rows]
-            for total, found in zip(sums, dots.dot_nibbles(levels, words_of), strict=True):
-                total.value += found << half
-    return [total.value for total in sums]
+            found = dots.dot_nibbles(levels(part * count, half), words_of)
+            for total, more in zip(chain(*sums), chain(*found), strict=True):
+                total.value += more << half
+    return [[total.value for total in own] for own in sums]
