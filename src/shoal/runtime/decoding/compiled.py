@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.kernels.products.streaming import FEW_ROWS
 from shoal.backends.cpu.program import Program
 from shoal.backends.cpu.sequences import SequenceProgram, SequenceRunner
 from shoal.base.memory import address_of, reserve
@@ -24,10 +23,12 @@ from shoal.runtime.model import Model
 _NEW, _PAST, _WANTED = map(str, (roles.NEW, roles.PAST, roles.WANTED))
 _CAPACITY, _ENCODER_LENGTH = map(str, (roles.CAPACITY, roles.ENCODER_LENGTH))
 _LINE = 64
+# A product takes so many rows in one pass over its weights.
+_TILE_ROWS = 6
 # Beyond so many, reading the weights is a small part of a step.
-_MOST_SEQUENCES = 32
+_MOST_SEQUENCES = 6 * _TILE_ROWS
 # Each of these brings a long cache of its own to read.
-_MOST_WITH_ENCODER = 16
+_MOST_WITH_ENCODER = 3 * _TILE_ROWS
 
 
 class CompiledDecoder:
@@ -76,7 +77,7 @@ class CompiledStepper(Stepper):
     def __init__(self, decoder: CompiledDecoder) -> None:
         self._decoder, self._runner = decoder, SequenceRunner(decoder.step)
         self.most_sequences, self.can_resume = decoder.most_sequences, decoder.pieces != "whole"
-        self.cheap_tokens = FEW_ROWS if self.can_resume else 1
+        self.cheap_tokens = _TILE_ROWS if self.can_resume else 1
 
     def open(self, capacity: int, encoder_feed: Feed | None) -> _State:
         decoder, found, length = self._decoder, {}, 1

@@ -23,7 +23,7 @@ from shoal.backends.cpu.kernels.products.pairs import ROWS, PairedRows
 from shoal.backends.cpu.kernels.products.panels import storage_of
 from shoal.backends.cpu.kernels.products.sparse import multiply_sparse, terms_per_row, threshold_for
 from shoal.backends.cpu.kernels.products.staging import is_staged, staged
-from shoal.backends.cpu.kernels.products.streaming import FEW_ROWS, stream, streams_for
+from shoal.backends.cpu.kernels.products.streaming import few_rows, stream, streams_for
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value, dots
 from shoal.base.sizes import at_most, evaluate, product
 from shoal.ir import steps
@@ -152,7 +152,7 @@ def effect(
         block_rows=min(blocking.block_rows, rows),
         shares=min(blocking.shares, shares),
         level=blocking.level if blocking.prefetches else 0,
-        streams=blocking.streams if rows <= FEW_ROWS else 0,
+        streams=blocking.streams if rows <= few_rows(op) else 0,
     )
 
 
@@ -212,8 +212,8 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
         with k.when(~is_dense):
             multiply_sparse(k, op, blocking, share, a, terms, table, finish, expect)
     # Where the rows are always few, LLVM drops the sweep before it spends any time on it.
-    is_always_few = at_most(product(op.shape[:-1]), FEW_ROWS)
-    is_few = ((share.height <= FEW_ROWS) | is_always_few) & bool(blocking.streams)
+    is_always_few = at_most(product(op.shape[:-1]), few_rows(op))
+    is_few = ((share.height <= few_rows(op)) | is_always_few) & bool(blocking.streams)
     if blocking.streams:
         with k.when(is_dense & is_few):
             stream(k, op, blocking, share, a, table, finish, paired)

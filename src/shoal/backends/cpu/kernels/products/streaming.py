@@ -11,23 +11,29 @@ from shoal.backends.cpu.kernels.products.blocking import Blocking, Finish, Share
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply
 from shoal.backends.cpu.kernels.products.pairs import PairedRows, either
+from shoal.backends.cpu.kernels.products.panels import storage_of
 from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.language import Cpu, Lanes, Pointer
 from shoal.base.sizes import evaluate, product
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD
 
-FEW_ROWS = 3
+_FEW_ROWS = 3
 _STREAMS = 4
 # With fewer weights, the time saved is not worth the further code.
 _LEAST_WEIGHTS = 1 << 14
+
+
+def few_rows(op: steps.Product) -> int:
+    """Each row widens bfloat16 anew, which for a second one costs more than the streams save."""
+    return 1 if storage_of(op) == "bfloat16" else _FEW_ROWS
 
 
 def streams_for(op: steps.Product, tile: Tile, cpu: Cpu) -> int:
     """How many panels to read side by side, or 0 if the rows are never few."""
     fewest = evaluate(product(op.shape[:-1]), dict.fromkeys(steps.symbols_in(op), 1))
     is_small = op.depth * op.columns < _LEAST_WEIGHTS or op.columns <= tile.vectors * cpu.lanes
-    if isinstance(op, steps.Conv) or fewest > FEW_ROWS or is_small:
+    if isinstance(op, steps.Conv) or fewest > few_rows(op) or is_small:
         return 0
     return min(_STREAMS, cpu.vector_registers // 2 // tile.vectors)
 
