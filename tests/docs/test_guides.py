@@ -13,7 +13,9 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "docs" / "tutorial.md",
     ROOT / "docs" / "architecture.md",
-    *sorted(page for page in GUIDES.rglob("*.md") if page.stem not in (*EXPORTED, "transcribe")),
+    *sorted(
+        page for page in GUIDES.rglob("*.md") if page.stem not in (*EXPORTED, "transcribe", "serve")
+    ),
 ]
 ORIGINAL = "sentence-transformers/all-MiniLM-L6-v2"
 

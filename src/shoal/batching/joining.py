@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.batching.windows import Part
+from shoal.batching.windows import Part, Window
 from shoal.tasks.feeder import Tensors
 from shoal.tasks.limits import FeedLimits
 
@@ -22,6 +22,19 @@ def is_worth_joining(parts: Sequence[Part], other: Part, limits: FeedLimits, mos
     if limits.rows or work > min(limits.tokens, most) or padding > _MOST_PADDING:
         return False
     return not padding or limits.may_pad()
+
+
+def with_padding(window: Window, limits: FeedLimits) -> Window:
+    """A few texts have hardly a length in common, so neighbouring lengths share a feed."""
+    parts: list[Part] = []
+    for part in window.parts:
+        last = parts[-1:]
+        if last and is_worth_joining(last, part, limits, limits.tokens) and limits.may_pad():
+            size, width = last[0].size + part.size, max(last[0].width, part.width)
+            parts[-1] = Part(np.concatenate([last[0].segments, part.segments]), size, size * width)
+        else:
+            parts.append(part)
+    return window if len(parts) == len(window.parts) else replace(window, parts=parts)
 
 
 def are_alike(first: Tensors, other: Tensors, *, pads: bool) -> bool:

@@ -21,6 +21,7 @@ from shoal.cli.exec import CONTEXT, execute
 from shoal.cli.inspect import inspect
 from shoal.cli.log import log
 from shoal.cli.run import run
+from shoal.cli.serve import serve
 from shoal.cli.tune import tune
 from shoal.errors import ShoalError, lacks_memory
 
@@ -35,6 +36,7 @@ app = typer.Typer(
     context_settings={"max_content_width": 100},
 )
 app.command()(run)
+app.command()(serve)
 app.command("exec", context_settings=CONTEXT)(execute)
 app.command()(tune)
 app.command()(bench)

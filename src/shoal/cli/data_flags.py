@@ -1,4 +1,4 @@
-"""Makes flags of the options for tables and tasks, which `run`, `tune` and `bench` all take."""
+"""Makes flags of the options for tables and tasks, which every command that runs rows takes."""
 
 import functools
 import inspect
@@ -78,7 +78,7 @@ def _read(group: type[OptionGroup], arguments: Mapping[str, Any]) -> OptionGroup
     values = {}
     for name, value in given.items():
         option, flag = options[name], flag_of(name)
-        if option.needs_data and not arguments["data"]:
+        if option.needs_data and not arguments.get("data", True):
             raise typer.BadParameter("it needs a DATA file", param_hint=flag)
         try:
             with _as_wrong_usage():

@@ -1,4 +1,4 @@
-"""The arguments and options that `run`, `tune` and `bench` share."""
+"""The arguments and options that the commands share."""
 
 import re
 from pathlib import Path
@@ -37,6 +37,14 @@ Threads = Annotated[
     typer.Option(
         "--threads", metavar="N", min=1, help="Default: one for each CPU that shoal may use."
     ),
+]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option("--keep", metavar="COL,COL", help="Columns to copy to the output."),
+]
+Shards = Annotated[
+    int | None,
+    typer.Option("--shards", metavar="N", min=1, help="Split the model over N processes."),
 ]
 Device = Annotated[
     str, typer.Option("--device", metavar="D", help="Where to run: cpu, cuda or cuda:N.")

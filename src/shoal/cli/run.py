@@ -30,10 +30,7 @@ def run(
             "For standard output, - gives JSON Lines and -.csv gives CSV.",
         ),
     ],
-    keep: Annotated[
-        list[str] | None,
-        typer.Option("--keep", metavar="COL,COL", help="Columns to copy to the output."),
-    ] = None,
+    keep: options.Keep = None,
     task_options: Options = NO_OPTIONS,
     table: TableOptions = AS_SAVED,
     rejects: Annotated[
@@ -60,10 +57,7 @@ def run(
             help="Run the workers or shards on this Ray cluster; `local` starts a private one.",
         ),
     ] = None,
-    shards: Annotated[
-        int | None,
-        typer.Option("--shards", metavar="N", min=1, help="Split the model over N processes."),
-    ] = None,
+    shards: options.Shards = None,
     cache_dir: options.CacheDir = None,
 ) -> None:
     """Run a model over every row of a table, or every image in a folder.

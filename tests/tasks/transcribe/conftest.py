@@ -29,12 +29,9 @@ _FILES = {
 }
 
 
-@pytest.fixture
-def model(tmp_path, monkeypatch, caplog):
-    """A random Whisper in the working directory, with windows of a second, and three recordings."""
-    monkeypatch.chdir(tmp_path)
-    caplog.set_level(logging.INFO, "shoal")
-    folder = tiny.with_encoder(tmp_path / "tiny")
+def write_whisper(folder):
+    """A random one, with windows of a second."""
+    folder = tiny.with_encoder(folder)
     onnx.save(onnx.parser.parse_model(_ENCODER), folder / "encoder_model.onnx")
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [
@@ -45,6 +42,15 @@ def model(tmp_path, monkeypatch, caplog):
     tokenizer = {"version": "1.0", "added_tokens": added, "model": words}
     for name, content in (_FILES | {"tokenizer.json": tokenizer}).items():
         (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch, caplog):
+    """A Whisper in the working directory, and three recordings."""
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "shoal")
+    folder = write_whisper(tmp_path / "tiny")
     Path("calls").mkdir()
     for name, seconds in (("1.wav", 0.5), ("2.flac", 4), ("10.mp3", 2)):
         Path("calls", name).write_bytes(encoded(chirp(seconds), name.partition(".")[2]))

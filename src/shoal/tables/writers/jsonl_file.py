@@ -14,13 +14,16 @@ class JsonlSink(Sink):
         json_text.check_spellable(schema)
 
     def write(self, batch: pa.RecordBatch) -> None:
-        keys = list(map(json_text.quote, self.schema.names))
         for part in in_slices(batch):
-            columns = [
-                [text or "null" for text in array.to_pylist()]
-                if json_text.holds_json(field)
-                else json_text.spell(array, json_text.is_kept(field))
-                for field, array in zip(self.schema, part.columns, strict=True)
-            ]
-            lines = (json_text.spell_object(keys, row) + "\n" for row in zip(*columns, strict=True))
-            self.file.write("".join(lines).encode())
+            self.file.write("".join([f"{line}\n" for line in json_lines(part)]).encode())
+
+
+def json_lines(batch: pa.RecordBatch) -> list[str]:
+    keys = list(map(json_text.quote, batch.schema.names))
+    columns = [
+        [text or "null" for text in array.to_pylist()]
+        if json_text.holds_json(field)
+        else json_text.spell(array, json_text.is_kept(field))
+        for field, array in zip(batch.schema, batch.columns, strict=True)
+    ]
+    return [json_text.spell_object(keys, row) for row in zip(*columns, strict=True)]

@@ -1,0 +1,1 @@
+"""The side that faces clients. It knows the models only by their cards."""

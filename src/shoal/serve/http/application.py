@@ -1,0 +1,165 @@
+"""The ASGI application: routes, and the way of a request from its first byte to its last."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from shoal.serve.exchange import Backend, Call, Refused, Reply, as_refusal
+from shoal.serve.http.access import Access
+from shoal.serve.http.catalog import Catalog, View
+from shoal.serve.http.conversation import Conversation, Memory
+from shoal.serve.http.metrics import Metrics
+from shoal.serve.protocols.completions import event
+from shoal.serve.protocols.endpoints import ENDPOINTS, error_content
+from shoal.serve.protocols.inference import HEADER_LENGTH
+from shoal.serve.protocols.parsing import check_json, read_form
+from shoal.serve.service import Service
+from shoal.serve.settings import Settings
+from shoal.serve.workers.dispatcher import Dispatcher
+
+# All that a handler sees. So no key reaches a worker.
+_PASSED_HEADERS = ("content-type", "accept", HEADER_LENGTH)
+_EXTRA_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+_LONG_BYTES = 256 << 10
+
+
+class _Named(msgspec.Struct):
+    model: str | None = None
+
+
+class _Target:
+    """What a route leads to. Starlette would wrap a function in requests and responses."""
+
+    def __init__(self, name: str, view: View | None = None) -> None:
+        self.name, self.view = name, view
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["shoal.target"] = self
+
+
+class Application:
+    def __init__(self, settings: Settings, access: Access, note: Callable[[str], None]) -> None:
+        self._limits, self._access = settings.limits, access
+        self._queued = Counter[str]()
+        self._memory = Memory(settings.limits.reply)
+        self._metrics = metrics = Metrics([name for name, _ in settings.models], self._queued)
+        self.backend: Backend = (
+            Dispatcher(settings, note, metrics.count_batch, metrics.lost_workers.inc)
+            if settings.job.workers
+            else Service(settings, note, metrics.count_batch)
+        )
+        self._catalog = Catalog(settings, self.backend, metrics, has_key=access.has_key)
+        routes = [
+            Route(path, _Target(name), methods=["POST"])
+            for name, endpoint in ENDPOINTS.items()
+            for path in endpoint.paths
+        ]
+        routes += [Route(x.path, _Target("", x), methods=["GET"]) for x in self._catalog.views]
+        self._router = Router(routes, redirect_slashes=False, lifespan=self._lifespan)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # So the router raises its errors, which each protocol spells its way.
+        if scope["type"] != "http":
+            await self._router(scope, receive, send)
+            return
+        start, talk = time.perf_counter(), Conversation(scope, receive, send, self._memory)
+        headers = {name: talk.headers[name] for name in _PASSED_HEADERS if name in talk.headers}
+        call = Call("", "", b"", headers, random.getrandbits(63))
+        try:
+            try:
+                self._access.check_sender(talk.headers, (scope.get("client") or [None])[0])
+                await self._router(scope, receive, send)
+                reply = await self._answer(scope, talk, call)
+            except Exception as error:
+                reply = _error_reply(scope, error, is_streaming=talk.is_streaming)
+            if call.endpoint or reply.status in (401, 403):
+                seconds = time.perf_counter() - start
+                self._metrics.count_request(call.model, call.endpoint, reply, seconds)
+            await talk.finish(reply)
+        finally:
+            talk.close()
+
+    @asynccontextmanager
+    async def _lifespan(self, _: object) -> AsyncIterator[None]:
+        try:
+            await self.backend.start()
+            yield
+        finally:
+            await self.backend.close()
+
+    async def _answer(self, scope: Scope, talk: Conversation, call: Call) -> Reply:
+        """Fills in the call as it goes."""
+        target, named = scope["shoal.target"], scope["path_params"].get("model")
+        if not (target.view and target.view.is_open):
+            self._access.check_key(talk.headers)
+        if target.view:
+            reply: Reply = target.view.show(named)
+            return reply
+        call.endpoint, endpoint = target.name, ENDPOINTS[target.name]
+        self._catalog.require_started()
+        if named:
+            call.model = self._catalog.find(named)
+            self._check_room(call.model)
+        # A request has no place in the queue until it has all come, however long that takes.
+        call.body = await talk.read(self._limits.body)
+        if not named:
+            named = await (
+                _named_in_form(call) if endpoint.body == "form" else _named_in(call.body)
+            )
+            call.model = self._catalog.find(named) if named else self._catalog.only(endpoint.task)
+        self._check_room(call.model)
+        self._queued[call.model] += 1
+        try:
+            return await talk.while_there(self.backend.answer(call, talk.emit))
+        finally:
+            self._queued[call.model] -= 1
+
+    def _check_room(self, model: str) -> None:
+        if self._queued[model] >= self._limits.queue:
+            message = f"the queue of {model!r} is full; try again shortly"
+            raise Refused(429, message, code="rate_limit_exceeded")
+
+
+async def _named_in(body: bytes) -> str | None:
+    if len(body) > _LONG_BYTES:
+        await asyncio.to_thread(check_json, body)
+    else:
+        check_json(body)
+    try:
+        return msgspec.json.decode(body, type=_Named).model
+    except (ValueError, msgspec.DecodeError) as error:
+        raise Refused(400, f"the body is not a JSON object of parameters: {error}") from None
+
+
+async def _named_in_form(call: Call) -> str | None:
+    form = await read_form(call)
+    await form.close()
+    return name if isinstance(name := form.get("model"), str) else None
+
+
+def _error_reply(scope: Scope, error: Exception, *, is_streaming: bool) -> Reply:
+    if isinstance(error, HTTPException):
+        refusal, headers = (
+            Refused(error.status_code, error.detail.lower()),
+            {**(error.headers or {})},
+        )
+    else:
+        refusal = as_refusal(error)
+        headers = _EXTRA_HEADERS.get(refusal.status, {})
+    # A message may quote half of a surrogate pair.
+    refusal.message = refusal.message.encode(errors="replace").decode()
+    content = error_content(scope["path"].removeprefix(scope.get("root_path", "")), refusal)
+    body = event(content) if is_streaming else msgspec.json.encode(content)
+    return Reply(body, status=refusal.status, headers=headers)

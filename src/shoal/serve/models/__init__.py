@@ -1,0 +1,1 @@
+"""Loaded models, which run the rows and tensors of many requests at once."""

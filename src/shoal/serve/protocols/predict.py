@@ -1,0 +1,162 @@
+"""`predict`: a table in, and the table that a job would write out."""
+
+import io
+import re
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from shoal.batching.windows import Window
+from shoal.serve.exchange import JSON, Call, Emit, Refused, Reply
+from shoal.serve.models.lanes import SMALL_BYTES
+from shoal.serve.models.records import REQUEST, Record
+from shoal.serve.models.rows import Scored, Scoring, score_records
+from shoal.serve.models.served import Bound, ServedModel
+from shoal.serve.protocols.arrow_body import FILE_MAGIC, STREAM_MAGIC, read_arrow
+from shoal.serve.protocols.parsing import check_json, check_values
+from shoal.serve.protocols.truncation import cut_header, reply_for
+from shoal.tables.media import MEDIA
+from shoal.tables.readers.arrow_source import TableSource
+from shoal.tables.readers.csv.csv_source import CsvSource
+from shoal.tables.readers.files import Content
+from shoal.tables.readers.json_source import MAX_KEYS, VALUES, JsonSource
+from shoal.tables.source import Source
+from shoal.tables.writers.csv_file import CsvSink
+from shoal.tables.writers.jsonl_file import json_lines
+
+ARROW, CSV = "application/vnd.apache.arrow.stream", "text/csv"
+
+_JSON_START = re.compile(rb"\s*[\[{]")
+_WRAPPER = re.compile(rb'\s*\{\s*"rows"\s*:\s*(?=\[)')
+# A number may be whole in one row, and missing in the next.
+_KINDS = {float: "number", int: "number", type(None): "number", str: "text", bool: "truth"}
+
+
+async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
+    accepted = call.headers.get("accept", "")
+    form = ARROW if "arrow" in accepted else CSV if CSV in accepted else JSON
+    render = _as_lines if form == JSON else _as_batch
+    records = _few_records(model, call) if form == JSON else None
+    key = _form_of(records) if records else None
+    if records and key and (bound := model.known(key)):
+        scored = await score_records(Scoring(model, bound.binding, render), records, len(call.body))
+        return _json_reply(bound, scored)
+
+    def run(is_wanted: Callable[[], bool]) -> Reply:
+        source, size = _open(model, call), len(call.body)
+        model.check_rows(source.count_rows())
+        if len(source.names) > MAX_KEYS:
+            raise Refused(413, f"the request has more than {MAX_KEYS:,} columns")
+        if source.is_blank:
+            raise Refused(400, "the request has no rows")
+        bound = model.bound_to(source, size)
+        scored = Scoring(model, bound.binding, render).alone(source, size, is_wanted)
+        if key and _takes_records(bound):
+            model.remember(key, bound)
+        if form == JSON:
+            return _json_reply(bound, scored)
+        body = _written(form, bound.binding.on(source).schema, scored.rows)
+        return Reply(body, form, headers=cut_header(scored), prompt_tokens=sum(scored.tokens))
+
+    return await model.lanes.alone(run)
+
+
+def _open(model: ServedModel, call: Call) -> Source:
+    """By its content where that is clear, since curl calls every body a form."""
+    body, declared, options = call.body, call.headers.get("content-type", ""), model.table_options
+    if body.startswith((FILE_MAGIC, STREAM_MAGIC)) or "arrow" in declared:
+        return TableSource(read_arrow(body, model.limits.body), REQUEST)
+    is_file = declared.startswith(("image/", "audio/", "video/"))
+    if is_file or any(medium.surely_starts(body) for medium in MEDIA):
+        table = pa.table({model.media_column: pa.array([body], pa.binary())})
+        return TableSource(table, REQUEST)
+    if "json" in declared or (_JSON_START.match(body) and "csv" not in declared):
+        check_json(body)
+        body = _unwrapped(body)
+        is_array = body.lstrip().startswith(b"[")
+        if not is_array and _is_one_value(body):  # It may be spread over lines.
+            body, is_array = b"[" + body + b"]", True
+        return JsonSource(Content(REQUEST, body), is_array, {}, options)
+    if body.startswith((b"PAR1", b"PK\3\4", b"\x1f\x8b")) or "multipart" in declared:
+        raise Refused(415, "the body is not JSON, CSV, Arrow, an image or a recording")
+    check_values(sum(map(body.count, (b",", b";", b"\t", b"|", b"\n"))))
+    return CsvSource(Content(REQUEST, body), options=options)
+
+
+def _unwrapped(body: bytes) -> bytes:
+    """The array of {"rows": [...]}."""
+    if (start := _WRAPPER.match(body)) and (rest := body.rstrip().removesuffix(b"}").rstrip()):
+        return rest[start.end() :] if rest.endswith(b"]") else body
+    return body
+
+
+def _is_one_value(body: bytes) -> bool:
+    return not re.search(rb"\}[ \t\r]*\n\s*+\{", body)
+
+
+def _few_records(model: ServedModel, call: Call) -> list[Record] | None:
+    """None for anything but a little plain JSON, which is then for the readers of tables."""
+    body = call.body
+    if len(body) > SMALL_BYTES or not model.can_gather or model.table_options.decimal:
+        return None
+    check_json(body)
+    try:
+        given = msgspec.json.decode(_unwrapped(body))
+    except (ValueError, msgspec.DecodeError):
+        return None
+    if not isinstance(given, list):
+        return [given] if isinstance(given, dict) else None
+    if all(isinstance(each, dict) for each in given):
+        return given
+    return None if any(isinstance(x, dict) for x in given) else [{VALUES: x} for x in given]
+
+
+def _form_of(records: list[Record]) -> Hashable:
+    """All that their binding depends on. None if their cells are nested too far to say."""
+    forms = []
+    for record in records:
+        kinds: tuple[Any, ...] = tuple(map(_KINDS.get, map(type, record.values())))
+        if None in kinds:
+            kinds = tuple(map(_kind_of, record.values()))
+            if None in kinds:
+                return None
+        forms.append((tuple(record), kinds))
+    return tuple(dict.fromkeys(forms))
+
+
+def _kind_of(cell: object) -> Hashable:
+    if not isinstance(cell, list):
+        return _KINDS.get(type(cell))
+    inner = frozenset(map(type, cell))
+    return inner if inner <= _KINDS.keys() else None
+
+
+def _takes_records(bound: Bound) -> bool:
+    """Whether its columns have types that suit all rows of that form, and each gives one row."""
+    setup = bound.binding.setup
+    has_types = not any(pa.types.is_null(field.type) for field in setup.feeder.reads)
+    return has_types and not (setup.kept or setup.layout.combines or setup.task.rows_at_once)
+
+
+def _as_lines(batch: pa.RecordBatch, window: Window) -> list[msgspec.Raw]:
+    return list(map(msgspec.Raw, json_lines(batch)))
+
+
+def _as_batch(batch: pa.RecordBatch, window: Window) -> list[pa.RecordBatch]:
+    return [batch]
+
+
+def _json_reply(bound: Bound, scored: Scored) -> Reply:
+    warnings = {"warnings": bound.warnings} if bound.warnings else {}
+    return reply_for(scored, {"rows": scored.rows, **warnings})
+
+
+def _written(form: str, schema: pa.Schema, batches: list[pa.RecordBatch]) -> bytes:
+    file = io.BytesIO()
+    sink = pa.ipc.new_stream(file, schema) if form == ARROW else CsvSink(file, schema)
+    for batch in batches:
+        sink.write(batch)
+    sink.close()
+    return file.getvalue()

@@ -1,0 +1,11 @@
+"""A worker's entry point. Its process's settings must come before the libraries that read them."""
+
+from shoal.base.settings import configure_process
+from shoal.cluster.endpoint import Send, Service
+
+
+def start_worker(send: Send, host: str) -> Service:
+    configure_process()
+    from shoal.serve.workers.worker import Worker
+
+    return Worker(send)

@@ -1,0 +1,151 @@
+import base64
+import gzip
+import io
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from serve.conftest import hosted
+from serve.models import vector
+from tasks.images.pictures import save
+from tasks.transcribe.sounds import chirp, encoded
+
+import shoal
+from shoal.serve.protocols.predict import ARROW
+
+CHURN = "/models/churn/predict"
+ROWS = [{"a": 1, "b": 2.5, "c": 3}, {"a": 0, "b": 0, "c": "1"}]
+TABLE = pa.table({"a": [1, 0], "b": [2.5, 0], "c": [3, 1]})
+
+
+def as_arrow(table, opener=pa.ipc.new_stream, compression=None):
+    options = pa.ipc.IpcWriteOptions(compression=compression)
+    with opener(file := io.BytesIO(), table.schema, options=options) as writer:
+        writer.write(table)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        ROWS,
+        {"rows": ROWS},
+        "\n".join(map(json.dumps, ROWS)),
+        [[1, 2.5, 3], [0, 0, 1]],
+        [{"x": [1, 2.5, 3]}, {"x": [0, 0, 1]}],
+        "a,b,c\n1,2.5,3\n0,0,1\n",
+        "a;b;c\n1;2,5;3\n0;0;1\n",
+        as_arrow(TABLE),
+        as_arrow(TABLE, pa.ipc.new_file, "lz4"),
+    ],
+    ids=["objects", "wrapped", "lines", "arrays", "named", "csv", "european", "stream", "feather"],
+)
+def test_rows_come_in_any_form(server, body):
+    for _ in range(2):  # The second finds its binding.
+        assert server.ask(CHURN, body).json["rows"] == [{"risk": 326}, {"risk": 100}]
+
+
+def test_one_object_is_one_row(server):
+    for body in (ROWS[0], json.dumps(ROWS[0], indent=2), json.dumps(ROWS[0]) + " " * 9000):
+        assert server.ask(CHURN, body).json["rows"] == [{"risk": 326}]
+
+
+def test_one_clients_order_of_columns_is_not_anothers(server):
+    for row, risk in [({"p": 1, "q": 0, "r": 0}, 1), ({"r": 0, "q": 0, "p": 1}, 100)] * 2:
+        assert server.ask(CHURN, row).json["rows"] == [{"risk": risk}]
+
+
+def test_the_answer_is_in_the_form_that_is_accepted(server):
+    assert server.ask(CHURN, ROWS, accept="text/csv").body.split() == [b"risk", b"326", b"100"]
+    reply = server.ask(CHURN, gzip.compress(as_arrow(TABLE)), accept=ARROW, content_encoding="gzip")
+    assert pa.ipc.open_stream(reply.body).read_all().to_pydict() == {"risk": [326, 100]}
+
+
+def test_texts_prompts_and_maps_get_a_jobs_columns(server, paths):
+    for body in (["a", "a b c d e"], "text\na\na b c d e\n") * 2:
+        reply = server.ask("/models/embedder/predict", body)
+        assert (reply.json["truncated"], reply.headers["shoal-truncated"]) == ([1], "1")
+        np.testing.assert_allclose(reply.json["rows"][0]["embedding"], vector("a"), atol=1e-5)
+    [row] = server.ask("/models/writer/predict", {"text": "a"}).json["rows"]
+    assert [row["generated_text"]] == shoal.load(paths["writer"])("a")["generated_text"]
+    [row] = server.ask("/models/zipped/predict", [[0, 0]]).json["rows"]
+    assert row == {"chances.3": 0.5, "chances.7": 0.5}
+
+
+def test_a_bad_row_is_named(server):
+    for body in ([ROWS[0], {"a": 1, "b": "x", "c": 1}], "a,b,c\n1,2,3\n1,x,1\n") * 2:
+        reply = server.ask(CHURN, body)
+        assert reply.status == 400
+        assert "of the request, column 'b', value 'x'" in reply.json["error"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *("", "[]", "{", "[1", "null", '[{"a": 1}, 2]', '{"a": "\\ud800"}', b"\xff\0\1"),
+        *([[1, 1]], [[1, [2], 3]], {"x": {"y": 1}}, as_arrow(TABLE)[:-40], b"ARROW1"),
+    ],
+    ids=range(13),
+)
+@pytest.mark.parametrize("model", ["churn", "embedder", "seer"])
+def test_nonsense_is_the_clients_fault(server, model, body):
+    reply = server.ask(f"/models/{model}/predict", body)
+    assert reply.status == 400 or (model == "embedder" and reply.status == 200)
+
+
+@pytest.fixture
+def picture(tmp_path):
+    save(tmp_path / "a.png", 1)
+    return tmp_path / "a.png"
+
+
+def test_an_image_comes_as_itself_in_base64_or_in_arrow(server, paths, picture):
+    content = picture.read_bytes()
+    [(column, [expected])] = shoal.load(paths["seer"])([content]).items()
+    text = base64.b64encode(content).decode()
+    table = as_arrow(pa.table({"photo": [content]}))
+    for body in (content, [text], {"image": f"data:image/png;base64,{text}"}, table):
+        [row] = server.ask("/models/seer/predict", body).json["rows"]
+        np.testing.assert_allclose(row[column], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("model", ["seer", "whisper"])
+def test_a_cell_never_names_a_file(server, picture, model):
+    def ask(cell):
+        bodies = [
+            [cell],
+            {"image": cell},
+            {"audio": {"bytes": None, "path": cell}},
+            f"file\n{cell}\n",
+        ]
+        bodies.append(as_arrow(pa.table({"image": [cell.encode()]})))
+        replies = [server.ask(f"/models/{model}/predict", body) for body in bodies]
+        assert {reply.status for reply in replies} == {400}
+        return [reply.json["error"].count("base64") for reply in replies]
+
+    sound = picture.with_suffix(".wav")
+    sound.write_bytes(encoded(chirp(0.5)))
+    assert server.ask("/models/whisper/predict", sound.read_bytes()).json["rows"][0]["language"]
+    path = picture if model == "seer" else sound
+    assert ask(str(path)) == ask(str(path.with_stem("absent")))
+    ask(f"{server.url}/{path.name}")
+
+
+def test_options_go_to_the_models_that_they_suit(paths):
+    models = [paths["embedder"], f"other={paths['writer']}", paths["lookup"]]
+    with hosted(*models, prefix="h ", max_new_tokens=2, min_new_tokens=2) as server:
+        [found] = server.ask("/v1/embeddings", {"input": "a"}).json["data"]
+        np.testing.assert_allclose(found["embedding"], vector("h a"), atol=1e-5)
+        assert (
+            server.ask("/v1/completions", {"prompt": "a"}).json["usage"]["completion_tokens"] == 2
+        )
+        assert server.ask("/models/lookup/predict", [1]).json["rows"] == [{"value": 1.5}]
+
+
+def test_kept_columns_come_back(paths):
+    with hosted(paths["churn"], keep="id") as server:
+        for key in (7, "x", "x"):
+            assert server.ask(CHURN, {"id": key, **ROWS[0]}).json["rows"] == [
+                {"id": key, "risk": 326}
+            ]
