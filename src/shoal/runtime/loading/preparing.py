@@ -17,7 +17,7 @@ from shoal.backends.ort import OrtSettings
 from shoal.backends.ort_options import options_probe
 from shoal.errors import ModelError
 from shoal.ir import codec
-from shoal.ir.regions import Plan
+from shoal.ir.regions import OrtRegion, Plan
 from shoal.model.graph import opsets
 from shoal.model.graph.value_types import is_narrow
 from shoal.model.reading import proto, tensors
@@ -88,8 +88,10 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
         entry["respell"], mixed = True, mixed or weights > _MOST_MESSAGE_BYTES
     elif weights <= _MOST_MESSAGE_BYTES and inexact_sums(model):
         entry["respell"] = True
-    entry["rewrites_off"] = rewrites.to_turn_off(model)
     plan = make_plan(model, store, stored)
+    # Few feeds of a wholly compiled model ever reach ONNX Runtime, whose session then finds them.
+    needs_ort = not plan.regions or any(isinstance(each, OrtRegion) for each in plan.regions)
+    entry["rewrites_off"] = rewrites.to_turn_off(model) if needs_ort else None
     return entry | {"mixed": mixed, "signature": asdict(signature), "plan": codec.encode(plan)}
 
 
