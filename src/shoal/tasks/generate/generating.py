@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow as pa
 
+from shoal.base.cache import digest
 from shoal.base.options import Options, check_count, flag_of
 from shoal.errors import DataError, InputError
 from shoal.runtime.decoding.decoder import Decoder
@@ -23,11 +25,14 @@ from shoal.tasks.generate.prompts.template import Template
 from shoal.tasks.generate.recipe import Recipe
 from shoal.tasks.generate.writer import Writer
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.model_files import beside
+from shoal.tasks.model_files import beside, read_text
 from shoal.tasks.results import Result
 from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
+
+# A pipeline has a task for each set of columns and of options, and they share one tokenizer.
+_IN_USE: WeakValueDictionary[object, Prompter] = WeakValueDictionary()
 
 
 class GenerateTask(Task):
@@ -114,7 +119,11 @@ def _prompter(request: Request, graphs: DecoderFiles) -> Prompter:
         )
     recipe = request.options[GenerateOptions].recipe
     recipe = recipe or Recipe.read(model, graphs, has_own_tokenizer=not named)
-    return Prompter(Tokenizer(path, recipe.tokenizing, request.threads), recipe)
+    key = path, digest(read_text(path).encode()), recipe
+    if not (prompter := _IN_USE.get(key)):
+        tokenizer = Tokenizer(path, recipe.tokenizing, request.threads)
+        prompter = _IN_USE[key] = Prompter(tokenizer, recipe)
+    return prompter
 
 
 def _filled(template: Template, given: Any) -> Any:

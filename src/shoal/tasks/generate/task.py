@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal.base.options import NO_OPTIONS, Options, flag_of
 from shoal.errors import DataError, InputError, UnsupportedError
-from shoal.model.reading.hub import parse_address
+from shoal.model.reading.hub_files import parse_address
 from shoal.model.signature import NodeArg
 from shoal.runtime.decoding.files import DecoderFiles, find_decoder, require_decoder
 from shoal.tasks import Suggestion
