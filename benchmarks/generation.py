@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks.common import THREADS, Gain, heading, measure
 
-BATCH_SIZES = (8, 16, 32, 64)
+BATCH_SIZES = (16, 32, 64)
 QUESTION = "Why is the sky blue, and why is a sunset red? The answer lies in"
 INSTRUCTION_TOKENS, MIXED_LENGTHS, MIXED_ANSWER = 200, (8, 64), 48
 
@@ -101,15 +101,15 @@ def mixed_prompts() -> list[str]:
 
 @cache
 def best_batch() -> int:
-    """By the peer's rate for short answers to the shortest of the mixed prompts."""
-    prompts = [tokenizer().encode(text).ids[: MIXED_LENGTHS[0]] for text in mixed_prompts()]
+    """The peer's, on the mixed prompts."""
+    prompts = [tokenizer().encode(text).ids for text in mixed_prompts()]
 
-    def seconds_a_row(size: int) -> float:
+    def seconds(size: int) -> float:
         start = time.perf_counter()
-        engines("fp32")[1](prompts[:size], 16, size)
-        return (time.perf_counter() - start) / size
+        engines("fp32")[1](prompts, MIXED_ANSWER, size)
+        return time.perf_counter() - start
 
-    return min(BATCH_SIZES, key=seconds_a_row)
+    return min(BATCH_SIZES, key=seconds)
 
 
 def race(

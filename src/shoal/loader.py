@@ -28,12 +28,12 @@ def open_model(
 
         def load(graph: GraphFile) -> Model:
             source = graph.path if shards else graph.source
-            return open_model(source, device=device, shards=shards, ray=ray, **settings)
+            exact = settings | {"tolerance": None}  # That is for the logits alone.
+            return open_model(source, device=device, shards=shards, ray=ray, **exact)
 
         is_here = device == "cpu" and not shards
-        return Decoder(
-            model, load, cache_dir, (threads or available_threads()) if is_here else None
-        )
+        own_threads = (threads or available_threads()) if is_here else None
+        return Decoder(model, load, cache_dir, own_threads, tolerance)
     # Imported late, so that a job's tokenizer loads meanwhile.
     if shards:
         from shoal.sharding.remote import RemoteEngine

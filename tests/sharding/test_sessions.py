@@ -14,8 +14,8 @@ from sharding import layers
 from sharding.layers import OnOrt, split, succeeded
 
 import shoal
+from shoal.base import free_memory
 from shoal.errors import InputError
-from shoal.sharding import resources
 
 MLP = layers.mlp(7, 12, 6)
 FEED = layers.feed_for(MLP)
@@ -247,7 +247,7 @@ def test_a_control_groups_limit_counts_without_its_page_cache(tmp_path):
     files = {"cgroup": "0::/a/b", "a/b/memory.max": "max", "a/memory.max": "1000\n"}
     for name, text in (files | {"a/memory.stat": "anon 300\nfile 600\n"}).items():
         (tmp_path / name).write_text(text)
-    assert list(resources._left_in_control_groups(tmp_path / "cgroup", tmp_path)) == [
+    assert list(free_memory._left_in_control_groups(tmp_path / "cgroup", tmp_path)) == [
         (Path("/a"), 700)
     ]
 

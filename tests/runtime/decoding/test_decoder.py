@@ -13,6 +13,7 @@ from runtime.decoding.tiny import assert_same, compiled, generate, on_ort, rando
 
 from shoal.errors import InputError, ModelError, UnsupportedError
 from shoal.runtime.decoding.files import find_decoder, require_decoder
+from shoal.runtime.decoding.scheduler import Generation
 
 LENGTHS, COUNTS = [1, 2, 30, 9, 300, 8, 17], [12, 1, 5, 40, 6, 9, 3]
 
@@ -114,3 +115,29 @@ def test_inputs_that_nothing_explains(tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     with pytest.raises(UnsupportedError, match="'pixels'"):
         compiled(tmp_path)
+
+
+def test_a_tolerance_narrows_what_fits(grouped):
+    prompts, loose = random_prompts(LENGTHS), compiled(grouped, tolerance=0.01)
+    exact = generate(compiled(grouped).scheduler(), prompts, COUNTS)
+    rows = generate(loose.scheduler(), prompts, COUNTS)
+    assert_same(rows, exact, tolerance=0.01)
+    assert "layers in int16" in loose.report.notes[0] and 1e-6 < loose.report.error_seen < 0.01
+    strict = compiled(grouped, tolerance=1e-6)
+    assert "stays exact" in strict.report.notes[0]
+    assert_same(generate(strict.scheduler(), prompts, COUNTS), exact, tolerance=0)
+
+
+def test_after_a_failed_check_all_is_exact(grouped):
+    decoder, prompts = compiled(grouped, tolerance=0.01), random_prompts([3, 20])
+    scheduler, rows = decoder.scheduler(), [Generation(x, 90, tiny.Greedy()) for x in prompts]
+    for row in rows:
+        scheduler.add(row)
+    scheduler.step()
+    decoder._narrowed.tolerance = 1e-7
+    while len(scheduler):
+        scheduler.step()
+    assert "the rest is exact" in decoder.report.notes[-1]
+    for row in rows:
+        [again] = generate(compiled(grouped).scheduler(), [row.prompt + row.tokens[:-1]], [1])
+        np.testing.assert_allclose(row.choose.seen[-1], again.choose.seen[0], rtol=0, atol=1e-5)

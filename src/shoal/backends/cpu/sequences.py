@@ -18,6 +18,7 @@ from shoal.backends.cpu.objects import cache_key
 from shoal.backends.cpu.program import Array, Program, whole_lines
 from shoal.base.memory import address_of, allocate
 from shoal.base.sizes import Dims
+from shoal.plan.arithmetics import gauged_steps
 from shoal.plan.decoding.sharing import is_shared
 
 # The operands of a step that is not shared. `ends` has where each sequence's tasks stop.
@@ -57,6 +58,8 @@ class SequenceProgram:
         region, machine = program.region, program.machine
         self.program, self.counts = program, counts
         self.is_shared = [is_shared(region, step, counts) for step in region.steps]
+        # Without the ledger's two steps, narrowed products get no page, and so note nothing.
+        self.table = program.table[1:-1] if gauged_steps(region) else program.table
         key, cpu = cache_key(machine.cpu, "sequences"), machine.cpu
         code = machine.cache.remember("kernels", key, lambda: compile_module([_for_each(cpu)], cpu))
         self.for_each = link(code, ["for_each"])["for_each"]
@@ -139,10 +142,10 @@ class SequenceRunner:
         apart = np.flatnonzero(np.logical_not(shared.is_shared))
         self._ends = np.zeros((len(apart), count + 1), np.int64)
         self._operands = operands = np.empty((len(apart), _ENDS + 1), np.int64)
-        operands[:, : _OPERANDS + 1] = program.table[apart]
+        operands[:, : _OPERANDS + 1] = shared.table[apart]
         operands[:, _FRAMES:_ENDS] = address_of(self._frames), len(blank), address_of(self._count)
         operands[:, _ENDS] = _rows_of(self._ends)
-        self._table = program.table.copy()
+        self._table = shared.table.copy()
         self._table[apart, 0], self._table[apart, 1] = shared.for_each, _rows_of(operands)
         self._job = runtime.job(self._table, blank[None])
         self._whole = self._job[-len(blank) :]

@@ -1,5 +1,6 @@
 """Decodes on generated kernels: all sequences in one native call, with caches that stay put."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -51,9 +52,15 @@ class CompiledDecoder:
         self.token_bytes = sum(each.bytes_at(1) for each in self.growing)
         by_token = {*roles.TOKENS, *roles.POSITIONS, *(each.past for each in self.growing)}
         self.fixed = [tensor for tensor in step.region.inputs if tensor.name not in by_token]
-        states = [*(each.past for each in self.growing), *(each.name for each in self.fixed)]
-        self.step = SequenceProgram(step, (_NEW, _WANTED), states)
+        self._states = [*(each.past for each in self.growing), *(each.name for each in self.fixed)]
+        self.step = SequenceProgram(step, (_NEW, _WANTED), self._states)
         self.vocabulary: int = evaluate(step.region.outputs[0].shape[-1], {})
+
+    def with_step(self, step: Program) -> "CompiledDecoder":
+        """The same in another arithmetic. Either can go on from the other's states."""
+        other = copy.copy(self)
+        other.step = SequenceProgram(step, self.step.counts, self._states)
+        return other
 
     def explain(self) -> Iterator[str]:
         shared = self.step.is_shared
@@ -63,7 +70,7 @@ class CompiledDecoder:
 
 
 @dataclass(frozen=True)
-class _State:
+class CacheState:
     """`addresses` are those of the `growing` tensors, and then of the `fixed` ones."""
 
     growing: list[Array]
@@ -79,7 +86,7 @@ class CompiledStepper(Stepper):
         self.most_sequences, self.can_resume = decoder.most_sequences, decoder.pieces != "whole"
         self.cheap_tokens = _TILE_ROWS if self.can_resume else 1
 
-    def open(self, capacity: int, encoder_feed: Feed | None) -> _State:
+    def open(self, capacity: int, encoder_feed: Feed | None) -> CacheState:
         decoder, found, length = self._decoder, {}, 1
         if decoder.encoder and encoder_feed:
             found = roles.from_encoder(encoder_feed, decoder.encoder.run(encoder_feed)[0])
@@ -94,7 +101,7 @@ class CompiledStepper(Stepper):
             for each, start in zip(decoder.growing, starts, strict=False)
         ]
         addresses = np.array(list(map(address_of, growing + fixed)), np.int64)
-        return _State(growing, fixed, addresses, capacity, length)
+        return CacheState(growing, fixed, addresses, capacity, length)
 
     def _cross_cache(self, found: dict[str, Array], length: int) -> dict[str, Array]:
         if not (cross := self._decoder.cross):
@@ -103,11 +110,11 @@ class CompiledStepper(Stepper):
         _check(cross.region, sizes, length)
         return cross.run(_as_inputs(cross.region.inputs, found, length), sizes)
 
-    def cache_bytes(self, state: _State | None, tokens: int) -> int:
+    def cache_bytes(self, state: CacheState | None, tokens: int) -> int:
         fixed = sum(each.nbytes for each in state.fixed) if state else 0
         return fixed + tokens * self._decoder.token_bytes
 
-    def copy(self, target: _State, source: _State, tokens: int) -> None:
+    def copy(self, target: CacheState, source: CacheState, tokens: int) -> None:
         for each, to, of in zip(self._decoder.growing, target.growing, source.growing, strict=True):
             first = tuple(map(slice, each.shape_at(tokens)))
             to[first] = of[first]

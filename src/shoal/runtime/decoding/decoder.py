@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shoal.base.cache import Cache
+from shoal.base.free_memory import free_memory
 from shoal.base.memory import release_freed
+from shoal.base.settings import check_tolerance
 from shoal.errors import UnsupportedError
 from shoal.ir.graph import NoKernel, require
 from shoal.ir.regions import Plan
@@ -16,6 +18,7 @@ from shoal.runtime.batching import Batching
 from shoal.runtime.decoding.compiled import CompiledDecoder, CompiledStepper
 from shoal.runtime.decoding.compiling import compile_decoder
 from shoal.runtime.decoding.files import DecoderFiles, GraphFile
+from shoal.runtime.decoding.narrowing import CheckedStepper, Narrowed, narrowed
 from shoal.runtime.decoding.plain import PlainStepper
 from shoal.runtime.decoding.roles import LOGITS, TOKENS, cache_tensors
 from shoal.runtime.decoding.scheduler import Scheduler
@@ -26,6 +29,9 @@ from shoal.runtime.model import Comparison, Model, Report
 
 if TYPE_CHECKING:
     from shoal.tuning.log_records import Record
+
+# Where the system does not tell.
+_USUAL_MEMORY = 8 << 30
 
 
 class Decoder(Model):
@@ -41,7 +47,9 @@ class Decoder(Model):
         load: Callable[[GraphFile], Model],
         cache_dir: str | os.PathLike[str] | None,
         threads: int | None,
+        tolerance: float | None = None,
     ) -> None:
+        check_tolerance(tolerance)
         self.files, self.report = files, Report()
         cache = cache_tensors(files)
         tokens = [arg for arg in files.step.inputs if arg.name in TOKENS]
@@ -72,16 +80,29 @@ class Decoder(Model):
             self.report.notes.append(
                 f"generating one sequence at a time, which is slower: {reason}"
             )
+        self._narrowed = self._within(tolerance) if tolerance else None
         release_freed()
+        self.cache_bytes = min(free_memory().values(), default=_USUAL_MEMORY) // 2
+
+    def _within(self, tolerance: float) -> Narrowed | None:
+        how, found = self._how, None
+        if isinstance(how, CompiledDecoder):
+            found = narrowed(how, self.info.digests, tolerance)
+        outcome = found.description if found else "the model stays exact, as nothing can narrow"
+        self.report.notes.append(f"tolerance {tolerance:g} on the logits: {outcome}")
+        return found
 
     def scheduler(self, cache_bytes: int | None = None) -> Scheduler:
-        """A new one, with no sequences. Their caches will take at most `cache_bytes`."""
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return Scheduler(self.stepper(), cache_bytes or memory // 4)
+        """A new one, whose caches take at most half the memory that was free after loading."""
+        return Scheduler(self.stepper(), cache_bytes or self.cache_bytes)
 
     def stepper(self) -> Stepper:
         """For one thread."""
-        return CompiledStepper(self._how) if isinstance(self._how, CompiledDecoder) else self._how
+        if not isinstance(self._how, CompiledDecoder):
+            return self._how
+        if self._narrowed:
+            return CheckedStepper(self._how, self._narrowed, self.report)
+        return CompiledStepper(self._how)
 
     @property
     def batching(self) -> Batching:
