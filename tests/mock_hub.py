@@ -73,6 +73,7 @@ def serving(repositories, monkeypatch, cache):
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     point_at(monkeypatch, hub.server_port)
     monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
