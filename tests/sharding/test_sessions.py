@@ -16,6 +16,7 @@ from sharding.layers import OnOrt, split, succeeded
 import shoal
 from shoal.base import free_memory
 from shoal.errors import InputError
+from shoal.sharding import resources
 
 MLP = layers.mlp(7, 12, 6)
 FEED = layers.feed_for(MLP)

@@ -72,6 +72,12 @@ def test_tokens_and_positions_that_the_model_lacks(grouped, prompt):
         generate(compiled(grouped).scheduler(), [[4, 5], prompt], [2, 2])
 
 
+def test_a_limit_that_no_memory_could_hold(grouped):
+    scheduler = compiled(grouped).scheduler()
+    scheduler.add(row := Generation([1, 2], 1 << 50, lambda _: None))
+    assert scheduler.step() == [row]
+
+
 def test_an_encoders_feed_has_one_row(tmp_path):
     feed = {"input_ids": np.ones((2, 3), np.int64)}
     with pytest.raises(InputError, match="the encoder gave"):

@@ -213,6 +213,9 @@ class Scheduler:
                 needs = stepper.cache_bytes(like, min(capacity, len(tokens) + _EXPECTED_TOKENS))
                 if self._bytes_of(self._running, _EXPECTED_TOKENS) + needs > self._cache_bytes:
                     return
+            # However far off its limit is, a sequence cannot outgrow the bound.
+            each = stepper.cache_bytes(None, 1) - stepper.cache_bytes(None, 0)
+            capacity = min(capacity, self._cache_bytes // max(1, each) + 1)
             state = stepper.open(capacity, generation.encoder_feed)
             prompt = np.array(generation.prompt, np.int64)
             self._running.append(_Running(self._waiting.popleft(), state, prompt, tokens))
