@@ -118,6 +118,14 @@ def test_symbolic_slices_and_pools_are_exact_at_every_size():
         assert_resolved_as_run(b.model(y=x), {"x": np.ones((1, 1, n), np.float32)}, n=n)
 
 
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1])
+def test_a_backward_slice_that_onnx_runtime_reads_its_own_way_is_no_fault(end):
+    b, x = Builder(), np.ones((3, 4), np.float32)
+    model = b.model(y=b.Reshape(b.Slice(b.input("x", x.shape), [-1], [end], [1], [-1]), [12]))
+    assert on_ort(model, {"x": x})[0].shape == (12,)
+    assert not analyse(model).faults
+
+
 STEPS = {
     "add": (lambda x, y, k: x + y * k, lambda x, y, k: x + y * k),
     "subtract": (lambda x, y, k: x - y - k, lambda x, y, k: x - y - k),

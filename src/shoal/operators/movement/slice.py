@@ -92,6 +92,11 @@ def from_start(g: Graph, index: Dim, dim: Dim) -> Dim:
     return index
 
 
+def _is_disputed(end: Size | None, step: Size | None) -> bool:
+    """ONNX takes nothing on the way back to such an end, where ONNX Runtime takes everything."""
+    return isinstance(step, int) and step < 0 and end in (_LARGEST_INT32, 2**63 - 1)
+
+
 def _ranges(call: ShapeCall) -> dict[int, tuple[Size | None, Size | None, Size | None]]:
     """The start, end and step on each axis that a Slice cuts."""
     starts, ends = call.elements("starts", 1) or [], call.elements("ends", 2) or []
@@ -101,6 +106,7 @@ def _ranges(call: ShapeCall) -> dict[int, tuple[Size | None, Size | None, Size |
         raise call.invalid("the starts, ends, axes and steps differ in number")
     if 0 in steps:
         raise call.invalid("a step is 0")
+    ends = [None if _is_disputed(end, step) else end for end, step in zip(ends, steps, strict=True)]
     cuts = zip(starts, ends, steps, strict=True)
     return dict(zip(call.distinct_axes(axes, len(call.shape(0))), cuts, strict=True))
 
