@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from plan.support import assert_same, unoptimised
+from plan.support import Case, assert_same, unoptimised
 from session.models import WEIGHTS, X, assert_right, dense, parsed
 
 import shoal
 from shoal.runtime.execution.calls import Calls
-from shoal.runtime.execution.replays import key_of_call
 
 
 def test_explain_counts_the_calls_that_left_the_plan_by_reason():
@@ -59,7 +58,23 @@ def test_repeated_small_calls_follow_what_orts_regions_give():
                 session.run(None, feed | {"picks": np.full(4, 9)})
     for found, expected in answers:
         assert_same(found, expected)
-    assert session._engine.runner.replays.run(key_of_call(feed, None), feed)
+    assert is_replayed(session, feed)
+
+
+def is_replayed(session, feed):
+    replays = session._engine.runner.replays
+    return bool(replays.run(replays.key_of(feed, None), feed))
+
+
+def test_a_loop_is_replayed_on_more_data_since_it_costs_more_to_prepare():
+    c = Case()
+    x = c.given("n", 16)
+    model = c.giving(*c.loop(np.int64(3), "", [x], lambda _, going, a: [going, c.Add(a, x)]))
+    session = shoal.InferenceSession(model, threads=1)
+    for scale in range(4):
+        feed = {x: c.feed(n=2000)[x] * scale}
+        assert_same(session.run(None, feed), [4 * feed[x]])
+    assert is_replayed(session, feed)
 
 
 def test_endless_reasons_take_few_lines():

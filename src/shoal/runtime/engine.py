@@ -24,7 +24,6 @@ from shoal.ir.steps import GaveUp, OutsidePlan
 from shoal.model.reading.source import ModelSource
 from shoal.runtime.batching import Batching
 from shoal.runtime.execution.execution import Execution, Loader
-from shoal.runtime.execution.replays import key_of_call
 from shoal.runtime.execution.runner import Runner
 from shoal.runtime.feeds import Feed, check_run_options, checked_samples
 from shoal.runtime.info import ModelInfo
@@ -138,8 +137,8 @@ class Engine(Model):
         if not self._has_plan and (results := self._run_unchecked(feed, outputs, options)):
             self._calls.planned += 1
             return results
-        key = None if needs_ort else key_of_call(feed, outputs)
         replays = self._arithmetic.runner.replays
+        key = None if needs_ort else replays.key_of(feed, outputs)
         results = replays.run(key, feed)
         if results is not None:
             self._calls.planned += 1

@@ -17,16 +17,24 @@ import numpy as np
 
 from shoal.backends.cpu.prepared import Array, PreparedLoop
 from shoal.errors import ShoalError
-from shoal.ir.regions import OrtRegion
+from shoal.ir.regions import Loop, OrtRegion, Plan
 from shoal.ir.steps import OutsidePlan
 from shoal.runtime.execution.walk import Parts, Sizes, Values, Walk
 from shoal.runtime.feeds import Feed
 
 T = TypeVar("T")
 
-MOST_COPIED = 64 << 10
+_MOST_COPIED = 64 << 10
+# Preparing a loop takes as long as copying this much does.
+_MOST_COPIED_FOR_LOOP = 1 << 20
 _MOST_KEPT = 2 << 20
 _MOST_STRETCHES = 64
+
+
+def most_copied(plan: Plan) -> int:
+    """The bytes of inputs and outputs up to which a replay pays."""
+    has_loop = any(isinstance(region, Loop) for region in plan.regions)
+    return _MOST_COPIED_FOR_LOOP if has_loop else _MOST_COPIED
 
 
 class _Undecided(Exception):
@@ -71,7 +79,7 @@ class Replay:
         if not all(type(x) is np.ndarray and x.dtype.kind != "O" for x in inputs.values()):
             return None  # Each string needs its check.
         with suppress(OutsidePlan, _TooLarge):
-            if sum(x.nbytes for x in inputs.values()) <= MOST_COPIED:
+            if sum(x.nbytes for x in inputs.values()) <= most_copied(parts.plan):
                 return cls(parts, inputs, outputs)
         return None
 
@@ -107,7 +115,7 @@ class Replay:
             stretch.outputs = [values[name] for name in self._outputs]
         self._room, self._stretches = recorder.room, self._stretches + 1
         copied = self._copied + sum(x.nbytes for x in stretch.outputs)
-        if copied > MOST_COPIED or self._stretches > _MOST_STRETCHES:
+        if copied > most_copied(self._parts.plan) or self._stretches > _MOST_STRETCHES:
             raise _TooLarge
         return stretch
 

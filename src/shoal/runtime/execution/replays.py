@@ -6,21 +6,10 @@ from typing import Any
 import numpy as np
 
 from shoal.base.recent import Recent
-from shoal.runtime.execution.replay import MOST_COPIED, Replay
+from shoal.ir.regions import Plan
+from shoal.runtime.execution.replay import Replay, most_copied
 
 _MOST_REPLAYS = 16
-
-
-def key_of_call(feed: Any, outputs: Any) -> Hashable | None:
-    """All that the boundary's checks look at; None unless the feed is a dict of small arrays."""
-    if type(feed) is not dict or (outputs is not None and type(outputs) is not list):
-        return None
-    key: list[Any] = [*outputs] if outputs else []
-    for name, value in feed.items():
-        if type(value) is not np.ndarray or value.nbytes > MOST_COPIED:
-            return None
-        key.append((name, value.shape, value.dtype))
-    return tuple(key)
 
 
 class Replays:
@@ -29,9 +18,21 @@ class Replays:
     `on_ort` has the keys of the calls that tuning has left to ONNX Runtime.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, plan: Plan) -> None:
+        self._most_copied = most_copied(plan)
         self._idle = Recent[list[Replay]]()
         self._offered, self.on_ort = Recent[None](), Recent[None]()
+
+    def key_of(self, feed: Any, outputs: Any) -> Hashable | None:
+        """All that the boundary checks, or None unless the feed is a dict of small arrays."""
+        if type(feed) is not dict or (outputs is not None and type(outputs) is not list):
+            return None
+        key: list[Any] = [*outputs] if outputs else []
+        for name, value in feed.items():
+            if type(value) is not np.ndarray or value.nbytes > self._most_copied:
+                return None
+            key.append((name, value.shape, value.dtype))
+        return tuple(key)
 
     def run(self, key: Hashable, feed: Any) -> list[Any] | None:
         try:

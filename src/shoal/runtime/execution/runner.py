@@ -19,7 +19,7 @@ class Runner:
 
     def __init__(self, plan: Plan, machine: Machine, load: Loader) -> None:
         self.plan, self.variants, self._machine = plan, Variants(plan, machine), machine
-        self.replays = Replays()
+        self.replays = Replays(plan)
         # By tuned class; None stands for the defaults.
         self._executions: dict[int | None, Execution] = {}
         if plan.regions:
@@ -68,7 +68,7 @@ class Runner:
     def remember(self, size: int, variant: Variant, execution: Execution) -> None:
         self._executions[size] = execution
         self.variants.remember(size, variant)
-        self.replays = Replays()
+        self.replays = Replays(self.plan)
 
     def _variant(self, size: int | None) -> Variant:
         return self.variants.default if size is None else self.variants.tuned[size]

@@ -28,7 +28,7 @@ class GpuRunner(Runner):
     def __init__(self, plan: Plan, cpu: Runner, gpu: Machine, tolerance: float) -> None:
         self.plan, self.variants, self.cpu = plan, cpu.variants, cpu
         self._gpu, self._tolerance = gpu, tolerance
-        self.replays, self.obstacles = Replays(), obstacles(cpu.plan)
+        self.replays, self.obstacles = Replays(cpu.plan), obstacles(cpu.plan)
         self.on_gpu = {
             i: _checked(region, cpu.loaded.programs[i], gpu, tolerance)
             for i, region in enumerate(plan.regions)
