@@ -19,6 +19,14 @@ def test_products_broadcast(left, right):
     c.check(c.MatMul(c.given(*left), c.given(*right)), at=SIZES)
 
 
+def test_a_column_from_the_data_takes_sums_of_products():
+    c = Case()
+    a, b, column = c.given("n", 5, "k"), c.given("n", "k", 5), c.given("n", "k", 1)
+    products = (c.MatMul(x, column) for x in (a, c.Transpose(b, perm=[0, 2, 1])))
+    engine = c.check(*products, at=[{"n": 2, "k": 19}, {"n": 1, "k": 1}])
+    assert "MatMul" not in kinds(engine.plan)
+
+
 def test_products_with_constants():
     c = Case()
     x = c.given("n", "m", 13)

@@ -20,6 +20,7 @@ WITHOUT_EXAMPLE = {
     "CastLike",
     "Compress",
     "ConstantOfShape",
+    "Einsum",
     "LayerNormalization",
     "NonZero",
     "Not",
@@ -27,6 +28,7 @@ WITHOUT_EXAMPLE = {
     "SimplifiedLayerNormalization",
 }
 CONSTANT_OPERANDS = {"Conv", "ConvTranspose", "Resize", "ConvInteger", "QLinearConv"}
+CONSTANT_OPERANDS |= {"GRU", "LSTM", "RNN"}
 # Its outputs are written down to four digits.
 ROUNDED = "test_averagepool_2d_ceil_last_window_starts_on_pad"
 

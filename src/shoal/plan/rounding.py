@@ -18,7 +18,7 @@ from shoal.model.graph.view import OnnxNode
 from shoal.operators.registry import Trait
 
 _WINDOWS = ("conv", "sliding")
-_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "FusedMatMul")
+_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "FusedMatMul", "Einsum")
 # Multiples of this, times whole numbers, add up exactly.
 _UNIT = 2**-10
 _FEW_VALUES = 16

@@ -1,8 +1,12 @@
 """Einsum."""
 
-from dataclasses import replace
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
-from shoal.base.sizes import Dim, Size
+from shoal.base.sizes import Dim, Shape, Size, product
+from shoal.ir.call import Call
+from shoal.ir.graph import Graph, Node, require
 from shoal.model.costs import PRODUCTS, NoCount, Operands, Products
 from shoal.model.inference.denotations import no_axes
 from shoal.model.inference.facts import Fact, ShapeCall, Undecided
@@ -12,7 +16,95 @@ from shoal.model.rows.rules import OutputSite
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes, insist
 from shoal.model.spelling import Occurrence, Summed
-from shoal.operators.registry import Trait, counts, define, follows_rows, infers_shapes, shards
+from shoal.operators.products.matmul import multiplied
+from shoal.operators.registry import (
+    Trait,
+    counts,
+    define,
+    follows_rows,
+    infers_shapes,
+    lowers,
+    shards,
+)
+
+_WORD = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+# The letters that an ellipsis stands for, of which it takes the last.
+_UNNAMED = "0123456789"
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A tensor with a letter for each axis."""
+
+    x: Node
+    letters: str
+
+    def dims(self, letters: Sequence[str]) -> Shape:
+        """1 for a letter that it lacks."""
+        sizes = dict(zip(self.letters, self.x.shape, strict=True))
+        return tuple(sizes.get(c, 1) for c in letters)
+
+    def arranged(self, g: Graph, letters: Sequence[str]) -> Node:
+        order = [self.letters.index(c) for c in letters if c in self.letters]
+        return g.reshape(g.transpose(self.x, order), self.dims(letters))
+
+    def summed(self, g: Graph, kept: Collection[str]) -> "_Term":
+        x, letters = self.x, "".join(c for c in self.letters if c in kept)
+        for axis, letter in enumerate(self.letters):
+            x = x if letter in kept else g.reduce("sum", x, axis)
+        return _Term(g.reshape(x, self.dims(letters)), letters)
+
+
+@lowers("Einsum", traits=Trait.HEAVY)
+def einsum(g: Graph, call: Call) -> Node:
+    """The operands are multiplied from left to right, and a letter is summed once it is spent."""
+    left, arrow, result = call.attribute("equation", "").replace(" ", "").partition("->")
+    words, operands = left.split(","), call.all()
+    require(all(x.dtype == "float32" for x in operands), "element type")
+    require(all(map(_WORD.fullmatch, [*words, result])), "the equation")
+    terms = [_Term(x, _spelled(word, x.rank)) for x, word in zip(operands, words, strict=True)]
+    given = {letter for term in terms for letter in term.letters}
+    unnamed = "".join(sorted(given.intersection(_UNNAMED)))
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in given if left.count(c) == 1))
+    result = result.replace("...", unnamed)
+    require(set(unnamed) <= set(result) <= given, "the equation")
+    require(len(set(result)) == len(result), "the equation")
+    total, *others = terms
+    for i, term in enumerate(others, 1):
+        total = _multiplied(g, total, term, result + "".join(x.letters for x in others[i:]))
+    return total.summed(g, result).arranged(g, result)
+
+
+def _spelled(word: str, rank: int) -> str:
+    count = max(0, rank - len(word.replace("...", "")))
+    letters = word.replace("...", _UNNAMED[len(_UNNAMED) - count :])
+    require(len(set(letters)) == len(letters) == rank, "a diagonal, or an operand's rank")
+    return letters
+
+
+def _multiplied(g: Graph, a: _Term, b: _Term, kept: str) -> _Term:
+    a, b = a.summed(g, kept + b.letters), b.summed(g, kept + a.letters)
+    depth = [c for c in a.letters if c not in kept]
+    if not depth:
+        letters = "".join(c for c in dict.fromkeys(kept) if c in a.letters + b.letters)
+        return _Term(g.map("mul", a.arranged(g, letters), b.arranged(g, letters)), letters)
+    for first, second in zip(a.dims(depth), b.dims(depth), strict=True):
+        g.assume_equal(first, second)
+    # Weights are fastest on the right, and so is a vector.
+    if b.x.array is None and (a.x.array is not None or set(a.letters) <= set(b.letters)):
+        a, b = b, a
+    batch = [c for c in a.letters if c in b.letters and c in kept]
+    rows = [c for c in a.letters if c not in b.letters]
+    columns = [c for c in b.letters if c not in a.letters]
+
+    def matrices(term: _Term, down: list[str], across: list[str]) -> Node:
+        shape = (*term.dims(batch), product(term.dims(down)), product(term.dims(across)))
+        return g.reshape(term.arranged(g, batch + down + across), shape)
+
+    y = multiplied(g, matrices(a, rows, depth), matrices(b, depth, columns))
+    shape = (*y.shape[:-2], *a.dims(rows), *b.dims(columns))
+    return _Term(g.reshape(y, shape), "".join(batch + rows + columns))
 
 
 @infers_shapes("Einsum")

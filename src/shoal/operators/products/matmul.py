@@ -41,7 +41,8 @@ def matmul(g: Graph, call: Call) -> Node:
     require(a.dtype == "float32", "element type")
     if y := _on_integers(g, a, b):
         return y
-    y = g.matmul(
+    y = multiplied(
+        g,
         g.reshape(a, (1, *a.shape)) if a.rank == 1 else a,
         g.reshape(b, (*b.shape, 1)) if b.rank == 1 else b,
     )
@@ -72,6 +73,29 @@ def gemm(g: Graph, call: Call) -> Node:
     if c is None or beta == 0:
         return y
     return g.map("add", y, g.expand(c if beta == 1 else g.map("mul", c, beta), y.shape))
+
+
+def multiplied(g: Graph, a: Node, b: Node) -> Node:
+    """One column from the data would leave most of a tile idle, so it takes sums of products."""
+    if b.shape[-1] != 1 or b.array is not None or not a.dtype == b.dtype == "float32":
+        return g.matmul(a, b)
+    g.assume_equal(a.shape[-1], b.shape[-2])
+    if _lies_in_rows(a):
+        terms = g.map("mul", a, g.move_axis(b, -1, -2))
+        return g.reduce("sum", terms, terms.rank - 1)
+    if _lies_in_rows(a_turned := g.move_axis(a, -1, -2)):
+        terms = g.map("mul", a_turned, b)
+        return g.move_axis(g.reduce("sum", terms, terms.rank - 2), -1, -2)
+    return g.matmul(a, b)
+
+
+def _lies_in_rows(x: Node) -> bool:
+    """Whether no transpose has moved its last axis since it was computed or given."""
+    while x.op != "matmul" and x.inputs:
+        if x.op == "transpose" and x.attributes["perm"][-1] != x.rank - 1:
+            return False
+        x = x.inputs[0]
+    return True
 
 
 def _of_doubles(g: Graph, a: Node, b: Node) -> Node:
