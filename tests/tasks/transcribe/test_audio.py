@@ -1,10 +1,12 @@
 """Files as people have them give all of their sound, or a reason why not."""
 
+import gc
 import io
 import os
 import tracemalloc
 import wave
 
+import av.filter
 import numpy as np
 import pytest
 from tasks.transcribe.sounds import CODECS, encoded, tone
@@ -132,6 +134,17 @@ def test_a_playlist_leads_to_no_other_file(playlist, tmp_path, monkeypatch):
     for file in (playlist.encode(), "list.m3u8", "concat:other.wav|other.wav", "pipe.wav"):
         with pytest.raises(Unusable):
             samples(file)
+
+
+def test_resamplers_do_not_pile_up():
+    content = encoded(tone(0.01, 8000), rate=8000)
+    gc.disable()
+    try:
+        for _ in range(70):
+            samples(content)
+        assert sum(type(each) is av.filter.Graph for each in gc.get_objects()) <= 32
+    finally:
+        gc.enable()
 
 
 def test_memory_does_not_grow_with_the_length():

@@ -1,7 +1,8 @@
-"""Decodes a recording with FFmpeg, a few seconds at a time, to one channel at the model's rate."""
+"""Decodes a recording with FFmpeg, a piece at a time, to one channel at the model's rate."""
 
+import gc
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import count, groupby
 from typing import BinaryIO
 
 import av
@@ -25,7 +26,10 @@ _SLACK_SECONDS = 0.25
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICS")
 # A damaged header must not stretch a small file into days of sound.
 _LEAST_RATE = 1000
-_PIECE_SAMPLES = 1 << 16
+_PIECE_SAMPLES = 1 << 14
+# PyAV's resampler holds about a megabyte in a cycle, which Python takes for a few small objects.
+_RESAMPLERS_A_COLLECTION = 32
+_resamplers = count(1)
 
 
 class Sound:
@@ -97,6 +101,8 @@ def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[Samples]:
     for (own_rate, *_), alike in groupby(frames, _form):
         if own_rate < _LEAST_RATE:
             raise Unusable(f"a broken recording (it has {own_rate} samples a second)")
+        if next(_resamplers) % _RESAMPLERS_A_COLLECTION == 0:
+            gc.collect()
         resampler = av.AudioResampler("flt", rate=rate, threads=1)
         for piece in _gathered(alike):
             for frame in filter(None, resampler.resample(piece)):
