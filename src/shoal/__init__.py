@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shoal.model.signature import NodeArg
     from shoal.pipeline.api import Pipeline, load
     from shoal.pipeline.predictor import Predictor
+    from shoal.runtime.loading.seed import set_seed
     from shoal.session.binding import IOBinding
     from shoal.session.inference import InferenceSession
     from shoal.session.patching import patch, unpatch
@@ -31,6 +32,7 @@ __all__ = [
     "load",
     "patch",
     "run",
+    "set_seed",
     "unpatch",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "load": "shoal.pipeline.api",
     "patch": "shoal.session.patching",
     "run": "shoal.job.api",
+    "set_seed": "shoal.runtime.loading.seed",
     "unpatch": "shoal.session.patching",
 }
 

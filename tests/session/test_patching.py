@@ -9,9 +9,11 @@ import onnxruntime
 import pytest
 from onnxruntime import InferenceSession as ImportedEarlier
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, InvalidProtobuf, NoSuchFile
+from plan.support import Case
 from session.models import WEIGHTS, X, assert_on_kernels, assert_right, dense, echo
 
 import shoal
+from shoal.runtime.loading import seed
 
 pytestmark = pytest.mark.filterwarnings("error:shoal")
 
@@ -164,3 +166,23 @@ def test_what_only_ort_can_load_runs_there_aloud(patched, path, tmp_path):
         with pytest.warns(UserWarning, match=f"to ONNX Runtime: .*{why}"):
             session = ImportedEarlier(model, options)
         assert_right(session.run(None, {"x": X})[0])
+
+
+def test_set_seed_gives_the_numbers_of_onnx_runtime(patched, monkeypatch):
+    monkeypatch.setattr(seed, "_is_set", False)
+    c = Case()
+    x = c.MatMul(c.given("n", 8), c.normal(8, 8))
+    model, feed = c.giving(c.Add(x, c.RandomNormalLike(x))).SerializeToString(), c.feed(n=2)
+
+    def draws(library, number):
+        library.set_seed(number)
+        session = library.InferenceSession(model)
+        return np.array([session.run(None, feed) for _ in range(2)])
+
+    assert_on_kernels(shoal.InferenceSession(model))
+    while_patched = draws(onnxruntime, 7)
+    assert_on_kernels(shoal.InferenceSession(dense().SerializeToString()))
+    shoal.unpatch()
+    np.testing.assert_array_equal(while_patched, draws(onnxruntime, 7))
+    np.testing.assert_array_equal(while_patched, draws(shoal, 7))
+    assert not np.array_equal(while_patched, draws(shoal, 8))

@@ -12,6 +12,7 @@ import warnings
 from functools import cache, wraps
 from typing import Any
 
+import onnxruntime
 from onnxruntime import get_available_providers
 from onnxruntime.capi import onnxruntime_inference_collection as ort
 
@@ -19,6 +20,7 @@ from shoal.errors import ModelError, ShoalError, UnsupportedError
 from shoal.runtime.devices import CPU_PROVIDER, IDLE_PROVIDER
 from shoal.runtime.execution.calls import Calls
 from shoal.runtime.feeds import Feed
+from shoal.runtime.loading.seed import set_seed
 from shoal.session import journal
 from shoal.session.binding import IOBinding, has_only_numbers
 from shoal.session.inference import ORT_KEYWORDS, InferenceSession
@@ -26,12 +28,14 @@ from shoal.session.ort_errors import joined
 
 _session_init = inspect.unwrap(ort.InferenceSession.__init__)
 _binding_init = inspect.unwrap(ort.IOBinding.__init__)
+_set_seed = onnxruntime.set_seed
 _WAYS_TO_RUN = {"run", "run_async", "run_with_iobinding", "run_with_ort_values"}
 
 
 def patch() -> None:
     """From now on, every new `onnxruntime.InferenceSession` in this process is shoal's."""
     ort.InferenceSession.__init__, ort.IOBinding.__init__ = _start_session, _start_binding
+    onnxruntime.set_seed = set_seed
     for name in _WAYS_TO_RUN:
         setattr(ort.InferenceSession, name, _for_either_kind(name))
 
@@ -39,6 +43,7 @@ def patch() -> None:
 def unpatch() -> None:
     """New sessions are ONNX Runtime's again. Those made meanwhile stay shoal's."""
     ort.InferenceSession.__init__ = _session_init
+    onnxruntime.set_seed = _set_seed
     for name in _WAYS_TO_RUN & vars(ort.InferenceSession).keys():
         delattr(ort.InferenceSession, name)
 

@@ -14,7 +14,8 @@ from shoal.errors import ModelError
 from shoal.model.reading.source import ModelSource
 from shoal.model.signature import NodeArg, Signature
 from shoal.runtime.loading.fallback import Fallback, fallback_session
-from shoal.runtime.loading.loaded import Loaded, as_it_stands, load
+from shoal.runtime.loading.loaded import Loaded, as_it_stands, left_to_ort, load
+from shoal.runtime.loading.seed import would_ignore_seed
 
 
 def load_under_options(
@@ -27,6 +28,8 @@ def load_under_options(
     options, original = theirs.options, fallback_session(source, {}, theirs, mixed=False)
 
     def use(loaded: Loaded) -> Fallback:
+        if would_ignore_seed(loaded.plan):
+            loaded = replace(loaded, plan=left_to_ort("it draws random numbers after set_seed"))
         if not options:
             return adopt(loaded, original)
         probed = Probed(False, {})
