@@ -12,6 +12,7 @@ from job.workers.models import eventually
 from onnx import TensorProto
 
 import shoal
+from shoal.batching import windows
 from shoal.job import Job
 from shoal.job.setup import open_data, set_up
 from shoal.pipeline.live_queue import LiveQueue
@@ -55,7 +56,7 @@ def follow(seen):
 
     def follow(*counts):
         source = open_data(replace(job, data={"x": counts}), print)
-        return queue.follow(replace(setup, source=source).windows())
+        return queue.follow(replace(setup, source=source).windows)
 
     return follow
 
@@ -85,6 +86,27 @@ def test_a_caller_who_leaves_costs_no_more_work(follow, seen):
     steps = len(seen)
     assert told(staying) == [0, [-2]]
     assert seen[steps:] == [[2]]
+
+
+def test_a_call_goes_on_if_another_was_interrupted_while_reading_its_rows(follow, monkeypatch):
+    with_parts, interruptions = windows.with_parts, [KeyboardInterrupt()]
+
+    def interrupted(window, limits):
+        if window.first == 5 and interruptions:
+            raise interruptions.pop()
+        return with_parts(window, limits)
+
+    def row_by_row(prepared, *_):
+        return [(row, row + 1) for row in range(prepared.rows)]
+
+    monkeypatch.setattr(windows, "with_parts", interrupted)
+    monkeypatch.setattr(windows, "_extents", row_by_row)
+    bystander = follow(1, 2, 3, 4, 5, 6)
+    next(bystander)
+    with pytest.raises(KeyboardInterrupt):
+        told(follow(50))
+    answers = [each for each in told(bystander) if isinstance(each, list)]
+    assert answers == [[-1], [-2], [-3], [-4], [-5], [-6]]
 
 
 @pytest.mark.parametrize("interrupts", [False, True])

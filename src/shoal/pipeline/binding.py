@@ -15,7 +15,7 @@ from shoal.errors import DataError, InputError
 from shoal.job.keywords import Logged
 from shoal.job.rejects import describe
 from shoal.job.setup import Setup
-from shoal.pipeline.live_queue import LiveQueue
+from shoal.pipeline.live_queue import LiveQueue, ReadWindows
 from shoal.pipeline.values import as_values
 from shoal.tables.source import Source
 from shoal.tasks.feeder import Tensors
@@ -41,7 +41,7 @@ class Binding:
     def table(self, source: Source) -> pa.Table:
         setup = self.on(source)
         schema = setup.schema
-        with closing(self.follow(self._windows(setup), source)) as items:
+        with closing(self.follow(partial(self._windows, setup), source)) as items:
             windows = (item.finished().columns for item in items if isinstance(item, Answers))
             batches = [pa.RecordBatch.from_arrays(columns, schema=schema) for columns in windows]
         return pa.Table.from_batches(batches, schema)
@@ -80,12 +80,12 @@ class Binding:
 
     def follow(
         self,
-        windows: Iterator[Window],
+        read: ReadWindows,
         source: Source,
         is_wanted: Callable[[], bool] = lambda: True,
     ) -> Generator[Answers | Draft, None, None]:
         """Stops at the first row that cannot be scored."""
-        with closing(self.queue.follow(windows, is_wanted)) as items:
+        with closing(self.queue.follow(read, is_wanted)) as items:
             for item in items:
                 if isinstance(item, Answers) and (rejects := item.rejects):
                     raise DataError(describe(rejects[0], source), self.setup.task.remedy)
@@ -125,9 +125,9 @@ class Binding:
         kept = [source.field(field.name, "typed") for field in self.setup.kept]
         return replace(self.setup, source=source, kept=kept)
 
-    def _windows(self, setup: Setup) -> Iterator[Window]:
+    def _windows(self, setup: Setup, skip: int) -> Iterator[Window]:
         setup.task.check_table(setup.source)
-        yield from setup.windows()
+        yield from setup.windows(skip)
 
     def _tell(self) -> None:
         """Once for each kind of omission, as its counts grow with every call."""

@@ -20,15 +20,19 @@ from shoal.job.stream import new_batcher, steps
 from shoal.tasks.task import Draft, Minibatch
 
 T = TypeVar("T")
+# Gives a call's windows, for all its rows but the first so many.
+ReadWindows = Callable[[int], Iterator[Window]]
 
 
 @dataclass(eq=False)
 class _Call:
     """`windows` is None once all have been read. The last of its `news` is None or an error."""
 
+    read: ReadWindows
     windows: Iterator[Window] | None
     is_wanted: Callable[[], bool]
     news: deque[Answers | Draft | Exception | None] = field(default_factory=deque)
+    rows_answered: int = 0
     is_withdrawn: bool = False
 
 
@@ -47,13 +51,13 @@ class LiveQueue:
         self._steps: Generator[list[Draft] | None, None, None] | None = None
 
     def follow(
-        self, windows: Iterator[Window], is_wanted: Callable[[], bool] = lambda: True
+        self, read: ReadWindows, is_wanted: Callable[[], bool] = lambda: True
     ) -> Generator[Answers | Draft, None, None]:
         """The answers for each window in order, and any drafts. Closing it withdraws the rest.
 
         Another thread cannot close it, but can end it after any step, through `is_wanted`.
         """
-        call = _Call(windows, is_wanted)
+        call = _Call(read, read(0), is_wanted)
         self._calls[call] = None
         try:
             while (item := self._next(call)) is not None:
@@ -156,22 +160,23 @@ class LiveQueue:
 
     def _read(self, call: _Call, windows: Iterator[Window]) -> None:
         try:
-            window = next(windows, None)
-        except Exception as error:
-            self._end(call, error)
-        except BaseException:  # Its windows cannot go on, and must not pass for all.
-            self._end(call, RuntimeError("the thread that read these rows was interrupted"))
-            raise
-        else:
-            if window is None:
+            if (window := next(windows, None)) is None:
                 call.windows = None
             else:
                 self._batcher.add(window, call)
+        except Exception as error:
+            self._end(call, error)
+        except BaseException:  # An interrupted iterator is spent, so the rest is read afresh.
+            self._batcher.withdraw(call)
+            call.windows = call.read(call.rows_answered)
+            raise
 
     def _deliver(self) -> None:
         calls, has_news = list(self._calls), False
         for call in calls:
-            call.news.extend(self._batcher.finished(call))
+            for answers in self._batcher.finished(call):
+                call.rows_answered += answers.window.size
+                call.news.append(answers)
             has_more = call.windows or self._batcher.oldest(call)
             if call.is_withdrawn or not (has_more and call.is_wanted()):
                 self._end(call, None)

@@ -30,8 +30,10 @@ class TextStream:
         cells = [pa.nulls(1, field.type) for field in task.feeder.reads]
         window = Window(task.feeder.prepared([prompt]), cells, start=0, size=1, first=1)
         source = NoRows("the input")
-        windows, closed = iter([with_parts(window, setup.feed_limits)]), threading.Event()
-        self._items = binding.follow(windows, source, lambda: not closed.is_set())
+        windows, closed = [with_parts(window, setup.feed_limits)], threading.Event()
+        self._items = binding.follow(
+            lambda skip: iter(windows[skip:]), source, lambda: not closed.is_set()
+        )
         self._reading, self._closed = threading.Lock(), closed
 
     def __iter__(self) -> Self:

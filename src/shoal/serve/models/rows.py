@@ -95,12 +95,12 @@ class Scoring:
         binding, scored, room = self.binding, Scored(), self.model.limits.reply
         setup = binding.on(source)
 
-        def windows() -> Iterator[Window]:
+        def windows(skip: int) -> Iterator[Window]:
             setup.task.check_table(source)
-            for window in setup.windows():
+            for window in setup.windows(skip):
                 yield joining.with_padding(window, setup.feed_limits)
 
-        with closing(binding.queue.follow(windows(), is_wanted)) as items:
+        with closing(binding.queue.follow(windows, is_wanted)) as items:
             for answers in (item for item in items if isinstance(item, Answers)):
                 scored.rejects += answers.rejects
                 if scored.rejects and not source.tolerant:
