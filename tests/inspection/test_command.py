@@ -75,7 +75,7 @@ def test_json_keeps_its_keys(inspect):
     (region,) = report["plan"].pop("regions")
     (step,) = region.pop("steps")
     assert step.keys() == {"kernel", "title", "nodes", "seconds", "after"}
-    assert region.keys() == {"backend", "inputs", "outputs", "nodes", "seconds"}
+    assert region.keys() == {"backend", "inputs", "outputs", "nodes", "seconds", "purpose"}
     port = {"type": "tensor(float)", "denotations": ["DATA_BATCH", ""]}
     proof = {"mixes_rows": None, "reads_padding": "no input is a sequence that could be padded"}
     assert report == {

@@ -16,7 +16,7 @@ Model = Annotated[
 _DATA = typer.Argument(
     metavar="DATA",
     help="A table: a file, a folder or glob of parts, s3://BUCKET/KEY, or - for standard input. "
-    "Or a folder or glob of images.",
+    "Or a folder or glob of images, recordings or documents (.txt, .md).",
 )
 Data = Annotated[str, _DATA]
 OptionalData = Annotated[str | None, _DATA]

@@ -1,4 +1,4 @@
-"""`shoal run`: a model over a table or a folder of images."""
+"""`shoal run`: a model over the rows of a table, or a folder of files."""
 
 import time
 from pathlib import Path
@@ -60,7 +60,9 @@ def run(
     shards: options.Shards = None,
     cache_dir: options.CacheDir = None,
 ) -> None:
-    """Run a model over every row of a table, or every image in a folder.
+    """Run a model over tables, texts, images or recordings.
+
+    It predicts, embeds, classifies, reranks, generates text or transcribes, as suits the model.
 
     OUT gets one row for each row of DATA, in the same order, and appears only when it is whole.
     If the job is stopped, the same command carries on where it left off.

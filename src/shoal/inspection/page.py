@@ -97,7 +97,7 @@ def _shares(plan: Placement, total: float) -> Element:
             tag("span", tag("span", f"region {number} · "), percent(region.seconds / total)),
             href=f"#region-{number}",
             style=f"flex-grow: {100 * region.seconds / total:.3f}",
-            title=f"region {number}, {region.backend}: {percent(region.seconds / total)}",
+            title=f"region {number}, {wording.heading(region)}: {percent(region.seconds / total)}",
         )
         for number, region in enumerate(plan.regions)
         if region.seconds
@@ -109,7 +109,7 @@ def _region(number: int, region: PlacedRegion, slowest: float, total: float) -> 
     heading = tag(
         "header",
         tag("h3", f"Region {number}"),
-        tag("span.backend", region.backend),
+        tag("span.backend", wording.heading(region)),
         tag("span.quiet", wording.contents(region)),
         tag(
             "span.share",

@@ -25,7 +25,7 @@ def as_text(report: ModelReport) -> str:
 def _plan(plan: Placement) -> Iterator[str]:
     total = wording.total_seconds(plan)
     for number, region in enumerate(plan.regions):
-        summary = f"region {number}: {region.backend}, {wording.contents(region)}"
+        summary = f"region {number}: {wording.heading(region)}, {wording.contents(region)}"
         if region.seconds:
             summary += f", {wording.duration(region.seconds)}"
             summary += f", {wording.percent(region.seconds / total)}"

@@ -72,6 +72,10 @@ def kernels(steps: Sequence[PlacedStep]) -> list[StepGroup]:
     return sorted(found, key=lambda kernel: -(kernel.seconds or 0))
 
 
+def heading(region: PlacedRegion) -> str:
+    return region.purpose or region.backend
+
+
 def contents(region: PlacedRegion) -> str:
     nodes = counted(len(region.nodes), "node")
     return f"{nodes} in {counted(len(region.steps), 'step')}" if region.steps else nodes

@@ -20,7 +20,7 @@ from shoal.runtime.execution.variants import Variants
 from shoal.runtime.loading.loaded import Loaded, load
 from shoal.runtime.tuning.mismatches import KnownMismatches
 
-GENERATED, ORT = "generated kernels", "ONNX Runtime"
+GENERATED, ORT, EXECUTOR = "generated kernels", "ONNX Runtime", "executor"
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,15 @@ class PlacedStep:
 
 @dataclass(frozen=True)
 class PlacedRegion:
+    """`purpose` describes what the executor does by itself, such as a branch or a loop."""
+
     backend: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: tuple[str, ...]
     seconds: float | None = None
     steps: tuple[PlacedStep, ...] = ()
+    purpose: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,8 +85,8 @@ def _placement(threads: int, loaded: Loaded) -> Placement:
         if isinstance(region, CompiledRegion):
             regions.append(_compiled(region, seconds, next(step_seconds, [])))
         elif not isinstance(region, OrtRegion):
-            edges = region.inputs, region.outputs
-            regions.append(PlacedRegion(purpose(region), *edges, region.nodes, seconds))
+            names = region.inputs, region.outputs, region.nodes
+            regions.append(PlacedRegion(EXECUTOR, *names, seconds, purpose=purpose(region)))
         else:
             on_ort = PlacedRegion(ORT, region.inputs, region.outputs, region.nodes, seconds)
             regions += divided(loaded.session_of(region, threads), on_ort)
