@@ -39,6 +39,7 @@ _OURS = re.compile(r"[0-9a-f]{32}(\..+\.partial)?")
 _DAY = 24 * 3600
 _COMPUTING = (
     "base",
+    "wire",
     "model",
     "ir",
     "operators",
@@ -68,7 +69,7 @@ def key_of(*parts: object) -> str:
 
 @functools.cache
 def code_digest(*packages: str) -> str:
-    """Of the source of these packages of shoal."""
+    """Of the source of these packages of shoal, or of all of it for "."."""
     folders = [Path(__file__).parents[1] / package for package in packages]
     # A renamed package would otherwise count for nothing, and stale code would be served.
     assert all(folder.is_dir() for folder in folders), packages

@@ -21,7 +21,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shoal.base.cache import code_digest, key_of
+from shoal.base.cache import code_digest
 from shoal.batching.partial_results import PartialResults
 from shoal.cluster.messages import Message
 from shoal.job.rejects import as_list
@@ -35,8 +35,8 @@ def span_in(message: Message) -> Span:
 
 
 def code_version() -> str:
-    """The cache's keys cover the code that computes, but not that which handles rows."""
-    return key_of(code_digest("batching", "cluster", "job", "tables", "tasks"))
+    """Nearly every package has a hand in a worker's results, so all of them count."""
+    return code_digest(".")
 
 
 def plain(value: Any) -> Any:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoal.base.cache import digest, key_of
+from shoal.base.cache import code_digest, key_of
 from shoal.runtime.loading.fallback import normalised
 from shoal.tasks.feeder import Use
 
@@ -71,8 +70,7 @@ class InputUsage:
             lists = ("exact", "codes", "ranks", "features")
             return {"classical": False, "inputs": {}, **dict.fromkeys(lists, ())}
         # A key covers the engine's code, but not the tracer's.
-        tracer = digest(Path(__file__).with_name("tracing.py").read_bytes())
-        key = key_of(source.digest, "uses", tracer)
+        key = key_of(source.digest, "uses", code_digest("tasks"))
         entry = cache.get_json("plans", key)
         if entry is None:
             from shoal.model.reading import proto
