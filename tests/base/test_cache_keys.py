@@ -10,7 +10,7 @@ SOURCE = Path(shoal.__file__).parent
 # Any other package, and so any new one, must count towards the cache's keys.
 NOT_COMPUTING = {
     *("batching", "cli", "cluster", "editing", "group", "inspection", "job"),
-    *("pipeline", "serve", "session", "sharding", "tables", "tasks", "wire"),
+    *("pipeline", "serve", "session", "sharding", "tables", "tasks"),
 }
 PACKAGES = {file.parent.name for file in SOURCE.glob("*/__init__.py")}
 

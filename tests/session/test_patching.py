@@ -179,9 +179,9 @@ def test_set_seed_gives_the_numbers_of_onnx_runtime(patched, monkeypatch):
         session = library.InferenceSession(model)
         return np.array([session.run(None, feed) for _ in range(2)])
 
-    assert_on_kernels(shoal.InferenceSession(model))
+    assert shoal.InferenceSession(model)._engine.plan.regions
     while_patched = draws(onnxruntime, 7)
-    assert_on_kernels(shoal.InferenceSession(dense().SerializeToString()))
+    assert shoal.InferenceSession(dense().SerializeToString())._engine.plan.regions
     shoal.unpatch()
     np.testing.assert_array_equal(while_patched, draws(onnxruntime, 7))
     np.testing.assert_array_equal(while_patched, draws(shoal, 7))
