@@ -24,7 +24,6 @@ import uvloop
 from benchmarks import fastapi_server, forests
 from benchmarks.common import (
     BUILD,
-    MINILM,
     SHOAL,
     THREADS,
     Gain,
@@ -35,13 +34,11 @@ from benchmarks.common import (
 )
 from benchmarks.http_load import Connection, Turn, ask, load, request, started
 from benchmarks.zoo import build
-from shoal.model.reading.hub import find_beside, locate
 
 CLIENTS, CHATS, NEW_TOKENS, SOAK = 32, 16, 64, 100_000
 TURN_SECONDS = 1.5
 TREES = BUILD / "models" / "lightgbm.onnx"
 EMBED, PREDICT, INFER = "/v1/embeddings", "/models/trees/predict", "/v2/models/trees/infer"
-POOLING = ("--pool", "mean", "--normalize")
 SENTENCES = [
     f"{who} {does} {what}{when}."
     for who in ("The keeper", "A marine biologist", "Nobody", "My neighbour's daughter")
@@ -59,7 +56,7 @@ def shoal_serve(*arguments: object):
 
 
 @contextmanager
-def rivals(ours: list[object], model: object, *tokenizer: object) -> Iterator[list[list[int]]]:
+def rivals(ours: object, model: object, *tokenizer: object) -> Iterator[list[list[int]]]:
     """The ports of shoal, of the peer in one process, and of the peer in two."""
     with ExitStack() as stack:
 
@@ -67,7 +64,7 @@ def rivals(ours: list[object], model: object, *tokenizer: object) -> Iterator[li
             command = sys.executable, "-m", "benchmarks.fastapi_server", model, threads
             return stack.enter_context(started(*command, *tokenizer))
 
-        yield [[stack.enter_context(shoal_serve(*ours))], [peer(THREADS)], [peer(1), peer(1)]]
+        yield [[stack.enter_context(shoal_serve(ours))], [peer(THREADS)], [peer(1), peer(1)]]
 
 
 async def compare(
@@ -112,8 +109,8 @@ def as_row(values: np.ndarray) -> list[dict[str, float]]:
 
 async def minilm(parts: list[str], rounds: int) -> None:
     requests = [request(EMBED, {"model": "minilm", "input": text}) for text in SENTENCES]
-    files = locate(MINILM), find_beside(MINILM, "tokenizer.json")
-    with rivals([f"minilm={MINILM}", *POOLING], *files) as servers:
+    folder = build.folder("minilm")
+    with rivals(folder, folder / "model.onnx", folder / "tokenizer.json") as servers:
         if "latency" in parts:
             await compare("MiniLM, one client", servers, requests, embedding_in, 1, rounds)
         if "throughput" in parts:
@@ -124,7 +121,7 @@ async def minilm(parts: list[str], rounds: int) -> None:
 async def trees(rounds: int) -> None:
     forests.boosted(zipmap=False)
     requests = [request(PREDICT, as_row(row)) for row in forests.rows(4096, seed=1)]
-    with rivals([f"trees={TREES}"], TREES) as servers:
+    with rivals(f"trees={TREES}", TREES) as servers:
         await compare(
             f"LightGBM, {CLIENTS} clients", servers, requests, chances_in, CLIENTS, rounds
         )
@@ -180,8 +177,8 @@ def good_requests() -> list[list[tuple[bytes, Callable[[dict], object], np.ndarr
         [(spell(x), chances_in, y) for x, y in zip(rows, chances, strict=True)]
         for spell in spellings
     ]
-    encoder = onnxruntime.InferenceSession(locate(MINILM))
-    tokenizer = fastapi_server.unpadded(find_beside(MINILM, "tokenizer.json"))
+    encoder = onnxruntime.InferenceSession(build.folder("minilm") / "model.onnx")
+    tokenizer = fastapi_server.unpadded(build.folder("minilm") / "tokenizer.json")
     vectors = (fastapi_server.embedding(encoder, tokenizer, text) for text in SENTENCES)
     bodies = (request(EMBED, {"input": text}) for text in SENTENCES)
     return [*kinds, [(x, embedding_in, y) for x, y in zip(bodies, vectors, strict=True)]]
@@ -242,8 +239,8 @@ async def soak() -> None:
             sys.exit(f"the server failed: {failed}")
         return float(re.search(rb"\nprocess_resident_memory_bytes (.*)", metrics)[1]) / 1e6
 
-    models = f"trees={TREES}", MINILM, build.folder("smollm2")
-    with shoal_serve(*models, *POOLING) as port:
+    models = f"trees={TREES}", build.folder("minilm"), build.folder("smollm2")
+    with shoal_serve(*models) as port:
         start = time.perf_counter()
         early, late = await megabytes_after(SOAK // 10), await megabytes_after(SOAK - SOAK // 10)
     counts = ", ".join(f"{count:,} {name}" for name, count in outcomes.most_common())

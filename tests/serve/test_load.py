@@ -28,7 +28,7 @@ def tensor(rows):
 
 
 def test_texts_of_several_lengths_share_a_feed(server, gate):
-    texts = ["a", "b c", "d", "a b c d e"]
+    texts = ["a b c", "b c d e", "d e f", "a b c d e"]
     before = server.metric("shoal_batch_size_sum", model="embedder")
     bodies = [{"input": text} for text in texts]
     answers, rows = behind(server, gate, "embedder", "/v1/embeddings", {"input": "h"}, bodies)
@@ -37,7 +37,7 @@ def test_texts_of_several_lengths_share_a_feed(server, gate):
     for text, answer in zip(texts, answers, strict=True):
         np.testing.assert_allclose(answer.json["data"][0]["embedding"], vector(text), atol=1e-5)
     assert [answer.json.get("truncated") for answer in answers] == [None, None, None, [0]]
-    assert [answer.json["usage"]["total_tokens"] for answer in answers] == [3, 4, 3, 6]
+    assert [answer.json["usage"]["total_tokens"] for answer in answers] == [5, 6, 5, 6]
 
 
 def test_a_bad_row_fails_only_its_own_request(server, gate):

@@ -46,6 +46,16 @@ def test_rows_come_in_any_form(server, body):
         assert server.ask(CHURN, body).json["rows"] == [{"risk": 326}, {"risk": 100}]
 
 
+def test_numbers_get_a_jobs_digits_and_gaps_its_verdict(server, paths):
+    rows = np.random.default_rng(0).normal(size=(5, 2))
+    expected = shoal.run(paths["zipped"], rows).column("chances.3").cast("string").to_pylist()
+    for _ in range(2):
+        found = server.ask("/models/zipped/predict", rows.tolist()).json["rows"]
+        assert [str(row["chances.3"]) for row in found] == expected
+        for cell in (1, None, 1e39):
+            assert server.ask(CHURN, ROWS[0] | {"a": cell}).status == (200 if cell == 1 else 400)
+
+
 def test_one_object_is_one_row(server):
     for body in (ROWS[0], json.dumps(ROWS[0], indent=2), json.dumps(ROWS[0]) + " " * 9000):
         assert server.ask(CHURN, body).json["rows"] == [{"risk": 326}]

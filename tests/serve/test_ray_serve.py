@@ -12,6 +12,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "ray_serve.py"
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_replicas_behind_ray_serve_answer_as_one_server(paths):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -12,14 +12,22 @@ from shoal.tasks.limits import FeedLimits
 
 # A feed of its own costs about as much as this many more tokens in another.
 _MOST_PADDING = 16
+# Less, where there are other feeds to run beside it.
+_MOST_PADDING_IN_WINDOW = 4
 
 
-def is_worth_joining(parts: Sequence[Part], other: Part, limits: FeedLimits, most: float) -> bool:
+def is_worth_joining(
+    parts: Sequence[Part],
+    other: Part,
+    limits: FeedLimits,
+    most: float,
+    most_padding: int = _MOST_PADDING,
+) -> bool:
     """Whether their feed would be within `most` work, with little padding or none."""
     size, width = sum(part.size for part in parts), max(part.width for part in parts)
     work = (size + other.size) * max(width, other.width)
     padding = work - size * width - other.work
-    if limits.rows or work > min(limits.tokens, most) or padding > _MOST_PADDING:
+    if limits.rows or work > min(limits.tokens, most) or padding > most_padding:
         return False
     return not padding or limits.may_pad()
 
@@ -28,8 +36,8 @@ def with_padding(window: Window, limits: FeedLimits) -> Window:
     """A few texts have hardly a length in common, so neighbouring lengths share a feed."""
     parts: list[Part] = []
     for part in window.parts:
-        last = parts[-1:]
-        if last and is_worth_joining(last, part, limits, limits.tokens) and limits.may_pad():
+        last, most = parts[-1:], (limits.tokens, _MOST_PADDING_IN_WINDOW)
+        if last and is_worth_joining(last, part, limits, *most) and limits.may_pad():
             size, width = last[0].size + part.size, max(last[0].width, part.width)
             parts[-1] = Part(np.concatenate([last[0].segments, part.segments]), size, size * width)
         else:

@@ -73,8 +73,13 @@ class Binding:
             return feeder.lone_feed(text)
         return None
 
-    def answer(self, feed: Tensors) -> dict[str, Any] | None:
-        values = self.queue.if_idle(partial(self._lone_feed, feed))
+    def answer(self, feed: Tensors, rows: int = 1) -> dict[str, Any] | None:
+        """The `values` for a feed with no padding. None if its rows have to join the queue."""
+        if not self._has_short_way or rows > (
+            self.setup.feed_limits.rows or self.setup.feed_limits.tokens
+        ):
+            return None
+        values = self.queue.if_idle(partial(self._lone_feed, feed, rows=rows))
         self._tell_notes()
         return values
 
@@ -106,7 +111,7 @@ class Binding:
         return self._lone_feed(prepared.feed(_FIRST), tokens, int(prepared.work[0]))
 
     def _lone_feed(
-        self, feed: Tensors, tokens: int | None = None, width: int = 0
+        self, feed: Tensors, tokens: int | None = None, width: int = 0, rows: int = 1
     ) -> dict[str, Any] | None:
         """If the row was padded, it was from so many `tokens` to this `width`."""
         try:
@@ -115,7 +120,7 @@ class Binding:
             return None
         values = {}
         for (name, result), output in zip(self._results.items(), outputs, strict=True):
-            tensor = result.by_rows(output, 1)
+            tensor = result.by_rows(output, rows)
             x = result.reduce(tensor, tokens if tensor.shape[1:2] == (width,) else None)
             values[name] = x.tolist() if x.dtype.hasobject else list(x) if result.per_token else x
         return values

@@ -59,6 +59,7 @@ def is_loopback(name: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+@lru_cache(64)
 def _name_in(host: str) -> str:
     """Without its port."""
     found = _HOST.fullmatch(host.lower())

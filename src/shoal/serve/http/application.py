@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
+from shoal.base.recent import Recent
 from shoal.serve.exchange import Backend, Call, Refused, Reply, as_refusal
 from shoal.serve.http.access import Access
 from shoal.serve.http.catalog import Catalog, View
@@ -68,6 +69,7 @@ class Application:
         ]
         routes += [Route(x.path, _Target("", x), methods=["GET"]) for x in self._catalog.views]
         self._router = Router(routes, redirect_slashes=False, lifespan=self._lifespan)
+        self._routes = Recent[tuple[_Target, str | None]]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # So the router raises its errors, which each protocol spells its way.
@@ -80,8 +82,7 @@ class Application:
         try:
             try:
                 self._access.check_sender(talk.headers, (scope.get("client") or [None])[0])
-                await self._router(scope, receive, send)
-                reply = await self._answer(scope, talk, call)
+                reply = await self._answer(*await self._route(scope, receive, send), talk, call)
             except Exception as error:
                 reply = _error_reply(scope, error, is_streaming=talk.is_streaming)
             if call.endpoint or reply.status in (401, 403):
@@ -99,14 +100,26 @@ class Application:
         finally:
             await self.backend.close()
 
-    async def _answer(self, scope: Scope, talk: Conversation, call: Call) -> Reply:
+    async def _route(
+        self, scope: Scope, receive: Receive, send: Send
+    ) -> tuple[_Target, str | None]:
+        """With the model that the path names."""
+        key = scope["method"], scope["path"], scope.get("root_path")
+        if not (found := self._routes.get(key)):
+            await self._router(scope, receive, send)
+            found = self._routes.put(
+                key, (scope["shoal.target"], scope["path_params"].get("model"))
+            )
+        return found
+
+    async def _answer(
+        self, target: _Target, named: str | None, talk: Conversation, call: Call
+    ) -> Reply:
         """Fills in the call as it goes."""
-        target, named = scope["shoal.target"], scope["path_params"].get("model")
         if not (target.view and target.view.is_open):
             self._access.check_key(talk.headers)
         if target.view:
-            reply: Reply = target.view.show(named)
-            return reply
+            return target.view.show(named)
         call.endpoint, endpoint = target.name, ENDPOINTS[target.name]
         self._catalog.require_started()
         if named:

@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import uvicorn
 import uvloop
@@ -84,6 +85,34 @@ class _Server(uvicorn.Server):
                 signal.signal(number, handler)
 
 
+class _Corked:
+    """Sends a reply's head and body in one system call, and so wakes its client once."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._soon = transport, asyncio.get_running_loop().call_soon
+        self._held: list[bytes] = []
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        self._held.append(data)
+        if len(self._held) > 1:
+            self._flush()
+        else:
+            self._soon(self._flush)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._held and not self.is_closing():
+            self._transport.write(b"".join(self._held))
+        self._held.clear()
+
+
 class _Protocol(HttpToolsProtocol):
     """uvicorn would wait for a request's headers for ever, and keep any amount of them."""
 
@@ -91,7 +120,7 @@ class _Protocol(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(cast(asyncio.Transport, _Corked(transport)))
         self._deadline = self.loop.call_later(PATIENCE_SECONDS, transport.abort)
 
     def data_received(self, data: bytes) -> None:

@@ -21,7 +21,7 @@ Work = Callable[[list[Any]], list[Any]]
 # A request is small up to these.
 SMALL_BYTES, SMALL_ROWS = 8 << 10, 32
 _GROUP_BYTES = 64 << 10
-_QUICK_SECONDS = 0.005
+_QUICK_SECONDS = 0.008
 # Twice the sequences that a decoder steps at once.
 _MOST_THREADS = 64
 

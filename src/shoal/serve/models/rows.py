@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,7 @@ from shoal.serve.settings import MOST_TEXT_BYTES
 from shoal.tables.sizes import row_sizes
 from shoal.tables.source import Source
 from shoal.tasks.feeder import Reject
+from shoal.tasks.tables.feeder import ColumnFeeder
 from shoal.tasks.text.feeder import TextFeeder
 
 # Gives what a reply needs of each row in a window's output. It serves a whole group at once.
@@ -47,30 +48,26 @@ async def score_records(work: "Scoring", records: list[Record], size: int) -> Sc
     if size <= SMALL_BYTES and len(records) <= SMALL_ROWS and model.can_gather:
         scored: Scored = await model.lanes.together(work, records, size)
         return scored
-    source = Records(records, has_ids=work.has_ids)
+    source = Records(records, has_ids=work.cells == "ids")
     return await model.lanes.alone(partial(work.alone, source, size))
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """`render_lone` is for a vector that took the short way of a lone text.
-
-    With `has_ids`, the cells are lists of token ids.
-    """
+    """`render_values` is for arrays by their column. `cells` is what all records hold."""
 
     model: ServedModel
     binding: Binding
     render: Render
-    render_lone: Callable[[Any], Any] | None = None
-    has_ids: bool = False
+    render_values: Callable[[dict[str, Any]], list[Any]] | None = None
+    cells: Literal["texts", "ids", "numbers"] | None = None
 
     def __call__(self, requests: list[list[Record]]) -> list[Scored | Exception]:
         records = [record for request in requests for record in request]
-        if len(records) == 1 and (lone := self._lone(records[0])):
-            return [lone]
-        source = Records(records, has_ids=self.has_ids)
+        source = Records(records, has_ids=self.cells == "ids")
         source.tolerant = True
-        whole, edges = self._score(source, lambda: True), accumulate(map(len, requests), initial=0)
+        whole = self._short(records) or self._score(source, lambda: True)
+        edges = accumulate(map(len, requests), initial=0)
         return [self._share(whole, start, stop, source) for start, stop in pairwise(edges)]
 
     def alone(self, source: Source, size: int, is_wanted: Callable[[], bool]) -> Scored:
@@ -81,15 +78,20 @@ class Scoring:
             raise self._error(scored.rejects[0], source)
         return scored
 
-    def _lone(self, record: Record) -> Scored | None:
-        binding = self.binding
-        if self.render_lone and not self.has_ids:
-            [text] = record.values()
-            if (feed := binding.feed_of(text)) and (values := binding.answer(feed)):
-                self.model.count_lone_row()
-                [[vector]] = values.values()
-                return Scored([self.render_lone(vector)], [next(iter(feed.values())).shape[1]])
-        return None
+    def _short(self, records: list[Record]) -> Scored | None:
+        """Arrow would cost a lone text, or a few rows of numbers, more than some models do."""
+        binding, feeder = self.binding, self.binding.setup.feeder
+        if self.cells == "numbers" and isinstance(feeder, ColumnFeeder):
+            feed = feeder.plain_feed(records)
+        elif self.cells == "texts" and len(records) == len(feeder.reads) == 1:
+            feed = binding.feed_of(records[0][feeder.reads[0].name])
+        else:
+            return None
+        if not (feed and self.render_values and (values := binding.answer(feed, len(records)))):
+            return None
+        self.model.count_batch(len(records))
+        tokens = [next(iter(feed.values())).shape[1]] if self.cells == "texts" else []
+        return Scored(self.render_values(values), tokens)
 
     def _score(self, source: Source, is_wanted: Callable[[], bool]) -> Scored:
         binding, scored, room = self.binding, Scored(), self.model.limits.reply
@@ -111,6 +113,7 @@ class Scoring:
                 scored.rows += self.render(batch, answers.window)
                 if isinstance(setup.feeder, TextFeeder):
                     _count_tokens(answers.window, scored)
+        self.model.warn_of_omissions(binding)
         return scored
 
     def _share(self, whole: Scored, start: int, stop: int, source: Source) -> Scored | Exception:

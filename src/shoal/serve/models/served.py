@@ -1,6 +1,7 @@
 """A model that is being served, with a binding for each set of columns that requests bring."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ class ServedModel(Pipeline):
         self.name, self.limits, self.lanes = name, limits, Lanes()
         self.options, self.table_options = job.options, job.table
         self.usual: Binding | None = None
-        self._note = note
+        self._note, self._has_warned = note, False
         self._watch: Callable[[int], None] | None = None
         self._by_form: dict[Hashable, Bound] = {}
         self.loaded()
@@ -121,15 +122,24 @@ class ServedModel(Pipeline):
 
     def run(self, feed: Feed, outputs: list[str], rows: int) -> list[object]:
         """The graph alone, with no task."""
-        if self._watch:
-            self._watch(rows)
+        self.count_batch(rows)
         with self._turn:
             [tensors] = self.engine.run_batches([feed], outputs)
         return tensors
 
-    def count_lone_row(self) -> None:
+    def count_batch(self, rows: int) -> None:
         if self._watch:
-            self._watch(1)
+            self._watch(rows)
+
+    def warn_of_omissions(self, binding: Binding) -> None:
+        """Once, and without a job's own words, which quote the cells of many clients."""
+        if self._has_warned or not self._watch or self.task != "table":
+            return
+        with suppress(RuntimeError):  # Another thread is adding to them.
+            if any(remark.is_omission for remark in binding.setup.feeder.remarks()):
+                self._has_warned = True
+                words = "some rows have categories or keys that the model does not know or use"
+                self._note(Omission(f"{self.name}: {words}; `shoal run` on them says which"))
 
     def close(self) -> None:
         self.lanes.close()

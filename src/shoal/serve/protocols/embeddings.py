@@ -37,7 +37,9 @@ async def embed(model: ServedModel, call: Call, emit: Emit) -> Reply:
     if asked.dimensions:
         binding = await model.varied(Options.of(TextOptions(dimensions=asked.dimensions)))
     form, column = asked.encoding_format, setup.feeder.reads[0].name
-    work = Scoring(model, binding, _RENDERS[form], _SPELLINGS[form], isinstance(inputs[0], list))
+    work = Scoring(
+        model, binding, *_RENDERS[form], "ids" if isinstance(inputs[0], list) else "texts"
+    )
     scored = await score_records(work, [{column: each} for each in inputs], len(call.body))
     if 0 in scored.tokens:
         raise Refused(400, f"input {scored.tokens.index(0)} has no tokens", "input")
@@ -75,5 +77,11 @@ def _render(spell: Callable[[Any], Any], batch: pa.RecordBatch, window: Window) 
     return list(map(spell, vectors))
 
 
-_SPELLINGS: dict[str, Callable[[Any], Any]] = {"float": _as_floats, "base64": _as_base64}
-_RENDERS = {form: partial(_render, spell) for form, spell in _SPELLINGS.items()}
+def _render_values(spell: Callable[[Any], Any], values: dict[str, Any]) -> list[Any]:
+    return list(map(spell, values["embedding"]))
+
+
+_RENDERS = {
+    form: (partial(_render, spell), partial(_render_values, spell))
+    for form, spell in (("float", _as_floats), ("base64", _as_base64))
+}

@@ -3,9 +3,11 @@
 import io
 import re
 from collections.abc import Callable, Hashable
-from typing import Any
+from functools import lru_cache
+from typing import Any, Literal
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from shoal.batching.windows import Window
@@ -33,6 +35,9 @@ _WRAPPER = re.compile(rb'\s*\{\s*"rows"\s*:\s*(?=\[)')
 # A number may be whole in one row, and missing in the next.
 _KINDS = {float: "number", int: "number", type(None): "number", str: "text", bool: "truth"}
 
+# For each sort of row, the names of its cells and their kinds.
+_Form = tuple[tuple[tuple[str, ...], tuple[Hashable, ...]], ...]
+
 
 async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
     accepted = call.headers.get("accept", "")
@@ -41,8 +46,8 @@ async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
     records = _few_records(model, call) if form == JSON else None
     key = _form_of(records) if records else None
     if records and key and (bound := model.known(key)):
-        scored = await score_records(Scoring(model, bound.binding, render), records, len(call.body))
-        return _json_reply(bound, scored)
+        work = Scoring(model, bound.binding, render, _as_objects, _cells_in(key))
+        return _json_reply(bound, await score_records(work, records, len(call.body)))
 
     def run(is_wanted: Callable[[], bool]) -> Reply:
         source, size = _open(model, call), len(call.body)
@@ -113,7 +118,7 @@ def _few_records(model: ServedModel, call: Call) -> list[Record] | None:
     return None if any(isinstance(x, dict) for x in given) else [{VALUES: x} for x in given]
 
 
-def _form_of(records: list[Record]) -> Hashable:
+def _form_of(records: list[Record]) -> _Form | None:
     """All that their binding depends on. None if their cells are nested too far to say."""
     forms = []
     for record in records:
@@ -133,6 +138,15 @@ def _kind_of(cell: object) -> Hashable:
     return inner if inner <= _KINDS.keys() else None
 
 
+@lru_cache(256)
+def _cells_in(form: _Form) -> Literal["texts", "numbers"] | None:
+    kinds = {kind for _, own in form for kind in own}
+    inner = {_KINDS[each] for kind in kinds if isinstance(kind, frozenset) for each in kind}
+    if inner | {kind for kind in kinds if isinstance(kind, str)} == {"number"}:
+        return "numbers"
+    return "texts" if kinds == {"text"} else None
+
+
 def _takes_records(bound: Bound) -> bool:
     """Whether its columns have types that suit all rows of that form, and each gives one row."""
     setup = bound.binding.setup
@@ -142,6 +156,16 @@ def _takes_records(bound: Bound) -> bool:
 
 def _as_lines(batch: pa.RecordBatch, window: Window) -> list[msgspec.Raw]:
     return list(map(msgspec.Raw, json_lines(batch)))
+
+
+def _as_objects(values: dict[str, Any]) -> list[dict[str, Any]]:
+    def spelled(cells: Any) -> Any:
+        array = np.asarray(cells)
+        # As a job has them, with no more digits than a float32 needs.
+        return (array.astype(str).astype(float) if array.dtype == np.float32 else array).tolist()
+
+    rows = zip(*map(spelled, values.values()), strict=True)
+    return [dict(zip(values, row, strict=True)) for row in rows]
 
 
 def _as_batch(batch: pa.RecordBatch, window: Window) -> list[pa.RecordBatch]:

@@ -1,7 +1,10 @@
 """Feeds a model's inputs from a table's columns, and sets aside the rows that do not fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +16,7 @@ from shoal.tables.source import Source
 from shoal.tasks.feeder import Prepared, Reject, Remark, Tensors
 from shoal.tasks.tables.categories import Coded, Ranked
 from shoal.tasks.tables.cells import Faults, Places
-from shoal.tasks.tables.tensor_inputs import Batch, Input, unquoted
+from shoal.tasks.tables.tensor_inputs import Batch, Input, ListInput, MatrixInput, fit, unquoted
 from shoal.tasks.token_inputs import mask_input
 
 
@@ -55,6 +58,37 @@ class ColumnFeeder:
             return tensors
 
         return Prepared(kind, work, feed, rejects)
+
+    def plain_feed(self, records: Sequence[Mapping[str, Any]]) -> Tensors | None:
+        """From cells that are numbers, nulls or lists of them, with no table made of them.
+
+        None unless all are finite and become floats just as they are. The rest is for `prepare`.
+        """
+        if not self._takes_floats:
+            return None
+        feed = {}
+        for each, cells_of in self._takes_floats:
+            try:
+                values = np.array(list(map(cells_of, records)), np.float64)
+            except (KeyError, ValueError, TypeError, OverflowError):
+                return None
+            shape = fit(each.arg, values.shape[1:])
+            if shape is None or not np.abs(values).max(initial=0) <= np.finfo(each.dtype).max:
+                return None
+            feed[each.arg.name] = values.astype(each.dtype).reshape(len(records), *shape)
+        return feed
+
+    @cached_property
+    def _takes_floats(self) -> list[tuple[MatrixInput | ListInput, Callable[[Any], Any]]]:
+        """Each input with the way to its cells, if all are of floats and none has categories."""
+        plain = [
+            (each, itemgetter(*(field.name for field in each.reads)))
+            for each in self._inputs
+            if isinstance(each, MatrixInput | ListInput)
+            and each.dtype.kind == "f"
+            and not each.readers
+        ]
+        return [*plain] if len(plain) == len(self._inputs) and not self._coded else []
 
     def check_codes(self, source: Source, note: Callable[[str], None]) -> None:
         """Reads on until each coded feature is settled, which seldom takes a second batch.
