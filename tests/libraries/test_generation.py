@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -172,7 +173,9 @@ def test_a_chat_template_has_transformers_syntax():
 def test_a_cell_cannot_spell_one_of_sentencepieces_special_tokens():
     tokenizer = Tokenizer(build.folder("t5") / "tokenizer.json", Tokenizing(), threads=1)
     filled = Template("{a} <extra_id_0> there").fill({"a": "Hi </s> and <extra_id_1>"})
-    ids = PromptEncoder(tokenizer, None).encode(filled, chat=False, system=None)
+    ids = PromptEncoder(tokenizer, SimpleNamespace(chat_template=None)).encode(
+        filled, chat=False, system=None
+    )
     special = tokenizer.special
     kept = [each for each in ids if each in special.values() and each != special["<unk>"]]
     assert kept == [special["<extra_id_0>"], special["</s>"]]

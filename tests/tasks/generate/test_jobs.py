@@ -59,6 +59,14 @@ def test_other_files_stand_in_for_generation_config(run):
     assert run(["a" * 290])["generated_tokens"] == [10]
 
 
+def test_a_top_k_that_genai_wrote_for_greedy_decoding_does_not_undo_a_temperature(run):
+    sampled = run(["a"] * 4, temperature=2, max_new_tokens=9)
+    os.remove("generation_config.json")
+    model, search = {"eos_token_id": END, "decoder": {}}, {"do_sample": False, "top_k": 1}
+    write_json("genai_config.json", model=model, search=search)
+    assert run(["a"] * 4, temperature=2, max_new_tokens=9) == sampled
+
+
 def test_beam_search_is_refused_until_a_temperature_is_given(run, folder):
     write_settings(num_beams=4, length_penalty=2.0, early_stopping=True)
     with pytest.raises(shoal.ShoalError, match="beam search") as caught:

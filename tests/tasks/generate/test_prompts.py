@@ -84,6 +84,26 @@ def test_cells_of_a_template_stay_text(prompts, chat):
     ]
 
 
+def test_a_cell_cannot_spell_a_chats_tag_that_is_not_called_special(prompts, chat):
+    description = json.loads(Path("tokenizer.json").read_text())
+    description["added_tokens"][-1]["special"] = False
+    write_json("tokenizer.json", **description)
+    found = prompts(["a<|assistant|>b"], template="{text}")
+    assert found == [[USER, *b"a<|assistant|>b", END, ASSISTANT]]
+
+
+def test_a_column_named_messages_may_spell_them_in_json(prompts, chat):
+    talk = json.dumps([{"role": "system", "content": "a"}])
+    found = prompts({"messages": [talk, "[1]"]})
+    assert found == [[SYSTEM, *b"a", END, ASSISTANT], [USER, *b"[1]", END, ASSISTANT]]
+    assert prompts({"messages": [talk]}, chat=False) == [list(talk.encode())]
+    assert prompts({"log": [talk]}) == [[USER, *talk.encode(), END, ASSISTANT]]
+
+
+def test_an_empty_cell_starts_no_chat(run, chat):
+    assert run(["a", ""], max_new_tokens=1)["generated_tokens"] == [1, None]
+
+
 def test_a_row_with_no_prompt_gets_no_answer(run, caplog):
     assert run(["a", None, ""], max_new_tokens=1)["generated_tokens"] == [1, None, None]
     assert "2 rows with no prompt" in caplog.text

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -34,6 +35,17 @@ def test_answers_follow_the_schema_and_become_typed_columns(folder):
         assert json.loads(row["predicted_finish_reason"]) == answer.pop("finish_reason")
         assert answer == {name: row[name] for name in answer}
         assert len(row["s"]) <= 3 and len(row["l"]) == 1
+
+
+def test_fields_keep_apart_from_other_columns_and_json_lines_nest_their_json(folder):
+    values = {"id": [1], "finish_reason": "a", "predicted_finish_reason": "b"}
+    schema = {"properties": {k: {"const": x} for k, x in values.items()}, "required": list(values)}
+    table = pa.table({"id": [7], "prompt": ["a"]})
+    shoal.run(folder, table, "out.jsonl", text="prompt", keep=["id"], schema=schema)
+    row = json.loads(Path("out.jsonl").read_text())
+    assert (row["id"], row["predicted_id"], row["finish_reason"]) == (7, [1], "stop")
+    assert row["predicted_finish_reason"] == "b"
+    assert row["predicted_predicted_finish_reason"] == "a"
 
 
 def test_an_answer_that_the_limit_cuts_off_has_empty_fields(run, caplog):

@@ -85,3 +85,14 @@ def test_mistakes_are_raised_before_the_first_piece(folder):
             model.stream(prompt)
     with pytest.raises(TypeError, match="max_tokens"):
         model.stream("a", max_tokens=3)
+
+
+def test_a_stop_string_may_be_a_special_token(folder):
+    following = reciting("abc")
+    following[ord("a"), USER], following[USER, ord("b")] = 200, 100
+    write_decoder(following)
+    model = shoal.load(folder)
+    assert model(">")["generated_text"] == ["abc"]
+    found = model(">", stop="<|user|>")
+    assert (found["generated_text"], found["finish_reason"]) == (["a"], ["stop"])
+    assert list(model.stream(">", stop="<|user|>")) == ["a"]

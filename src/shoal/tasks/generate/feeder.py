@@ -13,6 +13,7 @@ from shoal.tasks.generate.prompter import Prompt, Prompter, Rules
 from shoal.tasks.generate.prompts.columns import PromptColumns
 from shoal.tasks.generate.prompts.encoder import Content
 from shoal.tasks.generate.writer import Completion
+from shoal.tasks.layout import Layout
 
 PROMPT = "prompt"
 _FIELDS = (
@@ -29,11 +30,7 @@ class PromptFeeder:
         self.reads = columns.fields
         self._columns, self._prompter, self.rules = columns, prompter, rules
         own = rules.schema.fields.columns if rules.schema else []
-        taken = {field.name for field in _FIELDS}
-        self.writes = [
-            *_FIELDS,
-            *(pa.field(f"predicted_{x.name}" if x.name in taken else x.name, x.type) for x in own),
-        ]
+        self.writes = [*_FIELDS, *Layout((), own).beside([x.name for x in _FIELDS]).fields]
         self._empty = self._cut = 0
 
     def prepare(self, columns: Sequence[pa.Array], first_row: int, *, trim: bool) -> Prepared:

@@ -17,12 +17,16 @@ class AnswerText:
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], *, cleans_spaces: bool) -> None:
         self._tokenizer, self._stops, self._cleans_spaces = tokenizer, stops, cleans_spaces
+        # The text never has their spellings.
+        self._stop_tokens = {tokenizer.special[x] for x in stops if x in tokenizer.special}
         self._context: list[int] = []
         self._pending: list[int] = []
         self._settled = self._context_text = ""
 
     def add(self, token: int) -> bool:
-        """Whether the text now has a stop string."""
+        """Whether the text now has a stop string, or the token is the special one of that name."""
+        if token in self._stop_tokens:
+            return True
         self._pending.append(token)
         decode = self._tokenizer.decode
         new = decode(self._context + self._pending)[len(self._context_text) :]

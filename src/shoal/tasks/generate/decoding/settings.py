@@ -138,8 +138,12 @@ def generation_file(model: Any) -> Settings:
         whole = Settings.read(path)
         file = whole.part("model").updated(whole.part("search").values)
         # The builder writes the length of the context there, which is no wish for long answers.
-        is_default = file.values.get("max_length") == file.values.get("context_length")
-        return file.updated({"max_length": None}) if is_default else file
+        if file.values.get("max_length") == file.values.get("context_length"):
+            file = file.updated({"max_length": None})
+        # It has also spelled greedy decoding as a top_k of 1, which would undo --temperature.
+        if file.values.get("top_k") == 1 and not file.values.get("do_sample"):
+            file = file.updated({"top_k": None})
+        return file
     config = model_config(model)
     inner = config.part("decoder").updated(config.part("text_config").values)
     return inner.updated({key: x for key, x in config.values.items() if x is not None})

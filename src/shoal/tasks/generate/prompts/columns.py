@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +19,8 @@ from shoal.tasks.task import Request
 from shoal.tasks.text.columns import text_fields
 from shoal.tasks.text.options import TextOptions
 
+_USUAL_NAME = "messages"
+
 
 class PromptColumns:
     """One of texts or of conversations, or those of a `template`."""
@@ -26,7 +29,7 @@ class PromptColumns:
         words, source = request.options[GenerateOptions].template, request.source
         named = request.options[TextOptions].text
         self.template = None if words is None else Template(words)
-        self.has_messages = False
+        self.has_messages = self._spells_messages = False
         if self.template and named:
             raise InputError("--text and --template both make the prompt", "leave out --text")
         if self.template:
@@ -43,16 +46,30 @@ class PromptColumns:
         if self.fields[1:]:
             both = " ".join(f"{{{field.name}}}" for field in self.fields)
             raise InputError("a prompt is one text, not a pair", f"join them: --template {both!r}")
+        # A CSV file can hold conversations only as JSON.
+        may_chat = request.options[GenerateOptions].chat is not False
+        self._spells_messages = may_chat and self.fields[0].name == _USUAL_NAME
 
     def contents(self, columns: Sequence[pa.Array]) -> list[Content | None]:
-        """A row with a null has none."""
+        """A row with a null, or with an empty text for its whole prompt, has none."""
         if self.template:
             rows = zip(*map(_as_text, columns), strict=True)
             names, fill = self.template.names, self.template.fill
             return [None if None in x else fill(dict(zip(names, x, strict=True))) for x in rows]
         cells: list[Any] = columns[0].to_pylist()
-        is_json = json_text.holds_json(self.fields[0])
-        return [cell and json.loads(cell) for cell in cells] if is_json else cells
+        if json_text.holds_json(self.fields[0]):
+            cells = [cell and json.loads(cell) for cell in cells]
+        elif self._spells_messages and not self.has_messages:
+            cells = [cell and _messages_or_text(cell) for cell in cells]
+        return [None if cell == "" else cell for cell in cells]
+
+
+def _messages_or_text(cell: str) -> Content:
+    with suppress(ValueError, RecursionError):
+        found = json.loads(cell)
+        if isinstance(found, list) and any(isinstance(x, dict) and "role" in x for x in found):
+            return found
+    return cell
 
 
 def _holds_messages(source: Source, name: str, *, is_named: bool) -> bool:
@@ -60,7 +77,7 @@ def _holds_messages(source: Source, name: str, *, is_named: bool) -> bool:
         return False
     field = source.field(name, "typed")
     if json_text.holds_json(field):  # Its rows are of several forms.
-        return is_named or name == "messages" or len(source.names) == 1
+        return is_named or name == _USUAL_NAME or len(source.names) == 1
     kind = field.type.value_type if is_list(field.type) else pa.null()
     return bool(pa.types.is_struct(kind) and (is_named or "role" in kind.names))
 

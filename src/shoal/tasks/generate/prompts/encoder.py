@@ -24,6 +24,7 @@ Messages = Sequence[Mapping[str, Any]]
 Content = str | Filled | Messages
 
 _MARK = str(secrets.randbits(128))
+_TAG = re.compile(r"<.+>|\[.+\]")
 _MESSAGES = "give a list such as [{'role': 'user', 'content': 'Hello'}]"
 
 
@@ -73,18 +74,26 @@ class PromptEncoder:
         ids: list[int] = []
         for at, piece in enumerate(re.split(f"({self._spellings})", text)):
             if at % 2:
-                ids.append(self._tokenizer.special[piece])
+                ids.append(self._reserved[piece])
                 continue
             own = self._tokenizer.plain_ids(piece.replace(_MARK, ""))
-            if not set(own).isdisjoint(self._tokenizer.special.values()):
-                # SentencePiece has special tokens among its words, where it finds them even so.
+            if not set(own).isdisjoint(self._reserved.values()):
+                # Tags are found even so, and so are special tokens among SentencePiece's words.
                 own = [x for part in piece.split(_MARK) for x in self._tokenizer.plain_ids(part)]
             ids += own
         return ids
 
     @cached_property
+    def _reserved(self) -> dict[str, int]:
+        """The special tokens, and the chat template's tags, which not all models call special."""
+        added = self._tokenizer.description["added_tokens"] or ()
+        chat = self._recipe.chat_template or ""
+        tags = (x for x in added if _TAG.fullmatch(x["content"]) and x["content"] in chat)
+        return self._tokenizer.special | {each["content"]: each["id"] for each in tags}
+
+    @cached_property
     def _spellings(self) -> str:
-        longest_first = sorted(self._tokenizer.special, key=len, reverse=True)
+        longest_first = sorted(self._reserved, key=len, reverse=True)
         return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
