@@ -195,3 +195,12 @@ def test_a_replay_follows_the_sizes(monkeypatch):
     for first, end in [*itertools.product(range(3), (1, 9))] * 2:
         feed |= {"x1": np.roll(np.arange(6) >= first, end), "x2": np.array([end])}
         assert_same(engine.run(feed), unoptimised(model).run(None, feed))
+
+
+def test_int64_is_ranked_on_kernels_unless_it_needs_more_than_32_bits():
+    c = Case()
+    x = c.given("n", dtype="int64")
+    model = c.giving(*c.several("TopK", 2, x, c.Shape(x)))
+    engine = check_plan(model, [c.feed(n=20)])
+    large = {x: np.array([3, 2**32, -(2**31) - 1, 7])}
+    assert_same(engine.run(large), unoptimised(model).run(None, large))

@@ -23,15 +23,22 @@ _LONGEST_RANKED = 2**32 - 1
 def top(g: Graph, call: Call) -> list[Node]:
     x = call[0]
     axis, largest = call.axis(x.rank, -1), bool(call.attribute("largest", 1))
-    require(x.dtype in ("float32", "int32"), "element type")
+    require(x.dtype in ("float32", "int32", "int64"), "element type")
     require(call.attribute("sorted", 1), "an order that each engine chooses for itself")
     (count,) = call.sizes(1) or [call.attribute("k")]
     for low, high in ((0, count), (count, x.shape[axis]), (x.shape[axis], _LONGEST_RANKED)):
         g.assume_at_most(low, high)
     rows = g.move_axis(x, axis, -1)
-    places = g.node("top", [rows], (*rows.shape[:-1], count), "int64", largest=largest)
+    keys = _as_int32(g, rows) if x.dtype == "int64" else rows
+    places = g.node("top", [keys], (*rows.shape[:-1], count), "int64", largest=largest)
     values = g.take(rows, places.shape, [*range(x.rank - 1), places])
     return [g.move_axis(y, -1, axis) for y in (values, places)]
+
+
+def _as_int32(g: Graph, x: Node) -> Node:
+    """The kernel ranks 32 bits, which hold what models sort, such as the lengths of sequences."""
+    narrow = g.map("cast", x, dtype="int32")
+    return g.checked(g.map("eq", g.map("cast", narrow, dtype="int64"), x), narrow)
 
 
 @lowers("NonZero")
