@@ -96,6 +96,13 @@ def test_matmul(cpu, turned):
     check_candidates(model, steps.MatMul, cpu, cases)
 
 
+def test_matmul_of_one_row(cpu):
+    b, random = Builder(), np.random.default_rng(0)
+    model = b.model(y=b.MatMul(b.input("a", [2, 1, "k"]), b.input("b", [2, "k", "n"])))
+    feeds = [{"a": normal(random, 2, 1, 9), "b": normal(random, 2, 9, n)} for n in (3, 128, 150)]
+    check_candidates(model, steps.MatMul, cpu, [(x, x["a"] @ x["b"]) for x in feeds], slice(0, 1))
+
+
 @pytest.mark.parametrize(("depth", "width", "some"), [(32, 32, slice(None)), (5, 70, slice(0, 2))])
 def test_attention(cpu, depth, width, some):
     b = Builder()

@@ -27,6 +27,13 @@ def test_a_column_from_the_data_takes_sums_of_products():
     assert "MatMul" not in kinds(engine.plan)
 
 
+@pytest.mark.parametrize("columns", [5, 128, "m"])
+def test_one_row_times_a_computed_matrix(columns):
+    c = Case()
+    y = c.Relu(c.MatMul(c.given("n", 1, "k"), c.given("n", "k", columns)))
+    c.check(y, at=[{"n": 2, "k": k, "m": m} for k, m in ((0, 3), (1, 1), (19, 200), (9000, 70))])
+
+
 def test_products_with_constants():
     c = Case()
     x = c.given("n", "m", 13)

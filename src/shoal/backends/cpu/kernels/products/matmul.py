@@ -8,7 +8,7 @@ from itertools import product
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
 from shoal.backends.cpu.kernels.products.panels import row_of
-from shoal.backends.cpu.kernels.sums import carry, cut, may_be_long
+from shoal.backends.cpu.kernels.sums import carry, cut, may_be_long, runs
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import Dim, floor_divide
 from shoal.ir import steps
@@ -230,6 +230,9 @@ def tile_lanes(
 def matmul(k: Kernel, op: steps.MatMul, tile: Tile) -> None:
     """A task packs one panel of b, and multiplies a block of a's rows by it."""
     *batch, rows, columns = op.shape
+    if rows == 1 and op.b.strides[-1] == 1:
+        _one_row(k, op)
+        return
     width, block = tile.vectors * k.lanes, 32 * tile.rows
     panel, c = k.scratch(op.depth * width), k.scratch(tile.rows * width)
     grid = (*batch, floor_divide(rows + block - 1, block), floor_divide(columns + width - 1, width))
@@ -245,3 +248,27 @@ def matmul(k: Kernel, op: steps.MatMul, tile: Tile) -> None:
                 for place, j in tile_lanes(k, first, width, columns):
                     result = (c + (i * width + place)).load()
                     k.write(op.out, row, j, k.compute(op.epilogue, row, j, result))
+
+
+def _one_row(k: Kernel, op: steps.MatMul) -> None:
+    """Each element of b is used once, so a task reads a strip of it where it lies."""
+    *batch, _, columns = op.shape
+    width = _BUSY_SUMS * k.lanes
+    is_whole = isinstance(columns, int) and columns % width == 0
+    offsets = range(0, min(width, columns) if isinstance(columns, int) else width, k.lanes)
+    c = k.scratch(width)
+    grid = (*batch, floor_divide(columns + width - 1, width))
+    with k.parallel(grid, k.size(op.depth) * len(offsets)) as (*index, strip):
+        first, row = strip * width, [*index, k.value(0)]
+        a, b = matrix(k, op.a, row), matrix(k, op.b, index)
+        masks = [None if is_whole else k.first_lanes(k.size(columns) - first - j) for j in offsets]
+        sums = [k.accumulator() for _ in offsets]
+        with runs(k, k.size(op.depth), *sums) as (start, length):
+            with k.loop(start + length, start=start) as p:
+                x, line = a.start[p * k.size(a.across)], b.start + (p * k.size(b.down) + first)
+                for j, mask, total in zip(offsets, masks, sums, strict=True):
+                    total.value = k.fma(x, (line + j).load(mask), total.value)
+        for j, total in zip(offsets, sums, strict=True):
+            (c + j).store(total.value)
+        for place, lanes in tile_lanes(k, first, width, columns, is_rolled=True):
+            k.write(op.out, row, lanes, k.compute(op.epilogue, row, lanes, (c + place).load()))
