@@ -49,7 +49,8 @@ class Lowering:
         if id(tensor) not in self._arrays:
             if self._external and is_external(tensor):
                 dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-                array = np.frombuffer(self._external.read(tensor), dtype).reshape(tensor.dims)
+                content = self._external.array_bytes(tensor)
+                array = np.frombuffer(content, dtype).reshape(tensor.dims)
             else:
                 array = numpy_helper.to_array(tensor)
             self._arrays[id(tensor)] = tensor, array

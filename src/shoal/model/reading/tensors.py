@@ -1,6 +1,7 @@
 """Stored tensors: whether their data fit their shapes, in the file or beside it."""
 
 import math
+import mmap
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -89,9 +90,35 @@ class ExternalData:
             return self._source.read_range(part.start, len(part))
         return read(self._neighbour(location(tensor)), part)
 
+    def array_bytes(self, tensor: TensorProto) -> bytes | memoryview:
+        """As `read`, for a caller who only looks at them."""
+        return self.read(tensor)
+
     def embed(self, tensors: Iterable[TensorProto]) -> None:
         for tensor in filter(is_external, tensors):
             fill(tensor, self.read(tensor))
+
+
+class MappedData(ExternalData):
+    """Arrays stay in their files, and take memory only from when they are read until `release`."""
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        self._files: dict[Path, mmap.mmap] = {}
+
+    def array_bytes(self, tensor: TensorProto) -> bytes | memoryview:
+        name, part = location(tensor), span(tensor)
+        path = self._source.path if name == OWN_FILE else self._neighbour(name)
+        if path is None or not self._source.is_in_place():
+            return self.read(tensor)
+        if path not in self._files:
+            with path.open("rb") as file:
+                self._files[path] = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        return memoryview(self._files[path])[part.start : part.stop]
+
+    def release(self) -> None:
+        for pages in self._files.values():
+            pages.madvise(mmap.MADV_DONTNEED)
 
 
 def fill(tensor: TensorProto, content: bytes) -> None:

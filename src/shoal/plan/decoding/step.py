@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx
+from numpy.typing import NDArray
 
 from shoal.base.sizes import Dim, symbols_of
 from shoal.ir.graph import Graph, Node, NoKernel, replaced, require
@@ -11,7 +13,7 @@ from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Tensor, symbols_in
 from shoal.ir.walks import in_order, rewrite
 from shoal.model.graph.view import OnnxGraph
-from shoal.model.reading.tensors import ExternalData
+from shoal.model.reading.tensors import MappedData
 from shoal.plan import control
 from shoal.plan.lowering import Lowering
 from shoal.plan.partition import partition, summarise
@@ -28,7 +30,7 @@ class Lowered:
     """
 
     def __init__(
-        self, model: onnx.ModelProto, external: ExternalData, given: Mapping[str, Node]
+        self, model: onnx.ModelProto, external: MappedData, given: Mapping[str, Node]
     ) -> None:
         graph = OnnxGraph(model).pruned()
         survey = Survey(Setting(graph, Lowering(graph, external), parameters=given))
@@ -36,7 +38,7 @@ class Lowered:
             survey.run(lambda survey, node: control.host(survey, node, partition))
         except control.Undecided as question:
             raise NoKernel(f"it branches on whether {question.test}") from question
-        self._survey, self._given, self.g = survey, given, survey.g
+        self._survey, self._given, self._external, self.g = survey, given, external, survey.g
         for name, i in survey.producer.items():
             if name in survey.values:
                 survey.values[name].origins.add(i)
@@ -52,11 +54,16 @@ class Lowered:
         inputs = [Tensor(x.attributes["name"], x.dtype, x.shape) for x in sources]
         require(all(tensor.name in self._given for tensor in inputs), self._lacks())
         require(all(x.op != "random" for x in nodes), "it draws random numbers")
+
+        def kept(array: NDArray[Any]) -> str:
+            self._external.release()  # So only one matrix at a time is in memory.
+            return keep(array, store)
+
         region = schedule(
             self.g,
             inputs,
             mark_rounding(self.g, outputs, discerned_products(survey.nodes, set())),
-            lambda array: keep(array, store),
+            kept,
             lambda steps: [tuple(survey.nodes[i].label for i in sorted(x)) for x in steps],
         )
         known = {name for x in self._given.values() for name in _symbols_under(x)}

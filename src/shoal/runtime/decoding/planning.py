@@ -11,7 +11,7 @@ from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Tensor, symbols_in
 from shoal.model.graph import opsets
 from shoal.model.reading import proto
-from shoal.model.reading.tensors import ExternalData
+from shoal.model.reading.tensors import MappedData
 from shoal.model.signature import NodeArg, numpy_dtype
 from shoal.plan.decoding.last_tokens import last_tokens
 from shoal.plan.decoding.sharing import with_equal_slots
@@ -54,8 +54,8 @@ def plan_cross(files: DecoderFiles, cache: Sequence[CacheTensor], store: Store) 
     return region
 
 
-def _read(graph: GraphFile) -> tuple[onnx.ModelProto, ExternalData]:
-    stored = ExternalData(graph.source)
+def _read(graph: GraphFile) -> tuple[onnx.ModelProto, MappedData]:
+    stored = MappedData(graph.source)
     model, _ = without_matrices(graph.source, stored)
     # Loading the graph as it stands has the words for any fault.
     require(all(fault.is_warning for fault in analyse(model).faults), "the model has a fault")
