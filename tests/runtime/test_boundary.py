@@ -1,5 +1,7 @@
 """Feeds that generated code must never see as they are."""
 
+import pickle
+
 import numpy as np
 import pytest
 from encoders import POSITIONS, VOCABULARY, Builder, assert_close, on_ort, tokens
@@ -151,3 +153,12 @@ def test_a_repeated_small_call_is_checked_like_the_first(model, without_ort):
     first, second = session.run(iter(["states", "states"]), feeds[0])
     assert_close(first, on_ort(model, feeds[0])[0])
     assert not np.shares_memory(first, second)
+
+
+def test_an_array_from_another_process_goes_straight_to_onnx_runtime():
+    b = Builder()
+    session = shoal.InferenceSession(b.model(y=b.Softsign(b.input("x", [2]))))
+    x, suits_ort = np.ones(2, np.float32), session._engine.info.boundary.suits_ort
+    assert suits_ort({"x": pickle.loads(pickle.dumps(x))}, None)
+    assert not suits_ort({"x": x.astype(x.dtype.newbyteorder())}, None)
+    assert not suits_ort({"other": x.astype(float)}, None)

@@ -76,7 +76,7 @@ class Boundary:
         for name, value in feed.items():
             if type(value) is not np.ndarray:
                 return False
-            if value.dtype is dtypes.get(name):
+            if (dtype := dtypes.get(name)) is not None and value.dtype == dtype:
                 if not value.flags.aligned:
                     return False
             elif name not in self._texts or not _ort_reads(value):

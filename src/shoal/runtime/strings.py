@@ -38,7 +38,7 @@ class StringInputs:
         for name, (table, memo) in self._tables:
             if name in coded:
                 strings = coded[name]
-                if type(strings) is not np.ndarray or strings.dtype is not _OBJECT:
+                if type(strings) is not np.ndarray or strings.dtype != _OBJECT:
                     strings = self._checks[name](strings)
                 codes = coded[name] = np.empty(strings.shape, _CODE)
                 jobs += strings.ravel(), codes, codes.size, table, memo
