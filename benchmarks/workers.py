@@ -131,11 +131,11 @@ def _costs(*arguments: object, **options: object) -> tuple[int, float, float]:
 
     import shoal
     from shoal.job.workers.roster import Roster
-    from shoal.job.workers.transfer.parts import Parts
+    from shoal.job.workers.transfer.parts import PartSupply
 
     before: dict[int, float] = {}
     used: list[dict[int, float]] = []
-    admit, forget = Roster.admit, Parts.forget
+    admit, forget = Roster.admit, PartSupply.forget
 
     def seconds(pid: int) -> float:
         return sum(psutil.Process(pid).cpu_times()[:2])
@@ -149,7 +149,10 @@ def _costs(*arguments: object, **options: object) -> tuple[int, float, float]:
         forget(*given)
         used.append({pid: seconds(pid) - start for pid, start in before.items()})
 
-    with mock.patch.object(Roster, "admit", admitted), mock.patch.object(Parts, "forget", written):
+    with (
+        mock.patch.object(Roster, "admit", admitted),
+        mock.patch.object(PartSupply, "forget", written),
+    ):
         shoal.run(*arguments, keep="id", **options)
     return len(used), used[-1].pop(os.getpid()), sum(used[-1].values())
 

@@ -12,7 +12,7 @@ from gpu.test_kernels import elementwise, products, rows, windows
 from plan.support import Case, plan_of
 
 from shoal.backends.cuda import alarms
-from shoal.backends.cuda.graphs import Operand, graphs_for
+from shoal.backends.cuda.graphs import CudnnOperand, graphs_for
 from shoal.backends.cuda.kernels import generate
 from shoal.backends.cuda.lowering import lower
 from shoal.base import gpus
@@ -78,7 +78,7 @@ def test_nvrtc_compiles_every_kind_of_kernel_for_hopper():
     for source in (
         *(generate(problem.op, problem.dtypes).source for problem in kinds.values()),
         alarms.if_not_finite(device, 0, "float32", 1, 0),
-        alarms.if_all_masked(device, 0, Operand(0, 0, (1,) * 4, (1,) * 4, "float16"), 0),
+        alarms.if_all_masked(device, 0, CudnnOperand(0, 0, (1,) * 4, (1,) * 4, "float16"), 0),
     ):
         assert nvrtc.compile_kernel(source, "9.0").startswith(b"\x7fELF")
     with pytest.raises(UnsupportedError, match="cannot build a kernel"):

@@ -12,7 +12,7 @@ from cli.tiny import token_vectors, write_encoder, write_tokenizer
 from shoal.base.options import Options
 from shoal.errors import DataError
 from shoal.job import Job, run_job, sample_feeds
-from shoal.job.tuning_budget import Gauge, tuning_budget
+from shoal.job.tuning_budget import Throughput, tuning_budget
 from shoal.runtime.engine import Engine
 from shoal.tasks.text.options import TextOptions
 
@@ -122,7 +122,7 @@ def test_tuning_must_repay_its_budget(seconds, done, left, budget):
     ids=["a stall", "and a restart", "slow rows", "bursts"],
 )
 def test_the_rate_that_decides_on_tuning_leaves_out_stalls(pauses, rate):
-    gauge = Gauge()
+    gauge = Throughput()
     for done, now in enumerate(np.cumsum([30, *pauses])):
         gauge.note_result(now, done)
         if tuning_budget(gauge.seconds, gauge.done, 1000) is not None:

@@ -7,7 +7,7 @@ import onnxruntime
 from encoders import Builder, assert_close, on_ort
 from onnx import TensorProto, helper
 
-from shoal.sharding.engine import Settings, ShardedEngine
+from shoal.sharding.engine import ShardedEngine, ShardSettings
 
 WIDTH, WORDS = 24, 40
 
@@ -169,7 +169,7 @@ class OnOrt:
 
 
 def split(g, model, load=OnOrt):
-    return ShardedEngine(g, model, lambda: Settings(load, 1))
+    return ShardedEngine(g, model, lambda: ShardSettings(load, 1))
 
 
 def succeeded(results):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shoal.tables.writers.extent import Extent
+from shoal.tables.writers.extent import ByteRange
 from shoal.tables.writers.parquet_file import JoiningParquetSink, ParquetSink
 
 
@@ -40,7 +40,7 @@ def test_the_joined_file_is_the_table(tmp_path, monkeypatch, pieces, kernel_copi
                 sink.write(batch(start + 10, start + 100))
                 sink.close()
                 own.flush()
-                joined.join(Extent(own.fileno(), 6, own.tell() - 6))
+                joined.join(ByteRange(own.fileno(), 6, own.tell() - 6))
         joined.close()
     expected = batch(0, 100 * pieces)
     assert pq.read_schema(whole) == schema
@@ -56,4 +56,4 @@ def test_a_piece_that_is_cut_short_is_noticed(tmp_path):
         (tmp_path / "whole").open("wb") as whole,
         pytest.raises(OSError, match="cut short"),
     ):
-        Extent(piece.fileno(), 0, 10).copy_to(whole.fileno())
+        ByteRange(piece.fileno(), 0, 10).copy_to(whole.fileno())

@@ -9,7 +9,7 @@ from pyarrow import feather
 
 import shoal
 from shoal.job.resume.checkpoint import to_arrow
-from shoal.job.workers.transfer.parts import Parts
+from shoal.job.workers.transfer.parts import PartSupply
 from shoal.tables.formats import open_source
 from shoal.tables.sizes import spelled_bytes
 from shoal.tables.writers.parquet_file import ParquetSink
@@ -94,7 +94,7 @@ def test_a_worker_gets_no_row_group_that_would_fill_its_memory(tmp_path):
     pq.write_table(pa.table({"k": TEXTS, "n": CODES}), tmp_path / "0.parquet", store_schema=False)
     source = open_source(tmp_path)
     for name in ("k", "n"):
-        parts = Parts(source, [source.field(name, "exact")], 0, [name])
+        parts = PartSupply(source, [source.field(name, "exact")], 0, [name])
         parts.readers.add(0)
         span = parts.cut(ROWS, ROWS, 0)
         assert sum(map(spelled_bytes, parts.cells(span))) < 16 << 20

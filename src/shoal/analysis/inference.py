@@ -12,7 +12,7 @@ from shoal.base import sizes
 from shoal.base.sizes import Dim, Size
 from shoal.model import types
 from shoal.model.faults import Fault, Place, listed
-from shoal.model.graph.schemas import Schema
+from shoal.model.graph.schemas import OperatorSchema
 from shoal.model.graph.structure import Structure
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.denotations import OutputAxes
@@ -210,7 +210,7 @@ def _believe(fact: Fact, value: onnx.ValueInfoProto, symbols: dict[str, Size]) -
     fact.axes = blank_axes(fact.shape)
 
 
-def _bind_types(call: ShapeCall, schema: Schema) -> dict[str, str]:
+def _bind_types(call: ShapeCall, schema: OperatorSchema) -> dict[str, str]:
     """The type of each of the schema's variables that the inputs settle."""
     bound: dict[str, str] = {}
     first: dict[str, int] = {}

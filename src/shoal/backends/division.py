@@ -30,7 +30,7 @@ _LARGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Piece:
+class GraphPiece:
     """`reasons` are why its nodes run on the reference evaluator; none for ONNX Runtime's."""
 
     model: onnx.ModelProto
@@ -64,7 +64,7 @@ class Division:
                         hint="export the model in float32, with a current operator set",
                     )
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[GraphPiece]:
         stage_of: dict[str, int] = {}
         stages: dict[int, list[OnnxNode]] = {}
         for node in self._graph.nodes:
@@ -120,7 +120,7 @@ class Division:
                 self._reasons.setdefault(node, "ONNX Runtime cannot take or give this element type")
                 crossing += [*node.reads, *node.outputs]
 
-    def _piece(self, nodes: Sequence[OnnxNode], outputs: Sequence[str]) -> Piece:
+    def _piece(self, nodes: Sequence[OnnxNode], outputs: Sequence[str]) -> GraphPiece:
         graph, reads = self._graph, read_from_outside([node.proto for node in nodes])
         reasons = dict.fromkeys(
             f"{node.op_type}: {self._reasons[node]}" for node in nodes if node in self._reasons
@@ -138,7 +138,7 @@ class Division:
         for value in graph.proto.input if graph.model.ir_version > 3 else ():
             if value.name in sizes and value.name in held:  # A feed may replace it.
                 model.graph.input.add(name=value.name, type=_without_sizes(self.types[value.name]))
-        return Piece(model, tuple(reasons), fed)
+        return GraphPiece(model, tuple(reasons), fed)
 
     def _cut(
         self,

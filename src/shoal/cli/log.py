@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shoal.tuning.log_changes import Change, compare, winner_of
+from shoal.tuning.log_changes import LogChange, compare, winner_of
 from shoal.tuning.log_records import Record
 from shoal.tuning.log_summary import Candidate, Summary, summarise
 
@@ -74,7 +74,7 @@ def _show_changes(old: "Log", new: "Log", as_json: bool) -> None:
     _print([*lines, ("", ""), (f"{len(changes) - same} changed, {same} unchanged", "")])
 
 
-def _change(change: Change) -> Iterator[_Line]:
+def _change(change: LogChange) -> Iterator[_Line]:
     yield "", ""
     yield f"{change.name}: {', '.join(change.kinds)}", "bold"
     before = None

@@ -12,7 +12,7 @@ from shoal.editing import graphs
 from shoal.editing.dimensions import DeclaredAxis, restate_nested, set_size
 from shoal.editing.graphs import Names, Nodes, copy_of
 from shoal.editing.layouts import FixedBatch, RowLayout
-from shoal.editing.repairs import Repair, Setting, loosen
+from shoal.editing.repairs import Repair, RepairContext, loosen
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.walk import Remedy, rows_to_try, walk
 from shoal.model.graph.nodes import constant_tensor, fed_inputs, op_of
@@ -28,7 +28,7 @@ def free_batch(
     for name, axis in batch.axes.items():
         set_size(DeclaredAxis(name, axis).of(model), batch.name)
     _sort(model)
-    setting = Setting(batch, imports(model).get("", 1), Names(model), folder)
+    setting = RepairContext(batch, imports(model).get("", 1), Names(model), folder)
     feed = Samples(model).feed(style, sizes={batch.name: rows_to_try(batch)})
     steps = walk(model, feed, setting, tolerance)
     repaired = Counter(
@@ -63,7 +63,7 @@ def _sort(model: onnx.ModelProto) -> None:
         model.graph.node.extend(ordered)
 
 
-def _apply(model: onnx.ModelProto, steps: Sequence[Remedy], setting: Setting) -> None:
+def _apply(model: onnx.ModelProto, steps: Sequence[Remedy], setting: RepairContext) -> None:
     graph, once_read = model.graph, graphs.reads(model)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:

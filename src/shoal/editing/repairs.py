@@ -46,7 +46,7 @@ class SampledOperand:
 
 
 @dataclass(frozen=True)
-class Setting:
+class RepairContext:
     """What every repair in one model needs. `folder` holds its external data."""
 
     batch: FixedBatch
@@ -63,7 +63,7 @@ class Setting:
 class RepairDraft(Nodes):
     """A copy of a node, and new nodes that compute its operands."""
 
-    def __init__(self, node: onnx.NodeProto, setting: Setting) -> None:
+    def __init__(self, node: onnx.NodeProto, setting: RepairContext) -> None:
         super().__init__(setting.names, node.output[0], setting.opset)
         self.node, self._setting = copy_of(node), setting
 
@@ -120,7 +120,7 @@ def reshapes(
     target: SampledOperand,
     axis: int,
     size: int,
-    setting: Setting,
+    setting: RepairContext,
 ) -> Iterator[Repair]:
     """Ways to make a Reshape put the batch on an axis that had this size."""
     draft = RepairDraft(node, setting)
@@ -137,7 +137,7 @@ def reshapes(
 
 
 def repairs(
-    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: Setting
+    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: RepairContext
 ) -> Iterator[Repair]:
     """For any node. `operands` has None for one that is left out."""
     if data := operands[0] if operands else None:
@@ -149,7 +149,7 @@ def repairs(
 
 
 def _sizes(
-    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: Setting
+    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: RepairContext
 ) -> Iterator[Repair]:
     index = _SIZES_OPERAND.get(op_of(node), len(operands))
     sizes = operands[index] if index < len(operands) else None
@@ -170,7 +170,7 @@ def _whole_batch_slice(
     node: onnx.NodeProto,
     operands: Sequence[SampledOperand | None],
     layout: RowLayout,
-    setting: Setting,
+    setting: RepairContext,
 ) -> Iterator[Repair]:
     """Some exporters give an end for every axis. A Slice of the batch alone picks rows."""
     ends = operands[2] if op_of(node) == "Slice" and len(operands) > 2 else None
@@ -185,7 +185,7 @@ def _lookup_by_row(
     node: onnx.NodeProto,
     operands: Sequence[SampledOperand | None],
     layout: RowLayout,
-    setting: Setting,
+    setting: RepairContext,
 ) -> Iterator[Repair]:
     """`mask[rows, columns]` with its row numbers spelled out: look up in every row at once."""
     if op_of(node) not in ("Gather", "GatherND") or layout.axis:
@@ -211,7 +211,7 @@ def _lookup_by_row(
 
 
 def _repeated_operands(
-    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: Setting
+    node: onnx.NodeProto, operands: Sequence[SampledOperand | None], setting: RepairContext
 ) -> Iterator[Repair]:
     """A constant with the same content for each row: a class token, a mask, an initial state."""
     layouts = [x.layout for x in operands if x and x.layout]
@@ -279,7 +279,7 @@ def _every_row(draft: RepairDraft, name: str, shape: Sequence[int], layout: RowL
     return draft.add("Reshape", rows, [*shape[:axis], -1, *shape[axis + 1 :]])
 
 
-def loosen(model: onnx.ModelProto, node: onnx.NodeProto, setting: Setting) -> bool:
+def loosen(model: onnx.ModelProto, node: onnx.NodeProto, setting: RepairContext) -> bool:
     """In a node's subgraphs and functions, let each Reshape that starts with the batch infer it."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     pending: list[tuple[Body, Mapping[str, Array]]] = []

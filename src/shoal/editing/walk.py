@@ -19,7 +19,7 @@ from onnx import helper, numpy_helper
 from shoal.editing import repairs
 from shoal.editing.graphs import copy_of, described, parts
 from shoal.editing.layouts import FixedBatch, RowLayout, layout_of, possible_layouts, shape_of
-from shoal.editing.repairs import Repair, SampledOperand, Setting
+from shoal.editing.repairs import Repair, RepairContext, SampledOperand
 from shoal.editing.running import Snapshot
 from shoal.editing.samples import Feed
 from shoal.errors import InputError, ModelError
@@ -65,7 +65,9 @@ def rows_to_try(batch: FixedBatch) -> int:
     return max(3, batch.fixed + 1)
 
 
-def walk(model: onnx.ModelProto, feed: Feed, setting: Setting, tolerance: float) -> list[Remedy]:
+def walk(
+    model: onnx.ModelProto, feed: Feed, setting: RepairContext, tolerance: float
+) -> list[Remedy]:
     """A step for each node of the main graph. The feed has `rows_to_try` rows."""
     batch, bench = setting.batch, _Bench(model, setting, tolerance)
     groups, nodes = batch.groups(feed, bench.rows), bench.graph.nodes
@@ -95,7 +97,7 @@ def walk(model: onnx.ModelProto, feed: Feed, setting: Setting, tolerance: float)
 class _Bench:
     """Runs a few nodes as a model of their own."""
 
-    def __init__(self, model: onnx.ModelProto, setting: Setting, tolerance: float) -> None:
+    def __init__(self, model: onnx.ModelProto, setting: RepairContext, tolerance: float) -> None:
         light = weightless(model)
         for value in parts(light, onnx.ValueInfoProto):
             for dim in dims_of(value.type):

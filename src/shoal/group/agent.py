@@ -156,7 +156,7 @@ class Agent:
                     link.close()
                     raise
                 await self._board.introduce(link, address)
-        except handshake.Refused:
+        except handshake.WrongSecret:
             raise ShoalError(
                 f"the member at {address} does not share this secret, or has just gone away",
                 hint="pass the `secret` that the group was created with",

@@ -50,7 +50,7 @@ class Epoch:
         shared = [link for link in self.links.values() if isinstance(link, SharedLink)]
         self.wiring.crowded = max(neighbours, len(shared) + 1) > available_threads()
         for link in shared:
-            link.pace()
+            link.choose_wait()
         self.connected = True
 
     def halt(self, drain: float = 0.0) -> int:

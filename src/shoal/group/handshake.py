@@ -24,7 +24,7 @@ _PROTOCOL = "shoal group 1"
 CONTROL = 0  # in place of a view's number: the link is for membership, and outlasts views
 
 
-class Refused(ConnectionError):
+class WrongSecret(ConnectionError):
     """The other end is a member, but one of the two has the wrong secret."""
 
 
@@ -104,7 +104,7 @@ async def as_child(
     try:
         frame, _ = await _receive(link, Kind.ParentAdded)
     except ConnectionError as error:
-        raise Refused from error
+        raise WrongSecret from error
     _proven(frame, secret, b"parent", nonce, claim)
     _send(link, frames.pack(Kind.ChildAdded, me.id, parent, view), descriptors)
     return Identity(parent, frames.fields(frame)[0])
@@ -119,7 +119,7 @@ def _proven(frame: Any, secret: bytes, *said: bytes) -> bytes:
         raise Garbled
     claim: bytes = frame.msgs[0].data
     if not hmac.compare_digest(frame.msgs[1].data, _prove(secret, *said, claim)):
-        raise Refused
+        raise WrongSecret
     return claim
 
 

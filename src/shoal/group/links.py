@@ -213,10 +213,10 @@ class SharedLink(Link):
         self._end[native.YIELDS] = _YIELDS
         self._views: Recent[Array] = Recent()
         self._post, self._take = native.load()["post"], native.load()["take"]
-        self.pace()
+        self.choose_wait()
 
-    def pace(self) -> None:
-        """Choose how to wait. With a send unfinished elsewhere, naps must be short."""
+    def choose_wait(self) -> None:
+        """With a send unfinished elsewhere, naps must be short."""
         wiring = self._wiring
         self._end[native.SPINS] = 0 if wiring.crowded else _SPINS
         self._end[native.NAP] = 1e9 * (_SPIN_SECONDS if wiring.backlog else _NAP_SECONDS)
@@ -225,7 +225,7 @@ class SharedLink(Link):
         while True:
             for link in list(self._wiring.backlog):
                 link.push()
-            self.pace()
+            self.choose_wait()
             abandon = time.monotonic() > self._wiring.abandon_at
             if (result := function(arguments)) != native.NOT_YET:
                 return int(result)

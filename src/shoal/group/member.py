@@ -51,7 +51,7 @@ class Member:
             self._wait(lambda: agent.first)
             assert agent.first
             self.epoch, agent.first = agent.first, None
-            self._connect_early()
+            self._connect_neighbours()
         except BaseException:
             self._leave()
             raise
@@ -123,7 +123,7 @@ class Member:
                 self.close()
                 raise
             self._move_on()
-            self._connect_early()
+            self._connect_neighbours()
 
     def _choose(self, epoch: Epoch, label: Label, min_size: int) -> _Newcomers:
         meet(epoch, label)
@@ -176,7 +176,7 @@ class Member:
         if ending := agent.ending:
             raise type(ending)(ending.message, ending.hint) from ending.__cause__
 
-    def _connect_early(self) -> None:
+    def _connect_neighbours(self) -> None:
         """A member that went off to compute, holding the GIL, would leave handshakes hanging."""
         with suppress(Interrupted):
             self.epoch.connect(self.agent.neighbours(self.epoch))

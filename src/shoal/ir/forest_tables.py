@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from shoal.ir.attributes import RANKS, SCALE_WORDS, ForestLayout
 from shoal.ir.graph import require
-from shoal.model.trees.forest import Forest
+from shoal.model.trees.forest import TreeEnsemble
 
 _MOST_STATES = 256
 _MOST_SCALES = 4096
@@ -33,7 +33,7 @@ _MOST_SCALES = 4096
 _ALWAYS = (0, 0)
 
 
-def lay_out(forest: Forest) -> tuple[ForestLayout, NDArray[Any]]:
+def lay_out(forest: TreeEnsemble) -> tuple[ForestLayout, NDArray[Any]]:
     is_leaf, word = forest.leaf >= 0, _word_of(forest)
     ways, column = np.unique(2 * forest.feature + forest.nan_goes_right, return_inverse=True)
     width = forest.values.shape[1]
@@ -65,7 +65,7 @@ def lay_out(forest: Forest) -> tuple[ForestLayout, NDArray[Any]]:
     return layout, np.concatenate(padded)
 
 
-def _word_of(forest: Forest) -> "np.iinfo[Any]":
+def _word_of(forest: TreeEnsemble) -> "np.iinfo[Any]":
     return np.iinfo(f"int{8 * forest.values.itemsize}")
 
 
@@ -76,7 +76,7 @@ class _Sweep:
     moves: int
 
     @classmethod
-    def of(cls, forest: Forest) -> "_Sweep | None":
+    def of(cls, forest: TreeEnsemble) -> "_Sweep | None":
         """None if a tree has too many states for a byte, or nothing is ever compared."""
         is_split = forest.leaf < 0
         if not is_split.any() or is_split.sum() > 2 * _MOST_STATES * len(forest.roots):

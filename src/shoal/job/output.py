@@ -23,7 +23,7 @@ from shoal.job.resume.checkpoint import Checkpoint, Head, framed, from_arrow, to
 from shoal.job.resume.corrections import REVISION
 from shoal.job.resume.identity import differences
 from shoal.tables.formats import format_of
-from shoal.tables.writers.extent import Extent
+from shoal.tables.writers.extent import ByteRange
 from shoal.tables.writers.sink import Sink, hidden_beside, is_standard_output, writing
 from shoal.tasks.feeder import Reject
 from shoal.tasks.task import Identity
@@ -33,7 +33,7 @@ _PARTIAL = "early"
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedRows:
     """Rows that another process has made ready, so that they need only be copied.
 
     `rows` of the data gave `written` of the output. `records` are for the checkpoint,
@@ -45,13 +45,13 @@ class Packed:
     rejects: list[Reject]
     nan_rows: int
     guarded_cells: int
-    records: Extent
-    content: Extent
+    records: ByteRange
+    content: ByteRange
 
 
 @dataclass(frozen=True)
-class Packing:
-    """Bytes whose first `records` are a `Packed`'s, and whose content starts at `content`."""
+class PackedBytes:
+    """Bytes whose first `records` are a `PackedRows`'s, and whose content starts at `content`."""
 
     pieces: list[Any]
     guarded_cells: int
@@ -59,7 +59,7 @@ class Packing:
     content: int
 
 
-def pack(path: Path, schema: pa.Schema, windows: Sequence[Finished]) -> Packing:
+def pack(path: Path, schema: pa.Schema, windows: Sequence[Finished]) -> PackedBytes:
     """Do the work of writing these rows to an output of this name, short of the writing."""
     written, file = format_of(path), io.BytesIO()
     sink = written.sink(file, schema)
@@ -68,7 +68,7 @@ def pack(path: Path, schema: pa.Schema, windows: Sequence[Finished]) -> Packing:
         rows, rejects = sum(w.rows for w in windows), [r for w in windows for r in w.rejects]
         head, text = _text_record(sink, batches, rows, rejects)
         frame = framed(head, text)
-        return Packing([frame, text], head["guarded"], len(frame) + len(text), len(frame))
+        return PackedBytes([frame, text], head["guarded"], len(frame) + len(text), len(frame))
     records = []
     for batch, window in zip(batches, windows, strict=True):
         body = to_arrow(batch)
@@ -76,7 +76,7 @@ def pack(path: Path, schema: pa.Schema, windows: Sequence[Finished]) -> Packing:
         sink.write(batch)
     sink.close()
     size = sum(map(len, records))
-    return Packing([*records, file.getbuffer()], 0, size, size)
+    return PackedBytes([*records, file.getbuffer()], 0, size, size)
 
 
 def clear_parts(output: Path) -> None:
@@ -126,7 +126,7 @@ class TableOutput:
 class FileOutput:
     """`rows` of the data have given `written` of the output, in this run and earlier ones.
 
-    Only an output that `joins` takes rows that are `Packed`.
+    Only an output that `joins` takes rows that are `PackedRows`.
     """
 
     def __init__(
@@ -209,7 +209,7 @@ class FileOutput:
         self.rows += rows
         self.written += batch.num_rows
 
-    def write_packed(self, packed: Packed) -> None:
+    def write_packed(self, packed: PackedRows) -> None:
         if self._checkpoint:
             self._checkpoint.extend(packed.records)
         with writing(self._path):

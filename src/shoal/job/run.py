@@ -17,7 +17,7 @@ from shoal.batching.partial_results import PartialResults, count_after
 from shoal.errors import DataError
 from shoal.job.destinations import check_against_findings, check_against_options, destinations_of
 from shoal.job.options import Job, Reporter, Summary, is_path
-from shoal.job.output import FileOutput, Packed, TableOutput, clear_parts, parts_folder
+from shoal.job.output import FileOutput, PackedRows, TableOutput, clear_parts, parts_folder
 from shoal.job.rejects import Listing, Stopping
 from shoal.job.resume.checkpoint import Checkpoint, locked_checkpoint
 from shoal.job.resume.corrections import corrected_since
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 class Rows(Protocol):
     """What runs the rows: this process, or its workers. The rest is for after the last row."""
 
-    def __iter__(self) -> Generator[Finished | PartialResults | Packed, None, None]: ...
+    def __iter__(self) -> Generator[Finished | PartialResults | PackedRows, None, None]: ...
 
     @property
     def error_seen(self) -> float | None: ...
@@ -177,7 +177,7 @@ def _start_pool(job: Job, checkpoint: Checkpoint | None, running: ExitStack) -> 
 
 
 def _drain(
-    items: Iterable[Finished | PartialResults | Packed],
+    items: Iterable[Finished | PartialResults | PackedRows],
     output: FileOutput | TableOutput,
     rejects: Listing | Stopping,
 ) -> int:
@@ -189,7 +189,7 @@ def _drain(
             continue
         rejects.add(item.rejects)
         nan_rows += item.nan_rows
-        if isinstance(item, Packed):
+        if isinstance(item, PackedRows):
             assert isinstance(output, FileOutput)
             output.write_packed(item)
         else:

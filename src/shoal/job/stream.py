@@ -16,7 +16,7 @@ from shoal.batching.windows import Window
 from shoal.errors import InputError, ShoalError
 from shoal.job.options import Reporter
 from shoal.job.setup import Setup
-from shoal.job.tuning_budget import Gauge, tuning_budget
+from shoal.job.tuning_budget import Throughput, tuning_budget
 from shoal.tasks.feeder import Tensors
 from shoal.tasks.task import Answer, Draft, Minibatch, Refusal
 
@@ -89,7 +89,7 @@ class Stream:
         self._setup, self._engine, self._batcher = setup, setup.engine, new_batcher(setup)
         self._batcher.rows_done = saved
         self._reporter, self._skip, self._total = reporter, skip, total or 0
-        self._gauge = Gauge()
+        self._gauge = Throughput()
         self._budget: float | None = 0.0 if total is None else None
         self._samples: list[Tensors] = []
 

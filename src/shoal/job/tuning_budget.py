@@ -11,7 +11,7 @@ _MOST_BUDGET = 60.0
 _STALLS = 2
 
 
-class Gauge:
+class Throughput:
     """The rows `done` since the first result, which waited for compilation, and their `seconds`.
 
     The longest pauses between results count as the next longest, since they may be stalls.

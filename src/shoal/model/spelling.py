@@ -70,14 +70,14 @@ class Occurrence:
 
 
 def spell_out(
-    model: onnx.ModelProto, uses: Sequence[U], write: Callable[[Writer, U], object]
+    model: onnx.ModelProto, uses: Sequence[U], write: Callable[[NodeWriter, U], object]
 ) -> onnx.ModelProto:
     """Changes the model and returns it. The last node written for a use gives its result."""
     taken = {name for node in all_nodes(model) for name in (*node.input, *node.output)}
     names = (name for i in itertools.count() if (name := f"spelled.{i}") not in taken)
     # Inner and later nodes go first, so that the others keep their places.
     for use in reversed(uses):
-        w = Writer(names, use.node.opset)
+        w = NodeWriter(names, use.node.opset)
         write(w, use)
         w.nodes[-1].name, w.nodes[-1].output[0] = use.node.proto.name, use.node.outputs[0]
         del use.graph.proto.node[use.node.position]
@@ -88,7 +88,7 @@ def spell_out(
 
 @dataclass(frozen=True)
 class Expr:
-    w: Writer
+    w: NodeWriter
     name: str
 
     def __add__(self, other: Any) -> Expr:
@@ -115,7 +115,7 @@ class Expr:
         return self.w("Where", self.w("Less", bound, self), bound, self)
 
 
-class Writer:
+class NodeWriter:
     """`w("Add", x, 1)` adds a node. Python's numbers become constants of int64 or float32."""
 
     def __init__(self, names: Iterator[str], opset: int) -> None:

@@ -133,7 +133,7 @@ class InferenceSession:
         ort_options: Any,
     ) -> None:
         from shoal.group import Group
-        from shoal.sharding.engine import Settings, ShardedEngine
+        from shoal.sharding.engine import ShardedEngine, ShardSettings
 
         if not isinstance(group, Group):
             raise InputError(
@@ -146,9 +146,9 @@ class InferenceSession:
             engine = partial(load_engine, segment, threads=threads, cache_dir=cache_dir)
             return on_first_usable(devices, lambda device: engine(device=device))
 
-        def checked() -> Settings:
+        def checked() -> ShardSettings:
             threads, devices[:] = settings()
-            return Settings(load, threads, cache_dir, ort_options)
+            return ShardSettings(load, threads, cache_dir, ort_options)
 
         self._engine, self._is_sharded = ShardedEngine(group, model, checked), True
 

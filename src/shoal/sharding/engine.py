@@ -36,7 +36,7 @@ _log = logging.getLogger("shoal")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShardSettings:
     """`load` makes an engine of a segment and a number of threads.
 
     Without `threads`, the members on one machine share its CPUs. `ort_options` are the user's.
@@ -53,7 +53,7 @@ class ShardedEngine(Model):
 
     info: StoredModel
 
-    def __init__(self, group: Group, model: Any, settings: Callable[[], Settings]) -> None:
+    def __init__(self, group: Group, model: Any, settings: Callable[[], ShardSettings]) -> None:
         self._group, self._process = group, os.getpid()
         self._busy = threading.Lock()
         self._members: list[str] | None = None
@@ -196,7 +196,7 @@ class ShardedEngine(Model):
         together(group, partial(self._load, program, self._settings.threads or threads))
         self._members, self._did_fit = group.members, True
 
-    def _open_model(self, model: Any, settings: Callable[[], Settings]) -> StoredModel:
+    def _open_model(self, model: Any, settings: Callable[[], ShardSettings]) -> StoredModel:
         if not hasattr(self, "info"):
             self._settings = settings()
             stored = StoredModel(model, Cache(self._settings.cache_dir))

@@ -16,7 +16,7 @@ from shoal.runtime.feeds import Feed
 from shoal.runtime.maps import MapColumns
 from shoal.runtime.model import Model
 from shoal.sharding.agreement import out_of_memory
-from shoal.sharding.engine import Settings, ShardedEngine
+from shoal.sharding.engine import ShardedEngine, ShardSettings
 from shoal.sharding.orders import arrays_in, with_arrays
 
 
@@ -72,7 +72,7 @@ class Shard:
         def load(segment: Any, threads: int) -> Model:
             return load_engine(segment, threads=threads, cache_dir=folder, device=device)
 
-        settings = partial(Settings, load, order["threads"], folder)
+        settings = partial(ShardSettings, load, order["threads"], folder)
         self._engine = ShardedEngine(self._group, self._path, settings)
         if self._engine.info.digests != [item.digest for item in self._items]:
             raise ModelError("the model changed while the job was running", "run the job again")

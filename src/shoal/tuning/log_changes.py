@@ -12,7 +12,7 @@ NOISE = 1.05
 
 
 @dataclass(frozen=True)
-class Change:
+class LogChange:
     """One problem in either log or both. It is unchanged if `kinds` is empty."""
 
     name: str
@@ -23,15 +23,17 @@ class Change:
     now_passing: tuple[Candidate, ...] = ()
 
 
-def compare(old: Sequence[Summary], new: Sequence[Summary]) -> list[Change]:
+def compare(old: Sequence[Summary], new: Sequence[Summary]) -> list[LogChange]:
     """In the new log's order, and then what only the old one has."""
     before, after = _by_problem(old), _by_problem(new)
     changes = [
-        _changed(before[key], each) if key in before else Change(each.name, ("added",), None, each)
+        _changed(before[key], each)
+        if key in before
+        else LogChange(each.name, ("added",), None, each)
         for key, each in after.items()
     ]
     gone = (each for key, each in before.items() if key not in after)
-    return [*changes, *(Change(each.name, ("removed",), each, None) for each in gone)]
+    return [*changes, *(LogChange(each.name, ("removed",), each, None) for each in gone)]
 
 
 def winner_of(summary: Summary | None) -> Candidate | None:
@@ -51,7 +53,7 @@ def _by_problem(records: Sequence[Summary]) -> dict[tuple[str, int], Summary]:
     return found
 
 
-def _changed(old: Summary, new: Summary) -> Change:
+def _changed(old: Summary, new: Summary) -> LogChange:
     failed = {_identity(result): bool(result.failure) for result in old.results}
     failing = tuple(r for r in new.results if r.failure and not failed.get(_identity(r)))
     passing = tuple(r for r in new.results if not r.failure and failed.get(_identity(r)))
@@ -65,7 +67,7 @@ def _changed(old: Summary, new: Summary) -> Change:
         "new failures": failing,
         "failures gone": passing,
     }
-    return Change(
+    return LogChange(
         new.name, tuple(k for k, is_so in kinds.items() if is_so), old, new, failing, passing
     )
 

@@ -38,7 +38,7 @@ _LIMIT_HINT = "dump fewer operations into one file, or split a text file between
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedLog:
     """`message` is one of the containers; a stream is gathered into an `AutotuningLogs`."""
 
     format: str
@@ -46,7 +46,7 @@ class Decoded:
     skipped_fields: bool
 
 
-def decode_file(path: Path) -> Decoded:
+def decode_file(path: Path) -> DecodedLog:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -72,7 +72,7 @@ def decode_file(path: Path) -> Decoded:
     raise _refusal(path, data, source)
 
 
-def _read_text(path: Path, source: str) -> Decoded | None:
+def _read_text(path: Path, source: str) -> DecodedLog | None:
     first = text.first_name(source)
     containers = [c for c in _CONTAINERS if first in c.DESCRIPTOR.fields_by_name]
     if not containers:
@@ -84,7 +84,7 @@ def _read_text(path: Path, source: str) -> Decoded | None:
                 message = container()
                 skipped = bool(text.fill(message, fields))
                 if _is_plausible(message):
-                    return Decoded(f"{container.DESCRIPTOR.name}, text", message, skipped)
+                    return DecodedLog(f"{container.DESCRIPTOR.name}, text", message, skipped)
     except text.TextError as error:
         line = source.count("\n", 0, error.at) + 1
         raise DataError(
@@ -101,14 +101,14 @@ class _BinaryReader:
         self._path = path
         self._items = 0
 
-    def read(self, data: bytes) -> Decoded | None:
+    def read(self, data: bytes) -> DecodedLog | None:
         for container in (*_CONTAINERS, None):
             self._items = 0
             with contextlib.suppress(DecodeError):
                 message = self._whole(container, data) if container else self._stream(data)
                 if _is_plausible(message):
                     name = container.DESCRIPTOR.name if container else "AutotuningLog stream"
-                    return Decoded(f"{name}, binary", message, _has_unknown(message))
+                    return DecodedLog(f"{name}, binary", message, _has_unknown(message))
         return None
 
     def _stream(self, data: bytes) -> Any:

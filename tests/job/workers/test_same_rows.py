@@ -24,7 +24,7 @@ from shoal.base.cache import MODELS, Cache
 from shoal.cluster import files
 from shoal.job.workers import worker
 from shoal.job.workers.shared_tuning import SharedTuning
-from shoal.job.workers.transfer.parts import Parts, open_shared
+from shoal.job.workers.transfer.parts import PartSupply, open_shared
 from shoal.runtime.engine import Engine
 from shoal.tables.formats import open_source
 
@@ -175,7 +175,7 @@ def test_paths_that_exist_only_on_the_driver(shoal, texts, elsewhere, said, monk
 
 def test_a_table_that_is_another_one_on_the_workers_machine_is_not_read(net):
     write_table("in.parquet")
-    address = Parts(open_source("in.parquet"), [], 0).address("in.parquet")
+    address = PartSupply(open_source("in.parquet"), [], 0).address("in.parquet")
     assert open_shared(**address, threads=1)
     shutil.copy("in.parquet", "copy")
     os.replace("copy", "in.parquet")

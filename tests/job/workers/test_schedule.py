@@ -7,7 +7,7 @@ import pytest
 from shoal.errors import ShoalError
 from shoal.job.workers import roster
 from shoal.job.workers.roster import Roster
-from shoal.job.workers.schedule import Schedule, Span
+from shoal.job.workers.schedule import RowRange, Schedule
 from shoal.job.workers.shared_tuning import SharedTuning
 
 STEP = 0.05
@@ -22,7 +22,7 @@ class Rows:
 
     def cut(self, rows, most, worker):
         start, self.at = self.at, min(self.total, self.at + rows)
-        return Span(start, self.at)
+        return RowRange(start, self.at)
 
 
 class Simulation:

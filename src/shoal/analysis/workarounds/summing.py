@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from shoal import operators
 from shoal.model.reading.limits import DRIFTING_SUM
-from shoal.model.spelling import Expr, Occurrence, Summed, Writer, spell_out
+from shoal.model.spelling import Expr, NodeWriter, Occurrence, Summed, spell_out
 from shoal.operators.registry import Trait
 
 _FEW_TESTS = 8
@@ -25,7 +25,7 @@ _EXACT_DOUBLES = 2.0**53
 
 def inexact_sums(model: onnx.ModelProto) -> set[str]:
     """The results that ONNX Runtime may get wrong, as far as sizes are known."""
-    return {use.node.outputs[0] for use in _uses(model)}
+    return {use.node.outputs[0] for use in _sums(model)}
 
 
 def with_exact_sums(
@@ -35,7 +35,7 @@ def with_exact_sums(
 
     For a part of a model, `among` are the `inexact_sums` of the whole, where more sizes are known.
     """
-    return spell_out(model, _uses(model, among), _exact)
+    return spell_out(model, _sums(model, among), _exact)
 
 
 class _Sum(Occurrence):
@@ -96,7 +96,7 @@ class _Sum(Occurrence):
         return self.terms > DRIFTING_SUM * (_BLOCK if is_blocked else 1)
 
 
-def _uses(model: onnx.ModelProto, among: Collection[str] | None = None) -> list[_Sum]:
+def _sums(model: onnx.ModelProto, among: Collection[str] | None = None) -> list[_Sum]:
     def is_wanted(node: onnx.NodeProto) -> bool:
         is_known = operators.has(node, Trait.LONG_SUM | Trait.INTEGERS_AS_DOUBLES)
         return is_known and (among is None or node.output[0] in among)
@@ -107,7 +107,7 @@ def _uses(model: onnx.ModelProto, among: Collection[str] | None = None) -> list[
     return [use for use in found if not (is_deep and use.may_be_of_a_layer)]
 
 
-def _exact(w: Writer, use: _Sum) -> Expr:
+def _exact(w: NodeWriter, use: _Sum) -> Expr:
     node = use.node
     if use.element == TensorProto.INT64:
         return {"Pow": _power, "ReduceProd": _product}.get(node.op_type, _integer_sum)(w, use)
@@ -117,13 +117,13 @@ def _exact(w: Writer, use: _Sum) -> Expr:
     return w.either(is_long, partial(_in_doubles, w, use), partial(w.like, node, *node.inputs))
 
 
-def _count(w: Writer, x: str, axes: Sequence[int] | None) -> Expr:
+def _count(w: NodeWriter, x: str, axes: Sequence[int] | None) -> Expr:
     if axes is None:
         return w("Size", x)
     return w("ReduceProd", w("Gather", w("Shape", x), list(axes)), keepdims=0)
 
 
-def _in_doubles(w: Writer, use: _Sum) -> Expr:
+def _in_doubles(w: NodeWriter, use: _Sum) -> Expr:
     node = use.node
     if node.op_type != "GlobalAveragePool":
         floats = 1 if node.op_type.startswith(("Reduce", "CumSum")) else len(node.inputs)
@@ -136,7 +136,7 @@ def _in_doubles(w: Writer, use: _Sum) -> Expr:
     return w("Reshape", means, w("Shape", w.like(node, *node.inputs)))
 
 
-def _integer_sum(w: Writer, use: _Sum) -> Expr:
+def _integer_sum(w: NodeWriter, use: _Sum) -> Expr:
     """The sums of the upper and the lower halves of two million terms still fit in a double."""
     node, x = use.node, Expr(w, use.node.inputs[0])
     if node.op_type in ("ReduceL1", "ReduceSumSquare"):
@@ -161,7 +161,7 @@ def _integer_sum(w: Writer, use: _Sum) -> Expr:
     return w("Where", is_too_far, mean + w("Sign", left), mean)
 
 
-def _product(w: Writer, use: _Sum) -> Expr:
+def _product(w: NodeWriter, use: _Sum) -> Expr:
     node, (name, axes) = use.node, use.summed
     rounded = w.like(node, *node.inputs)
 
@@ -182,7 +182,7 @@ def _product(w: Writer, use: _Sum) -> Expr:
     return w.either(is_small, partial(w, "Identity", rounded), term_by_term)
 
 
-def _power(w: Writer, use: _Sum) -> Expr:
+def _power(w: NodeWriter, use: _Sum) -> Expr:
     """By squaring. A whole power that is too large for a double has an exponent below 64."""
     base, given = (Expr(w, name) for name in use.node.inputs)
     rounded, exponent = w.like(use.node, base, given), given.cast(TensorProto.INT64)

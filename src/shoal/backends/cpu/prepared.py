@@ -18,7 +18,7 @@ _FIRST_ROOM = 16
 _MOST_COPIED = 1024
 
 
-class Prepared:
+class PreparedJob:
     """Serves one caller at a time. `keep` is whatever else the job's addresses point into.
 
     `places` are the words of the frame that hold its inputs' and outputs' addresses, by name.
@@ -59,7 +59,7 @@ class PreparedLoop:
 
     def __init__(
         self,
-        body: Prepared,
+        body: PreparedJob,
         count: int,
         counter: Array,
         going: Array | None,

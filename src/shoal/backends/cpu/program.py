@@ -15,7 +15,7 @@ from shoal.backends.cpu import chunks, frame, kernels, ledger, runtime
 from shoal.backends.cpu.language import Cpu, compile_module, compiler_version, link
 from shoal.backends.cpu.objects import KernelLoader, cache_key
 from shoal.backends.cpu.pool import Pool
-from shoal.backends.cpu.prepared import Prepared
+from shoal.backends.cpu.prepared import PreparedJob
 from shoal.backends.cpu.weights import Weights
 from shoal.base.cache import Cache
 from shoal.base.memory import address_of, allocate
@@ -200,7 +200,7 @@ class Program:
 
     def prepare(
         self, inputs: Mapping[str, Array], sizes: Mapping[str, int], *, alone: bool = False
-    ) -> Prepared:
+    ) -> PreparedJob:
         """A run on these very arrays, in one piece, which is cheap to repeat."""
         pool = self.machine.pool
         threads = 1 if alone else pool.threads
@@ -212,7 +212,7 @@ class Program:
         keep = (workspace, [inputs[tensor.name] for tensor in self.region.inputs])
         words = job[launch.frames.start :]
         places = {buffer.name: words[word : word + 1] for word, buffer in self._edges}
-        return Prepared(job, words, places, outputs, pool, launch.threads, complain, keep)
+        return PreparedJob(job, words, places, outputs, pool, launch.threads, complain, keep)
 
     def is_small(self, sizes: Mapping[str, int], most_bytes: int) -> bool:
         """Whether a run is not cut into chunks, and its temporaries fit in so much memory."""

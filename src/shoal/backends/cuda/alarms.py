@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shoal.backends.cuda.expressions import C_TYPES
-from shoal.backends.cuda.graphs import Operand
+from shoal.backends.cuda.graphs import CudnnOperand
 from shoal.backends.cuda.kernels import THREADS
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def if_not_finite(device: Device, address: int, dtype: str, count: int, alarm: i
     return device.kernel(source, count, [address, alarm, count])
 
 
-def if_all_masked(device: Device, address: int, mask: Operand, alarm: int) -> Call:
+def if_all_masked(device: Device, address: int, mask: CudnnOperand, alarm: int) -> Call:
     """cuDNN promises nothing for a query whose keys are all masked. `address` is the buffer's."""
     sizes = ", i64 heads, i64 queries, i64 keys, i64 s0, i64 s1, i64 s2, i64 s3"
     body = f"""

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shoal.backends.cuda.graphs import CudnnGraph, Operand, graphs_for
+from shoal.backends.cuda.graphs import CudnnGraph, CudnnOperand, graphs_for
 from shoal.backends.cuda.lowering import ALIGNMENT, Problem
-from shoal.backends.cuda.rules import DENYLIST, Rules
-from shoal.backends.cuda.trial import Binder, Trial, generated
+from shoal.backends.cuda.rules import DENYLIST, CudnnRules
+from shoal.backends.cuda.trial import Binder, CudaTrial, generated
 from shoal.errors import UnsupportedError
 from shoal.tuning.log_records import CUDNN, Failure, Result
 
 if TYPE_CHECKING:
     from shoal.backends.cuda.device import Call, Device
-    from shoal.backends.cuda.libcudnn import Plan
+    from shoal.backends.cuda.libcudnn import CudnnPlan
 
 GENERATED = "shoal-cuda"
 MOST_SCRATCH = 64 << 20
@@ -30,7 +30,7 @@ _MOST_UNSOUND = 4
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CudaCandidate:
     """A sound way to run a step, as long as no row of `mask` hides all its keys.
 
     `excuse` is why it is not one of cuDNN's engines.
@@ -38,7 +38,7 @@ class Candidate:
 
     result: Result
     bind: Binder
-    mask: Operand | None = None
+    mask: CudnnOperand | None = None
     excuse: str = ""
 
 
@@ -51,24 +51,24 @@ class Candidates:
     def __init__(
         self,
         device: Device,
-        rules: Rules,
+        rules: CudnnRules,
         problem: Problem,
         sizes: Mapping[str, int],
         constants: Mapping[int, int],
         preferred: Mapping[str, Any] | None = None,
     ) -> None:
         self._device, self._rules = device, rules
-        self._new_trial = partial(Trial, device, problem, sizes, constants)
+        self._new_trial = partial(CudaTrial, device, problem, sizes, constants)
         self._preferred = preferred
         self.graphs = graphs_for(problem, sizes)
         self.failures: list[Result] = []
-        self.generated = Candidate(
+        self.generated = CudaCandidate(
             Result(GENERATED, {}, None), generated(device, problem.op, problem.dtypes, sizes)
         )
-        self._untried: Iterator[tuple[CudnnGraph, Plan]] | None = None
+        self._untried: Iterator[tuple[CudnnGraph, CudnnPlan]] | None = None
         self._unsound = 0
 
-    def first(self) -> Candidate:
+    def first(self) -> CudaCandidate:
         """What runs untuned, or what tuning chose if that still passes."""
         if self._preferred == self.generated.result.config:
             return self.generated
@@ -76,7 +76,7 @@ class Candidates:
             return engine
         return replace(self.generated, excuse=self.failures[0].message if self.failures else "")
 
-    def next_engine(self) -> Candidate | None:
+    def next_engine(self) -> CudaCandidate | None:
         """The next one that passes its checks."""
         self._untried = self._untried or iter(self._plans())
         while self._unsound < _MOST_UNSOUND and (pair := next(self._untried, None)):
@@ -84,7 +84,7 @@ class Candidates:
                 return candidate
         return None
 
-    def _plans(self) -> list[tuple[CudnnGraph, Plan]]:
+    def _plans(self) -> list[tuple[CudnnGraph, CudnnPlan]]:
         """Each graph's best guess, then each one's second, and so on."""
         lists = []
         for graph in self.graphs:
@@ -97,7 +97,7 @@ class Candidates:
         distinct = {repr(_config(*pair)): pair for pair in pairs}
         return sorted(distinct.values(), key=lambda pair: _config(*pair) != self._preferred)
 
-    def _checked(self, graph: CudnnGraph, plan: Plan) -> Candidate | None:
+    def _checked(self, graph: CudnnGraph, plan: CudnnPlan) -> CudaCandidate | None:
         result = Result(CUDNN, _config(graph, plan), None)
         try:
             if (graph.kind, plan.engine) in self._rules.denied:
@@ -121,7 +121,7 @@ class Candidates:
                 ) from error
             failure = "disqualified", str(error)
         if failure is None:
-            return Candidate(result, bind, graph.mask)
+            return CudaCandidate(result, bind, graph.mask)
         self._unsound += failure[0] != "disqualified"
         self._fail(result, *failure)
         return None
@@ -151,5 +151,5 @@ class Candidates:
         return bind
 
 
-def _config(graph: CudnnGraph, plan: Plan) -> dict[str, Any]:
+def _config(graph: CudnnGraph, plan: CudnnPlan) -> dict[str, Any]:
     return {"graph": graph.kind, "engine": plan.engine, "knobs": plan.knobs}

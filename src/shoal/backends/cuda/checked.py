@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from shoal.backends.cpu.program import Program as CpuProgram
-from shoal.backends.cuda.program import Doubt, IndexFault, Program, Sizes
+from shoal.backends.cpu.program import CudaProgram as CpuProgram
+from shoal.backends.cuda.program import CudaProgram, Doubt, IndexFault, Sizes
 from shoal.base.recent import Recent
 
 # From some outputs, the exact ones, and those of all rows: the worst relative error.
@@ -22,7 +22,7 @@ class Checked:
 
     def __init__(
         self,
-        gpu: Program,
+        gpu: CudaProgram,
         cpu: CpuProgram,
         error: Error,
         bound: float,

@@ -25,7 +25,7 @@ _START = 8
 
 
 @dataclass(frozen=True)
-class Operand:
+class CudnnOperand:
     """Elements from `offset` in one of the problem's buffers, or else the number `value`."""
 
     buffer: int | None
@@ -50,13 +50,13 @@ class CudnnGraph:
     """`out` is the last node's value. If `is_exact`, no engine may round its operands."""
 
     kind: str
-    operands: tuple[Operand, ...]
+    operands: tuple[CudnnOperand, ...]
     nodes: tuple[CudnnNode, ...]
-    out: Operand
+    out: CudnnOperand
     is_exact: bool
 
     @property
-    def mask(self) -> Operand | None:
+    def mask(self) -> CudnnOperand | None:
         """What attention adds to its scores."""
         return self.operands[3] if self.kind == "attention" and len(self.operands) > 3 else None
 
@@ -89,7 +89,7 @@ class _Describer:
     def __init__(self, problem: Problem, sizes: Mapping[str, int], kind: str) -> None:
         self._problem, self._sizes, self._kind = problem, sizes, kind
         self._shape = self._numbers(problem.op.shape)
-        self._operands: list[Operand] = []
+        self._operands: list[CudnnOperand] = []
 
     def graph(self) -> CudnnGraph:
         op, shape = self._problem.op, self._shape
@@ -166,7 +166,9 @@ class _Describer:
                 values[i] = self._add(self._operand(term.access, self._shape, broadcast=True))
             elif term.op == "literal":
                 ones = (1,) * len(self._operands[0].dims)
-                values[i] = self._add(Operand(None, 0, ones, ones, "float32", float(term.value)))
+                values[i] = self._add(
+                    CudnnOperand(None, 0, ones, ones, "float32", float(term.value))
+                )
         result = len(self._operands)
         values |= {i: result for i, term in enumerate(epilogue) if term.op == "result"}
         nodes = [first]
@@ -193,14 +195,14 @@ class _Describer:
         adds = (CudnnNode("add", pair) for pair in zip((first, second), addends, strict=True))
         return [nodes[0], *adds, *nodes[3:]]
 
-    def _add(self, operand: Operand) -> int:
+    def _add(self, operand: CudnnOperand) -> int:
         self._operands.append(operand)
         return len(self._operands) - 1
 
     def _numbers(self, dims: Sequence[Dim]) -> Numbers:
         return tuple(evaluate(dim, self._sizes) for dim in dims)
 
-    def _operand(self, access: Access, shape: Numbers, *, broadcast: bool = False) -> Operand:
+    def _operand(self, access: Access, shape: Numbers, *, broadcast: bool = False) -> CudnnOperand:
         """With axes of size 1 in front, up to the rank that this kind of graph has."""
         missing = (3 if self._kind == "matmul" else 4) - len(shape)
         _require(missing >= 0)
@@ -211,14 +213,16 @@ class _Describer:
             dims, strides = (tuple(x[axis] for axis in _CHANNELS_FIRST) for x in (dims, strides))
         return self._placed(access, dims, strides)
 
-    def _placed(self, access: Access, dims: Numbers, strides: Numbers) -> Operand:
+    def _placed(self, access: Access, dims: Numbers, strides: Numbers) -> CudnnOperand:
         assert access.buffer is not None
         (offset,) = self._numbers([access.offset])
         _require(all(stride > 0 or dim == 1 for dim, stride in zip(dims, strides, strict=True)))
         strides = _spelled_out(dims, strides, self._kind)
         extent = max(dim * stride for dim, stride in zip(dims, strides, strict=True))
         _require(offset % _START == 0 and extent <= _MOST_ELEMENTS)
-        return Operand(access.buffer, offset, dims, strides, self._problem.dtypes[access.buffer])
+        return CudnnOperand(
+            access.buffer, offset, dims, strides, self._problem.dtypes[access.buffer]
+        )
 
 
 def _require(condition: bool) -> None:

@@ -26,7 +26,7 @@ _MOST_COLUMNS_A_LANE = 4
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CudaKernel:
     """`sizes` are its last arguments."""
 
     source: str
@@ -41,11 +41,11 @@ def has_kernel(op: steps.Operation) -> bool:
     return type(op) in _KERNELS and all(map(can_spell, steps.parts_of(op, steps.Term)))
 
 
-def generate(op: steps.Operation, dtypes: Sequence[str]) -> Kernel:
+def generate(op: steps.Operation, dtypes: Sequence[str]) -> CudaKernel:
     c = Speller(op, dtypes)
     body, threads = _KERNELS[type(op)](c, op)
     head = f'extern "C" __global__ void __launch_bounds__({THREADS}) step({c.parameters()})'
-    return Kernel(f"{head} {{{body}\n}}\n", threads, run_time_sizes(op))
+    return CudaKernel(f"{head} {{{body}\n}}\n", threads, run_time_sizes(op))
 
 
 def _each(c: Speller, dims: Sequence[Dim], lanes: int = 1) -> tuple[str, list[str], Dim]:

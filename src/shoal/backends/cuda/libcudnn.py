@@ -35,7 +35,7 @@ def _asking() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CudnnPlan:
     """An engine with its knobs. `build` gives the bytes of scratch, and a way to run it.
 
     That takes the addresses of the operands and then of the result, and that of the scratch.
@@ -56,7 +56,7 @@ class Cudnn:
         # At exit CUDA may have gone first.
         weakref.finalize(self, cudnn.destroy_handle, self._handle).atexit = False
 
-    def plans(self, graph: CudnnGraph, deterministic: bool) -> list[Plan]:
+    def plans(self, graph: CudnnGraph, deterministic: bool) -> list[CudnnPlan]:
         """The most promising first. Raises `RuntimeError` if cuDNN has none."""
         barred = ("REDUCED_PRECISION_REDUCTION", *_ROUNDING * graph.is_exact)
         barred += ("NONDETERMINISTIC",) * deterministic
@@ -73,7 +73,7 @@ class Cudnn:
                     knobs = {str(int(k)): int(given[k]) for k in sorted(given, key=int)}
                     key = key_of(self._gpu.kind, cudnn.__version__, graph, barred, engine, knobs)
                     if engine < _FIRST_FOREIGN_ENGINE:
-                        plans.append(Plan(engine, knobs, partial(self._build, g, i, key)))
+                        plans.append(CudnnPlan(engine, knobs, partial(self._build, g, i, key)))
         return plans
 
     def _build(self, g: Any, i: int, key: str) -> tuple[int, Callable[[Sequence[int], int], None]]:

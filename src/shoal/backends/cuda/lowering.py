@@ -65,7 +65,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Lowered:
+class CudaRegion:
     """The steps' operations are positions in `problems`. `constants` are by buffer."""
 
     problems: tuple[Problem, ...]
@@ -118,7 +118,7 @@ def obstacle(region: CompiledRegion) -> str | None:
     return None
 
 
-def lower(region: CompiledRegion) -> Lowered:
+def lower(region: CompiledRegion) -> CudaRegion:
     buffers = list(region.buffers)
     constants = {i: Constant(b.name) for i, b in enumerate(buffers) if b.kind == "constant"}
     for i, storage in storages_of(region).items():
@@ -148,7 +148,7 @@ def lower(region: CompiledRegion) -> Lowered:
         own = [buffers[i] for i in step.operands]
         problem = Problem(op, tuple(b.dtype for b in own), tuple(b.shape for b in own))
         lowered.append(replace(step, operation=problems.setdefault(problem, len(problems))))
-    return Lowered(tuple(problems), tuple(lowered), tuple(buffers), constants)
+    return CudaRegion(tuple(problems), tuple(lowered), tuple(buffers), constants)
 
 
 def _operand(step: Step, access: Access) -> int:

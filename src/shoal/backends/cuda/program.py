@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cuda import alarms
-from shoal.backends.cuda.candidates import Candidate, Candidates
+from shoal.backends.cuda.candidates import Candidates, CudaCandidate
 from shoal.backends.cuda.lowering import ALIGNMENT, aligned, lower
-from shoal.backends.cuda.rules import Rules
+from shoal.backends.cuda.rules import CudnnRules
 from shoal.base.cache import Cache, key_of
 from shoal.base.sizes import evaluate, product
 from shoal.errors import InputError, UnsupportedError
@@ -59,11 +59,11 @@ def needing_memory(purpose: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Machine:
+class CudaMachine:
     """What all programs of one session share."""
 
     device: Device
-    rules: Rules
+    rules: CudnnRules
     cache: Cache
 
     def record(
@@ -81,7 +81,7 @@ class Launch:
     It is made again, with cuDNN, when its replays have used up the seconds of `patience`.
     """
 
-    def __init__(self, program: Program, sizes: Sizes, picks: Sequence[Candidate]) -> None:
+    def __init__(self, program: CudaProgram, sizes: Sizes, picks: Sequence[CudaCandidate]) -> None:
         self.sizes, self.picks, self._program = sizes, picks, program
         self._starts, self._end = program.lowered.places(sizes)
         self.bytes = ALIGNMENT + self._end + aligned(max(p.result.scratch_bytes for p in picks))
@@ -139,11 +139,11 @@ class Launch:
                 yield alarms.if_not_finite(device, self.address(base, i), x.dtype, count, alarm)
 
 
-class Program:
+class CudaProgram:
     """`read` gives a constant's bytes by name."""
 
     def __init__(
-        self, region: CompiledRegion, machine: Machine, read: Callable[[str], NDArray[np.uint8]]
+        self, region: CompiledRegion, machine: CudaMachine, read: Callable[[str], NDArray[np.uint8]]
     ) -> None:
         self.region, self.machine, self.lowered = region, machine, lower(region)
         self._key = key_of(machine.device.gpu.kind, self.lowered.problems)

@@ -20,14 +20,14 @@ _FORM = (
 
 
 @dataclass(frozen=True)
-class Rules:
+class CudnnRules:
     """`denied` has the kinds of graph and the engines that are banned for this cuDNN."""
 
     denied: frozenset[tuple[str, int]] = frozenset()
     deterministic: bool = False
 
     @classmethod
-    def from_environment(cls, cudnn_version: str) -> Rules:
+    def from_environment(cls, cudnn_version: str) -> CudnnRules:
         switch, path = os.environ.get(DETERMINISTIC, ""), os.environ.get(DENYLIST)
         if switch not in ("", "0", "1"):
             raise InputError(f"{DETERMINISTIC} is {switch!r}", hint="set it to 1 or 0")

@@ -57,7 +57,7 @@ class _Guarded:
         return all(self._device.read(x, [_REDZONE_BYTES], "uint8").min() == _POISON for x in starts)
 
 
-class Trial:
+class CudaTrial:
     """`constants` are the addresses of the problem's constants, by their position."""
 
     def __init__(

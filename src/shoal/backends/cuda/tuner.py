@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from shoal.backends.cuda.candidates import GENERATED, MOST_SCRATCH, Candidate
-from shoal.backends.cuda.program import Launch, Program, Sizes
+from shoal.backends.cuda.candidates import GENERATED, MOST_SCRATCH, CudaCandidate
+from shoal.backends.cuda.program import CudaProgram, Launch, Sizes
 from shoal.plan.explain import title
 from shoal.tuning.contest import Contender, contest
 from shoal.tuning.log_records import CUDNN, Record, Result
@@ -34,7 +34,7 @@ class _GpuWorkload:
     So one that failed never runs again, and the generated kernel always has a place.
     """
 
-    def __init__(self, program: Program, sizes: Sizes) -> None:
+    def __init__(self, program: CudaProgram, sizes: Sizes) -> None:
         self._program, self._sizes = program, sizes
         self.sources = program.candidates(sizes)
         firsts = [(each.first(), each.generated) for each in self.sources]
@@ -50,7 +50,7 @@ class _GpuWorkload:
         return Result(CUDNN, {}, None, failure="disqualified")
 
     def launch(self, picks: Sequence[int]) -> Launch:
-        chosen: list[Candidate] = [each[i] for each, i in zip(self.sound, picks, strict=True)]
+        chosen: list[CudaCandidate] = [each[i] for each, i in zip(self.sound, picks, strict=True)]
         return Launch(self._program, self._sizes, chosen)
 
     def load(self, picks: Sequence[int]) -> Pass:
@@ -65,7 +65,7 @@ class _GpuWorkload:
 
 
 def tune(
-    program: Program,
+    program: CudaProgram,
     inputs: Mapping[str, Any],
     sizes: Sizes,
     expected: Mapping[str, Any],

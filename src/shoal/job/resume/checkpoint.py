@@ -20,7 +20,7 @@ import pyarrow as pa
 import xxhash
 
 from shoal.errors import DataError
-from shoal.tables.writers.extent import Extent
+from shoal.tables.writers.extent import ByteRange
 from shoal.tables.writers.sink import hidden_beside, spelled, writing
 
 VERSION = 1
@@ -69,18 +69,18 @@ class Checkpoint:
             self.is_worth_keeping = False
             self._file.truncate(0)
             line = b"shoal checkpoint %d\n" % VERSION
-            self._write(Extent.of(line + framed(head, body)), Extent.of(body))
+            self._write(ByteRange.of(line + framed(head, body)), ByteRange.of(body))
 
     def append(self, head: Head, body: Any) -> None:
-        self.extend(Extent.of(framed(head, body)), Extent.of(body))
+        self.extend(ByteRange.of(framed(head, body)), ByteRange.of(body))
 
-    def extend(self, *records: Extent) -> None:
+    def extend(self, *records: ByteRange) -> None:
         """Add bytes that make whole records, each `framed` and followed by its body."""
         with writing(self._output):
             self._write(*records)
         self.is_worth_keeping = self.has_grown = True
 
-    def _write(self, *pieces: Extent) -> None:
+    def _write(self, *pieces: ByteRange) -> None:
         # Unbuffered, as only what the system has been given outlives a killed process.
         os.lseek(self._file.fileno(), 0, os.SEEK_END)
         for piece in pieces:

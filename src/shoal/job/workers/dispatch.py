@@ -13,11 +13,11 @@ from shoal.job.resume.checkpoint import to_arrow
 from shoal.job.setup import Setup
 from shoal.job.workers import messages
 from shoal.job.workers.pool import WorkerPool
-from shoal.job.workers.schedule import Span
+from shoal.job.workers.schedule import RowRange
 from shoal.job.workers.shared_tuning import Entries
 from shoal.job.workers.transfer import linked_files
 from shoal.job.workers.transfer.bundle import Bundle
-from shoal.job.workers.transfer.parts import Parts
+from shoal.job.workers.transfer.parts import PartSupply
 from shoal.job.workers.transfer.proxy_source import columns_of, outline
 
 
@@ -32,7 +32,7 @@ class Dispatch:
         sketch, bodies = outline(setup.source, fields)
         self._bodies = [columns_of(setup).serialize(), *bodies]
         self._linked = setup.task.linked_files
-        self.parts = Parts(setup.source, fields, skip, [field.name for field in setup.kept])
+        self.parts = PartSupply(setup.source, fields, skip, [field.name for field in setup.kept])
         self._briefing = {
             "code": messages.code_version(),
             "items": self._bundle.items,
@@ -52,7 +52,7 @@ class Dispatch:
         self._pool.send(worker, self._bundle.pieces())
 
     def send_rows(
-        self, kind: str, worker: int, span: Span, saved: Sequence[PartialResults], **head: Any
+        self, kind: str, worker: int, span: RowRange, saved: Sequence[PartialResults], **head: Any
     ) -> None:
         batches, is_blind = self.parts.cells_for(worker, span), worker in self.blind
         head.update(span=span, batches=len(batches), bad_rows=self.parts.bad_rows(span))

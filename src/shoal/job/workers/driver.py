@@ -15,15 +15,15 @@ from shoal.batching.answers import Finished
 from shoal.batching.partial_results import PartialResults, count_after
 from shoal.cluster.messages import Message, error_in
 from shoal.job.options import Reporter
-from shoal.job.output import Packed
+from shoal.job.output import PackedRows
 from shoal.job.setup import Setup
-from shoal.job.tuning_budget import Gauge, tuning_budget
+from shoal.job.tuning_budget import Throughput, tuning_budget
 from shoal.job.workers import messages, shared_tuning
 from shoal.job.workers.dispatch import Dispatch
 from shoal.job.workers.messages import span_in
 from shoal.job.workers.pool import WorkerPool
 from shoal.job.workers.roster import Roster
-from shoal.job.workers.schedule import CHANCES, Schedule, Span
+from shoal.job.workers.schedule import CHANCES, RowRange, Schedule
 from shoal.job.workers.transfer import results
 from shoal.job.workers.transfer.parts import PART_BYTES
 from shoal.job.workers.transfer.remarks import Remarks
@@ -74,13 +74,13 @@ class Driver:
         self._now = 0.0
         # Finished rows of parts that are not finished, and the answers that await their turn.
         self._saved = list(saved)
-        self._answers: dict[Span, Message | Finished] = {}
+        self._answers: dict[RowRange, Message | Finished] = {}
         self._done = skip + count_after(skip, saved)
         # Long rows go first, so an unfinished part has more of its work done than of its rows.
-        self._ahead: dict[Span, float] = {}
+        self._ahead: dict[RowRange, float] = {}
         self._alive = self._redone = 0
         self._told: set[str] = set()
-        self._gauge = Gauge()
+        self._gauge = Throughput()
         self._budget: float | None = None
         self._tuning: set[int] = set()
 
@@ -91,7 +91,7 @@ class Driver:
         alive, redone = counted(self._alive, "worker"), counted(self._redone, "row")
         return [f"{alive} alive, {self._roster.losses:,} lost, {redone} redone"]
 
-    def __iter__(self) -> Generator[Finished | PartialResults | Packed, None, None]:
+    def __iter__(self) -> Generator[Finished | PartialResults | PackedRows, None, None]:
         last = time.monotonic()
         while not self._schedule.is_over:
             self._see_to_workers()
@@ -210,7 +210,7 @@ class Driver:
             self.error_seen = max(error, self.error_seen or 0.0)
         self.rows_redone += news.head.get("redone", 0)
 
-    def _settle(self, span: Span, answer: Message | Finished) -> None:
+    def _settle(self, span: RowRange, answer: Message | Finished) -> None:
         self._answers[span] = answer
         self._ahead.pop(span, None)
         self._done += span.size - self._rows_done_in(span)
@@ -233,7 +233,7 @@ class Driver:
         self._pool.dismiss(worker)
         self._roster.withdraw(worker)
 
-    def _rejected(self, span: Span, cause: str) -> Finished:
+    def _rejected(self, span: RowRange, cause: str) -> Finished:
         [cells] = self._parts.cells(span)
         nulls = [pa.nulls(1, kind) for kind in self._schema.types[self._kept :]]
         reason = f"it crashed {CHANCES} workers that ran nothing else; the last one {cause}"
@@ -258,7 +258,7 @@ class Driver:
         if fresh and self._budget is None:
             self._consider_tuning(fresh)
 
-    def _consider_tuning(self, span: Span) -> None:
+    def _consider_tuning(self, span: RowRange) -> None:
         left = self._parts.total - self._work_done
         self._budget = tuning_budget(self._gauge.seconds, self._gauge.done, left)
         for group in self._shared_tuning.alike() if self._budget else ():
@@ -267,7 +267,7 @@ class Driver:
                 self._dispatch.send_rows("tune", worker, span, [], share=share, budget=self._budget)
                 self._tuning.add(worker)
 
-    def _rows_of(self, span: Span) -> Iterator[Finished | Packed]:
+    def _rows_of(self, span: RowRange) -> Iterator[Finished | PackedRows]:
         answer = self._answers.pop(span)
         if isinstance(answer, Finished):
             yield answer
@@ -281,11 +281,11 @@ class Driver:
         self._parts.forget(span)
         self._saved = [each for each in self._saved if each.rows.max() > span.stop]
 
-    def _saved_of(self, span: Span) -> list[PartialResults]:
+    def _saved_of(self, span: RowRange) -> list[PartialResults]:
         found = ((each, each.within(span.start + 1, span.size)) for each in self._saved)
         return [each.only(places) for each, places in found if len(places)]
 
-    def _rows_done_in(self, span: Span) -> int:
+    def _rows_done_in(self, span: RowRange) -> int:
         return sum(len(each.within(span.start + 1, span.size)) for each in self._saved)
 
     def _count_alive(self) -> int:

@@ -26,12 +26,12 @@ from shoal.batching.partial_results import PartialResults
 from shoal.cluster.messages import Message
 from shoal.job.rejects import as_list
 from shoal.job.resume.checkpoint import from_arrow, to_arrow
-from shoal.job.workers.schedule import Span
+from shoal.job.workers.schedule import RowRange
 from shoal.tasks.feeder import Reject
 
 
-def span_in(message: Message) -> Span:
-    return Span(*message["span"])
+def span_in(message: Message) -> RowRange:
+    return RowRange(*message["span"])
 
 
 def code_version() -> str:

@@ -36,7 +36,7 @@ _MOST_HOLDERS = 3
 _PIECES = 32
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """Rows from `start` up to `stop`, counted from 0."""
 
     start: int
@@ -53,21 +53,21 @@ class Supply(Protocol):
     def left(self, near: int) -> float:
         """How many there are. Any figure above `near` will do if there are more than that."""
 
-    def cut(self, rows: int, most: int, worker: int) -> Span | None:
+    def cut(self, rows: int, most: int, worker: int) -> RowRange | None:
         """The next rows: about so many, or up to `most` if the worker can then read them."""
 
 
 class Given(NamedTuple):
     worker: int
-    span: Span
+    span: RowRange
     is_repeat: bool
 
 
 class Lost(NamedTuple):
     """What a worker's loss did to one of its parts: it became `pieces`, or its row is at fault."""
 
-    span: Span
-    pieces: list[Span]
+    span: RowRange
+    pieces: list[RowRange]
     is_at_fault: bool
 
 
@@ -86,7 +86,7 @@ class _Worker:
 
     heard: float
     since: float
-    parts: list[Span] = field(default_factory=list)
+    parts: list[RowRange] = field(default_factory=list)
     rows: float = 0.0
     seconds: float = 0.0
 
@@ -102,7 +102,7 @@ class Schedule:
         self.most = most
         self._usual = usual
         self._supply = supply
-        self._parts: dict[Span, _Part] = {}
+        self._parts: dict[RowRange, _Part] = {}
         self._workers: dict[int, _Worker] = {}
         self._typical: float | None = None
 
@@ -117,7 +117,7 @@ class Schedule:
         if worker in self._workers:
             self._workers[worker].heard = now
 
-    def is_wanted(self, span: Span) -> bool:
+    def is_wanted(self, span: RowRange) -> bool:
         return span in self._parts and not self._parts[span].is_done
 
     def hand_out(self, now: float, available: Collection[int], expected: int) -> Iterator[Given]:
@@ -136,7 +136,7 @@ class Schedule:
                     is_repeat, part.was_given = part.was_given, True
                     yield Given(number, span, is_repeat)
 
-    def finish(self, number: int, span: Span, now: float) -> list[int]:
+    def finish(self, number: int, span: RowRange, now: float) -> list[int]:
         """Take a worker's result. Returns the other workers, who should now drop the part."""
         worker = self._workers[number]
         worker.rows = worker.rows / 2 + span.size
@@ -148,7 +148,7 @@ class Schedule:
         self._parts[span].is_done = True
         return list(self._parts[span].holders)
 
-    def drop(self, number: int, span: Span, now: float) -> None:
+    def drop(self, number: int, span: RowRange, now: float) -> None:
         worker = self._workers[number]
         if worker.parts[0] == span:
             worker.since = now
@@ -172,16 +172,16 @@ class Schedule:
                 outcomes.append(Lost(span, [], True))
         return outcomes
 
-    def take_done(self) -> Iterator[Span]:
+    def take_done(self) -> Iterator[RowRange]:
         """The parts whose turn has come to be written."""
         while self._parts and self._parts[first := next(iter(self._parts))].is_done:
             del self._parts[first]
             yield first
 
-    def _split(self, span: Span) -> list[Span]:
+    def _split(self, span: RowRange) -> list[RowRange]:
         count = min(_PIECES, span.size)
         edges = [span.start + span.size * at // count for at in range(count + 1)]
-        pieces = [Span(*pair) for pair in pairwise(edges)]
+        pieces = [RowRange(*pair) for pair in pairwise(edges)]
         del self._parts[span]
         self._parts |= {piece: _Part(is_suspect=True, was_given=True) for piece in pieces}
         self._parts = dict(sorted(self._parts.items()))
@@ -194,13 +194,13 @@ class Schedule:
         is_near = self._rows_left(worker, now) <= worker.rate * _LEAD_SECONDS
         return is_near and not self._is_late(worker, now)
 
-    def _waiting(self, *, alone: bool) -> Span | None:
+    def _waiting(self, *, alone: bool) -> RowRange | None:
         for span, part in self._parts.items():
             if not (part.is_done or part.holders) and (alone or not part.is_suspect):
                 return span
         return None
 
-    def _new(self, number: int, now: float, expected: int) -> Span | None:
+    def _new(self, number: int, now: float, expected: int) -> RowRange | None:
         if len(self._parts) >= _OPEN_PARTS_EACH * len(self._workers) + 2:
             return None
         worker = self._workers[number]
@@ -235,7 +235,7 @@ class Schedule:
         first, *queued = [span.size for span in worker.parts] or [0]
         return max(0.0, first - done) + sum(queued)
 
-    def _late(self, now: float) -> Span | None:
+    def _late(self, now: float) -> RowRange | None:
         for span, part in self._parts.items():
             if not part.is_done and 0 < len(part.holders) < _MOST_HOLDERS:
                 holders = (self._workers[number] for number in part.holders)

@@ -28,7 +28,7 @@ from shoal.job.setup import set_up
 from shoal.job.stream import Stream, tune
 from shoal.job.workers import messages, shared_tuning
 from shoal.job.workers.messages import span_in
-from shoal.job.workers.schedule import Span
+from shoal.job.workers.schedule import RowRange
 from shoal.job.workers.transfer import bundle, linked_files, results
 from shoal.job.workers.transfer.parts import Columns, open_shared, read_span
 from shoal.job.workers.transfer.proxy_source import ProxySource, columns_of
@@ -42,7 +42,7 @@ class Inbox:
     """Messages in order, except that a part is `cancelled` at once."""
 
     def __init__(self) -> None:
-        self.cancelled: set[Span] = set()
+        self.cancelled: set[RowRange] = set()
         self._messages: deque[Message] = deque()
         self._changed = threading.Condition()
 

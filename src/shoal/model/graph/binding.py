@@ -10,7 +10,7 @@ from onnx import AttributeProto
 from shoal.base.plurals import counted
 from shoal.model.faults import EXPORT_AGAIN, Fault, Place, listed
 from shoal.model.graph.opsets import domain_name, domain_of, newest
-from shoal.model.graph.schemas import Parameters, Schema, schema_of, why_unbound
+from shoal.model.graph.schemas import OperatorSchema, Parameters, schema_of, why_unbound
 
 _MESSAGES: dict[int, Any] = {AttributeProto.GRAPH: "g", AttributeProto.TENSOR: "t"}
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
@@ -45,7 +45,7 @@ class Versions:
 
 def bind(
     node: onnx.NodeProto, versions: Versions, place: Place, faults: list[Fault]
-) -> Schema | None:
+) -> OperatorSchema | None:
     """The node's schema, or None if there is none or the node does not fit it."""
     domain = domain_of(node.domain)
     stated = versions.of(domain)
@@ -91,7 +91,7 @@ def _arity_faults(
 
 
 def _attribute_faults(
-    node: onnx.NodeProto, schema: Schema, operator: str
+    node: onnx.NodeProto, schema: OperatorSchema, operator: str
 ) -> Iterator[tuple[str, str]]:
     given = set()
     # ONNX Runtime does not say which of its own schemas take any attribute, as this one does.

@@ -42,7 +42,7 @@ class Parameters:
 
 
 @dataclass(frozen=True, eq=False)
-class Schema:
+class OperatorSchema:
     """`attributes` has each one's `AttributeProto` type."""
 
     since: int
@@ -55,7 +55,7 @@ class Schema:
 
 
 @lru_cache(maxsize=4096)
-def schema_of(domain: str, operator: str, version: int) -> Schema | None:
+def schema_of(domain: str, operator: str, version: int) -> OperatorSchema | None:
     """The schema with the greatest version that is not above the imported one."""
     # ONNX Runtime is imported only for what ONNX lacks.
     for is_standard in (True, False):
@@ -111,7 +111,7 @@ def _histories(is_standard: bool) -> dict[_Operator, list[Any]]:
     return histories
 
 
-def _converted(schema: Any, is_standard: bool) -> Schema:
+def _converted(schema: Any, is_standard: bool) -> OperatorSchema:
     def parameter(formal: Any) -> Parameter:
         variable = formal.type_str if is_standard else formal.typeStr
         is_uniform = formal.is_homogeneous if is_standard else formal.isHomogeneous
@@ -119,7 +119,7 @@ def _converted(schema: Any, is_standard: bool) -> Schema:
         return Parameter(formal.name, variable * is_uniform, frozenset(formal.types), is_required)
 
     attributes = schema.attributes
-    return Schema(
+    return OperatorSchema(
         schema.since_version,
         is_standard,
         schema.deprecated,

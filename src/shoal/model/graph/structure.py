@@ -12,7 +12,7 @@ from shoal.model import types
 from shoal.model.faults import EXPORT_AGAIN, Fault, Place, listed
 from shoal.model.graph.binding import Versions, bind
 from shoal.model.graph.opsets import domain_name, import_faults, newest
-from shoal.model.graph.schemas import Schema
+from shoal.model.graph.schemas import OperatorSchema
 from shoal.model.graph.view import OnnxGraph, OnnxNode, function_graph
 from shoal.model.reading.nesting import FunctionKey, callee_of, key_of
 
@@ -22,11 +22,11 @@ _RENAME = "give each its own name"
 
 
 @dataclass(frozen=True)
-class Binding:
+class Resolution:
     """A node that is at fault has neither a `schema` nor a `callee`."""
 
     place: Place
-    schema: Schema | None = None
+    schema: OperatorSchema | None = None
     callee: FunctionKey | None = None
 
 
@@ -38,7 +38,7 @@ class Structure:
         self.faults = list(_header_faults(model))
         self.functions = {key_of(function): function for function in model.functions}
         self.bodies = {key: function_graph(x) for key, x in self.functions.items()}
-        self.bindings: dict[OnnxNode, Binding] = {}
+        self.bindings: dict[OnnxNode, Resolution] = {}
         self._unimported: dict[str, Place] = {}
         self._made: list[set[str]] = []
         self._versions = Versions(graph.opsets)
@@ -113,7 +113,7 @@ class Structure:
                 cause = f"the output {name!r} comes straight from outside the subgraph"
                 self.faults.append(place.fault(cause, "pass it through an Identity"))
 
-    def _bind(self, node: OnnxNode, place: Place, visible: _Visible) -> Binding:
+    def _bind(self, node: OnnxNode, place: Place, visible: _Visible) -> Resolution:
         proto = node.proto
         for attribute in proto.attribute:
             if attribute.HasField("g"):
@@ -126,7 +126,7 @@ class Structure:
             self._unimported.setdefault(node.domain, place)
         function = self.functions.get(callee_of(proto))
         if function is None:
-            return Binding(place, bind(proto, self._versions, place, self.faults))
+            return Resolution(place, bind(proto, self._versions, place, self.faults))
         for noun, has, takes in (
             ("inputs", len(proto.input), len(function.input)),
             ("outputs", len(proto.output), len(function.output)),
@@ -134,8 +134,8 @@ class Structure:
             if has > takes:
                 cause = f"the node has {has} {noun}, but its function has only {takes}"
                 self.faults.append(place.fault(cause))
-                return Binding(place)
-        return Binding(place, callee=key_of(function))
+                return Resolution(place)
+        return Resolution(place, callee=key_of(function))
 
 
 def _undefined(value: str) -> tuple[str, str]:

@@ -44,17 +44,17 @@ def infer(call: ShapeCall) -> list[Fact]:
     # A rule for a later version, or for a runtime's own operator, may expect too much of a node.
     is_exact = version == call.version and not written[0]
     context = onnx_shape_inference.ShapeInferenceContext({"": version, domain: version})
-    stand_ins: dict[Size, ir.SymbolicDim] = {}
+    symbols: dict[Size, ir.SymbolicDim] = {}
     try:
         node = ir.Node(
             domain,
             operator,
-            [_value(fact, context, stand_ins) if fact else None for fact in call.inputs],
+            [_value(fact, context, symbols) if fact else None for fact in call.inputs],
             _attributes(call.attributes),
             num_outputs=len(call.proto.output),
         )
         rule(context, node)
-        meanings = {str(dim): size for size, dim in stand_ins.items()}
+        meanings = {str(dim): size for size, dim in symbols.items()}
         return [_fact(value, meanings) for value in node.outputs]
     except _ERRORS as error:
         if is_exact:
@@ -76,13 +76,13 @@ def _attributes(protos: Mapping[str, onnx.AttributeProto]) -> list[ir.Attr]:
 def _value(
     fact: Fact,
     context: onnx_shape_inference.ShapeInferenceContext,
-    stand_ins: dict[Size, ir.SymbolicDim],
+    symbols: dict[Size, ir.SymbolicDim],
 ) -> ir.Value:
     def dim(size: Size | None) -> int | ir.SymbolicDim:
         if isinstance(size, int):
             return size
         key = sizes.unknown() if size is None else size
-        return stand_ins.setdefault(key, ir.SymbolicDim(f"size{len(stand_ins)}"))
+        return symbols.setdefault(key, ir.SymbolicDim(f"size{len(stand_ins)}"))
 
     value = ir.Value(name="input")
     element = types.element_of(fact.type)

@@ -70,7 +70,7 @@ def refuse_foreign(name: str, head: bytes) -> None:
             raise ModelError(f"{name} is {kind}, not an ONNX model", hint)
 
 
-def stand_in(head: bytes) -> tuple[str, str] | None:
+def placeholder_kind(head: bytes) -> tuple[str, str] | None:
     """What took the place of a file that was not downloaded properly, and the remedy."""
     found = (kind for kind in _KINDS[1:3] if re.match(kind[0], head, re.DOTALL))
     return next(((kind, hint) for _, kind, hint in found), None)

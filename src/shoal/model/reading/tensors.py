@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from shoal.errors import ModelError
 from shoal.model.reading import limits
-from shoal.model.reading.foreign import FETCH_AGAIN, HEAD_BYTES, stand_in
+from shoal.model.reading.foreign import FETCH_AGAIN, HEAD_BYTES, placeholder_kind
 from shoal.model.reading.source import OWN_FILE, ModelSource
 
 _COPY_AGAIN = "copy the model and its external data again"
@@ -159,7 +159,7 @@ def _damaged_range(tensor: TensorProto) -> str | None:
 
 def _require_in_file(last: TensorProto, path: Path) -> None:
     size, end = path.stat().st_size, span(last).stop
-    if found := stand_in(read(path, range(min(size, HEAD_BYTES)))):
+    if found := placeholder_kind(read(path, range(min(size, HEAD_BYTES)))):
         raise ModelError(f"the external data {str(path)!r} is {found[0]}", hint=found[1])
     if size < end:
         raise ModelError(

@@ -24,7 +24,7 @@ def keys_of(x: NDArray[Any]) -> Indices:
 
 
 @dataclass(frozen=True)
-class Forest:
+class TreeEnsemble:
     """Arrays by node. A row goes right if its feature's key exceeds `threshold`.
 
     Nodes may share children, but form no cycle. A leaf is its own child on both sides, and
@@ -74,7 +74,7 @@ class Scoring:
     labels: NDArray[Any] | None = None
     complement: float | None = None
 
-    def apply(self, forest: Forest, votes: NDArray[Any]) -> list[NDArray[Any]]:
+    def apply(self, forest: TreeEnsemble, votes: NDArray[Any]) -> list[NDArray[Any]]:
         """The operator's outputs."""
         if forest.combine != "sum":
             votes = np.where(votes == NO_VOTE[forest.combine], 0, votes)

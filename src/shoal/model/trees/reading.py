@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from shoal.model.trees import OPERATORS, splits
-from shoal.model.trees.forest import COMBINE, NO_VOTE, Forest, Indices, Scoring
+from shoal.model.trees.forest import COMBINE, NO_VOTE, Indices, Scoring, TreeEnsemble
 from shoal.model.trees.splits import Branches
 
 MODES = {b"BRANCH_" + name: i for i, name in enumerate(b"LEQ LT GTE GT EQ NEQ".split())}
@@ -47,7 +47,7 @@ class Attributes:
         return chosen
 
 
-def read(node: onnx.NodeProto, dtype: np.dtype[Any]) -> tuple[Forest, Scoring]:
+def read(node: onnx.NodeProto, dtype: np.dtype[Any]) -> tuple[TreeEnsemble, Scoring]:
     """For features of float32 or float64. Raises `ValueError` if the attributes are no forest."""
     a = Attributes(node)
     is_classifier, is_new = node.op_type == OPERATORS[0], node.op_type == OPERATORS[2]
@@ -84,7 +84,7 @@ def read(node: onnx.NodeProto, dtype: np.dtype[Any]) -> tuple[Forest, Scoring]:
     first, values = _tabulate(
         owned[:, 0], leaf[owned[:, 1]], votes, int(is_leaf.sum()), targets, combine
     )
-    forest = Forest(
+    forest = TreeEnsemble(
         feature,
         threshold,
         nan_right != 0,

@@ -16,7 +16,7 @@ import onnx
 from onnx import TensorProto
 
 from shoal.model.graph.opsets import imports
-from shoal.model.spelling import Expr, Occurrence, Writer, spell_out
+from shoal.model.spelling import Expr, NodeWriter, Occurrence, spell_out
 
 TRANSFORMS = (
     *("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel"),
@@ -53,7 +53,7 @@ def line(transform: str, size: Any, count: Any, p: Any, q: Any, several: Any) ->
 
 def inexact_resizes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """The nodes that ONNX Runtime may get wrong, as far as their sizes are known."""
-    return [use.node.proto for use in _uses(model) if not use.suits_floats]
+    return [use.node.proto for use in _resizes(model) if not use.suits_floats]
 
 
 def with_exact_resizes(model: onnx.ModelProto, *, for_ort: bool = True) -> onnx.ModelProto:
@@ -61,7 +61,7 @@ def with_exact_resizes(model: onnx.ModelProto, *, for_ort: bool = True) -> onnx.
 
     ONNX Runtime keeps what it gets right, as it is faster. The reference evaluator keeps nothing.
     """
-    chosen = [use for use in _uses(model) if not (for_ort and use.suits_floats)]
+    chosen = [use for use in _resizes(model) if not (for_ort and use.suits_floats)]
     return spell_out(model, chosen, partial(_exact, for_ort=for_ort))
 
 
@@ -112,7 +112,7 @@ class _Resize(Occurrence):
         return True
 
 
-def _uses(model: onnx.ModelProto) -> list[_Resize]:
+def _resizes(model: onnx.ModelProto) -> list[_Resize]:
     """The nodes that can be spelled out."""
     found = _Resize.all_in(model, _has_sizes) if imports(model).get("", 0) >= 11 else ()
     return [use for use in found if use.can_be_spelled]
@@ -122,7 +122,7 @@ def _has_sizes(node: onnx.NodeProto) -> bool:
     return node.op_type == "Resize" and not node.domain and any(node.input[3:4])
 
 
-def _exact(w: Writer, use: _Resize, for_ort: bool) -> None:
+def _exact(w: NodeWriter, use: _Resize, for_ort: bool) -> None:
     """The last node that is written gives the result."""
     x, counts = (Expr(w, use.node.inputs[i]) for i in (0, 3))
     sizes = w("Shape", x)
@@ -169,7 +169,7 @@ def _exact(w: Writer, use: _Resize, for_ort: bool) -> None:
 
 
 def _along(
-    w: Writer, use: _Resize, x: Expr, axis: int, size: Expr, count: Expr, p: Expr, q: Expr
+    w: NodeWriter, use: _Resize, x: Expr, axis: int, size: Expr, count: Expr, p: Expr, q: Expr
 ) -> Expr:
     is_same = w("Equal", p, q)
     a, b, half = line(use.transform, size, count, p, q, (count - 1).at_most(1))
@@ -197,7 +197,7 @@ def _along(
 
 
 def _taps(
-    w: Writer, use: _Resize, numerators: Expr, denominator: Expr, p: Expr, q: Expr
+    w: NodeWriter, use: _Resize, numerators: Expr, denominator: Expr, p: Expr, q: Expr
 ) -> tuple[Expr, Expr]:
     """The pixels that each output reads, and their weights, which need not sum to 1."""
     # Antialiasing stretches the filter by q / p where that is over 1.

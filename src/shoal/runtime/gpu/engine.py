@@ -13,8 +13,8 @@ import numpy as np
 
 from shoal.backends.cuda import tuner
 from shoal.backends.cuda.checked import Checked
-from shoal.backends.cuda.program import Doubt, IndexFault, Machine, Sizes, needing_memory
-from shoal.backends.cuda.rules import Rules
+from shoal.backends.cuda.program import CudaMachine, Doubt, IndexFault, Sizes, needing_memory
+from shoal.backends.cuda.rules import CudnnRules
 from shoal.backends.mixed import General
 from shoal.base.gpus import find_gpu
 from shoal.ir.regions import Plan
@@ -41,13 +41,13 @@ class GpuEngine(Engine):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     @cached_property
-    def _gpu(self) -> Machine:
+    def _gpu(self) -> CudaMachine:
         from shoal.backends.cuda.device import Device
 
         gpu, cache = find_gpu(self._device_name), self.machine.cache
-        rules = Rules.from_environment(gpu.cudnn_version)
+        rules = CudnnRules.from_environment(gpu.cudnn_version)
         with needing_memory("cuDNN to start"):
-            return Machine(Device(gpu, cache), rules, cache)
+            return CudaMachine(Device(gpu, cache), rules, cache)
 
     @property
     def _runner(self) -> GpuRunner:

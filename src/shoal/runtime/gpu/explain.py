@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from shoal.backends.cuda.checked import Checked
-from shoal.backends.cuda.program import Machine
+from shoal.backends.cuda.program import CudaMachine
 from shoal.backends.mixed import General
 from shoal.ir.regions import CompiledRegion, OrtRegion
 from shoal.plan.explain import compiled_lines, listing, title, uncompiled_lines
@@ -12,7 +12,9 @@ from shoal.runtime.execution.explain import general_lines
 from shoal.runtime.gpu.runner import GpuRunner
 
 
-def explain(runner: GpuRunner, machine: Machine, sessions: Mapping[int, General]) -> Iterator[str]:
+def explain(
+    runner: GpuRunner, machine: CudaMachine, sessions: Mapping[int, General]
+) -> Iterator[str]:
     gpu, plan = machine.device.gpu, runner.plan
     mode = ", deterministic" if machine.rules.deterministic else ""
     yield (

@@ -8,7 +8,7 @@ from typing import Any
 from shoal.backends.cpu import program as on_cpu
 from shoal.backends.cuda.checked import Checked
 from shoal.backends.cuda.lowering import obstacle
-from shoal.backends.cuda.program import Machine, Program
+from shoal.backends.cuda.program import CudaMachine, CudaProgram
 from shoal.ir.regions import CompiledRegion, Loop, Plan
 from shoal.ir.steps import Term, parts_of
 from shoal.runtime.execution.execution import Execution
@@ -25,7 +25,7 @@ _FLOAT16_MODEL = 1e-2
 class GpuRunner(Runner):
     """`cpu` has the plan in the model's own types. `on_gpu` and `obstacles` are by region."""
 
-    def __init__(self, plan: Plan, cpu: Runner, gpu: Machine, tolerance: float) -> None:
+    def __init__(self, plan: Plan, cpu: Runner, gpu: CudaMachine, tolerance: float) -> None:
         self.plan, self.variants, self.cpu = plan, cpu.variants, cpu
         self._gpu, self._tolerance = gpu, tolerance
         self.replays, self.obstacles = Replays(cpu.plan), obstacles(cpu.plan)
@@ -50,9 +50,9 @@ class GpuRunner(Runner):
 
 
 def _checked(
-    region: CompiledRegion, cpu: on_cpu.Program, gpu: Machine, tolerance: float
+    region: CompiledRegion, cpu: on_cpu.Program, gpu: CudaMachine, tolerance: float
 ) -> Checked:
-    program = Program(region, gpu, cpu.weights.read)
+    program = CudaProgram(region, gpu, cpu.weights.read)
     rounds = any(term.dtype == "float16" for term in parts_of(region.operations, Term))
     bound = _FLOAT16_MODEL if rounds else EXACT
     if region == cpu.region:

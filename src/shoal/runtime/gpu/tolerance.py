@@ -11,7 +11,7 @@ from typing import Any
 from shoal.backends.cpu import program as on_cpu
 from shoal.backends.cuda.candidates import GENERATED
 from shoal.backends.cuda.lowering import NARROW_ARITHMETICS
-from shoal.backends.cuda.program import Doubt, IndexFault, Machine
+from shoal.backends.cuda.program import CudaMachine, Doubt, IndexFault
 from shoal.errors import ShoalError
 from shoal.ir.regions import Plan
 from shoal.ir.steps import OutsidePlan
@@ -40,7 +40,7 @@ class GpuTolerance(Tolerance):
         machine: on_cpu.Machine,
         info: ModelInfo,
         load: Loader,
-        gpu: Machine,
+        gpu: CudaMachine,
     ) -> None:
         super().__init__(0, plan, machine, info, load)
         self._gpu, left_out = gpu, obstacles(plan)

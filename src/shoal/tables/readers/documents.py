@@ -12,7 +12,7 @@ from shoal.base.notes import Omission
 from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.arrays import from_strings
-from shoal.tables.readers.encoding import Decoder
+from shoal.tables.readers.encoding import TextDecoder
 from shoal.tables.readers.files import File
 from shoal.tables.readers.media_source import PATH, shown_paths
 from shoal.tables.readers.text import MAX_RECORD_BYTES, TextSource
@@ -85,7 +85,7 @@ class DocumentSource(Source):
                     f"{file.name} is larger than {MAX_RECORD_BYTES >> 20} MiB",
                     hint="split it, or give it alone for a row for each line",
                 )
-        decoder = Decoder(file.name, bytes(content[:4096]), self._encoding, self._note_encoding)
+        decoder = TextDecoder(file.name, bytes(content[:4096]), self._encoding, self._note_encoding)
         return b"".join(decoder.decoded(iter([bytes(content)]), _whole)).decode()
 
     def _note_encoding(self, note: str) -> None:

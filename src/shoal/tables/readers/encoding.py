@@ -21,7 +21,7 @@ _WORD = re.compile(rb"[A-Za-z\x80-\xff]+")
 _HINT = "name its encoding with --encoding, such as cp1251 or shift_jis, or save it as UTF-8"
 
 
-class Decoder:
+class TextDecoder:
     """One pass over a file that starts with `head`."""
 
     def __init__(
@@ -109,5 +109,5 @@ class Decoder:
 def decode(content: bytes, name: str) -> str:
     """The text of a whole file in some form of Unicode."""
     encoding = None if _WIDE_START.match(content[:4096]) else "utf-8"
-    decoder = Decoder(name, content[:4096], encoding, lambda note: None)
+    decoder = TextDecoder(name, content[:4096], encoding, lambda note: None)
     return b"".join(decoder.decoded(iter([content]), iter)).decode()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.errors import DataError
-from shoal.tables.readers.encoding import Decoder
+from shoal.tables.readers.encoding import TextDecoder
 from shoal.tables.readers.files import File
 from shoal.tables.source import Source, brief
 
@@ -55,7 +55,7 @@ class TextSource(Source):
 
     def blocks(self, size: int, ends: bytes = b"\n\r") -> Iterator[bytes]:
         """UTF-8 in blocks of about this size, each but the last ending in one of `ends`."""
-        decoder = Decoder(self.path, self.file.head(4096), self._encoding, self.note)
+        decoder = TextDecoder(self.path, self.file.head(4096), self._encoding, self.note)
         self.letter_bytes = decoder.letter_bytes
         return decoder.decoded(self.file.blocks(size), lambda blocks: self._cut(blocks, ends))
 

@@ -9,7 +9,7 @@ _BLOCK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Extent:
+class ByteRange:
     """`size` bytes from `start` on, of some memory or of the file that a descriptor names."""
 
     origin: memoryview | int
@@ -17,11 +17,11 @@ class Extent:
     size: int
 
     @classmethod
-    def of(cls, content: Any) -> "Extent":
+    def of(cls, content: Any) -> "ByteRange":
         view = memoryview(content)
         return cls(view, 0, len(view))
 
-    def cut(self, start: int, stop: int) -> "Extent":
+    def cut(self, start: int, stop: int) -> "ByteRange":
         return replace(self, start=self.start + start, size=stop - start)
 
     def read(self) -> bytes:

@@ -12,7 +12,7 @@ from shoal.base.memory import release_freed
 from shoal.errors import UnsupportedError
 from shoal.tables import parquet_footer
 from shoal.tables.parquet_footer import ENDING, MAGIC
-from shoal.tables.writers.extent import Extent
+from shoal.tables.writers.extent import ByteRange
 from shoal.tables.writers.sink import Sink
 
 _ROW_GROUP_BYTES = 2 << 20
@@ -89,7 +89,7 @@ class JoiningParquetSink(Sink):
         if self._held_bytes >= _ROW_GROUP_BYTES:
             self._flush()
 
-    def join(self, written: Extent) -> None:
+    def join(self, written: ByteRange) -> None:
         self._flush()
         pages, footer = _taken_apart(written)
         row_groups, rows = parquet_footer.row_groups(footer, self._size - len(MAGIC))
@@ -109,12 +109,12 @@ class JoiningParquetSink(Sink):
         if held:
             self.join(self._as_file(held))
 
-    def _as_file(self, batches: list[pa.RecordBatch]) -> Extent:
+    def _as_file(self, batches: list[pa.RecordBatch]) -> ByteRange:
         sink = ParquetSink(file := io.BytesIO(), self.schema)
         for batch in batches:
             sink.write(batch)
         sink.close()
-        return Extent.of(file.getbuffer())
+        return ByteRange.of(file.getbuffer())
 
 
 @contextmanager
@@ -128,7 +128,7 @@ def _supported() -> Iterator[None]:
         ) from error
 
 
-def _taken_apart(file: Extent) -> tuple[Extent, bytes]:
+def _taken_apart(file: ByteRange) -> tuple[ByteRange, bytes]:
     """A file's pages, and its footer."""
     end = file.size - ENDING.size
     size, magic = ENDING.unpack(file.cut(end, file.size).read())

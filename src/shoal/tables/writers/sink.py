@@ -15,7 +15,7 @@ import pyarrow as pa
 from shoal.base.cache import digest
 from shoal.base.files import Replacement
 from shoal.errors import DataError
-from shoal.tables.writers.extent import Extent
+from shoal.tables.writers.extent import ByteRange
 
 # A file's path or descriptor.
 Readable = str | os.PathLike[str] | int
@@ -38,7 +38,7 @@ class Sink(ABC):
         """The sink of this format that can `join`."""
         return cls
 
-    def join(self, written: Extent) -> None:
+    def join(self, written: ByteRange) -> None:
         """Add rows that another sink of this format wrote: for text, their lines."""
         self.file.flush()
         written.copy_to(self.file.fileno())

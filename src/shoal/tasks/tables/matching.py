@@ -39,7 +39,7 @@ _AN_ID = re.compile(r"(?i:[\W_]id)$|[a-z]I[dD]$")
 _MOST_PRINTED = 64
 
 
-class Matcher:
+class ColumnMatcher:
     def __init__(
         self, engine: Model, columns: Columns, usage: InputUsage, note: Callable[[str], None]
     ) -> None:

@@ -54,12 +54,12 @@ class TableTask(Task):
     def __init__(self, request: Request) -> None:
         from shoal.tasks.tables.columns import Columns
         from shoal.tasks.tables.feeder import ColumnFeeder
-        from shoal.tasks.tables.matching import Matcher
+        from shoal.tasks.tables.matching import ColumnMatcher
 
         self._options = options = request.options[ColumnOptions]
         engine, note = request.engine, request.note
         columns, usage = Columns(request.source, request.keep), InputUsage(engine)
-        inputs = Matcher(engine, columns, usage, note).inputs(options.bind)
+        inputs = ColumnMatcher(engine, columns, usage, note).inputs(options.bind)
         self._levels, self._classical = options.levels or (), usage.classical
         coded: Sequence[Coded | Ranked] = ()
         if options.categories or options.levels or usage.codes or usage.ranks:

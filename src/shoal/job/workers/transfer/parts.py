@@ -13,7 +13,7 @@ import pyarrow as pa
 from shoal.base.cache import digest
 from shoal.errors import ShoalError
 from shoal.job.options import is_path
-from shoal.job.workers.schedule import Span
+from shoal.job.workers.schedule import RowRange
 from shoal.tables.formats import open_source
 from shoal.tables.sizes import spelled_bytes
 from shoal.tables.source import Source
@@ -25,7 +25,7 @@ _MOST_KEPT_BYTES = 4 * PART_BYTES
 Columns = list[pa.Array]
 
 
-class Parts:
+class PartSupply:
     """The schedule's supply. `readers` are the workers that have opened the same table.
 
     Rows after one that cannot be read count as absent, and `unreadable` says why.
@@ -43,7 +43,7 @@ class Parts:
         self._batches: Iterator[Columns] | None = None
         self._ahead: deque[Columns] = deque()
         self._is_exhausted = False
-        self._held: dict[Span, list[Columns]] = {}
+        self._held: dict[RowRange, list[Columns]] = {}
 
     @property
     def total(self) -> int:
@@ -68,14 +68,14 @@ class Parts:
             pass
         return self._read_to - self._at if self._is_exhausted else math.inf
 
-    def cut(self, rows: int, most: int, worker: int) -> Span | None:
+    def cut(self, rows: int, most: int, worker: int) -> RowRange | None:
         start = self._at
         stop = self._landmark(start + rows, start + most) if worker in self.readers else None
         if stop and self._source.most_bytes(self._kept, start, stop) <= _MOST_KEPT_BYTES:
             self._at = self._read_to = stop
             self._batches = None
             self._ahead.clear()
-            return Span(start, stop)
+            return RowRange(start, stop)
         batches: list[Columns] = []
         size = 0
         while self._at < start + rows and size < PART_BYTES and (self._ahead or self._read()):
@@ -92,28 +92,28 @@ class Parts:
             size += spelled_bytes(batch)
         if not batches:
             return None
-        self._held[span := Span(start, self._at)] = batches
+        self._held[span := RowRange(start, self._at)] = batches
         return span
 
-    def cells(self, span: Span) -> list[Columns]:
+    def cells(self, span: RowRange) -> list[Columns]:
         if span in self._held:
             return self._held[span]
         return list(read_span(self._source, self._fields, span))
 
-    def cells_for(self, worker: int, span: Span) -> list[Columns]:
+    def cells_for(self, worker: int, span: RowRange) -> list[Columns]:
         """Empty if the worker is to read them."""
         return [] if worker in self.readers and span not in self._held else self.cells(span)
 
-    def bad_rows(self, span: Span) -> list[tuple[int, str]]:
+    def bad_rows(self, span: RowRange) -> list[tuple[int, str]]:
         listed = self._source.bad_rows.items()
         return [(row, why) for row, why in listed if span.start < row <= span.stop]
 
-    def split(self, span: Span, pieces: Sequence[Span]) -> None:
+    def split(self, span: RowRange, pieces: Sequence[RowRange]) -> None:
         if (batches := self._held.pop(span, None)) is not None:
             for piece in pieces:
                 self._held[piece] = list(_within(iter(batches), span.start, piece))
 
-    def forget(self, span: Span) -> None:
+    def forget(self, span: RowRange) -> None:
         self._held.pop(span, None)
 
     def _landmark(self, wanted: int, furthest: int) -> int | None:
@@ -146,11 +146,11 @@ def open_shared(address: str, stamp: str, threads: int | None) -> Source | None:
     return None
 
 
-def read_span(source: Source, fields: Sequence[pa.Field], span: Span) -> Iterator[Columns]:
+def read_span(source: Source, fields: Sequence[pa.Field], span: RowRange) -> Iterator[Columns]:
     return _within(source.batches(fields, span.start), span.start, span)
 
 
-def _within(batches: Iterator[Columns], at: int, span: Span) -> Iterator[Columns]:
+def _within(batches: Iterator[Columns], at: int, span: RowRange) -> Iterator[Columns]:
     """Those rows that are in the span, of batches that start after `at` rows."""
     for batch in batches:
         start, at = at, at + len(batch[0])

@@ -14,11 +14,11 @@ import pyarrow as pa
 
 from shoal.batching.answers import Finished
 from shoal.cluster.messages import Message
-from shoal.job.output import Packed, pack
+from shoal.job.output import PackedRows, pack
 from shoal.job.rejects import as_list
 from shoal.job.workers.messages import columns_body, columns_in, rejects_in, span_in
 from shoal.tables.formats import format_of
-from shoal.tables.writers.extent import Extent
+from shoal.tables.writers.extent import ByteRange
 from shoal.tables.writers.sink import writing
 
 # Fewer bytes are not worth a file, nor a row group, of their own.
@@ -56,7 +56,7 @@ def done_message(
     return Message("done", [b"".join(packing.pieces)], **head)
 
 
-def rows_in(done: Message, folder: Path | None) -> Iterator[Finished | Packed]:
+def rows_in(done: Message, folder: Path | None) -> Iterator[Finished | PackedRows]:
     """Each must be written before the next is taken."""
     rejects = list(map(rejects_in, done["rejects"]))
     if "packed" not in done.head:
@@ -71,9 +71,9 @@ def rows_in(done: Message, folder: Path | None) -> Iterator[Finished | Packed]:
         return
     guarded, records, content, size = done["packed"]
     with _opened(done, folder) as origin:
-        whole, listed = Extent(origin, 0, size), [each for own in rejects for each in own]
+        whole, listed = ByteRange(origin, 0, size), [each for own in rejects for each in own]
         extents = whole.cut(0, records), whole.cut(content, size)
-        yield Packed(
+        yield PackedRows(
             span_in(done).size, done["written"], listed, sum(done["nan_rows"]), guarded, *extents
         )
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from shoal.tables.arrays import from_numbers
-from shoal.tables.readers.csv.csv_records import Records
+from shoal.tables.readers.csv.csv_records import RecordBlock
 from shoal.tables.readers.numbers import MISSING
 
 # The type in which each column is wanted, by its place.
@@ -41,7 +41,7 @@ class Parser:
         usual = kinds[sorted(kinds)[len(kinds) // 2]]
         places = [place for place, kind in kinds.items() if kind is usual or kind == usual]
         first, last = min(places), max(places)
-        block = Records(text, self.delimiter.encode(), is_unquoted=self.is_unquoted)
+        block = RecordBlock(text, self.delimiter.encode(), is_unquoted=self.is_unquoted)
         lines = block.between(first, last, self.width)
         if not lines or any(b'"' in line for line in lines):
             return {}

@@ -18,7 +18,7 @@ _MAX_CELLS = 1 << 21
 
 
 @dataclass
-class Records:
+class RecordBlock:
     """A block that starts at a record's start and ends with a line break."""
 
     text: bytes
@@ -102,7 +102,7 @@ class Records:
         lines = self.lines_before(self.edges[np.searchsorted(self.edges, ends, "right") - 1])
         return list(lines[lines < self.lines_before(ends)].tolist())
 
-    def in_pieces(self, width: int) -> list["Records"]:
+    def in_pieces(self, width: int) -> list["RecordBlock"]:
         """The block, cut up if its lines are so short that at this width they would fill memory."""
         lines = max(np.count_nonzero(self._bytes == end) for end in (_LF, _CR) if end in self.text)
         if lines * width <= max(_MAX_CELLS, len(self.text) // 2) or self.is_void:

@@ -19,7 +19,7 @@ from shoal.errors import DataError
 from shoal.tables.arrays import null_places
 from shoal.tables.readers.csv import csv_dialect, csv_quotes
 from shoal.tables.readers.csv.csv_arrow import WIDE_COLUMNS, Kinds, Parser
-from shoal.tables.readers.csv.csv_records import Records
+from shoal.tables.readers.csv.csv_records import RecordBlock
 from shoal.tables.readers.files import File
 from shoal.tables.readers.numbers import Evidence, Notation, hints_at_thousands
 from shoal.tables.readers.text import MAX_RECORD_BYTES, TextSource
@@ -123,7 +123,7 @@ class CsvSource(TextSource):
         threads = 1 if is_text else min(self._threads, _MAX_BLOCK_BYTES // max(wide, 1))
         self.blank_lines = done = 0
 
-        def unskipped() -> Iterator[Records]:
+        def unskipped() -> Iterator[RecordBlock]:
             nonlocal done
             for block in blocks:
                 if skip:
@@ -135,7 +135,7 @@ class CsvSource(TextSource):
                 yield block
                 yield from blocks
 
-        def parse(block: Records) -> _Parsed:
+        def parse(block: RecordBlock) -> _Parsed:
             return self._parse(block, wanted, kinds, notation)
 
         for parsed in _in_order(parse, unskipped(), threads):
@@ -156,7 +156,7 @@ class CsvSource(TextSource):
             preamble = max(0, preamble - len(starts))
             line += len(block.breaks if counts_lines else starts)
 
-    def _records(self, size: int) -> Iterator[Records]:
+    def _records(self, size: int) -> Iterator[RecordBlock]:
         """The blocks of records below the header."""
         preamble = self._dialect.preamble
         for block in self._whole_records(size):
@@ -167,7 +167,7 @@ class CsvSource(TextSource):
             if block.text:
                 yield from block.in_pieces(self._width)
 
-    def _whole_records(self, size: int) -> Iterator[Records]:
+    def _whole_records(self, size: int) -> Iterator[RecordBlock]:
         dialect = self._dialect
         held: list[bytes] = []
         done = 0
@@ -179,7 +179,7 @@ class CsvSource(TextSource):
                 is_unquoted = not has_quotes or self._is_unquoted(dialect.delimiter)
                 if dialect.is_spaced and not is_unquoted:
                     text = csv_quotes.unspaced(text, self._delimiter)
-                block = Records(text, self._delimiter, dialect.has_empty_rows, is_unquoted)
+                block = RecordBlock(text, self._delimiter, dialect.has_empty_rows, is_unquoted)
                 # A broken quote that spans lines may have swallowed rows, so no job can go on.
                 for line in block.runaway_quotes()[:1]:
                     raise self._misquoted(size, done, line, "is not closed at its cell's end")
@@ -276,7 +276,7 @@ class CsvSource(TextSource):
                 evidence.add_column(pa.concat_arrays(columns.values()))
 
     def _parse(
-        self, block: Records, wanted: list[_Wanted], kinds: Kinds, notation: Notation
+        self, block: RecordBlock, wanted: list[_Wanted], kinds: Kinds, notation: Notation
     ) -> _Parsed:
         integers = [place for place, kind in kinds.items() if pa.types.is_integer(kind)]
         if integers and block.may_have_hex:
@@ -314,7 +314,7 @@ class CsvSource(TextSource):
             parsed.columns.append(column)
         return parsed
 
-    def _tidied(self, block: Records) -> tuple[bytes, dict[int, str]]:
+    def _tidied(self, block: RecordBlock) -> tuple[bytes, dict[int, str]]:
         """The block without blank records and with bad ones emptied, and what those lacked."""
         if block.is_void:
             return b"", {}
@@ -399,7 +399,9 @@ def _nulled(column: pa.Array, rows: list[int]) -> pa.Array:
     return pa.Array.from_buffers(column.type, len(column), [validity, *column.buffers()[1:]])
 
 
-def _in_order(work: Callable[[Records], T], blocks: Iterator[Records], threads: int) -> Iterator[T]:
+def _in_order(
+    work: Callable[[RecordBlock], T], blocks: Iterator[RecordBlock], threads: int
+) -> Iterator[T]:
     """Like `map`, with a bounded number of blocks in the hands of other threads."""
     if threads == 1:
         yield from map(work, blocks)

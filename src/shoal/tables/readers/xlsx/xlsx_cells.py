@@ -21,7 +21,7 @@ _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[(?![hms]+\])[^\]]*\]')
 _Meaning = Literal["number", "code", "date", "time", "moment", "duration"]
 
 
-class Cell(NamedTuple):
+class SheetCell(NamedTuple):
     """Rows and columns count from 1. `text` is None for a formula without a value."""
 
     row: int
@@ -35,7 +35,7 @@ class Cell(NamedTuple):
         return f"{get_column_letter(self.column)}{self.row}"
 
 
-def cells(book: Book, sheet: Sheet) -> Iterator[Cell]:
+def cells(book: Book, sheet: Sheet) -> Iterator[SheetCell]:
     """Those with a value or a formula, row by row, and an empty one to mark the last row."""
     row = 0
     for parent, element in book.elements(sheet.part, 2):
@@ -57,8 +57,8 @@ def cells(book: Book, sheet: Sheet) -> Iterator[Cell]:
             kind, is_formula = cell.get("t") or "n", cell.find("f") is not None
             text = _text(book, cell, kind)
             if text or is_formula:
-                yield Cell(row, column, text, kind == "n", is_formula)
-    yield Cell(min(row, _MAX_ROWS), 1, "", False, False)
+                yield SheetCell(row, column, text, kind == "n", is_formula)
+    yield SheetCell(min(row, _MAX_ROWS), 1, "", False, False)
 
 
 def _text(book: Book, cell: Element, kind: str) -> str | None:

@@ -22,7 +22,7 @@ from shoal.tables.readers.csv.csv_source import CsvSource
 from shoal.tables.readers.files import File, Spool, check_expansion
 from shoal.tables.readers.numbers import Notation
 from shoal.tables.readers.xlsx.xlsx_book import Book, Sheet
-from shoal.tables.readers.xlsx.xlsx_cells import Cell, cells
+from shoal.tables.readers.xlsx.xlsx_cells import SheetCell, cells
 from shoal.tables.source import is_number, listed
 from shoal.tables.table_options import AS_SAVED, TableOptions
 
@@ -115,7 +115,7 @@ class XlsxSource(CsvSource):
             self._fault = _uncalculated(first_formula, sheet, name)
 
 
-def _uncalculated(cell: Cell, sheet: Sheet, name: str) -> DataError:
+def _uncalculated(cell: SheetCell, sheet: Sheet, name: str) -> DataError:
     return DataError(
         f"cell {cell.address} of {name}, on the sheet {sheet.name!r}, "
         "is a formula with no saved value",

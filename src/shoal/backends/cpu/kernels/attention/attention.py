@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shoal.backends.cpu.kernels.attention.masks import Visible
-from shoal.backends.cpu.kernels.attention.products import Block, InPlace, Packed, expect
+from shoal.backends.cpu.kernels.attention.products import InPlace, Packed, RowScratch, expect
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.matmul import Tile, matrix
 from shoal.backends.cpu.kernels.rowwise import exponentiate, normalizer, store_scores
@@ -46,7 +46,7 @@ def attention(k: Kernel, op: steps.Attention, tile: Tile) -> None:
     start = (each - 1 - task // head_count) * share
     stop = k.min(start + share, count)
 
-    block = Block(k, op, _MOST_TILES * tile.rows, tile.vectors * k.lanes)
+    block = RowScratch(k, op, _MOST_TILES * tile.rows, tile.vectors * k.lanes)
     matrices = matrix(k, op.k, head), matrix(k, op.v, head)
     packed, in_place = Packed(k, op, block, tile, *matrices), InPlace(k, op, block, *matrices)
     visible, scales = Visible(k, op, block, packed), k.scratch(block.most_rows)

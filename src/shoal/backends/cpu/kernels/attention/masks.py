@@ -7,7 +7,7 @@ out changes nothing, provided that the queries, keys and values are finite and k
 
 from collections.abc import Callable
 
-from shoal.backends.cpu.kernels.attention.products import Block, Packed
+from shoal.backends.cpu.kernels.attention.products import Packed, RowScratch
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
 from shoal.ir import steps
@@ -20,7 +20,7 @@ _HIDDEN, _SEEN = -1e37, -1e36
 class Visible:
     """One task's view of the mask."""
 
-    def __init__(self, k: Kernel, op: steps.Attention, block: Block, packed: Packed) -> None:
+    def __init__(self, k: Kernel, op: steps.Attention, block: RowScratch, packed: Packed) -> None:
         self._k, self._op, self._block, self._packed = k, op, block, packed
         self._keys = k.value(k.size(op.shape[-1]))
         varies = any(term.access and term.access.strides[-1] != 0 for term in op.scores)

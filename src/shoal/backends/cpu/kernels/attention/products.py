@@ -22,7 +22,7 @@ _AHEAD = 24
 _LONGEST_PREFETCH = 256
 
 
-class Block:
+class RowScratch:
     """Scratch for some rows' queries, scores and results. Each row has `room` to spare."""
 
     def __init__(self, k: Kernel, op: steps.Attention, most_rows: int, room: int) -> None:
@@ -55,7 +55,13 @@ class Packed:
     """For many rows: the register tile of any other product."""
 
     def __init__(
-        self, k: Kernel, op: steps.Attention, block: Block, tile: Tile, keys: Matrix, values: Matrix
+        self,
+        k: Kernel,
+        op: steps.Attention,
+        block: RowScratch,
+        tile: Tile,
+        keys: Matrix,
+        values: Matrix,
     ) -> None:
         self._k, self._op, self._block, self._keys, self._values = k, op, block, keys, values
         narrow = isinstance(op.width, int) and op.width < tile.vectors * k.lanes
@@ -112,7 +118,7 @@ class InPlace:
 
     k: Kernel
     op: steps.Attention
-    block: Block
+    block: RowScratch
     keys: Matrix
     values: Matrix
 
