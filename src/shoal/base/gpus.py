@@ -10,6 +10,7 @@ import os
 from dataclasses import dataclass
 from functools import cache
 
+from shoal.base.plurals import counted
 from shoal.errors import UnsupportedError
 
 OLDEST_CUDNN = (9, 8, 0)
@@ -73,7 +74,7 @@ def _find(number: int) -> Gpu:
     driver = _driver()
     if number >= (count := _count(driver)):
         raise UnsupportedError(
-            f"CUDA sees {count} GPU{'s' * (count != 1)}, numbered from 0",
+            f"CUDA sees {counted(count, 'GPU')}, numbered from 0",
             hint=f"give a number below {count}",
         )
     handle, name, bus = ctypes.c_int(), *(ctypes.create_string_buffer(256) for _ in range(2))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from shoal.base.plurals import counted
 from shoal.cli import options
 from shoal.cli.display import say
 from shoal.errors import DataError
@@ -45,4 +46,4 @@ def _remove(folder: Path | None, unused_days: float | None) -> None:
         raise DataError(
             f"cannot remove {error.filename}: {error.strerror}", hint="check who owns the folder"
         ) from error
-    say(f"removed {files:,} file{'s' * (files != 1)} ({size / 1e6:,.1f} MB) from {cache.folder}")
+    say(f"removed {counted(files, 'file')} ({size / 1e6:,.1f} MB) from {cache.folder}")

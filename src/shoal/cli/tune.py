@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from shoal.base.options import NO_OPTIONS, Options
+from shoal.base.plurals import counted
 from shoal.cli import options
 from shoal.cli.data_flags import with_data_flags
 from shoal.cli.display import duration, note, printable, say
@@ -92,7 +93,7 @@ def tune(
     if not all(map(engine.is_tuned, feeds)):
         note("not every sample was tuned for, so the defaults serve those; try a larger --budget")
     tried = sum(len(record.results) for record in records)
-    say(f"tried {tried} candidate{'s' * (tried != 1)} in {duration(time.monotonic() - start)}")
+    say(f"tried {counted(tried, 'candidate')} in {duration(time.monotonic() - start)}")
 
 
 def _gains(explanation: str, records: Sequence[Record]) -> Iterator[str]:

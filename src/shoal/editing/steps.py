@@ -177,7 +177,8 @@ class _Editor:
         told = [
             f"fixed {shown(old)} at {new}"
             if isinstance(new, int)
-            else f"renamed {shown(old)} to {new!r}" + ", a name already in use" * (new in existing)
+            else f"renamed {shown(old)} to {new!r}"
+            + (", a name already in use" if new in existing else "")
             for old, new in changes.items()
         ]
         self._tell(told, verification.same_results(before, after, after.samples))
@@ -231,7 +232,8 @@ def _is_batch(model: onnx.ModelProto, axis: DeclaredAxis, name: str) -> bool:
 
 def _listed(labels: Sequence[int | str]) -> str:
     more = len(labels) - _MOST_LABELS_SHOWN
-    return ", ".join(map(repr, labels[:_MOST_LABELS_SHOWN])) + f" and {more:,} more" * (more > 0)
+    first = ", ".join(map(repr, labels[:_MOST_LABELS_SHOWN]))
+    return f"{first} and {more:,} more" if more > 0 else first
 
 
 def _tally(operators: Counter[str]) -> str:

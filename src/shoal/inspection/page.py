@@ -179,7 +179,8 @@ def _row(
 def _about(step: PlacedStep) -> str:
     facts = [f"kernel {step.kernel}: {step.title}"]
     if step.after:
-        facts.append(f"reads step{'s' * (len(step.after) > 1)} {', '.join(map(str, step.after))}")
+        noun = "steps" if len(step.after) > 1 else "step"
+        facts.append(f"reads {noun} {', '.join(map(str, step.after))}")
     if step.seconds:
         facts.append(duration(step.seconds))
     return " · ".join(facts)

@@ -112,11 +112,11 @@ def with_labels(
     columns = []
     for rank in range(min(top or 1, count)):
         for word, dtype in (("label", object), ("score", np.float32)):
-            is_taken = any(each.name == word for each in results)
+            name = f"predicted_{word}" if any(each.name == word for each in results) else word
             columns.append(
                 replace(
                     chosen,
-                    name=f"{word}_{rank + 1}" if top else "predicted_" * is_taken + word,
+                    name=f"{word}_{rank + 1}" if top else name,
                     dtype=np.dtype(dtype),
                     sizes=(),
                     column=None,

@@ -296,7 +296,8 @@ def _by_stale_sizes(model: onnx.ModelProto, everywhere: Sequence[OnnxNode]) -> I
     is_dynamic = any(
         x.varies and not x.node and None in (x.dims or [None]) for x in values.values()
     )
-    folding = ("ConstantFolding",) * any(x.op_type in ("Shape", "Size") for x in everywhere)
+    measures = any(x.op_type in ("Shape", "Size") for x in everywhere)
+    folding = ("ConstantFolding",) if measures else ()
     if not ((is_dynamic or folding) and any(x.node for x in fixed.values())):
         return
     from shoal.analysis.inference import analyse

@@ -39,7 +39,7 @@ def if_all_masked(device: Device, address: int, mask: CudnnOperand, alarm: int) 
 def _kernel(dtype: str, sizes: str, body: str) -> str:
     parameters = f"const {C_TYPES[dtype]} *x, int *alarm, i64 count{sizes}"
     return f"""extern "C" __global__ void step({parameters}) {{
-    auto at = [&](i64 j) {{ return {"widen" * (dtype == "float16")}(x[j]); }};
+    auto at = [&](i64 j) {{ return {"widen" if dtype == "float16" else ""}(x[j]); }};
     const i64 i = (i64)blockIdx.x * {THREADS} + threadIdx.x;
     if (i >= count) return;
     {body}

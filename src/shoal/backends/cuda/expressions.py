@@ -114,7 +114,7 @@ class Speller:
 
     def parameters(self) -> str:
         buffers = (
-            f"{'const ' * (i != self._op.out.buffer)}{C_TYPES[dtype]} *__restrict__ b{i}"
+            f"{'' if i == self._op.out.buffer else 'const '}{C_TYPES[dtype]} *__restrict__ b{i}"
             for i, dtype in enumerate(self._dtypes)
         )
         return ", ".join([*buffers, "int *fault", *(f"i64 {n}" for n in self._sizes.values())])

@@ -24,13 +24,13 @@ from shoal.operators.reductions.softmax import softmax_along
 LABELS = ("classlabels_strings", "classlabels_int64s", "classlabels_ints")
 
 
-def table_size(call: ShapeCall, position: int = 0) -> tuple[Size, Size]:
+def table_size(call: ShapeCall) -> tuple[Size, Size]:
     """The rows and the features. A vector is one row."""
-    shape = call.input(position).shape
+    shape = call.input(0).shape
     if shape is None:
         return sizes.unknown(), sizes.unknown()
     if not shape:
-        raise call.invalid(f"{call.named(position)} is a scalar, not rows of features", FIX_SHAPES)
+        raise call.invalid(f"{call.named(0)} is a scalar, not rows of features", FIX_SHAPES)
     return (1, shape[0]) if len(shape) == 1 else (shape[0], bounded_product(shape[1:]))
 
 

@@ -125,7 +125,7 @@ class PartsSource(Source):
             return unified
         if unified and name not in self._exact_types:
             # The widest type may still round, as a float does a long integer.
-            both_signs = [pa.decimal128(20)] * all(map(pa.types.is_integer, kinds))
+            both_signs = [pa.decimal128(20)] if all(map(pa.types.is_integer, kinds)) else []
             candidates = dict.fromkeys([unified.type, *kinds, *both_signs])
             self._exact_types[name] = next((k for k in candidates if self._holds(k, fields)), None)
         if unified and (kind := self._exact_types[name]) is not None:

@@ -299,7 +299,7 @@ class ColumnMatcher:
         return MissingColumnError(
             f"the model's input {_spelled(arg)} takes {width:,} unnamed columns, and {source.path} "
             f"has {len(unkept):,}{aside}: {listed(unkept, _MOST_PRINTED) or 'none'}",
-            hint=f"{WEAK_HEADER}; " * source.has_weak_header
+            hint=(f"{WEAK_HEADER}; " if source.has_weak_header else "")
             + f"list the features in training order{how}",
         )
 

@@ -6,14 +6,14 @@ operator that is not known here is taken to expect none, so doubt rejects a row 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
+from shoal.model.graph.nodes import attribute, fed_inputs
 from shoal.model.reading.proto import names_read
 from shoal.model.trees import OPERATORS as _FORESTS
 from shoal.model.trees.codes import codes_of, ranks_of
@@ -129,16 +129,16 @@ class _Tracer:
         self._tests: dict[str, tuple[str, int]] = {}
         # The text that each condition compares with an imputer's marker.
         self._marker_tests: dict[str, str] = {}
-        for value in model.graph.input:
-            if value.name not in self._constants:
-                dims = value.type.tensor_type.shape.dim
-                exact = len(dims) == 2 and 0 < dims[1].dim_value <= _MOST_COLUMNS
-                width = self.widths[value.name] = dims[1].dim_value if exact else 1
-                columns = tuple(frozenset({(value.name, i)}) for i in range(width))
-                form = _FORMS.get(len(dims)) if not exact else None
-                self._values[value.name] = _Value(columns, exact, form=form)
-                self._elements[value.name] = value.type.tensor_type.elem_type
-                self.exact += [value.name] * exact
+        for value in fed_inputs(model.graph):
+            dims = value.type.tensor_type.shape.dim
+            exact = len(dims) == 2 and 0 < dims[1].dim_value <= _MOST_COLUMNS
+            width = self.widths[value.name] = dims[1].dim_value if exact else 1
+            columns = tuple(frozenset({(value.name, i)}) for i in range(width))
+            form = _FORMS.get(len(dims)) if not exact else None
+            self._values[value.name] = _Value(columns, exact, form=form)
+            self._elements[value.name] = value.type.tensor_type.elem_type
+            if exact:
+                self.exact.append(value.name)
 
     def lose(self, name: str) -> None:
         if name in self._values:
@@ -206,12 +206,9 @@ class _Tracer:
         cleared = _Value((frozenset(),) * len(first.columns), first.exact)
         is_unary = traced == [node.input[0]]
 
-        def attribute(name: str, default: Any = None) -> Any:
-            return helper.get_attribute_value(attributes[name]) if name in attributes else default
-
-        if op == "Identity" or (op == "Cast" and attribute("to") in _FLOATS):
+        if op == "Identity" or (op == "Cast" and attribute(node, "to") in _FLOATS):
             return first
-        if op == "Cast" and attribute("to") in _INTEGERS:  # On its way to an encoder.
+        if op == "Cast" and attribute(node, "to") in _INTEGERS:  # On its way to an encoder.
             self.lose(traced[0])
             return first
         if op in _ARITHMETIC:
@@ -225,17 +222,17 @@ class _Tracer:
                 mixed.origins,
             )
         if op == "Concat":
-            exact = attribute("axis") in (1, -1) and len(values) == len(node.input)
+            exact = attribute(node, "axis") in (1, -1) and len(values) == len(node.input)
             if exact and all(value.exact for value in values):
                 return _Value(tuple(c for value in values for c in value.columns), True, changed)
             return mixed
         if op in _SELECTIONS and is_unary:
             by_column = op == "ArrayFeatureExtractor" or (
-                op == "Gather" and attribute("axis") in (1, -1)
+                op == "Gather" and attribute(node, "axis") in (1, -1)
             )
             return (by_column and self._selected(first, node)) or mixed
         if op in _RESHAPES and is_unary:
-            return self._reshaped(first, node, attribute) or mixed
+            return self._reshaped(first, node) or mixed
         if op == "Where" and traced == node.input[2:] == [self._marker_tests.get(node.input[0])]:
             return first
         if op == "Where" and len(node.input) == 3:
@@ -249,16 +246,16 @@ class _Tracer:
                 self._tests[node.output[0]] = traced[0], 2
             return cleared
         if op == "Imputer" and "imputed_value_floats" in attributes:
-            if math.isnan(attribute("replaced_value_float", 0.0)):
+            if math.isnan(attribute(node, "replaced_value_float", 0.0)):
                 return cleared if self._of_nan else first
             return _Value(first.columns, first.exact, first.origins)
         if op in _ENCODERS:
-            known = [key for name in _ENCODERS[op] for key in attribute(name, [])]
+            known = [key for name in _ENCODERS[op] for key in attribute(node, name, [])]
             # An encoder of one key is how an imputer of text tests for its marker.
             if is_test := op == "LabelEncoder" and len(known) == 1:
                 self._marker_tests[node.output[0]] = traced[0]
             self._note_encoder(first, known, is_test=is_test)
-            return cleared if any(map(math.isnan, attribute("keys_floats", []))) else None
+            return cleared if any(map(math.isnan, attribute(node, "keys_floats", []))) else None
         if op in _FORESTS and not self._of_nan:
             self._note_forest(first, node)
         if op in ("Shape", "Size") or (op in _FORESTS and self._routes_missing(attributes)):
@@ -271,15 +268,13 @@ class _Tracer:
             return None
         return numpy_helper.to_array(tensor) if tensor.data_type in _INTEGERS else None
 
-    def _reshaped(
-        self, value: _Value, node: onnx.NodeProto, attribute: Callable[..., Any]
-    ) -> _Value | None:
+    def _reshaped(self, value: _Value, node: onnx.NodeProto) -> _Value | None:
         """If it is a matrix of the same columns."""
         given, width = self._integers(node.input[-1]), len(value.columns)
-        numbers = attribute("axes") if given is None else given.tolist()
+        numbers = attribute(node, "axes") if given is None else given.tolist()
         keeps_columns = {
             "Reshape": numbers in ([-1, width], [0, width], [0, -1]),
-            "Flatten": attribute("axis", 1) == 1,
+            "Flatten": attribute(node, "axis", 1) == 1,
             "Unsqueeze": value.form == "vector" and numbers in ([1], [-1]),
         }
         if keeps_columns.get(node.op_type) and (value.exact or value.form == "vector"):

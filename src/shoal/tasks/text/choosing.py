@@ -82,7 +82,9 @@ class Chooser:
 
     def own_vector(self, outputs: list[str]) -> str | None:
         """The output that was trained to stand for a text. SigLIP's pooler was, and BERT's not."""
-        names = [OWN_VECTOR, "text_embeds"] + ["pooler_output"] * bool(self._files.width)
+        names = [OWN_VECTOR, "text_embeds"]
+        if self._files.width:
+            names.append("pooler_output")
         return next((name for name in names if name in outputs), None)
 
     def wants_pairs(self, graph: Signature, *, may_have_pairs: bool) -> bool:
@@ -152,10 +154,10 @@ class Chooser:
     def _check_options(self, task: str, origin: str, texts: int) -> None:
         text = self._text
         wrong = [flag_of(name) for name in text.given if task not in _ONLY_FOR.get(name, [task])]
-        wrong += ["--pool"] * (task == "raw" and bool(text.pooling))
-        wrong += ["--top"] * bool(
-            self._options[LabelOptions].top and task in ("rerank", "entities")
-        )
+        if task == "raw" and text.pooling:
+            wrong.append("--pool")
+        if task in ("rerank", "entities") and self._options[LabelOptions].top:
+            wrong.append("--top")
         if wrong:
             other = "--pool" if task == "raw" and not text.pooling else "--task"
             raise InputError(
@@ -237,7 +239,9 @@ class Chooser:
             parts.append(f"prefix {feeding.prefix!r}")
         elif names := [name for name, words in prompts.items() if words]:
             parts.append(f"no --prompt, of {listed(names)}")
-        return parts + [f"padded to {feeding.width}"] * bool(feeding.width)
+        if feeding.width:
+            parts.append(f"padded to {feeding.width}")
+        return parts
 
     def _embedding(self, outputs: list[str], prefix: str) -> Embedding:
         text, modules = self._text, self._modules

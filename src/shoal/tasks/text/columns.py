@@ -70,7 +70,7 @@ def _by_first_rows(request: Request, names: list[str], wants_pair: bool) -> str:
         flags = " ".join(f"--text {shlex.quote(name)}" for name in example)
         raise InputError(
             f"the text could be read from any of the columns {listed(names)}",
-            hint=f"choose {'the query and the passage ' * wants_pair}with {flags}",
+            hint=f"choose {'the query and the passage ' if wants_pair else ''}with {flags}",
         )
     columns.check_header()
     return likeliest

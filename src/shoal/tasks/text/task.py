@@ -160,7 +160,7 @@ def _read(request: Request) -> _Reading:
 
 def _string_task(request: Request) -> Task:
     options, [field, *second] = request.options[TextOptions], text_fields(request)
-    allowed = ["text", "normalize"] + ["pool"] * (options.pool == "none")
+    allowed = ["text", "normalize", "pool"] if options.pool == "none" else ["text", "normalize"]
     others = [flag_of(name) for name in options.given if name not in allowed]
     if others or second:
         raise InputError(

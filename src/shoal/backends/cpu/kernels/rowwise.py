@@ -75,7 +75,8 @@ def reduce_rows(k: Kernel, op: steps.Reduce, _: None) -> None:
     width, dtype = k.size(op.shape[-1]), op.formula[-1].dtype
     with k.parallel(op.shape[:-1], width) as row:
         total = k.accumulator(identity, dtype)
-        for j in vectors_in_runs(k, width, *[total] * (op.kind == "sum")):
+        sums = [total] if op.kind == "sum" else []
+        for j in vectors_in_runs(k, width, *sums):
             total.value = combine(total.value, j.keep(k.compute(op.formula, row, j), identity))
         k.pointer(op.out, row, dtype)[0] = result = k.across(combine, total.value)
         note_length(k, op, row, result)

@@ -331,18 +331,16 @@ class CsvSource(TextSource):
         edges = np.append(0, np.diff(edges)[~is_blank].cumsum())
         widths, is_misquoted = widths[~is_blank], is_misquoted[~is_blank]
         columns = self._width - self._dialect.has_spare
+        header = "1 column" if columns == 1 else f"{columns} columns"
         pieces, reasons, start = [], {}, 0
         for at in np.flatnonzero(is_bad[~is_blank]).tolist():
             pieces += [kept[start : edges[at]], b'""' + self._delimiter * (self._width - 1) + b"\n"]
             start = edges[at + 1]
-            reasons[at] = (
-                "a quoted cell goes on after its closing quote"
-                if is_misquoted[at]
-                else f"the header has {columns} column{'s' * (columns > 1)}, "
-                f"but this row has {widths[at]}"
-                + " and lacks the other rows' last delimiter"
-                * int(widths[at] == columns)
-            )
+            reasons[at] = f"the header has {header}, but this row has {widths[at]}"
+            if is_misquoted[at]:
+                reasons[at] = "a quoted cell goes on after its closing quote"
+            elif widths[at] == columns:
+                reasons[at] += " and lacks the other rows' last delimiter"
         return b"".join([*pieces, kept[start:]]), reasons
 
     def _arrow(self, text: bytes, kinds: Kinds, mark: str = ".") -> dict[int, pa.Array]:

@@ -121,7 +121,7 @@ def _time(days: float, meaning: _Meaning, epoch: datetime.datetime) -> str:
     if meaning == "duration":
         span = datetime.timedelta(milliseconds=round(abs(days) * 86_400_000))
         hours, rest = divmod(span, datetime.timedelta(hours=1))
-        return f"{'-' * (days < 0)}{hours}{str(rest)[1:]}"
+        return f"{'-' if days < 0 else ''}{hours}{str(rest)[1:]}"
     moment = from_excel(days, epoch)
     if isinstance(moment, datetime.time):
         if epoch == WINDOWS_EPOCH or meaning == "time":

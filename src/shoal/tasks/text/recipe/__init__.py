@@ -71,16 +71,14 @@ class Embedding:
     normalize: bool | None = None
     is_fixed: bool = True
 
-    @property
-    def ends_normalised(self) -> bool:
-        return bool(self.layers) and self.layers[-1].kind == "normalise"
-
     def describe(self) -> list[str]:
         steps = [f"{' and '.join(self.pools)} pooling" if self.pools else "the graph's own vector"]
         words = {"dense": "a dense layer", "layer norm": "a layer norm", "normalise": "normalised"}
         steps += [words[layer.kind] for layer in self.layers]
         steps += [f"cut to {self.dimensions} dimensions"] if self.dimensions else []
-        return steps + ["normalised"] * bool(self.normalize and steps[-1] != "normalised")
+        if self.normalize and steps[-1] != "normalised":
+            steps.append("normalised")
+        return steps
 
 
 @dataclass(frozen=True)
