@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import group as harness
 from benchmarks.common import heading
 from shoal.group import algorithms
-from shoal.group.frames import Kind
+from shoal.group.transport.frames import Kind
 
 SIZES = (8, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20)
 # Whether everyone meets everyone, and whether the data travels in the meeting.

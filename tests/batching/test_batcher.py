@@ -14,9 +14,9 @@ from shoal.batching.refusals import Refusals
 from shoal.batching.windows import Window, group, with_parts
 from shoal.errors import InputError
 from shoal.tasks.feeder import Prepared
-from shoal.tasks.layout import Layout
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.results import Result
+from shoal.tasks.outputs.layout import Layout
+from shoal.tasks.outputs.results import Result
 from shoal.tasks.task import Answer
 
 Y = Result("y", "y", np.dtype(np.int64), ())

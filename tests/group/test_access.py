@@ -11,10 +11,11 @@ from group.teams import PATIENCE, SECRET, team
 
 from shoal import ShoalError, group, wire
 from shoal.backends.cpu.language import compile_module, host
-from shoal.group import frames, messages, native, sockets
+from shoal.group import messages
 from shoal.group.errors import Interrupted, OtherCall
-from shoal.group.frames import Kind
-from shoal.group.links import SharedLink, TcpLink, Wiring, new_segment, piece_bytes
+from shoal.group.transport import frames, native, sockets
+from shoal.group.transport.frames import Kind
+from shoal.group.transport.links import SharedLink, TcpLink, Wiring, new_segment, piece_bytes
 
 GARBAGE = [
     b"GET / HTTP/1.1\r\n\r\n",

@@ -12,7 +12,7 @@ from shoal.batching.partial_results import PartialResults, merged
 from shoal.batching.windows import Part, Window, runs
 from shoal.tables.arrays import exploded
 from shoal.tasks.feeder import Reject
-from shoal.tasks.layout import Layout
+from shoal.tasks.outputs.layout import Layout
 
 # Some rows, and for each column a tensor whose first axis holds their values.
 Rows = tuple[NDArray[np.intp], list[NDArray[Any]]]

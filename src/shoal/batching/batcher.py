@@ -31,8 +31,8 @@ from shoal.batching.windows import Part, Window
 from shoal.errors import InputError
 from shoal.tables.sizes import spelled_bytes
 from shoal.tasks.feeder import Reject
-from shoal.tasks.layout import Layout
 from shoal.tasks.limits import FeedLimits
+from shoal.tasks.outputs.layout import Layout
 from shoal.tasks.task import Answer, Minibatch, Refusal
 
 # A window that is given up at a refused row looks this far for a row to compare it with.

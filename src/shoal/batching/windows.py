@@ -17,7 +17,7 @@ from shoal.batching.partial_results import PartialResults
 from shoal.tables.source import Source
 from shoal.tasks.feeder import Feeder, Prepared, Reject, Tensors, own_columns, prepare_all
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.results import Result
+from shoal.tasks.outputs.results import Result
 
 WINDOW_BYTES = 4 << 20
 

@@ -12,8 +12,8 @@ from shoal.cli import options
 from shoal.cli.data_flags import with_data_flags
 from shoal.cli.display import Progress, duration, note, rate, say
 from shoal.tables.table_options import AS_SAVED, TableOptions
-from shoal.tasks.label_options import LabelOptions
-from shoal.tasks.output_options import OutputOptions
+from shoal.tasks.outputs.label_options import LabelOptions
+from shoal.tasks.outputs.output_options import OutputOptions
 
 
 @with_data_flags(OutputOptions, LabelOptions)

@@ -11,14 +11,15 @@ from contextlib import suppress
 from typing import Any
 
 from shoal.errors import ShoalError
-from shoal.group import frames, handshake, messages, sockets
+from shoal.group import messages
 from shoal.group.epoch import Epoch
 from shoal.group.errors import Evicted
-from shoal.group.frames import LENGTH, Garbled, Kind
-from shoal.group.handshake import Identity
 from shoal.group.membership import BEATS_PER_TIMEOUT, Membership
-from shoal.group.pulse import Pulse
 from shoal.group.switchboard import Switchboard
+from shoal.group.transport import frames, handshake, sockets
+from shoal.group.transport.frames import LENGTH, Garbled, Kind
+from shoal.group.transport.handshake import Identity
+from shoal.group.transport.pulse import Pulse
 
 DEFAULT_TIMEOUT = 10.0
 _LONGEST_BEAT = 0.25

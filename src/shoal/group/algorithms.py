@@ -12,8 +12,8 @@ import numpy as np
 from shoal.group import arrays
 from shoal.group.epoch import Epoch
 from shoal.group.errors import OtherCall
-from shoal.group.frames import Kind, Label
-from shoal.group.links import Array, Link
+from shoal.group.transport.frames import Kind, Label
+from shoal.group.transport.links import Array, Link
 
 # `python -m benchmarks.group_algorithms` measures these.
 DIRECT_MEMBERS = 4  # Up to here everyone talks to everyone; beyond, they form a tree.

@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike
 
 from shoal.base.recent import Recent
 from shoal.errors import InputError
-from shoal.group import algorithms, arrays, native, sockets
+from shoal.group import algorithms, arrays
 from shoal.group.agent import DEFAULT_TIMEOUT, Agent
 from shoal.group.algorithms import NOTHING, meet
 from shoal.group.epoch import Epoch
-from shoal.group.frames import Kind, Label
-from shoal.group.links import Array
 from shoal.group.member import Member
+from shoal.group.transport import native, sockets
+from shoal.group.transport.frames import Kind, Label
+from shoal.group.transport.links import Array
 
 T = TypeVar("T")
 Transport = Literal["auto", "tcp"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shoal.errors import InputError
-from shoal.group.links import Array
+from shoal.group.transport.links import Array
 
 FOLDS: dict[str, np.ufunc] = {
     "sum": np.add,

@@ -10,8 +10,8 @@ from collections.abc import Collection
 
 from shoal.base.threads import available_threads
 from shoal.group.errors import Interrupted
-from shoal.group.links import Link, SharedLink, Wiring, piece_bytes
 from shoal.group.messages import View
+from shoal.group.transport.links import Link, SharedLink, Wiring, piece_bytes
 
 
 class Epoch:

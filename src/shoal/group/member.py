@@ -17,7 +17,7 @@ from shoal.group.agent import Agent
 from shoal.group.algorithms import Disagreement, meet
 from shoal.group.epoch import Epoch
 from shoal.group.errors import DifferentCalls, Interrupted, MembershipChanged
-from shoal.group.frames import Kind, Label
+from shoal.group.transport.frames import Kind, Label
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from shoal.group import handshake, sockets
 from shoal.group.epoch import Epoch
-from shoal.group.handshake import CONTROL, Identity
-from shoal.group.links import Link, SharedLink, TcpLink, new_segment
+from shoal.group.transport import handshake, sockets
+from shoal.group.transport.handshake import CONTROL, Identity
+from shoal.group.transport.links import Link, SharedLink, TcpLink, new_segment
 
 _MOST_STRANGERS = 128
 _STRANGER_SECONDS = 10.0

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from shoal.base.notes import Omission
 from shoal.base.options import OptionGroup, Options, check_count
 from shoal.tasks import option_groups
-from shoal.tasks.label_options import LabelOptions
-from shoal.tasks.output_options import OutputOptions
+from shoal.tasks.outputs.label_options import LabelOptions
+from shoal.tasks.outputs.output_options import OutputOptions
 
 log = logging.getLogger("shoal")
 File = str | os.PathLike[str]

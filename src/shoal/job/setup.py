@@ -27,8 +27,8 @@ from shoal.tasks.feeder import Feeder
 from shoal.tasks.generate.task import generating_graphs, template_columns
 from shoal.tasks.images.options import ImageOptions
 from shoal.tasks.images.task import takes_images
-from shoal.tasks.layout import Layout
 from shoal.tasks.limits import FeedLimits
+from shoal.tasks.outputs.layout import Layout
 from shoal.tasks.tables.columns import Columns
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.task import Request, Task

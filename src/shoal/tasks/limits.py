@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from shoal.errors import UnsupportedError
 from shoal.tasks.feeder import fixed_batch
-from shoal.tasks.results import Result
+from shoal.tasks.outputs.results import Result
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model

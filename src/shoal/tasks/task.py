@@ -17,14 +17,14 @@ from shoal.base.options import OptionGroup, Options
 from shoal.errors import InputError, UnsupportedError
 from shoal.model.reading.hub import locate
 from shoal.tables.source import Source, listed
-from shoal.tasks import labels
 from shoal.tasks.feeder import Feeder, Tensors, fixed_batch
-from shoal.tasks.label_options import LabelOptions
-from shoal.tasks.layout import Layout
 from shoal.tasks.limits import FeedLimits, may_share_feeds, usual_tokens
 from shoal.tasks.options import TaskOptions
-from shoal.tasks.output_options import OutputOptions
-from shoal.tasks.results import Result, as_columns, check_writable, describe_tensors
+from shoal.tasks.outputs import labels
+from shoal.tasks.outputs.label_options import LabelOptions
+from shoal.tasks.outputs.layout import Layout
+from shoal.tasks.outputs.output_options import OutputOptions
+from shoal.tasks.outputs.results import Result, as_columns, check_writable, describe_tensors
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model

@@ -28,7 +28,7 @@ from shoal.base.options import Options
 from shoal.cli import invoke
 from shoal.job import Job, run_job
 from shoal.job.setup import open_data, portable, set_up
-from shoal.tasks.label_options import LabelOptions
+from shoal.tasks.outputs.label_options import LabelOptions
 
 BYTES = [encoded(picture(seed)) for seed in range(3)]
 PATHS = [f"photos/{seed}.png" for seed in range(3)]

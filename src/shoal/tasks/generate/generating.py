@@ -26,7 +26,7 @@ from shoal.tasks.generate.recipe import Recipe
 from shoal.tasks.generate.writer import Writer
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.model_files import beside, read_text
-from shoal.tasks.results import Result
+from shoal.tasks.outputs.results import Result
 from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.tokens.tokenizer import Tokenizer

@@ -19,7 +19,7 @@ from shoal.model.signature import NodeArg
 from shoal.tables.media import IMAGES
 from shoal.tables.names import match_names
 from shoal.tables.readers.media_source import MediaSource
-from shoal.tasks import Suggestion, labels, limits
+from shoal.tasks import Suggestion, limits
 from shoal.tasks.images.image_input import could_be_image
 from shoal.tasks.images.options import ImageOptions
 from shoal.tasks.limits import FeedLimits
@@ -27,8 +27,9 @@ from shoal.tasks.media.binding import MediaBinder
 from shoal.tasks.media.linked_files import linked_media
 from shoal.tasks.model_files import beside, model_config
 from shoal.tasks.options import TaskOptions
-from shoal.tasks.output_options import OutputOptions
-from shoal.tasks.results import Result
+from shoal.tasks.outputs import labels
+from shoal.tasks.outputs.output_options import OutputOptions
+from shoal.tasks.outputs.results import Result
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.tables.task import TableTask, refuse_levels
 from shoal.tasks.task import Identity, Request, Task

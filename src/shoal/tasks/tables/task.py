@@ -20,7 +20,7 @@ from shoal.tables.source import Source
 from shoal.tasks import Suggestion, limits
 from shoal.tasks.feeder import Feeder
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.results import Result, as_columns, describe_tensors
+from shoal.tasks.outputs.results import Result, as_columns, describe_tensors
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.tables.usage import InputUsage
 from shoal.tasks.task import Identity, Note, Request, Task

@@ -15,10 +15,10 @@ from shoal.base.plurals import counted
 from shoal.errors import InputError, ShoalError, UnsupportedError
 from shoal.model.signature import Signature
 from shoal.tables.source import listed
-from shoal.tasks.label_options import LabelOptions
-from shoal.tasks.labels import read_classes
 from shoal.tasks.options import TaskOptions
-from shoal.tasks.output_options import OutputOptions
+from shoal.tasks.outputs.label_options import LabelOptions
+from shoal.tasks.outputs.labels import read_classes
+from shoal.tasks.outputs.output_options import OutputOptions
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.recipe import (
     OWN_VECTOR,

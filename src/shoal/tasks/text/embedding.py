@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from shoal.errors import DataError, InputError
 from shoal.ir.attributes import LONGEST_SUM
 from shoal.tables.source import listed
-from shoal.tasks.activations import ACTIVATIONS
-from shoal.tasks.results import Result, unit_length
+from shoal.tasks.outputs.activations import ACTIVATIONS
+from shoal.tasks.outputs.results import Result, unit_length
 from shoal.tasks.text.recipe import TOKEN_VECTORS, Embedding, Layer, Recipe
 
 Vectors = NDArray[Any]

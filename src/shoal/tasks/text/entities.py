@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.tasks.activations import softmax
+from shoal.tasks.outputs.activations import softmax
 
 _PARTS = {"label": pa.string(), "text": pa.string(), "start": pa.int64(), "end": pa.int64()}
 FIELD = pa.field("entities", pa.list_(pa.struct({**_PARTS, "score": pa.float32()})))

@@ -14,12 +14,13 @@ from shoal.base.cache import digest
 from shoal.base.plurals import counted
 from shoal.errors import DataError, InputError
 from shoal.tables.source import listed
-from shoal.tasks import labels, limits
-from shoal.tasks.activations import ACTIVATIONS
+from shoal.tasks import limits
 from shoal.tasks.feeder import fixed_batch
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.options import TaskOptions
-from shoal.tasks.results import Result, as_columns, describe_tensors, example_outputs
+from shoal.tasks.outputs import labels
+from shoal.tasks.outputs.activations import ACTIVATIONS
+from shoal.tasks.outputs.results import Result, as_columns, describe_tensors, example_outputs
 from shoal.tasks.tables.task import table_limits
 from shoal.tasks.task import Identity, Note, Request, Task
 from shoal.tasks.text import entities

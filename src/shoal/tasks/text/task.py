@@ -15,10 +15,10 @@ from shoal.model.reading.source import ModelSource
 from shoal.model.signature import NodeArg
 from shoal.tables.readers.media_source import MediaSource
 from shoal.tasks import Suggestion
-from shoal.tasks.label_options import LabelOptions
 from shoal.tasks.model_files import beside
 from shoal.tasks.options import TaskOptions
-from shoal.tasks.output_options import OutputOptions
+from shoal.tasks.outputs.label_options import LabelOptions
+from shoal.tasks.outputs.output_options import OutputOptions
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.tables.task import refuse_levels, string_feeder
 from shoal.tasks.task import Request, Task

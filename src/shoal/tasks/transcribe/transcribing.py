@@ -22,7 +22,7 @@ from shoal.tasks.limits import FeedLimits
 from shoal.tasks.media.binding import MediaBinder
 from shoal.tasks.media.linked_files import linked_media
 from shoal.tasks.model_files import beside
-from shoal.tasks.results import Result
+from shoal.tasks.outputs.results import Result
 from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.recipe import Tokenizing

@@ -14,8 +14,8 @@ from typing import Any
 from shoal.errors import DataError, InputError, UnsupportedError
 from shoal.model.reading.hub import find_relative, locate
 from shoal.tables.source import brief, listed
-from shoal.tasks.activations import ACTIVATIONS
 from shoal.tasks.model_files import Settings, beside, read_json
+from shoal.tasks.outputs.activations import ACTIVATIONS
 from shoal.tasks.text.recipe import Embedding, Layer
 
 FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")

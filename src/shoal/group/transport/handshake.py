@@ -17,8 +17,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.group import frames, sockets
-from shoal.group.frames import Garbled, Kind
+from shoal.group.transport import frames, sockets
+from shoal.group.transport.frames import Garbled, Kind
 
 _PROTOCOL = "shoal group 1"
 CONTROL = 0  # in place of a view's number: the link is for membership, and outlasts views

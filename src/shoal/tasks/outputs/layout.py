@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.tables.arrays import Piece, fixed_from_pieces, from_cells, from_pieces
-from shoal.tasks.results import Result
+from shoal.tasks.outputs.results import Result
 
 
 @dataclass(frozen=True)

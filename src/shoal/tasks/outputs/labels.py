@@ -18,9 +18,9 @@ from shoal.base.plurals import counted
 from shoal.errors import DataError, InputError, ShoalError
 from shoal.model.reading.declared import declared
 from shoal.tables.source import listed
-from shoal.tasks.activations import sigmoid, softmax
 from shoal.tasks.model_files import beside, model_config, read_json, read_text
-from shoal.tasks.results import Result
+from shoal.tasks.outputs.activations import sigmoid, softmax
+from shoal.tasks.outputs.results import Result
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model

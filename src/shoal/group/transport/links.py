@@ -19,9 +19,9 @@ from numpy.typing import NDArray
 
 from shoal.base.memory import address_of, allocate
 from shoal.base.recent import Recent
-from shoal.group import frames, native
 from shoal.group.errors import Interrupted, OtherCall
-from shoal.group.frames import HEADER_BYTES, LENGTH, TAIL, Label
+from shoal.group.transport import frames, native
+from shoal.group.transport.frames import HEADER_BYTES, LENGTH, TAIL, Label
 
 Array = NDArray[Any]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from shoal.base.options import Option, OptionGroup
 
 if TYPE_CHECKING:
-    from shoal.tasks.labels import Classes
+    from shoal.tasks.outputs.labels import Classes
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from shoal.backends.cpu.language import (
     host,
     link,
 )
-from shoal.group.frames import HEADER_BYTES, TAIL
+from shoal.group.transport.frames import HEADER_BYTES, TAIL
 
 _FUTEX = {"x86_64": 202, "aarch64": 98}.get(platform.machine(), 0)
 CAN_SHARE = sys.platform == "linux" and bool(_FUTEX)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.base.memory import address_of
-from shoal.group import native, sockets
+from shoal.group.transport import native, sockets
 
 MOST_PEERS = 4096
 

@@ -1,0 +1,1 @@
+"""How a model's outputs become columns and labels, whatever the task."""
