@@ -82,7 +82,7 @@ def _value(
         if isinstance(size, int):
             return size
         key = sizes.unknown() if size is None else size
-        return symbols.setdefault(key, ir.SymbolicDim(f"size{len(stand_ins)}"))
+        return symbols.setdefault(key, ir.SymbolicDim(f"size{len(symbols)}"))
 
     value = ir.Value(name="input")
     element = types.element_of(fact.type)
