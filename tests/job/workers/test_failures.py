@@ -148,7 +148,7 @@ def test_another_version_of_shoal_is_refused(shoal, monkeypatch):
     monkeypatch.setattr(cache, "__file__", "copy/base/cache.py")
     monkeypatch.setattr(messages, "code_digest", cache.code_digest.__wrapped__)
     assert messages.code_version() == versions[0]
-    Path("copy/tasks/results.py").write_text("another way to pool")
+    Path("copy/loader.py").write_text("another way to load")
     versions.append(messages.code_version())
     monkeypatch.setattr(messages, "code_version", versions.pop)
     assert "another version of shoal" in shoal(f"{RUN} --workers 1", status=1)

@@ -13,7 +13,7 @@ from shoal.tasks.generate.prompter import Prompt, Prompter, Rules
 from shoal.tasks.generate.prompts.columns import PromptColumns
 from shoal.tasks.generate.prompts.encoder import Content
 from shoal.tasks.generate.writer import Completion
-from shoal.tasks.layout import Layout
+from shoal.tasks.outputs.layout import Layout
 
 PROMPT = "prompt"
 _FIELDS = (
