@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from gpu.models import STRICT, dense, on_gpu, relative_error, transformer
-from gpu.simulated_cudnn import Engine, Graph
-from gpu.simulated_cupy import Array
+from backends.cuda.models import STRICT, dense, on_gpu, relative_error, transformer
+from backends.cuda.simulated_cudnn import Engine, Graph
+from backends.cuda.simulated_cupy import Array
 from plan.support import Case, assert_same, unoptimised
 from typer.testing import CliRunner
 

@@ -4,8 +4,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from gpu.simulated_cudnn import Cudnn
-from gpu.simulated_cupy import Cupy, Kernels
+from backends.cuda.simulated_cudnn import Cudnn
+from backends.cuda.simulated_cupy import Cupy, Kernels
 from wire.programs import program
 
 import shoal.runtime.gpu.engine

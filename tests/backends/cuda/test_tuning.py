@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import pytest
-from gpu.models import STRICT, dense, on_gpu, relative_error
-from gpu.simulated_cudnn import Engine
+from backends.cuda.models import STRICT, dense, on_gpu, relative_error
+from backends.cuda.simulated_cudnn import Engine
 from plan.support import unoptimised
 
 import shoal

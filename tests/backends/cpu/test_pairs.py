@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from backends.cpu.programs import load, run
+from backends.cpu.test_products import linear, x86
 from encoders import Builder
-from kernels.programs import load, run
-from kernels.test_products import linear, x86
 from plan.support import plan_of
 
 from shoal.backends.cpu import kernels

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from backends.cpu.programs import load, run
 from encoders import Builder
-from kernels.programs import load, run
 from onnx import helper
 
 from shoal.backends.cpu import kernels

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import numpy as np
-from gpu.simulated_cupy import CudaError
+from backends.cuda.simulated_cupy import CudaError
 
 from shoal.ir.folding import ELEMENTWISE
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from backends.cpu.programs import load, run
 from encoders import Builder
-from kernels.programs import load, run
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import TensorProto
 from plan.support import plan_of

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from backends.cpu.programs import load, run
 from encoders import Builder, on_ort
-from kernels.programs import load, run
 
 from shoal.backends.cpu import kernels
 from shoal.backends.cpu.kernels.products.arithmetic import ARITHMETICS

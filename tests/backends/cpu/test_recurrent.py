@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels.programs import load
+from backends.cpu.programs import load
 from onnx.reference import ReferenceEvaluator
 from plan.support import Case, assert_same, kinds, plan_of, unoptimised
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backends.cpu.programs import load, run
+from backends.cpu.test_products import ZEN4, error, x86
 from encoders import Builder
-from kernels.programs import load, run
-from kernels.test_products import ZEN4, error, x86
 from onnx import TensorProto, helper
 from plan.support import plan_of, unoptimised
 

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
+from backends.cpu.programs import load, run
 from encoders import Builder, assert_close, encoder, on_ort, tokens
-from kernels.programs import load, run
 from onnx import TensorProto
 
 from shoal.backends.cpu import kernels

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from gpu.models import STRICT, convolutional, on_gpu, relative_error, transformer
+from backends.cuda.models import STRICT, convolutional, on_gpu, relative_error, transformer
 from plan.random_graphs import SIZES, RandomGraph
 from plan.support import MS, Case, assert_same, plan_of, unoptimised
 

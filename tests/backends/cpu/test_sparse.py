@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from backends.cpu.programs import load, run
+from backends.cpu.test_storage import rounded
 from encoders import Builder, assert_close, on_ort
-from kernels.programs import load, run
-from kernels.test_storage import rounded
 
 from shoal.backends.cpu.program import Choices
 from shoal.backends.cpu.workload import RegionWorkload

@@ -7,8 +7,8 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from gpu.models import convolutional, transformer
-from gpu.test_kernels import elementwise, products, rows, windows
+from backends.cuda.models import convolutional, transformer
+from backends.cuda.test_kernels import elementwise, products, rows, windows
 from plan.support import Case, plan_of
 
 from shoal.backends.cuda import alarms

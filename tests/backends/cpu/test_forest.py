@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels.programs import load, run
+from backends.cpu.programs import load, run
 from model.trees import forests
 from onnx import TensorProto
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
+from backends.cpu.programs import load, run
+from backends.cpu.test_products import error, in_arithmetic, linear
 from encoders import Builder, assert_close, on_ort
-from kernels.programs import load, run
-from kernels.test_products import error, in_arithmetic, linear
 from onnx import TensorProto
 
 from shoal.backends.cpu import kernels
