@@ -129,3 +129,10 @@ def test_a_row_masked_by_the_lowest_float_is_averaged_as_specified():
     expected = ReferenceEvaluator(model).run(None, c.feed())
     assert expected[0].all()
     assert_same(on_plan(Engine(model, threads=1), c.feed()), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_extremes_of_integers_down_columns(dtype):
+    c = Case()
+    x = c.given("m", 37, dtype=dtype)
+    c.check(c.ReduceMax(x, [0]), c.ReduceMin(x, [0]), at=SIZES)

@@ -99,7 +99,7 @@ def reduce_columns(k: Kernel, op: steps.ReduceColumns, _: None) -> None:
 
 
 def _reduce_down(k: Kernel, op: steps.ReduceColumns, row: list[Value], strip: list[Lanes]) -> None:
-    combine, identity = _REDUCTIONS[op.kind]
+    combine, identity = _reduction(op)
     dtype, piece = op.formula[-1].dtype, _PIECE // k.lanes
     totals = [k.accumulator(identity, dtype) for _ in strip]
     with (
