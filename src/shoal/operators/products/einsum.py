@@ -95,8 +95,11 @@ def _multiplied(g: Graph, a: _Term, b: _Term, kept: str) -> _Term:
     if b.x.array is None and (a.x.array is not None or set(a.letters) <= set(b.letters)):
         a, b = b, a
     batch = [c for c in a.letters if c in b.letters and c in kept]
-    rows = [c for c in a.letters if c not in b.letters]
-    columns = [c for c in b.letters if c not in a.letters]
+    if b.x.array is not None and kept[-1:] == a.letters[-1] and kept[-1] not in b.letters:
+        # Channels lie before pixels, and stay there only if the weights go on the left.
+        leading = a.letters[: a.letters.index(depth[0])]
+        a, b, batch = b, a, [c for c in a.letters if c in leading or c in batch]
+    rows, columns = ([c for c in x.letters if c not in batch + depth] for x in (a, b))
 
     def matrices(term: _Term, down: list[str], across: list[str]) -> Node:
         shape = (*term.dims(batch), product(term.dims(down)), product(term.dims(across)))
