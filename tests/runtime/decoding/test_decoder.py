@@ -27,6 +27,7 @@ def grouped(tmp_path_factory):
     ("make", "how"),
     [
         (tiny.grouped, "any"),
+        (partial(tiny.grouped, window=5), "any"),
         (tiny.spelled_out, "any"),
         (partial(tiny.spelled_out, is_causal=False), "whole"),
         (partial(tiny.spelled_out, is_causal=False, keeps_all=False), None),

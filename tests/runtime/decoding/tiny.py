@@ -45,11 +45,14 @@ def _cache(prefix, heads, length, depth=16):
     return ", ".join(f'float[batch, {heads}, {length}, {depth}] "{prefix}.{x}"' for x in "kv")
 
 
-def grouped(folder):
+def grouped(folder, window=None):
     """As ORT GenAI's builder writes it."""
     inputs = "int64[batch, new] input_ids, int64[batch, total] attention_mask, "
-    inputs += _cache("past_key_values.0", 1, "past", "kv_cache_dim")
-    body = """
+    inputs += _cache(
+        "past_key_values.0", 1, "past_sliding_length" if window else "past", "kv_cache_dim"
+    )
+    sliding = f", local_window_size = {window}, sliding_window_cache = 1" * bool(window)
+    body = f"""
         count = ReduceSum<keepdims = 0>(attention_mask, one)
         last = Sub(count, one)
         lengths = Cast<to = 6>(last)
@@ -61,13 +64,14 @@ def grouped(folder):
         k = MatMul(x, wk1)
         v = MatMul(x, wv1)
         a, "present.0.k", "present.0.v" = com.microsoft.GroupQueryAttention
-            <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+            <num_heads = 2, kv_num_heads = 1, do_rotary = 1 {sliding}>
             (q, k, v, "past_key_values.0.k", "past_key_values.0.v", lengths, total, cos, sin)
         y = Add(x, a)
         logits = MatMul(y, head)"""
     outputs = f"{_LOGITS}, {_cache('present.0', 1, 'total', 'kv_cache_dim')}"
     _save(folder / "model.onnx", inputs, outputs, body)
-    (folder / "genai_config.json").write_text(json.dumps({"model": {"decoder": {"head_size": 16}}}))
+    settings = {"head_size": 16, "sliding_window": {"window_size": window}}
+    (folder / "genai_config.json").write_text(json.dumps({"model": {"decoder": settings}}))
     return folder
 
 

@@ -60,6 +60,10 @@ def _read(graph: GraphFile) -> tuple[onnx.ModelProto, MappedData]:
     # Loading the graph as it stands has the words for any fault.
     require(all(fault.is_warning for fault in analyse(model).faults), "the model has a fault")
     opsets.normalise(model)
+    for node in model.graph.node:
+        # A cache that keeps every token gives the same logits, since the window hides the rest.
+        for attribute in [x for x in node.attribute if x.name == "sliding_window_cache"]:
+            node.attribute.remove(attribute)
     return proto.inlined(model, graph.source.name), stored
 
 

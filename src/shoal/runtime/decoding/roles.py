@@ -28,6 +28,7 @@ NEW, PAST, WANTED = symbol("new", 1), symbol("past"), symbol("wanted")
 CAPACITY, ENCODER_LENGTH = symbol("capacity", 1), symbol("encoded", 1)
 
 _KNOWN = {*TOKENS, *MASKS, *POSITIONS, BRANCH, ENCODED, ENCODER_MASK, ZEROS}
+_WINDOW = "past_sliding_length"
 # The sizes that a graph may leave open, and the settings that can tell them.
 _SETTINGS = {
     "kv_cache_dim": ("head_size",),
@@ -37,7 +38,7 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class CacheTensor:
-    """It goes in as `past`, and comes out as `present`. `shape` is for one sequence of no tokens.
+    """It goes in as `past`, and comes out as `present`. `shape` is at one sequence's start.
 
     The tokens run along `axis`, which a recurrent state lacks. In cross-attention they are the
     encoder's, so the first step fills the tensor for good.
@@ -88,7 +89,9 @@ def _described(arg: NodeArg, files: DecoderFiles) -> CacheTensor:
             shape.append(1)
         elif dim not in _SETTINGS and axis is None:
             axis = i
-            shape.append(0)
+            # ORT's attention slides its window within a buffer that is there from the start.
+            window = files.settings.get("sliding_window") if dim == _WINDOW else None
+            shape.append(window["window_size"] if isinstance(window, dict) else 0)
         else:
             raise UnsupportedError(
                 f"nothing tells the size of axis {i} ({dim}) of the cache's {arg.name!r}",
