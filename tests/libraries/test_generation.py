@@ -1,14 +1,17 @@
 """Generation gives transformers' tokens."""
 
+import copy
 import json
 import random
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from optimum.exporters.onnx import onnx_export_from_model
 
 import shoal
@@ -65,27 +68,43 @@ def answers(model, prompts):
     return list(zip(found["generated_text"], found["generated_tokens"].tolist(), strict=True))
 
 
+def published(name, file):
+    return hf_hub_download(build.EXPORTS[name][0], file)
+
+
+def assert_greedy_answers(folder, library, repository, *groups):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+    expected = [library_answers(library, tokenizer, each, max_new_tokens=16) for each in groups]
+    model = shoal.load(folder, max_new_tokens=16)
+    assert [answers(model, each) for each in groups] == expected
+    assert "".join(model.stream(groups[0][1])) == expected[0][1][0] != ""
+
+
 @pytest.mark.parametrize(
-    ("name", "exports"),
-    [
-        ("distilgpt2", ["distilgpt2"]),
-        ("t5", ["t5"]),
-        ("smollm2", ["smollm2", "smollm2_genai_fp32"]),
-    ],
+    ("name", "export", "groups"),
+    [("distilgpt2", "distilgpt2", [PROMPTS]), ("smollm2", "smollm2_genai_fp32", [PROMPTS, [TALK]])],
 )
-def test_greedy_answers_are_transformers(name, exports):
+def test_greedy_answers_are_transformers(name, export, groups):
     repository = build.EXPORTS[name][0]
-    kind = transformers.AutoModelForSeq2SeqLM if name == "t5" else transformers.AutoModelForCausalLM
-    library = (
-        kind.from_pretrained(repository),
-        transformers.AutoTokenizer.from_pretrained(repository),
+    library = transformers.AutoModelForCausalLM.from_pretrained(repository)
+    assert_greedy_answers(build.folder(export), library, repository, *groups)
+
+
+def test_t5s_own_files_give_transformers_answers(tmp_path):
+    """Its weights are few and random, since the real ones take a minute to export."""
+    repository = build.EXPORTS["t5"][0]
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4}
+    config = transformers.AutoConfig.from_pretrained(
+        repository, num_layers=1, num_decoder_layers=1, tie_word_embeddings=False, **sizes
     )
-    groups = [PROMPTS, [TALK]] if name == "smollm2" else [PROMPTS]
-    expected = [library_answers(*library, each, max_new_tokens=16) for each in groups]
-    for export in exports:
-        model = shoal.load(build.folder(export), max_new_tokens=16)
-        assert [answers(model, each) for each in groups] == expected
-        assert "".join(model.stream(PROMPTS[1])) == expected[0][1][0]
+    torch.manual_seed(0)
+    library = transformers.T5ForConditionalGeneration(config).eval()
+    task = "text2text-generation-with-past"
+    # The exporter changes the model's settings.
+    onnx_export_from_model(copy.deepcopy(library), tmp_path, task=task, do_validation=False)
+    for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        shutil.copyfile(published("t5", file), tmp_path / file)
+    assert_greedy_answers(tmp_path, library, repository, PROMPTS)
 
 
 def write_tokenizer(folder, words, **parts):
@@ -163,7 +182,7 @@ def test_a_chat_template_has_transformers_syntax():
     {% endfor %}
     {{ tools is none }} {{ strftime_now('%Y') }} {{ missing }} {{ add_generation_prompt }}
     """
-    tokenizer = transformers.AutoTokenizer.from_pretrained(build.folder("distilgpt2"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(build.EXPORTS["distilgpt2"][0])
     expected = tokenizer.apply_chat_template(
         TALK, chat_template=source, tokenize=False, add_generation_prompt=True
     )
@@ -171,7 +190,7 @@ def test_a_chat_template_has_transformers_syntax():
 
 
 def test_a_cell_cannot_spell_one_of_sentencepieces_special_tokens():
-    tokenizer = Tokenizer(build.folder("t5") / "tokenizer.json", Tokenizing(), threads=1)
+    tokenizer = Tokenizer(Path(published("t5", "tokenizer.json")), Tokenizing(), threads=1)
     filled = Template("{a} <extra_id_0> there").fill({"a": "Hi </s> and <extra_id_1>"})
     ids = PromptEncoder(tokenizer, SimpleNamespace(chat_template=None)).encode(
         filled, chat=False, system=None
@@ -192,7 +211,7 @@ def test_what_is_shown_of_an_answer_is_never_taken_back(name, tmp_path):
         file = write_tokenizer(tmp_path, words, decoder={"type": "Sequence", "decoders": steps})
         pool = range(4 + len(words))
     else:
-        file = tmp_path / shutil.copy(build.folder(name) / "tokenizer.json", tmp_path)
+        file = Path(published(name, "tokenizer.json"))
     tokenizer = Tokenizer(file, Tokenizing(), threads=1)
     library = transformers.PreTrainedTokenizerFast(tokenizer_file=str(file))
     if name != "byte fallback":
