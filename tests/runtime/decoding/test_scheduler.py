@@ -69,6 +69,23 @@ def test_each_gets_its_own_tokens_within_the_bound(rows, bound, can_resume):
     assert model.most_bytes <= bound
 
 
+def test_schedulers_that_share_a_machine_leave_each_other_room():
+    memory, prompts = 6000, random_prompts([20] * 16, WORDS)
+
+    def held():
+        return sum(x.cached for each in schedulers for x in (*each._running, *each._ended))
+
+    schedulers = [Scheduler(Lists(), memory // 2, lambda: memory - held()) for _ in range(4)]
+    rows = [Generation(prompt, 600, np.argmax) for prompt in prompts]
+    for at, row in enumerate(rows):
+        schedulers[at % 4].add(row)
+    while any(map(len, schedulers)):
+        for each in schedulers:
+            each.step()
+        assert held() < memory
+    assert [row.tokens for row in rows] == [alone(prompt, 600) for prompt in prompts]
+
+
 def test_a_finished_rows_place_is_refilled_at_once():
     model = Lists(most_sequences=2, can_resume=False)
     generate(Scheduler(model, 1000), [[1] * 3, [2] * 5, [3] * 7], [2, 4, 2])

@@ -82,7 +82,7 @@ class Decoder(Model):
             )
         self._narrowed = self._within(tolerance) if tolerance else None
         release_freed()
-        self.cache_bytes = min(free_memory().values(), default=_USUAL_MEMORY) // 2
+        self.cache_bytes = _free_bytes() // 2
 
     def _within(self, tolerance: float) -> Narrowed | None:
         how, found = self._how, None
@@ -94,7 +94,7 @@ class Decoder(Model):
 
     def scheduler(self, cache_bytes: int | None = None) -> Scheduler:
         """A new one, whose caches take at most half the memory that was free after loading."""
-        return Scheduler(self.stepper(), cache_bytes or self.cache_bytes)
+        return Scheduler(self.stepper(), cache_bytes or self.cache_bytes, _free_bytes)
 
     def stepper(self) -> Stepper:
         """For one thread."""
@@ -137,6 +137,10 @@ class Decoder(Model):
     def close(self) -> None:
         for model in self._models:
             model.close()
+
+
+def _free_bytes() -> int:
+    return min(free_memory().values(), default=_USUAL_MEMORY)
 
 
 def _no_single_pass() -> UnsupportedError:

@@ -36,6 +36,8 @@ _PROMPT_TOKENS = 256
 _LEAST_PIECE = 9
 # The caches of so many sequences that have ended stay for later prompts, while there is room.
 _KEPT_PROMPTS = 2
+# Asking how much memory is free takes a millisecond, and is not worth it for a small part of it.
+_STEPS_PER_LOOK, _SMALL_SHARE = 16, 1 / 32
 
 
 @dataclass(eq=False)
@@ -78,10 +80,17 @@ class _Running:
 
 
 class Scheduler:
-    """For one thread. If a step raises, as it does for a token that the model lacks, drop it."""
+    """For one thread. If a step raises, as it does for a token that the model lacks, drop it.
 
-    def __init__(self, stepper: Stepper, cache_bytes: int) -> None:
-        self._stepper, self._cache_bytes = stepper, cache_bytes
+    Its caches never exceed `cache_bytes`. Several also take no more than the `free_bytes` that they
+    leave, so the schedulers of one machine's workers cannot together fill its memory.
+    """
+
+    def __init__(
+        self, stepper: Stepper, cache_bytes: int, free_bytes: Callable[[], int] | None = None
+    ) -> None:
+        self._stepper, self._free_bytes, self._steps = stepper, free_bytes, 0
+        self._cache_bytes = self._bound = cache_bytes
         self._waiting: deque[Generation] = deque()
         self._running: list[_Running] = []
         self._ended = deque[_Running](maxlen=_KEPT_PROMPTS)
@@ -110,6 +119,7 @@ class Scheduler:
 
     def step(self) -> list[Generation]:
         """Run the model once, let sequences choose their next tokens, and give those that ended."""
+        self._follow_memory()
         self._admit()
         self._make_room()
         turns = self._turns()
@@ -191,15 +201,25 @@ class Scheduler:
         size = self._stepper.cache_bytes
         return sum(size(x.state, len(x.tokens) + min(growth, x.left - 1)) for x in sequences)
 
+    def _follow_memory(self) -> None:
+        self._steps += 1
+        if self._free_bytes and not self._steps % _STEPS_PER_LOOK:
+            size = self._stepper.cache_bytes
+            held = sum(size(x.state, x.cached) for x in (*self._ended, *self._running))
+            if held > _SMALL_SHARE * self._cache_bytes or self._bound < self._cache_bytes / 2:
+                self._bound = min(self._cache_bytes, (self._free_bytes() + held) // 2)
+
     def _make_room(self) -> None:
         growth = self._stepper.cheap_tokens
-        while self._bytes_of((*self._ended, *self._running), growth) > self._cache_bytes:
+        while (needed := self._bytes_of((*self._ended, *self._running), growth)) > self._bound:
             if self._ended:
                 self._ended.popleft()
             elif len(self._running) > 1:
                 self._waiting.appendleft(self._running.pop().generation)
-            else:
+            elif needed > self._cache_bytes:
                 raise self._too_long(len(self._running[0].tokens))
+            else:
+                return
 
     def _admit(self) -> None:
         stepper = self._stepper
@@ -211,7 +231,7 @@ class Scheduler:
                 # Its encoder has not run, so it is taken to be like its neighbour's.
                 like = self._running[-1].state
                 needs = stepper.cache_bytes(like, min(capacity, len(tokens) + _EXPECTED_TOKENS))
-                if self._bytes_of(self._running, _EXPECTED_TOKENS) + needs > self._cache_bytes:
+                if self._bytes_of(self._running, _EXPECTED_TOKENS) + needs > self._bound:
                     return
             # However far off its limit is, a sequence cannot outgrow the bound.
             each = stepper.cache_bytes(None, 1) - stepper.cache_bytes(None, 0)
