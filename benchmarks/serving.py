@@ -222,7 +222,10 @@ async def soak() -> None:
         status, body = await connection.ask(content)
         if status != 200:
             return f"status {status}"
-        return "right" if relative_error(read(json.loads(body)), expected) < 1e-4 else "wrong"
+        if not (error := relative_error(read(json.loads(body)), expected)) < 1e-4:
+            print(f"an error of {error:.1e} in {body[:200]}, for {content}", file=sys.stderr)
+            return "wrong"
+        return "right"
 
     async def megabytes_after(count: int) -> float:
         async def client() -> None:

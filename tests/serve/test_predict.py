@@ -4,6 +4,7 @@ import io
 import json
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pytest
 from serve.conftest import hosted
@@ -56,6 +57,25 @@ def test_numbers_get_a_jobs_digits_and_gaps_its_verdict(server, paths):
             assert server.ask(CHURN, ROWS[0] | {"a": cell}).status == (200 if cell == 1 else 400)
 
 
+@pytest.mark.parametrize("compression", ["uncompressed", "zstd"])
+def test_polars_files_are_read(server, compression):
+    frame = pl.from_arrow(TABLE).with_columns(pl.col("c").cast(str).cast(pl.Categorical))
+    frame.write_ipc(file := io.BytesIO(), compression=compression)
+    assert server.ask(CHURN, file.getvalue()).json["rows"] == [{"risk": 326}, {"risk": 100}]
+
+
+def test_no_rows_get_no_rows(server):
+    assert server.ask(CHURN, []).json == {"rows": []}
+
+
+def test_a_rerankers_query_is_known_by_its_name(server, paths):
+    [score] = shoal.load(paths["reranker"])([("a", "b c")])["score"]
+    for row in ({"passage": "b c", "query": "a"}, {"text": "a", "text_pair": "b c"}) * 2:
+        assert server.ask("/models/reranker/predict", row).json["rows"] == [
+            {"score": pytest.approx(score)}
+        ]
+
+
 def test_one_object_is_one_row(server):
     for body in (ROWS[0], json.dumps(ROWS[0], indent=2), json.dumps(ROWS[0]) + " " * 9000):
         assert server.ask(CHURN, body).json["rows"] == [{"risk": 326}]
@@ -93,7 +113,7 @@ def test_a_bad_row_is_named(server):
 @pytest.mark.parametrize(
     "body",
     [
-        *("", "[]", "{", "[1", "null", '[{"a": 1}, 2]', '{"a": "\\ud800"}', b"\xff\0\1"),
+        *("", "7", "{", "[1", "null", '[{"a": 1}, 2]', '{"a": "\\ud800"}', b"\xff\0\1"),
         *([[1, 1]], [[1, [2], 3]], {"x": {"y": 1}}, as_arrow(TABLE)[:-40], b"ARROW1"),
     ],
     ids=range(13),

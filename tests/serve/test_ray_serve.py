@@ -14,13 +14,21 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "ray_serve.py"
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_replicas_behind_ray_serve_answer_as_one_server(paths):
+    def stay_on_loopback():
+        """A replica opens a port for other replicas on every interface, with no option."""
+        from ray.serve._private import replica
+
+        add = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: add(server, "127.0.0.1:0")
+
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with loopback_cluster(nodes=1, cpus=2) as cluster:
         import ray
         from ray import serve
 
-        ray.init(cluster.address, log_to_driver=False, logging_level="ERROR")
+        hook = {"worker_process_setup_hook": stay_on_loopback}
+        ray.init(cluster.address, runtime_env=hook, log_to_driver=False, logging_level="ERROR")
         serve.start(http_options={"host": "127.0.0.1", "port": port})
         try:
             build = runpy.run_path(str(EXAMPLE))["build"]

@@ -1,6 +1,11 @@
 """With requests in the shapes that Cohere and Jina publish."""
 
+import shutil
+
 import pytest
+from serve.conftest import hosted
+from tasks.text.models import write_config
+from tasks.text.test_classify import HEAD
 
 import shoal
 
@@ -29,6 +34,15 @@ def test_documents_may_be_objects_and_come_back(server, ranked):
     assert [x["document"] for x in reply["results"]] == [documents[index] for index, _ in ranked]
     assert reply["usage"]["total_tokens"] > 20
     assert server.ask("/v1/rerank", {"query": "a", "documents": []}).json["results"] == []
+
+
+def test_a_cross_encoder_need_not_be_marked_as_one(paths, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(paths["reranker"], tmp_path / "plain"))
+    write_config(HEAD, ["x"])
+    [score] = shoal.load(".")([("a", "b")])["score"]
+    with hosted(".") as server:
+        reply = server.ask("/v1/rerank", {"model": "plain", "query": "a", "documents": ["b"]})
+    assert reply.json["results"][0]["relevance_score"] == pytest.approx(score)
 
 
 @pytest.mark.parametrize(

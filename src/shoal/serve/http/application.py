@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from shoal.base.recent import Recent
 from shoal.serve.exchange import Backend, Call, Refused, Reply, as_refusal
+from shoal.serve.garbage import Garbage
 from shoal.serve.http.access import Access
 from shoal.serve.http.catalog import Catalog, View
 from shoal.serve.http.conversation import Conversation, Memory
@@ -53,7 +54,7 @@ class _Target:
 class Application:
     def __init__(self, settings: Settings, access: Access, note: Callable[[str], None]) -> None:
         self._limits, self._access = settings.limits, access
-        self._queued = Counter[str]()
+        self._queued, self._garbage = Counter[str](), Garbage()
         self._memory = Memory(settings.limits.reply)
         self._metrics = metrics = Metrics([name for name, _ in settings.models], self._queued)
         self.backend: Backend = (
@@ -91,6 +92,7 @@ class Application:
             await talk.finish(reply)
         finally:
             talk.close()
+            self._garbage.add(len(call.body))
 
     @asynccontextmanager
     async def _lifespan(self, _: object) -> AsyncIterator[None]:

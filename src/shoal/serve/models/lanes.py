@@ -33,7 +33,10 @@ class _Waiting(NamedTuple):
 
 
 class Lanes:
-    def __init__(self) -> None:
+    """Only a model that `is_steady` is ever known to be quick: its time follows from its shapes."""
+
+    def __init__(self, *, is_steady: bool) -> None:
+        self._is_steady = is_steady
         self._gathered = ThreadPoolExecutor(1, "shoal-gathered")
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "shoal-request")
         # The work whose turn is next comes first.
@@ -81,7 +84,8 @@ class Lanes:
         if waiting:
             self._waiting[work] = waiting
         # With work on a thread, it might have to wait for the model.
-        if not group or (size <= self._quick.get(work, 0) and not self._on_threads):
+        is_quick = self._is_steady and size <= self._quick.get(work, 0) and not self._on_threads
+        if is_quick or not group:
             self._deliver(group, self._run(work, group, size))
         else:
             loop = asyncio.get_running_loop()

@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 REQUEST = "the request"
 # While a batch is prepared, no other request's rows run.
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 256 << 10
 
 
 class Records(Source):
@@ -35,9 +35,13 @@ class Records(Source):
         return pa.field(name, pa.string())
 
     def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
-        for start in range(skip, len(self._records), _BATCH_ROWS):
-            records = self._records[start : start + _BATCH_ROWS]
-            yield [self._column(field, records) for field in fields]
+        texts = [field.name for field in fields if field.type == pa.string()]
+        start, size = skip, 0
+        for stop, record in enumerate(self._records[skip:], skip + 1):
+            size += sum(len(cell) for cell in map(record.get, texts) if isinstance(cell, str))
+            if stop in (len(self._records), start + _BATCH_ROWS) or size > _BATCH_CHARACTERS:
+                yield [self._column(field, self._records[start:stop]) for field in fields]
+                start, size = stop, 0
 
     def _column(self, field: pa.Field, records: Sequence[Record]) -> pa.Array:
         name, absent = field.name, 0 if field.metadata == ZERO_IF_ABSENT else None

@@ -20,7 +20,8 @@ from shoal.serve.settings import Limits
 from shoal.tables.readers.objects import NoRows
 from shoal.tables.source import Source
 
-_MOST_BINDINGS = 32
+# One for a table is small, but one for text has a tokenizer.
+_MOST_TABLE_BINDINGS, _MOST_BINDINGS = 256, 16
 
 
 class Bound(NamedTuple):
@@ -36,7 +37,7 @@ class ServedModel(Pipeline):
 
     def __init__(self, name: str, job: Job, limits: Limits, note: Callable[[str], None]) -> None:
         super().__init__(job)
-        self.name, self.limits, self.lanes = name, limits, Lanes()
+        self.name, self.limits = name, limits
         self.options, self.table_options = job.options, job.table
         self.usual: Binding | None = None
         self._note, self._has_warned = note, False
@@ -45,6 +46,7 @@ class ServedModel(Pipeline):
         self.loaded()
         assert self._engine
         self.engine = self._engine
+        self.lanes = Lanes(is_steady=self.engine.batching.rows_independent)
         self.task = self.usual.setup.task.name if self.usual else "table"
         if not self.usual and self._wanted.images():
             self.task = "images"
@@ -83,7 +85,8 @@ class ServedModel(Pipeline):
     def require(self, task: str) -> Binding:
         if not self.usual or self.task != task:
             message = f"the model {self.name!r} cannot {task}, as its task is {self.task}"
-            raise Refused(400, f"{message}; use /models/{self.name}/predict", "model")
+            pooled = "serve it with --pool, or " * ((task, self.task) == ("embed", "raw"))
+            raise Refused(400, f"{message}; {pooled}use /models/{self.name}/predict", "model")
         return self.usual
 
     def check_rows(self, rows: int) -> None:
@@ -116,7 +119,8 @@ class ServedModel(Pipeline):
 
     def remember(self, form: Hashable, bound: Bound) -> None:
         forms = self._by_form | {form: bound}
-        while len(forms) > _MOST_BINDINGS or sum(x.size for x in forms.values()) > self.limits.body:
+        most = _MOST_TABLE_BINDINGS if self.task == "table" else _MOST_BINDINGS
+        while len(forms) > most or sum(x.size for x in forms.values()) > self.limits.body:
             del forms[next(iter(forms))]
         self._by_form = forms
 

@@ -9,12 +9,12 @@ from shoal.serve.protocols.parsing import check_values
 from shoal.tables.sizes import spelled_bytes
 
 FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
+_FILE_HEAD = 8
 
 
 def read_arrow(body: bytes, most_bytes: int) -> pa.Table:
-    # A file holds a stream. Its footer is left alone, as it may list one batch any number of times.
-    stream = pa.py_buffer(body)[8:] if body.startswith(FILE_MAGIC) else pa.py_buffer(body)
     try:
+        stream = _stream_in(body) if body.startswith(FILE_MAGIC) else pa.py_buffer(body)
         size = values = 0
         for message in pa.ipc.MessageReader.open_stream(stream):
             if message.type != "schema":
@@ -31,6 +31,17 @@ def read_arrow(body: bytes, most_bytes: int) -> pa.Table:
     except (pa.ArrowException, OSError, ValueError, struct.error) as error:
         raise Refused(400, f"cannot read the body as Arrow: {error}") from None
     raise Refused(413, f"the body expands past the limit of {most_bytes:,} bytes")
+
+
+def _stream_in(file: bytes) -> pa.Buffer:
+    """The footer's list of batches is left alone, as it may name one any number of times."""
+    start = file.index(STREAM_MAGIC, _FILE_HEAD)
+    if start == _FILE_HEAD:
+        return pa.py_buffer(file)[start:]
+    # Polars does not frame its schema as a message, and writes its dictionaries last.
+    found = pa.ipc.MessageReader.open_stream(pa.py_buffer(file)[start:])
+    messages = [pa.ipc.open_file(file).schema, *sorted(found, key=lambda x: x.type != "dictionary")]
+    return pa.py_buffer(b"".join(each.serialize() for each in messages))
 
 
 def _measure(message: pa.ipc.Message) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shoal.base.options import NO_OPTIONS, Options
 from shoal.batching.windows import Window
 from shoal.serve.exchange import JSON, Call, Emit, Refused, Reply
 from shoal.serve.models.lanes import SMALL_BYTES
@@ -27,6 +28,7 @@ from shoal.tables.readers.json_source import MAX_KEYS, VALUES, JsonSource
 from shoal.tables.source import Source
 from shoal.tables.writers.csv_file import CsvSink
 from shoal.tables.writers.jsonl_file import json_lines
+from shoal.tasks.text.options import TextOptions
 
 ARROW, CSV = "application/vnd.apache.arrow.stream", "text/csv"
 
@@ -44,6 +46,8 @@ async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
     form = ARROW if "arrow" in accepted else CSV if CSV in accepted else JSON
     render = _as_lines if form == JSON else _as_batch
     records = _few_records(model, call) if form == JSON else None
+    if records == []:
+        return reply_for(Scored(), {"rows": []})
     key = _form_of(records) if records else None
     if records and key and (bound := model.known(key)):
         work = Scoring(model, bound.binding, render, _as_objects, _cells_in(key))
@@ -56,9 +60,10 @@ async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
             raise Refused(413, f"the request has more than {MAX_KEYS:,} columns")
         if source.is_blank:
             raise Refused(400, "the request has no rows")
-        bound = model.bound_to(source, size)
+        bound = model.bound_to(source, size, _options_for(model, source))
         scored = Scoring(model, bound.binding, render).alone(source, size, is_wanted)
-        if key and _takes_records(bound):
+        # A column with no value yet does not show how others of this form would be bound.
+        if key and _takes_records(bound) and not any(None in x.values() for x in records or ()):
             model.remember(key, bound)
         if form == JSON:
             return _json_reply(bound, scored)
@@ -88,6 +93,14 @@ def _open(model: ServedModel, call: Call) -> Source:
         raise Refused(415, "the body is not JSON, CSV, Arrow, an image or a recording")
     check_values(sum(map(body.count, (b",", b";", b"\t", b"|", b"\n"))))
     return CsvSource(Content(REQUEST, body), options=options)
+
+
+def _options_for(model: ServedModel, source: Source) -> Options:
+    """A client cannot give --text, so a reranker's query is the column of that name."""
+    others = [name for name in source.names if name != "query"]
+    is_open = model.task == "rerank" and not model.options[TextOptions].text
+    is_pair = is_open and (len(source.names), len(others)) == (2, 1)
+    return Options.of(TextOptions(text=("query", *others))) if is_pair else NO_OPTIONS
 
 
 def _unwrapped(body: bytes) -> bytes:

@@ -6,13 +6,17 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from shoal.base.options import Options
 from shoal.batching.windows import Window
 from shoal.serve.exchange import Call, Emit, Refused, Reply
 from shoal.serve.models.rows import Scoring, score_records
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.parsing import ANY, Count, parameters, read_object
 from shoal.serve.protocols.truncation import reply_for
+from shoal.tasks.options import TaskOptions
+from shoal.tasks.text.options import TextOptions
 
+_AS_RERANKER = Options.of(TaskOptions("rerank"), TextOptions(text=("query", "document")))
 _INERT = {"priority": ANY, "rank_fields": ["text"], "max_chunks_per_doc": 1, "truncation": True}
 
 
@@ -31,7 +35,10 @@ class RerankRequest(msgspec.Struct):
 
 async def rerank(model: ServedModel, call: Call, emit: Emit) -> Reply:
     given = read_object(call.body)
-    asked, binding = parameters(given, RerankRequest, _INERT), model.require("rerank")
+    asked = parameters(given, RerankRequest, _INERT)
+    # Many a cross-encoder's files call it a classifier.
+    is_unmarked = model.task == "classify" and TaskOptions not in model.options
+    binding = await model.varied(_AS_RERANKER) if is_unmarked else model.require("rerank")
     setup = binding.setup
     if setup.kept or setup.layout.results[0].sizes:
         message = f"{model.name!r} does not give just one score for a pair"

@@ -12,6 +12,7 @@ from shoal.cluster.messages import Message, error_message
 from shoal.errors import ShoalError
 from shoal.job.workers.messages import restored
 from shoal.serve.exchange import Call, Refused
+from shoal.serve.garbage import Garbage
 from shoal.serve.service import Service
 
 
@@ -19,7 +20,7 @@ class Worker(logging.Handler):
     def __init__(self, send: Send) -> None:
         super().__init__(logging.WARNING)
         self._send, self._loop = send, uvloop.new_event_loop()
-        self._inbox = asyncio.Queue[Message]()
+        self._inbox, self._garbage = asyncio.Queue[Message](), Garbage()
         self._running: dict[int, asyncio.Task[None]] = {}
 
     def receive(self, message: Message) -> None:
@@ -45,6 +46,7 @@ class Worker(logging.Handler):
             message = await self._inbox.get()
             ticket = message["ticket"]
             if message.kind == "call":
+                self._garbage.add(len(message.bodies[0]))
                 self._running[ticket] = asyncio.create_task(self._answer(service, message))
             elif task := self._running.pop(ticket, None):
                 task.cancel()
