@@ -75,10 +75,7 @@ def tokenizer() -> Any:
 
 @cache
 def engines(precision: str) -> tuple[Any, Peer]:
-    own, peer = ours(folder_of(precision)), Peer(folder_of(precision))
-    own([QUESTION], 4)
-    peer([tokenizer().encode(QUESTION).ids], 4)
-    return own, peer
+    return ours(folder_of(precision)), Peer(folder_of(precision))
 
 
 def passages(lengths: Sequence[int]) -> list[str]:
@@ -119,6 +116,8 @@ def race(
     prompts = [tokenizer().encode(text).ids for text in texts]
     runs = (lambda: own(texts, new), lambda: tokenizer().decode_batch(peer(prompts, new, size)))
     times, answers = [list[float](), list[float]()], [[], []]
+    own(texts[:1], new)
+    peer(prompts[:1], new)
     for _ in range(rounds):
         for i, run in enumerate(runs):
             time.sleep(0.1)  # Until the other's threads have stopped spinning.
@@ -164,7 +163,9 @@ PARTS: dict[str, Callable[[int], None]] = {
     "memory": memory,
     "answer": lambda rounds: race("one answer of 128, float32", "fp32", [QUESTION], 128, rounds),
     "int4": lambda rounds: race("one answer of 128, 4 bits", "int4", [QUESTION], 128, rounds),
-    "prompt": lambda rounds: race("a prompt of 128, float32", "fp32", passages([128]), 1, rounds),
+    "prompt": lambda rounds: race(
+        "a prompt of 128, float32", "fp32", passages([128]), 1, 5 * rounds
+    ),
     "mixed": mixed,
     "shared": shared,
 }
