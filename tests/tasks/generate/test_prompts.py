@@ -119,6 +119,15 @@ def test_a_prompt_that_does_not_fit_is_rejected_and_an_answer_ends_with_the_cont
     assert (found["generated_tokens"], found["finish_reason"]) == ([2, None], ["length", None])
 
 
+def test_a_traced_graph_with_long_rope_takes_only_its_original_context(run):
+    rope = {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 10}
+    write_json("config.json", max_position_embeddings=CONTEXT, **rope)
+    rows, options = ["a" * 8, "a" * 20], {"min_new_tokens": 5, "max_new_tokens": 5}
+    assert run(rows, rejects="bad.csv", **options)["generated_tokens"] == [2, None]
+    write_json("genai_config.json", model={"decoder": {}})
+    assert run(rows, **options)["generated_tokens"] == [5, 5]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

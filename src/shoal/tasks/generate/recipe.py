@@ -52,7 +52,8 @@ class Recipe:
                 hint="put decoder_start_token_id in a generation_config.json beside it",
             )
         stated = (config.get(key, int) for key in ("context_length", *_POSITIONS))
-        context = files.positions or next(filter(None, stated), None)
+        context = _traced_context(model, config) or files.positions
+        context = context or next(filter(None, stated), None)
         return cls(
             decoding,
             files.tokenizing(is_own=has_own_tokenizer),
@@ -79,6 +80,19 @@ def vocabulary_of(graphs: DecoderFiles, config: Settings) -> int:
             hint="put its config.json beside it",
         )
     return int(size)
+
+
+def _traced_context(model: Any, config: Settings) -> int | None:
+    """LongRoPE changes its angles past this length, and a traced graph has only the first ones.
+
+    ORT GenAI's builder writes both.
+    """
+    rope = config.part("rope_scaling").updated(config.part("rope_parameters").values)
+    kind = rope.get("rope_type", str) or rope.get("type", str)
+    if kind not in ("longrope", "su") or beside(model, "genai_config.json"):
+        return None
+    length: int | None = config.updated(rope.values).get("original_max_position_embeddings", int)
+    return length
 
 
 def _chat_template(model: Any, tokenizer: Settings) -> str | None:
