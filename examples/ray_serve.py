@@ -5,6 +5,7 @@
 
 Every endpoint of `shoal serve` is then at http://127.0.0.1:8000. Each replica loads the model for
 itself, so a path must lead to it on every node. To answer other machines, set SHOAL_API_KEY there.
+Ray's replicas also listen for each other on every interface, so keep the nodes behind a firewall.
 """
 
 from ray import serve
