@@ -135,7 +135,8 @@ def _moves(
     while stack:
         node = stack.pop()
         for child in () if children[node][0] == node else children[node]:
-            stack += [child] * (child not in parents)
+            if child not in parents:
+                stack.append(child)
             parents[child] = parents.get(child, 0) + 1
     moves: list[tuple[int, ...]] = []
     states, waiting, count, stack = {root: 0}, dict(parents), 1, [root]
@@ -152,5 +153,6 @@ def _moves(
                     states[child], count = count, count + 1
                 moves.append((*test, states[node], states[child]))
             waiting[child] -= 1
-            stack += [child] * (waiting[child] == 0)
+            if waiting[child] == 0:
+                stack.append(child)
     return moves, states

@@ -115,7 +115,7 @@ def _loop(survey: Survey, node: OnnxNode, divide: Divide) -> None:
     names = [value.name for value in graph.inputs]
     require(len(names) == 2 + len(initial) <= 1 + len(graph.outputs), "too few inputs or outputs")
     # ONNX Runtime gives these two the rank that the body declares.
-    counter, going = ((1,) * bool(graph.value(name).dims) for name in names[:2])
+    counter, going = ((1,) if graph.value(name).dims else () for name in names[:2])
     parameters: dict[str, Tensor | Node] = {
         names[0]: Tensor(names[0], "int64", counter),
         names[1]: survey.g.full(going, True, "bool"),

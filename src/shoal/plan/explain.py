@@ -19,7 +19,8 @@ def title(operation: steps.Operation) -> str:
         shape = _times((product(operation.shape[:-1]), operation.depth, operation.shape[-1]))
     elif isinstance(operation, steps.Conv):
         shape += f", {_window(operation.spans)} of {operation.channels} channels"
-        shape += f" in each of {operation.groups} groups" * (operation.groups > 1)
+        if operation.groups > 1:
+            shape += f" in each of {operation.groups} groups"
     elif isinstance(operation, steps.Sliding):
         name = "depthwise conv" if operation.weights else f"{operation.kind} pool"
         shape += f", {_window(operation.spans)}"
@@ -36,7 +37,9 @@ def title(operation: steps.Operation) -> str:
     if isinstance(operation, steps.Product) and operation.arithmetic != "float32":
         name = f"{operation.arithmetic} {name}"
     if isinstance(operation, steps.PackedLinear):
-        name = f"{operation.packing.bits}-bit linear" + " on bytes" * operation.rounds_rows
+        name = f"{operation.packing.bits}-bit linear" + (
+            " on bytes" if operation.rounds_rows else ""
+        )
     fused = dict.fromkeys(
         "gather" if term.gathers else term.op
         for term in steps.parts_of(operation, steps.Term)
@@ -65,7 +68,9 @@ def purpose(region: regions.UncompiledRegion) -> str:
             condition = repr(test) if isinstance(test, str) else test
             return f"if {condition}, {_listed(region.then)}; otherwise {_listed(region.otherwise)}"
         case regions.Loop():
-            return f"repeats {_listed(region.body)}" + " in native code" * region.is_steady
+            return f"repeats {_listed(region.body)}" + (
+                " in native code" if region.is_steady else ""
+            )
         case regions.Reading():
             return f"reads {', '.join(region.symbols)} from the data"
         case regions.Renaming():
@@ -81,7 +86,8 @@ def uncompiled_lines(name: str, region: regions.UncompiledRegion) -> Iterator[st
 
 
 def _listed(block: regions.Block) -> str:
-    return f"region{'s' * (len(block.regions) > 1)} {', '.join(map(str, block.regions))}"
+    noun = "regions" if len(block.regions) > 1 else "region"
+    return f"{noun} {', '.join(map(str, block.regions))}"
 
 
 def listing(head: str, nodes: Sequence[str]) -> list[str]:
@@ -101,7 +107,8 @@ def _window(spans: Sequence[Span]) -> str:
     text = f"windows {_times(tuple(span.taps for span in spans))}"
     for name in ("stride", "dilation"):
         sizes = tuple(getattr(span, name) for span in spans)
-        text += f" {name} {_times(sizes)}" * (max(sizes) > 1)
+        if max(sizes) > 1:
+            text += f" {name} {_times(sizes)}"
     return text
 
 

@@ -92,7 +92,7 @@ def _plan(survey: Survey, table: _Table) -> Plan:
         # An input of which only the shape is read is no edge of the region.
         regions = [replace(only, batch=None)]
     is_quantised = any(map(_is_quantised, survey.with_nested()))
-    return Plan(main.inputs, tuple(regions), (note,) * bool(note), is_quantised, main.guards)
+    return Plan(main.inputs, tuple(regions), (note,) if note else (), is_quantised, main.guards)
 
 
 def _is_quantised(survey: Survey) -> bool:
@@ -244,7 +244,8 @@ class _Planner:
             if not survey.is_constant(name):
                 inputs[name] = self._edge(name)
             elif name in survey.weights:
-                constants += [survey.weights[name]] * (name not in survey.graph.weights)
+                if name not in survey.graph.weights:
+                    constants.append(survey.weights[name])
             elif (array := np.asarray(survey.values[name].known())).dtype != object:
                 constants.append(numpy_helper.from_array(array, name))
             else:

@@ -244,7 +244,7 @@ class Survey(Scope):
             return new
         require(x.dtype != "bool", "a shape depends on the data")
         low = -math.inf if signed else 0
-        labels = [f"<{name}>" + f"[{i}]" * (count > 1) for i in range(count)]
+        labels = [f"<{name}>[{i}]" if count > 1 else f"<{name}>" for i in range(count)]
         symbols = [self.guesses.new_symbol(label, low) for label in labels]
         self.values[new] = self.g.const(np.array(symbols, object).reshape(static(x.shape)), x.dtype)
         reading = Reading((name,), (), (), (), tuple(map(str, symbols)), signed)

@@ -100,9 +100,9 @@ class Engine(Model):
 
     def _place(self) -> str:
         if self.plan.regions:
-            return "generated kernels" + " and ONNX Runtime" * bool(self._region_sessions)
+            return "generated kernels" + (" and ONNX Runtime" if self._region_sessions else "")
         is_mixed = isinstance(self.fallback.session, MixedSession)
-        where = "ONNX Runtime" + " and the reference evaluator" * is_mixed
+        where = "ONNX Runtime and the reference evaluator" if is_mixed else "ONNX Runtime"
         return where + "".join(f" ({note})" for note in self.plan.notes[:1])
 
     def _arithmetic_for(self, plan: Plan, load: Loader) -> Tolerance:

@@ -46,7 +46,8 @@ def matmul(g: Graph, call: Call) -> Node:
         g.reshape(a, (1, *a.shape)) if a.rank == 1 else a,
         g.reshape(b, (*b.shape, 1)) if b.rank == 1 else b,
     )
-    rows, columns = y.shape[-2:-1] * (a.rank > 1), y.shape[-1:] * (b.rank > 1)
+    rows = y.shape[-2:-1] if a.rank > 1 else ()
+    columns = y.shape[-1:] if b.rank > 1 else ()
     return g.reshape(y, y.shape[:-2] + rows + columns)
 
 

@@ -55,7 +55,7 @@ class Calls:
 
     def summary(self) -> str:
         """One line, with the commonest reason for leaving the plan."""
-        text = self.place + f", {counted(self.total, 'call')}" * bool(self.total)
+        text = f"{self.place}, {counted(self.total, 'call')}" if self.total else self.place
         for reason, _ in self._off_plan.most_common(1):
             text += f", of which {self.off_plan:,} left the plan for ONNX Runtime: {reason}"
         return text

@@ -223,7 +223,7 @@ def check(guards: Iterable[Guard], sizes: Sizes) -> None:
         if not guard.holds(sizes):
             names = sorted(symbols_of(guard.left) | symbols_of(guard.right))
             given = ", ".join(f"{name} is {sizes[name]}" for name in names)
-            raise OutsidePlan(f"the model needs {guard}" + f", but {given}" * bool(given))
+            raise OutsidePlan(f"the model needs {guard}" + (f", but {given}" if given else ""))
 
 
 def _oriented(array: Array, sweep: regions.Sweep) -> Array:
