@@ -125,3 +125,17 @@ def test_a_fault_of_the_servers_is_logged_without_the_request(server, monkeypatc
     assert server.ask("/models/lookup/predict", [8675309]).status == 500
     assert "KeyError" in caplog.text
     assert "8675309" not in caplog.text
+
+
+def test_a_malformed_form_is_not_logged(server, caplog):
+    form = "multipart/form-data; boundary=b"
+    reply = server.ask("/v1/audio/transcriptions", b"--b\r\nA\0: x\r\n\r\n", content_type=form)
+    assert (reply.status, caplog.text) == (400, "")
+
+
+def test_json_with_a_nan_is_held_to_the_same_rules(server):
+    tensor = {"name": "x", "shape": [1, 3], "datatype": "FP32", "data": [1, 2, float("nan")]}
+    # These characters have a quote and NaN among their bytes.
+    nested = ('["\u2200\u614eN",' + "[" * 3000).encode("utf-16-le")
+    for body in ({"inputs": [tensor], "id": "\ud800"}, nested):
+        assert server.ask("/v2/models/churn/infer", body).status == 400

@@ -30,7 +30,7 @@ VISIT = """(async () => {
   for (const section of document.querySelectorAll("section")) {
     const part = selector => section.querySelector(selector);
     if (!cards.length) {
-      part("textarea").value = JSON.stringify([{id: part("h2").textContent, x: [1, 2, 3]}]);
+      part("textarea").value = TYPED;
       part("textarea").dispatchEvent(new Event("input"));
     }
     part("button").click();
@@ -76,16 +76,19 @@ def test_a_person_can_try_each_model_and_copy_its_command(paths, tmp_path):
     others = hosted(
         *(paths[x] for x in ("churn", "embedder", "reranker", "writer", "seer")), api_key="sesame"
     )
+    rows = [{"id": key, "x": [1, 2, 3]} for key in (HOSTILE, 2**53 + 1)]
+    visit = VISIT.replace("TYPED", json.dumps("\n".join(map(json.dumps, rows))))
     with models as first, others as second, browser(tmp_path / "profile") as send:
         seen = []
         for server in (first, second):
             send("Page.navigate", url=server.url)
-            done = send("Runtime.evaluate", expression=VISIT, awaitPromise=True, returnByValue=True)
+            done = send("Runtime.evaluate", expression=visit, awaitPromise=True, returnByValue=True)
             seen.append(page := done["result"]["value"])
             assert page["isText"]
             assert all(url.startswith(server.url) for url in page["fetched"])
         [(name, _, answer, curl)] = seen[0]["cards"]
-        assert (name, json.loads(answer)["rows"]) == (HOSTILE, [{"id": HOSTILE, "risk": 321}])
+        assert (name, json.loads(answer)["rows"][0]) == (HOSTILE, {"id": HOSTILE, "risk": 321})
+        assert str(2**53 + 1) in answer
         assert [status[:3] for _, status, *_ in seen[1]["cards"][1:]] == ["200"] * 4
         program("curl", "curl")
         environment = os.environ | {"SHOAL_API_KEY": "sesame", "no_proxy": "127.0.0.1"}

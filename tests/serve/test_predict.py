@@ -81,6 +81,17 @@ def test_one_object_is_one_row(server):
         assert server.ask(CHURN, body).json["rows"] == [{"risk": 326}]
 
 
+def test_a_parameter_beside_the_rows_is_not_taken_for_a_cell(server):
+    for body in ({"model": "embedder", "rows": ["a"]}, {"rows": ["a"] * 5000, "prefix": "b"}):
+        reply = server.ask("/models/embedder/predict", body)
+        assert (reply.status, "is not implemented" in reply.json["error"]) == (400, True)
+
+
+def test_a_line_that_was_skipped_is_told_of(server):
+    reply = server.ask(CHURN, "Report for May\na,b,c\n1,2.5,3\n0,0,1\n").json
+    assert "skipped the line" in reply["warnings"][0]
+
+
 def test_one_clients_order_of_columns_is_not_anothers(server):
     for row, risk in [({"p": 1, "q": 0, "r": 0}, 1), ({"r": 0, "q": 0, "p": 1}, 100)] * 2:
         assert server.ask(CHURN, row).json["rows"] == [{"risk": risk}]

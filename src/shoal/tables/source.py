@@ -71,6 +71,8 @@ class Source(ABC):
         self.is_blank = False
         # If set, it came from a stranger. Its cells hold files as base64, and never name any.
         self.is_untrusted = False
+        # Set by a task that chose among columns by their cells, so other rows may choose otherwise.
+        self.cells_chose = False
         # If set, a record that cannot be read keeps its row, and `bad_rows` gives the reason.
         self.tolerant = False
         self.bad_rows: dict[int, str] = {}

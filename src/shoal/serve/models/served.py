@@ -16,20 +16,26 @@ from shoal.pipeline.binding import Binding
 from shoal.runtime.feeds import Feed
 from shoal.serve.exchange import Refused
 from shoal.serve.models.lanes import Lanes
+from shoal.serve.models.looks import looks_of
 from shoal.serve.settings import Limits
 from shoal.tables.readers.objects import NoRows
 from shoal.tables.source import Source
+from shoal.tasks.tables.feeder import ColumnFeeder
 
 # One for a table is small, but one for text has a tokenizer.
 _MOST_TABLE_BINDINGS, _MOST_BINDINGS = 256, 16
 
 
 class Bound(NamedTuple):
-    """`warnings` are for the client, as they quote its columns. It holds on to `size` bytes."""
+    """`warnings` are for the client, as they quote its columns. It holds on to `size` bytes.
+
+    If `cells_chose` its columns, it suits only rows whose cells look the same.
+    """
 
     binding: Binding
     warnings: list[str]
     size: int
+    cells_chose: bool = False
 
 
 class ServedModel(Pipeline):
@@ -113,9 +119,13 @@ class ServedModel(Pipeline):
         if self.usual and is_plain and _are_texts_of(self.usual, fields):
             return Bound(self.usual, [], 0)
         marks = tuple(bool(field.metadata) for field in fields)
-        return self._bound_once(
-            (type(source), fields, marks, is_plain, options), source, size, options
-        )
+        header = source.has_weak_header, bool(source.guessed_header), tuple(source.index_columns)
+        form = type(source), fields, marks, header, options
+        bound = self._bound_once(form, source, size, options)
+        if bound.cells_chose:
+            looks = looks_of(source, self.task, bound.binding.setup.task.request)
+            return self._bound_once((form, looks), source, size, options)
+        return bound
 
     def remember(self, form: Hashable, bound: Bound) -> None:
         forms = self._by_form | {form: bound}
@@ -156,8 +166,14 @@ class ServedModel(Pipeline):
             if not (bound := self.known(form)):
                 notes: list[str] = []
                 binding = self._set_up(source, options, notes.append)
-                bound = Bound(binding, [str(x) for x in notes if isinstance(x, Omission)], size)
-                self.remember(form, bound)
+                warnings = [str(x) for x in notes if isinstance(x, Omission)]
+                bound, feeder = (
+                    Bound(binding, warnings, size, source.cells_chose),
+                    binding.setup.feeder,
+                )
+                # That verdict is on one client's values, and its warning quotes them.
+                if not (isinstance(feeder, ColumnFeeder) and feeder.judges_codes):
+                    self.remember(form, bound)
             return bound
 
     def _set_up(self, source: Source, options: Options, note: Callable[[str], None]) -> Binding:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,7 @@ from shoal.tasks.feeder import Tensors
 
 HEADER_LENGTH = "inference-header-content-length"
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _LENGTH = struct.Struct("<I")
 _TYPES: dict[str, set[type]] = {"f": {float, int}, "i": {int}, "u": {int}, "b": {bool}, "O": {str}}
 # More than this is read or spelled on a thread.
@@ -78,6 +80,8 @@ def _read(model: ServedModel, call: Call) -> tuple[InferenceRequest, Tensors]:
     check_json(head)
     asked = parameters(read_object(head, allow_nan=True), InferenceRequest, {})
     _check_parameters(asked.parameters, "binary_data_output", "priority", "timeout")
+    if asked.id and _SURROGATE.search(asked.id):
+        raise Refused(400, "the id is not valid Unicode")
     inputs, feed = {arg.name: arg for arg in model.engine.signature.inputs}, {}
     if sorted(each.name for each in asked.inputs) != sorted(inputs):
         raise Refused(400, f"the model's inputs are {listed(list(inputs), 20)}; give each once")

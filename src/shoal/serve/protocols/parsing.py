@@ -1,6 +1,7 @@
 """Reads a body's parameters. Its size, values and nesting are checked before any of it is built."""
 
 import json
+import logging
 from collections.abc import AsyncGenerator, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -25,6 +26,9 @@ _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = np.array([(x in b"[{") - (x in b"]}") for x in range(256)], np.int8)
 _MOST_FIELDS = 32
 
+# It warns of each malformed form, and quotes its bytes.
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+
 
 def check_json(body: bytes) -> None:
     if len(body) <= MOST_VALUES and body.count(b"[") + body.count(b"{") <= MAX_NESTING:
@@ -47,7 +51,8 @@ def read_object(body: bytes, *, allow_nan: bool = False) -> dict[str, Any]:
     """Python's clients write NaN and Infinity, which only Python's slower parser reads."""
     try:
         is_loose = allow_nan and (b"NaN" in body or b"Infinity" in body)
-        given = json.loads(body) if is_loose else msgspec.json.decode(body)
+        # From bytes it would read UTF-16 too, whose nesting has not been checked.
+        given = json.loads(body.decode()) if is_loose else msgspec.json.decode(body)
     except (ValueError, msgspec.DecodeError) as error:
         raise Refused(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(given, dict):

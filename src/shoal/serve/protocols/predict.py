@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shoal.base.notes import Omission
 from shoal.base.options import NO_OPTIONS, Options
 from shoal.batching.windows import Window
 from shoal.serve.exchange import JSON, Call, Emit, Refused, Reply
@@ -18,7 +19,7 @@ from shoal.serve.models.records import REQUEST, Record
 from shoal.serve.models.rows import Scored, Scoring, score_records
 from shoal.serve.models.served import Bound, ServedModel
 from shoal.serve.protocols.arrow_body import FILE_MAGIC, STREAM_MAGIC, read_arrow
-from shoal.serve.protocols.parsing import check_json, check_values
+from shoal.serve.protocols.parsing import check_json, check_values, not_implemented
 from shoal.serve.protocols.truncation import cut_header, reply_for
 from shoal.tables.media import MEDIA
 from shoal.tables.readers.arrow_source import TableSource
@@ -28,6 +29,7 @@ from shoal.tables.readers.json_source import MAX_KEYS, VALUES, JsonSource
 from shoal.tables.source import Source
 from shoal.tables.writers.csv_file import CsvSink
 from shoal.tables.writers.jsonl_file import json_lines
+from shoal.tasks.tables.feeder import ColumnFeeder
 from shoal.tasks.text.options import TextOptions
 
 ARROW, CSV = "application/vnd.apache.arrow.stream", "text/csv"
@@ -49,9 +51,9 @@ async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
     if records == []:
         return reply_for(Scored(), {"rows": []})
     key = _form_of(records) if records else None
-    if records and key and (bound := model.known(key)):
+    if records and key and (bound := model.known(key)) and _has_only_codes(bound, records):
         work = Scoring(model, bound.binding, render, _as_objects, _cells_in(key))
-        return _json_reply(bound, await score_records(work, records, len(call.body)))
+        return _json_reply(bound.warnings, await score_records(work, records, len(call.body)))
 
     def run(is_wanted: Callable[[], bool]) -> Reply:
         source, size = _open(model, call), len(call.body)
@@ -63,10 +65,12 @@ async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
         bound = model.bound_to(source, size, _options_for(model, source))
         scored = Scoring(model, bound.binding, render).alone(source, size, is_wanted)
         # A column with no value yet does not show how others of this form would be bound.
-        if key and _takes_records(bound) and not any(None in x.values() for x in records or ()):
+        is_full = not any(None in x.values() for x in records or ())
+        if key and is_full and _takes_records(bound) and _has_only_codes(bound, records or []):
             model.remember(key, bound)
         if form == JSON:
-            return _json_reply(bound, scored)
+            skipped = [str(note) for note in source.notes if isinstance(note, Omission)]
+            return _json_reply([*skipped, *bound.warnings], scored)
         body = _written(form, bound.binding.on(source).schema, scored.rows)
         return Reply(body, form, headers=cut_header(scored), prompt_tokens=sum(scored.tokens))
 
@@ -104,10 +108,19 @@ def _options_for(model: ServedModel, source: Source) -> Options:
 
 
 def _unwrapped(body: bytes) -> bytes:
-    """The array of {"rows": [...]}."""
-    if (start := _WRAPPER.match(body)) and (rest := body.rstrip().removesuffix(b"}").rstrip()):
-        return rest[start.end() :] if rest.endswith(b"]") else body
-    return body
+    """The array of {"rows": [...]}. Beside it, any other member would pass for a row's cell."""
+    if b'"rows"' not in body:
+        return body
+    try:
+        members = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except (ValueError, msgspec.DecodeError):  # Such as JSON Lines, or an object with a NaN.
+        start, rest = _WRAPPER.match(body), body.rstrip().removesuffix(b"}").rstrip()
+        return rest[start.end() :] if start and rest.endswith(b"]") else body
+    if not (rows := bytes(members.pop("rows", b""))).startswith(b"["):
+        return body
+    if members:
+        raise not_implemented(next(iter(members)))
+    return rows
 
 
 def _is_one_value(body: bytes) -> bool:
@@ -164,7 +177,14 @@ def _takes_records(bound: Bound) -> bool:
     """Whether its columns have types that suit all rows of that form, and each gives one row."""
     setup = bound.binding.setup
     has_types = not any(pa.types.is_null(field.type) for field in setup.feeder.reads)
-    return has_types and not (setup.kept or setup.layout.combines or setup.task.rows_at_once)
+    is_plain = not (setup.kept or setup.layout.combines or setup.task.rows_at_once)
+    return has_types and is_plain and not bound.cells_chose
+
+
+def _has_only_codes(bound: Bound, records: list[Record]) -> bool:
+    """Any others get a binding of their own, to be judged as a job on them would be."""
+    feeder = bound.binding.setup.feeder
+    return not isinstance(feeder, ColumnFeeder) or feeder.has_only_codes(records)
 
 
 def _as_lines(batch: pa.RecordBatch, window: Window) -> list[msgspec.Raw]:
@@ -185,9 +205,8 @@ def _as_batch(batch: pa.RecordBatch, window: Window) -> list[pa.RecordBatch]:
     return [batch]
 
 
-def _json_reply(bound: Bound, scored: Scored) -> Reply:
-    warnings = {"warnings": bound.warnings} if bound.warnings else {}
-    return reply_for(scored, {"rows": scored.rows, **warnings})
+def _json_reply(warnings: list[str], scored: Scored) -> Reply:
+    return reply_for(scored, {"rows": scored.rows} | ({"warnings": warnings} if warnings else {}))
 
 
 def _written(form: str, schema: pa.Schema, batches: list[pa.RecordBatch]) -> bytes:

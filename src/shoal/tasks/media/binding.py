@@ -91,6 +91,7 @@ class MediaBinder:
 
     def _only_candidate(self) -> str:
         names, source = self.candidates(), self._source
+        source.cells_chose |= len(source.names) > 1
         if not names:
             raise MissingColumnError(
                 f"no column of {source.path} starts with {self._many} or their paths",

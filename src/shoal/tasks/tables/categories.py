@@ -182,8 +182,13 @@ class Coded:
     def __init__(self, label: str, column: str | None, codes: Sequence[int], use: Use) -> None:
         self.column, self.is_settled = column, False
         self._label, self._codes, self._use = label, np.array(sorted(codes)), use
+        self._usual = range(-1, int(max(codes)) + 1)
         self._has_warned = self._has_levels = False
         self.forget()
+
+    def is_code(self, cell: object) -> bool:
+        """Whether a cell of JSON is missing, or is a whole number up to the highest code."""
+        return cell is None or (type(cell) in (int, float) and cell in self._usual)
 
     def forget(self) -> None:
         self._count = 0

@@ -90,6 +90,31 @@ class ColumnFeeder:
         ]
         return [*plain] if len(plain) == len(self._inputs) and not self._coded else []
 
+    @property
+    def judges_codes(self) -> bool:
+        """Whether `check_codes` has a verdict to give, which then stands for all later rows."""
+        return bool(self._judged)
+
+    def has_only_codes(self, records: Sequence[Mapping[str, Any]]) -> bool:
+        """Whether `check_codes` would have nothing to say of these few rows."""
+        for each, place, coded in self._judged:
+            cells = [record.get(coded.column or each.reads[0].name) for record in records]
+            if coded.column is None:
+                cells = [x[place] if isinstance(x, list) and x[place:] else x for x in cells]
+            if not all(map(coded.is_code, cells)):
+                return False
+        return True
+
+    @cached_property
+    def _judged(self) -> list[tuple[Input, int, Coded]]:
+        return [
+            (each, place, reader)
+            for each in self._inputs
+            if isinstance(each, MatrixInput | ListInput)
+            for place, reader in each.readers.items()
+            if isinstance(reader, Coded)
+        ]
+
     def check_codes(self, source: Source, note: Callable[[str], None]) -> None:
         """Reads on until each coded feature is settled, which seldom takes a second batch.
 

@@ -122,6 +122,7 @@ class ColumnMatcher:
         if (width == 1 and len(self._args) > 1) or takes_tokens([arg]):
             return None  # It is a named feature, for which no other column may stand in.
         lists = columns.with_lists(free)
+        self._source.cells_chose |= len(lists) > 1
         options = [[name] for name in lists if width is None or width in columns.list_sizes(name)]
         unkept = [name for name in free if name not in columns.kept]
         for names in (free, unkept):

@@ -56,6 +56,7 @@ def _by_first_rows(request: Request, names: list[str], wants_pair: bool) -> str:
     from shoal.tasks.tables.columns import Columns
 
     source, columns = request.source, Columns(request.source, request.keep)
+    source.cells_chose |= len(names) > 1
     names = list(filter(columns.holds_words, names))
     if not names:
         raise MissingColumnError(
