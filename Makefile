@@ -13,7 +13,7 @@ export CI := true
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-libraries test-lowest test-arm lint faults kills pipelines
-.PHONY: bench bench-zoo bench-tasks bench-workers bench-group
+.PHONY: bench bench-zoo bench-tasks bench-serving bench-workers bench-group
 
 demo: .venv/installed build/paragraphs.csv
 	$(BIN)/shoal tune $(MINILM) build/paragraphs.csv $(TEXT) --budget 20 --log build/tuning.pb
@@ -62,6 +62,10 @@ bench-zoo: .venv/installed .venv-libraries/installed
 # Beside each task's own library.
 bench-tasks: .venv-libraries/installed build/paragraphs.csv
 	@for part in $(or $(ONLY),tasks generation transcription); do $(LIBRARIES)/python -m benchmarks.$$part || exit; done
+
+bench-serving: .venv/installed-dev .venv-libraries/installed
+	$(LIBRARIES)/python -c 'from benchmarks.zoo import build; build.folder("minilm"); build.folder("smollm2")'
+	$(BIN)/python -m benchmarks.serving $(ONLY)
 
 bench-workers: .venv/installed-dev
 	$(BIN)/python -m benchmarks.workers

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 _TURN_SECONDS = 0.2
+_LONG_SECONDS = 2.0
 # Long enough for the last engine's threads to stop spinning.
 _REST_SECONDS = 0.1
 
@@ -19,9 +20,12 @@ def in_turns(runs: Sequence[Callable[[], object]], rounds: int = 5) -> list[list
 
 
 def _turn(run: Callable[[], object]) -> float:
-    """A rest, a call to warm up, then calls for a fifth of a second."""
+    """A rest, a call to warm up, then calls for a fifth of a second. A long call needs no other."""
     time.sleep(_REST_SECONDS)
+    start = time.perf_counter()
     run()
+    if (first := time.perf_counter() - start) > _LONG_SECONDS:
+        return first
     seconds, now = [], time.perf_counter()
     stop = now + _TURN_SECONDS
     while now < stop:
