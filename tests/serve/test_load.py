@@ -40,6 +40,14 @@ def test_texts_of_several_lengths_share_a_feed(server, gate):
     assert [answer.json["usage"]["total_tokens"] for answer in answers] == [5, 6, 5, 6]
 
 
+def test_a_padded_feed_that_is_divided_is_pooled_without_its_padding(server, monkeypatch):
+    """As after a slow feed. The second half is narrower than the whole was, and still padded."""
+    texts = ["a b c d", "b c d e", "c d e", "d e"]
+    monkeypatch.setattr(server.models["embedder"].usual.queue._batcher._timer, "most_work", 12)
+    found = server.ask("/v1/embeddings", {"input": texts}).json["data"]
+    np.testing.assert_allclose([x["embedding"] for x in found], [*map(vector, texts)], atol=1e-5)
+
+
 def test_a_bad_row_fails_only_its_own_request(server, gate):
     answers, rows = behind(server, gate, "lookup", LOOKUP, [0], [[1], [2, 9], [0, 2], [0.5]])
     assert [answer.status for answer in answers] == [200, 400, 200, 400]

@@ -211,7 +211,7 @@ class Batcher:
         shares = min(math.ceil(part.work / self._timer.most_work), len(part.segments))
         if shares > 1:
             now, later = np.split(part.segments, [len(part.segments) // shares])
-            first, rest = part.only(now, self._limits), part.only(later, self._limits)
+            first, rest = (each.window.part_of(x, self._limits) for x in (now, later))
             if first.size < part.size:  # A fixed batch would only be filled up again.
                 each.parts[0] = rest
                 each.parts.appendleft(first)

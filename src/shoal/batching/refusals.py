@@ -49,7 +49,7 @@ class Refusals:
         if is_suspect.any():
             shares = [*part.segments[is_suspect, None], part.segments[~is_suspect]]
         for segments in filter(len, shares):
-            yield from self.bisect(window, part.only(segments, self._limits))
+            yield from self.bisect(window, window.part_of(segments, self._limits))
 
     @property
     def can_explain(self) -> bool:

@@ -35,10 +35,6 @@ class Part:
         """The work of each segment. For text, that is its length with any padding."""
         return self.work // self.size
 
-    def only(self, segments: NDArray[np.intp], limits: FeedLimits) -> "Part":
-        size = limits.rows or len(segments)
-        return Part(segments, size, max(1, self.work * size // self.size))
-
 
 @dataclass(frozen=True)
 class Window:
@@ -60,6 +56,11 @@ class Window:
     saved: Sequence[PartialResults] = ()
     copies: Mapping[int, list[int]] = field(default_factory=dict)
     tolerant: bool = False
+
+    def part_of(self, segments: NDArray[np.intp], limits: FeedLimits) -> Part:
+        """For some of a part's segments. They are padded to their own longest, not to its."""
+        size = limits.rows or len(segments)
+        return Part(segments, size, size * max(1, int(self.prepared.work[segments].max())))
 
     def feed(self, part: Part) -> Tensors:
         # Copies of real rows make a filler that the model is sure to take.
