@@ -30,10 +30,19 @@ def worst_error(ours: list[np.ndarray], theirs: list[np.ndarray]) -> float:
     return max(0.0 if np.array_equal(a, b) else relative_error(a, b) for a, b in pairs)
 
 
+def require_as_near_as_ort(case: str, feed: Feed, ours: object, theirs: object) -> None:
+    """The standard for a quantised model is its distance from the model in float32."""
+    truth = on_ort(model_path(case.removesuffix("_int8")), feed)()
+    if worst_error(ours, truth) > 1.1 * worst_error(theirs, truth):
+        sys.exit(f"{case} lies further from float32 than on ONNX Runtime")
+
+
 def compare(session: shoal.InferenceSession, case: str, rounds: int) -> dict[str, object]:
     feed = read_feed(case)
     runs = [partial(session.run, None, feed), on_ort(model_path(case), feed)]
     ours, theirs = (run() for run in runs)
+    if case.endswith("_int8"):
+        require_as_near_as_ort(case, feed, ours, theirs)
     return {
         "seconds": in_turns(runs, rounds),
         "error": worst_error(ours, theirs),

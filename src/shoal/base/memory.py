@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +51,43 @@ def reserve(size: int) -> NDArray[np.uint8]:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, np.uint8)
+
+
+class Recycler:
+    """Makes arrays in the memory of earlier ones that nothing refers to any more.
+
+    The C library gives large blocks back to the system, whose fresh pages can take longer to touch
+    than to fill.
+    """
+
+    LEAST_BYTES = 64 << 10
+    _MOST_IDLE_BYTES = 64 << 20
+
+    def __init__(self) -> None:
+        self._idle: dict[int, list[NDArray[np.uint8]]] = {}
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        count = math.prod(shape)
+        if not self.LEAST_BYTES <= (size := count * dtype.itemsize) <= self._MOST_IDLE_BYTES // 2:
+            return np.empty(shape, dtype)
+        # Rounded up by an eighth at most, so that a cache which grows finds its last block again.
+        size += -size % (1 << size.bit_length() - 4)
+        try:
+            block = self._idle[size].pop()
+        except (KeyError, IndexError):
+            block = np.empty(size, np.uint8)
+        # Every view of the result refers to this array, and so keeps the block in use.
+        flat = np.frombuffer(block.data, dtype, count)
+        weakref.finalize(flat, self._take_back, weakref.ref(self), block).atexit = False
+        return flat.reshape(shape)
+
+    @staticmethod
+    def _take_back(recycler: "weakref.ref[Recycler]", block: NDArray[np.uint8]) -> None:
+        if own := recycler():
+            idle = sum(size * len(blocks) for size, blocks in own._idle.copy().items())
+            if idle + len(block) > own._MOST_IDLE_BYTES:
+                own._idle = {}
+            own._idle.setdefault(len(block), []).append(block)
 
 
 @contextlib.contextmanager

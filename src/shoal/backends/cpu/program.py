@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ from shoal.backends.cpu.pool import Pool
 from shoal.backends.cpu.prepared import PreparedJob
 from shoal.backends.cpu.weights import Weights
 from shoal.base.cache import Cache
-from shoal.base.memory import address_of, allocate
+from shoal.base.memory import Recycler, address_of, allocate
 from shoal.base.recent import Recent
 from shoal.base.sizes import Dim, Dims, Shape, evaluate, name_of
 from shoal.errors import InputError
@@ -90,6 +91,11 @@ class _Launch:
     edges: NDArray[np.int64]
     shapes: list[list[int]]
     workspace_bytes: int
+
+    @cached_property
+    def has_large_outputs(self) -> bool:
+        return any(4 * math.prod(shape) >= Recycler.LEAST_BYTES for shape in self.shapes)
+
     threads: int
 
 
@@ -102,7 +108,7 @@ class Program:
             self.constants = weights.of(region, choices.configs, machine.cpu)
         self.kernels = list(map(machine.kernels.load, region.operations, choices.configs))
         self._workspaces = machine.pool.workspaces()
-        self._launches = Recent[_Launch]()
+        self._launches, self._recycler = Recent[_Launch](), Recycler()
 
         # A buffer has the same word in any arithmetic, so all that may get a page have room for it.
         operations = [region.operations[step.operation] for step in region.steps]
@@ -251,7 +257,8 @@ class Program:
 
     def _outputs(self, launch: _Launch) -> dict[str, Array]:
         shapes = launch.shapes
-        return {name: np.empty(shapes[i], dtype) for name, i, dtype in self._results}
+        empty = self._recycler.empty if launch.has_large_outputs else np.empty
+        return {name: empty(shapes[i], dtype) for name, i, dtype in self._results}
 
     def _job(
         self,
