@@ -18,7 +18,8 @@ from typing import Any
 
 from benchmarks.common import THREADS, Gain, heading, measure
 
-BATCH_SIZES = (16, 32, 64)
+# The peer takes no more than 32.
+BATCH_SIZES = (8, 16, 32)
 QUESTION = "Why is the sky blue, and why is a sunset red? The answer lies in"
 INSTRUCTION_TOKENS, MIXED_LENGTHS, MIXED_ANSWER = 200, (8, 64), 48
 
