@@ -39,6 +39,7 @@ def test_the_whole_encoder_is_compiled(minilm):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.long
 def test_an_installed_copy_embeds_text_as_ort_does(minilm, tmp_path, origin):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "src", project / "src")

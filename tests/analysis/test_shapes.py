@@ -145,6 +145,7 @@ STEPS = {
     st.integers(1, 9),
     st.integers(1, 9),
 )
+@pytest.mark.long
 def test_arithmetic_on_sizes_agrees_with_arithmetic_on_numbers(steps, a, b):
     symbolic, numeric = [sizes.symbol(name, low=1) for name in "ab"], [a, b]
     for name, other, k in steps:

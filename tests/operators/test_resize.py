@@ -69,6 +69,7 @@ def resize(c, x, sizes, transform="half_pixel", rounding="round_prefer_floor", *
 
 
 @pytest.mark.parametrize("transform", [*WITH_KERNELS, "tf_half_pixel_for_nn"])
+@pytest.mark.long
 def test_all_pairs_of_sizes_up_to_64(transform):
     c = Case(opset=11)
     x, sizes = c.given("n"), c.Shape(c.given("m"))

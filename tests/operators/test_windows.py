@@ -25,6 +25,7 @@ def random_geometry(random, rank, *, pooling=False):
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.long
 def test_random_convolutions(seed):
     c = Case(seed=seed)
     rank, groups = 1 + (seed % 3 > 0), int(c.random.choice([1, 1, 2, 3, 9]))

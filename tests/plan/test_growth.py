@@ -47,6 +47,7 @@ def calls_to_plan(model):
 
 
 @pytest.mark.parametrize("link", LINKS)
+@pytest.mark.long
 def test_work_grows_in_step_with_the_graph(link):
     assert calls_to_plan(chain(link, 120)) < 3 * calls_to_plan(chain(link, 60))
 
@@ -119,6 +120,7 @@ def test_alike_columns_share_their_kernels(kind):
 
 
 @pytest.mark.parametrize("kind", ["inputs", "slices", "towers", "no kernel"])
+@pytest.mark.long
 def test_work_grows_in_step_with_the_columns(kind):
     few, many = (calls_to_plan(by_column(kind, count)[1]) for count in (40, 160))
     assert many < 4.2 * few

@@ -58,6 +58,7 @@ def swap(files):
         ("tuning", flip_a_bit),
     ],
 )
+@pytest.mark.long
 def test_a_damaged_entry_is_a_miss(model, filled, tmp_path, kind, damage):
     folder = shutil.copytree(filled, tmp_path / "cache")
     damage(sorted(folder.glob(f"{kind}/*")))
@@ -91,6 +92,7 @@ def test_a_cache_that_cannot_be_written_is_only_slower(model, tmp_path):
     assert "generated" in check(model, tmp_path / "file/cache").explain()
 
 
+@pytest.mark.long
 def test_processes_may_fill_and_empty_one_cache_at_once(tmp_path):
     b = Builder()
     model = b.model(y=b.MatMul(b.input("x", ["n", 1]), [[2.0, 3.0]]))

@@ -68,6 +68,7 @@ def pooled(paths, tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+@pytest.mark.long
 def test_a_stream_goes_on_when_every_worker_is_killed(pooled):
     whole = pooled.ask("/v1/completions", LONG).json["choices"][0]["text"]
     lists = Path(f"/proc/{pooled.process.pid}/task").glob("*/children")

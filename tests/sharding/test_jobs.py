@@ -120,6 +120,7 @@ def test_a_model_that_cannot_be_split_is_refused_before_any_shard_starts():
         shoal.run(model, pa.table({"x": [1.0]}), shards=2)
 
 
+@pytest.mark.long
 def test_on_ray_the_shards_are_actors_that_are_sent_the_model_and_may_lose_a_node():
     with loopback_cluster(1) as cluster, engine_for(MLP, shards=2, ray=cluster.address) as engine:
         cluster.add_node()

@@ -67,6 +67,7 @@ def check(seed, fixed):
 
 
 @pytest.mark.parametrize("fixed", ["", "B", "L", "BL"])
+@pytest.mark.long
 def test_every_claim_holds(fixed):
     rows, padding = np.mean([check(seed, fixed) for seed in SEEDS], axis=0)
     # Of 30 outputs. Claiming nothing would be sound too.

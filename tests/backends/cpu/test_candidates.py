@@ -184,6 +184,7 @@ def test_a_whole_encoder(cpu):
     ],
     ids=["neon", "avx2", "avx512"],
 )
+@pytest.mark.long
 def test_compiles_for_other_processors(target, instruction):
     (region,) = make_plan(encoder(width=64), digest).regions
     assert b"pthread_cond_wait" in compile_module(functions(target), target, assembly=True)

@@ -64,6 +64,7 @@ def test_every_traversal_of_doubles(cpu):
         (Cpu("x86_64-unknown-linux-gnu", "icelake-server", "+avx512bw", 16, 32), "vpshufb\t%zmm"),
     ],
 )
+@pytest.mark.long
 def test_the_code_does_not_grow_with_the_forest(target, instruction):
     listings = []
     for trees in (40, 400):

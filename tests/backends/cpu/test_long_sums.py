@@ -32,6 +32,7 @@ def check(model, feed, expected, some=slice(1), cpu=None):
 @pytest.mark.parametrize(
     ("depth", "some"), [(50_000, slice(None)), (50_021, slice(1)), (1_000_000, slice(1))]
 )
+@pytest.mark.long
 def test_constant_weights(depth, some):
     b = Builder()
     model = b.model(y=b.MatMul(b.input("x", ["rows", depth]), tenths(depth, 3)))

@@ -147,6 +147,7 @@ def test_random_graphs(gpu, request):
 
 
 @pytest.mark.parametrize("network", [convolutional, transformer])
+@pytest.mark.long
 def test_networks_exactly_and_within_a_tolerance(gpu, network):
     c, model = network()
     feed = c.feed(n=2, s=16)

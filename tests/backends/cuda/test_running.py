@@ -188,6 +188,7 @@ def test_values_past_float16_are_redone_in_float32(gpu):
     assert relative_error(session.run(None, large, keep_on_device=True)[0].get(), expected) < 1e-5
 
 
+@pytest.mark.long
 def test_attention_with_every_key_masked_is_redone_in_float32(gpu):
     c, model = transformer()
     session, feed = on_gpu(model, tolerance=1e-2), c.feed(n=4, s=16)

@@ -93,6 +93,7 @@ def test_a_cluster_that_loses_an_actor_and_a_node_and_gains_one(shoal, tmp_path_
     eventually(lambda: not processes_with(f"SHOAL_TEST_FAULTS={site}"))
 
 
+@pytest.mark.long
 def test_a_private_ray_runs_a_job_and_ends_with_its_killed_driver(shoal, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     faults.plan(site, freeze=150_000)

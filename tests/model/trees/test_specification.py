@@ -26,6 +26,7 @@ def check(model, x, expected, labels=None):
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("aggregate", AGGREGATES)
+@pytest.mark.long
 def test_regressors(aggregate, transform):
     random = np.random.default_rng([AGGREGATES.index(aggregate), TRANSFORMS.index(transform)])
     x, targets = forests.rows(random, 300), int(random.choice([1, 3]))

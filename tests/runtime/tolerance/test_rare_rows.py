@@ -42,6 +42,7 @@ def errors(actual, exact):
         *((name, each) for name in ("relu", "tokens", "winograd") for each in ("int8", "bfloat16")),
     ],
 )
+@pytest.mark.long
 def test_odd_rows_keep_the_tolerance(tuned, name, arithmetic):
     engine, usual, rare = tuned(name, arithmetic), ordinary(name, 100, seed=1), odd(name)
     x = np.concatenate([usual, rare])
@@ -109,6 +110,7 @@ def test_an_output_that_cancels_after_the_last_narrowed_layer(tmp_path, element)
 
 
 @pytest.mark.parametrize(("lines", "norm"), [((), "layer"), ((5,), "layer"), ((), "length")])
+@pytest.mark.long
 def test_a_norm_magnifies_what_an_activation_all_but_cancelled(tmp_path, lines, norm):
     b = Builder()
     weights, centre = b.normal(32, 32), b.random.standard_normal(32)

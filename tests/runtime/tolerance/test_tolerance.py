@@ -48,6 +48,7 @@ def tuned(model, feeds, tolerance, cache):
     ("tolerance", "summary"),
     [(1e-6, "4 layers in float32"), (2e-3, "4 layers in int16"), (0.2, "4 layers in int8")],
 )
+@pytest.mark.long
 def test_unseen_rows_stay_within_the_tolerance(tmp_path, tolerance, summary):
     model = perceptron()
     session = tuned(model, [rows(200)], tolerance, tmp_path)

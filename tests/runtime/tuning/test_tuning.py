@@ -83,6 +83,7 @@ def test_a_plan_that_disagrees_with_ort_is_left_to_it(tmp_path, monkeypatch):
     assert Engine(product(seed=1)[0], cache_dir=tmp_path, threads=1).plan.regions
 
 
+@pytest.mark.long
 def test_choices_serve_later_sessions_at_sizes_near_their_sample(tmp_path, monkeypatch):
     def last_of_ours_wins(contenders, *arguments, **options):
         return contest(contenders, *arguments, **options)[0], len(contenders) - 1
