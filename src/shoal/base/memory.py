@@ -29,10 +29,7 @@ def allocate(size: int, *, dense: bool = True) -> NDArray[np.uint8]:
     if size < _HUGE_PAGE:
         block, alignment = np.empty(size + _LINE, np.uint8), _LINE
     else:
-        try:
-            pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        except OSError as error:
-            raise MemoryError(f"cannot allocate {size:,} bytes") from error
+        pages = _mapped(size, spare=_HUGE_PAGE)
         block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
         if dense and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
@@ -43,14 +40,18 @@ def allocate(size: int, *, dense: bool = True) -> NDArray[np.uint8]:
 
 def reserve(size: int) -> NDArray[np.uint8]:
     """Bytes of which only the small pages that are touched take memory."""
-    try:
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot allocate {size:,} bytes") from error
+    pages = _mapped(size)
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, np.uint8)
+
+
+def _mapped(size: int, spare: int = 0) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size + spare, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes") from error
 
 
 class Recycler:
