@@ -75,7 +75,7 @@ def test_other_weights_share_kernels_and_tuning_but_not_answers(filled, tmp_path
     ("name", "other"),
     [
         ("shoal.runtime.engine.host", lambda: replace(host(), lanes=4 if host().lanes > 4 else 8)),
-        ("shoal.backends.cpu.objects.compiler_version", lambda: "a later LLVM"),
+        ("shoal.backends.cpu.loading.objects.compiler_version", lambda: "a later LLVM"),
     ],
 )
 def test_another_cpu_or_compiler_reuses_no_code_or_tuning(

@@ -13,7 +13,7 @@ import onnx
 import pytest
 from encoders import assert_close, encoder, on_ort, tokens
 
-from shoal.backends.cpu.chunks import CHUNKS, cuts
+from shoal.backends.cpu.execution.chunks import CHUNKS, cuts
 from shoal.base.threads import cpu_quotas
 from shoal.runtime.engine import Engine
 
@@ -90,7 +90,7 @@ def test_idle_threads_sleep(path):
 def test_ten_thousand_shapes_compile_nothing_and_grow_no_memory(path):
     onnx.save(encoder(width=4, heads=1, layers=1), path)
     program = """
-        import shoal.backends.cpu.objects as objects
+        import shoal.backends.cpu.loading.objects as objects
         objects.link = None
         def resident():
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")

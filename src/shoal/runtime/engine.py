@@ -9,9 +9,9 @@ from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
+from shoal.backends.cpu.execution.program import Machine
 from shoal.backends.cpu.language import host
-from shoal.backends.cpu.pool import shared_pool
-from shoal.backends.cpu.program import Machine
+from shoal.backends.cpu.threads.pool import shared_pool
 from shoal.backends.mixed import General, MixedSession
 from shoal.backends.ort import OrtSettings
 from shoal.base.cache import Cache

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from shoal.backends.cpu.pool import shared_pool
-from shoal.backends.cpu.program import Choices, Machine, Program
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu.execution.program import Choices, Machine, Program
+from shoal.backends.cpu.loading.weights import Weights
+from shoal.backends.cpu.threads.pool import shared_pool
 from shoal.base.cache import Cache, digest
 from shoal.plan.planner import make_plan
 from shoal.runtime.feeds import bind

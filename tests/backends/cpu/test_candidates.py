@@ -9,10 +9,10 @@ from encoders import Builder, assert_close, encoder, on_ort, tokens
 from onnx import TensorProto
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.language import Cpu, compile_module
-from shoal.backends.cpu.program import Choices
-from shoal.backends.cpu.runtime import functions
-from shoal.backends.cpu.workload import RegionWorkload
+from shoal.backends.cpu.threads.runtime import functions
+from shoal.backends.cpu.tuning.workload import RegionWorkload
 from shoal.base.cache import digest
 from shoal.ir import steps
 from shoal.plan.planner import make_plan

@@ -7,9 +7,9 @@ from model.trees import forests
 from onnx import TensorProto
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.language import Cpu, compile_module, host
-from shoal.backends.cpu.program import Choices
-from shoal.backends.cpu.workload import RegionWorkload
+from shoal.backends.cpu.tuning.workload import RegionWorkload
 
 
 def regressor(random, trees, splits, targets):

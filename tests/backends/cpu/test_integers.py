@@ -13,10 +13,10 @@ from onnx import TensorProto, helper
 from plan.support import plan_of, unoptimised
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.kernels.products import winograd
 from shoal.backends.cpu.language import Cpu, compile_module, host
-from shoal.backends.cpu.program import Choices
-from shoal.backends.cpu.workload import RegionWorkload
+from shoal.backends.cpu.tuning.workload import RegionWorkload
 from shoal.ir.steps import OutsidePlan
 
 # Each kind of weights: the least and the greatest level, and the zero point.

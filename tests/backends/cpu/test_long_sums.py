@@ -7,8 +7,8 @@ from encoders import Builder
 from onnx import helper
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.language import host
-from shoal.backends.cpu.program import Choices
 
 TENTH = float(np.float32(0.1))
 

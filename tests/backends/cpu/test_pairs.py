@@ -8,9 +8,9 @@ from encoders import Builder
 from plan.support import plan_of
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.language import compile_module, host
-from shoal.backends.cpu.program import Choices
-from shoal.backends.cpu.workload import RegionWorkload
+from shoal.backends.cpu.tuning.workload import RegionWorkload
 from shoal.ir import steps
 
 DEPTH, COLUMNS = 264, 203

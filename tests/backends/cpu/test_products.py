@@ -9,10 +9,10 @@ from backends.cpu.programs import load, run
 from encoders import Builder, on_ort
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.kernels.products.arithmetic import ARITHMETICS
 from shoal.backends.cpu.language import Cpu, compile_module
-from shoal.backends.cpu.program import Choices
-from shoal.backends.cpu.workload import RegionWorkload
+from shoal.backends.cpu.tuning.workload import RegionWorkload
 from shoal.plan.arithmetics import computed_in, notes_of
 from shoal.runtime.feeds import bind
 

@@ -8,8 +8,8 @@ from backends.cpu.programs import load, run
 from backends.cpu.test_storage import rounded
 from encoders import Builder, assert_close, on_ort
 
-from shoal.backends.cpu.program import Choices
-from shoal.backends.cpu.workload import RegionWorkload
+from shoal.backends.cpu.execution.program import Choices
+from shoal.backends.cpu.tuning.workload import RegionWorkload
 
 
 def after_relu(weights):

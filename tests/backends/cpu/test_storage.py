@@ -11,7 +11,7 @@ from encoders import Builder, assert_close, on_ort
 from onnx import TensorProto
 
 from shoal.backends.cpu import kernels
-from shoal.backends.cpu.program import Choices
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cuda.lowering import lower
 from shoal.ir import storage
 

@@ -6,9 +6,9 @@ from backends.cpu.programs import load, run
 from plan.support import Case, plan_of, unoptimised
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.kernels.products.toom_cook import ToomCook
 from shoal.backends.cpu.language import host
-from shoal.backends.cpu.program import Choices
 from shoal.ir import steps
 
 

@@ -9,9 +9,9 @@ from onnx import TensorProto
 from plan.support import plan_of
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.kernels.products.winograd import Winograd
 from shoal.backends.cpu.language import host
-from shoal.backends.cpu.program import Choices
 from shoal.ir import steps
 
 SHAPE = (1, 16, 18, 23)

@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.backends.cpu.formats import FormatTrials
+from shoal.backends.cpu.tuning.formats import FormatTrials
 
 SECONDS = {"float32": 4.0, "int16": 2.0, "bfloat16": 2.0, "int8": 1.0}
 
@@ -14,5 +14,5 @@ def narrower_is_faster(monkeypatch):
         return {name: SECONDS[name] for name in measured(self, step)}
 
     monkeypatch.setattr(FormatTrials, "seconds_of", made_up)
-    monkeypatch.setattr("shoal.backends.cpu.formats._LEAST_SHARE", 0)
+    monkeypatch.setattr("shoal.backends.cpu.tuning.formats._LEAST_SHARE", 0)
     monkeypatch.setattr("shoal.runtime.tuning.tuner.Tuner.tune", lambda *_: None)

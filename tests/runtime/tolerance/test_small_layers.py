@@ -5,7 +5,7 @@ import pytest
 from encoders import Builder
 
 import shoal
-from shoal.backends.cpu.workload import RegionWorkload
+from shoal.backends.cpu.tuning.workload import RegionWorkload
 from shoal.plan.arithmetics import NarrowedRegion
 
 

@@ -10,7 +10,7 @@ import pytest
 from encoders import Builder
 from plan.support import assert_same, unoptimised
 
-from shoal.backends.cpu.workload import RegionWorkload
+from shoal.backends.cpu.tuning.workload import RegionWorkload
 from shoal.cli import invoke
 from shoal.runtime.engine import Engine
 from shoal.tuning.contest import contest

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.language import Cpu, Function, Pointer, Value, compile_module, host, link
-from shoal.backends.cpu.objects import cache_key
+from shoal.backends.cpu.language import Cpu, Function, Pointer, Value, host
+from shoal.backends.cpu.loading.objects import load_functions
 from shoal.base.cache import Cache
 from shoal.base.memory import ARRAY_DATA
 
@@ -24,13 +24,9 @@ class ObjectLoops:
     """The functions below, ready to call. Their arrays must be contiguous."""
 
     def __init__(self, cache: Cache) -> None:
-        cpu = host()
-        code = cache.remember(
-            "kernels",
-            cache_key(cpu, "python objects"),
-            lambda: compile_module([_look_up(cpu), _dicts(cpu)], cpu),
+        found = load_functions(
+            ["look_up", "dicts"], lambda cpu: [_look_up(cpu), _dicts(cpu)], host(), cache
         )
-        found = link(code, ["look_up", "dicts"])
         self.look_up = ctypes.PYFUNCTYPE(None, _OBJECT)(found["look_up"])
         self.dicts = ctypes.PYFUNCTYPE(_OBJECT, _OBJECT, _COUNT, _OBJECT, _OBJECT)(found["dicts"])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from shoal.backends.cpu.program import Program as CpuProgram
+from shoal.backends.cpu.execution.program import Program as CpuProgram
 from shoal.backends.cuda.program import CudaProgram, Doubt, IndexFault, Sizes
 from shoal.base.recent import Recent
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.program import Program
-from shoal.backends.cpu.sequences import SequenceProgram, SequenceRunner
+from shoal.backends.cpu.execution.program import Program
+from shoal.backends.cpu.execution.sequences import SequenceProgram, SequenceRunner
 from shoal.base.memory import address_of, reserve
 from shoal.base.sizes import evaluate
 from shoal.errors import InputError

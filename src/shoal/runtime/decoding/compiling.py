@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from shoal.backends.cpu.execution.program import Choices, Machine, Program
 from shoal.backends.cpu.language import host
-from shoal.backends.cpu.pool import shared_pool
-from shoal.backends.cpu.program import Choices, Machine, Program
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu.loading.weights import Weights
+from shoal.backends.cpu.threads.pool import shared_pool
 from shoal.base.cache import Cache, key_of
 from shoal.base.memory import release_freed
 from shoal.base.sizes import at_most

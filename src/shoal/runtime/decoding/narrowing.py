@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.kernels.products.arithmetic import MOST_NARROW_DEPTH
-from shoal.backends.cpu.objects import cache_key
-from shoal.backends.cpu.program import Choices
+from shoal.backends.cpu.loading.objects import cache_key
 from shoal.ir.regions import CompiledRegion, Plan
 from shoal.ir.steps import Linear
 from shoal.plan.arithmetics import float_products, with_arithmetics

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from shoal.backends.cpu.prepared import Array, PreparedLoop
-from shoal.backends.cpu.program import Choices, Machine, Program
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu.execution.prepared import Array, PreparedLoop
+from shoal.backends.cpu.execution.program import Choices, Machine, Program
+from shoal.backends.cpu.loading.weights import Weights
 from shoal.base.recent import Recent
 from shoal.ir.regions import CompiledRegion, Knowns, Loop, OrtRegion, Plan
 from shoal.plan.arithmetics import NarrowedPlan

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from shoal.backends.cpu.execution.program import Machine
 from shoal.backends.cpu.kernels import describe
-from shoal.backends.cpu.program import Machine
 from shoal.backends.mixed import General, MixedSession
 from shoal.base.plurals import counted
 from shoal.ir.regions import CompiledRegion, OrtRegion, Plan

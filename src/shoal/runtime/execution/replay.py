@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shoal.backends.cpu.prepared import Array, PreparedLoop
+from shoal.backends.cpu.execution.prepared import Array, PreparedLoop
 from shoal.errors import ShoalError
 from shoal.ir.regions import Loop, OrtRegion, Plan
 from shoal.ir.steps import OutsidePlan

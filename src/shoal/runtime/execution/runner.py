@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from shoal.backends.cpu.program import Machine
+from shoal.backends.cpu.execution.program import Machine
 from shoal.base.sizes import Dim, evaluate
 from shoal.ir.regions import Plan
 from shoal.ir.steps import DRIFTING_SUM, OutsidePlan, sum_lengths

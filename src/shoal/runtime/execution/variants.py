@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shoal.backends.cpu import kernels
-from shoal.backends.cpu.objects import cache_key
-from shoal.backends.cpu.program import Choices, Machine
+from shoal.backends.cpu.execution.program import Choices, Machine
+from shoal.backends.cpu.loading.objects import cache_key
 from shoal.base.cache import key_of
 from shoal.ir.regions import CompiledRegion, Plan
 from shoal.runtime.feeds import Feed

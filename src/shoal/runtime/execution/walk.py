@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.cpu.prepared import Array, PreparedLoop
-from shoal.backends.cpu.program import Program
+from shoal.backends.cpu.execution.prepared import Array, PreparedLoop
+from shoal.backends.cpu.execution.program import Program
 from shoal.backends.mixed import General
 from shoal.base.sizes import evaluate, symbols_of
 from shoal.errors import ShoalError

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from shoal.backends.cpu import program as on_cpu
+from shoal.backends.cpu.execution import program as on_cpu
 from shoal.backends.cuda.checked import Checked
 from shoal.backends.cuda.lowering import obstacle
 from shoal.backends.cuda.program import CudaMachine, CudaProgram

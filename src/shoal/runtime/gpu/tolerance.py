@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from shoal.backends.cpu import program as on_cpu
+from shoal.backends.cpu.execution import program as on_cpu
 from shoal.backends.cuda.candidates import GENERATED
 from shoal.backends.cuda.lowering import NARROW_ARITHMETICS
 from shoal.backends.cuda.program import CudaMachine, Doubt, IndexFault

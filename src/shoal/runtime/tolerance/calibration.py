@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.cpu.formats import FormatTrials
+from shoal.backends.cpu.execution.program import Choices, Machine
 from shoal.backends.cpu.kernels.products.arithmetic import ARITHMETICS, Arithmetic, narrow_formats
-from shoal.backends.cpu.program import Choices, Machine
+from shoal.backends.cpu.tuning.formats import FormatTrials
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import OutsidePlan
 from shoal.plan.arithmetics import float_products

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.ledger import MEASURES, weigh
+from shoal.backends.cpu.execution.ledger import MEASURES, weigh
 from shoal.ir.regions import Plan
 from shoal.plan.arithmetics import NarrowedPlan, NarrowedRegion, notes_of
 

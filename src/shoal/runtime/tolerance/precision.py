@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.objects import cache_key
-from shoal.backends.cpu.program import Machine
+from shoal.backends.cpu.execution.program import Machine
+from shoal.backends.cpu.loading.objects import cache_key
 from shoal.ir.regions import Plan
 from shoal.plan.arithmetics import NarrowedPlan, NarrowedRegion, with_arithmetics
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shoal.backends.cpu.program import Machine
+from shoal.backends.cpu.execution.program import Machine
 from shoal.base.plurals import counted
 from shoal.errors import InputError
 from shoal.ir.regions import CompiledRegion, Plan

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from shoal.backends.cpu.objects import cache_key
-from shoal.backends.cpu.program import Machine
+from shoal.backends.cpu.execution.program import Machine
+from shoal.backends.cpu.loading.objects import cache_key
 from shoal.base.cache import key_of
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.cpu.chunks import CHUNKS
+from shoal.backends.cpu.execution.chunks import CHUNKS
+from shoal.backends.cpu.execution.program import Choices, Machine, Program
 from shoal.backends.cpu.language import dots
-from shoal.backends.cpu.program import Choices, Machine, Program
-from shoal.backends.cpu.workload import BACKEND, RegionWorkload
+from shoal.backends.cpu.tuning.workload import BACKEND, RegionWorkload
 from shoal.backends.mixed import General
 from shoal.base.memory import tuning_memory_errors
 from shoal.errors import ShoalError

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from shoal.backends.cpu import kernels
+from shoal.backends.cpu.execution.program import Array, Choices, Program
 from shoal.backends.cpu.kernels.products.arithmetic import MOST_NARROW_DEPTH, Arithmetic
-from shoal.backends.cpu.program import Array, Choices, Program
-from shoal.backends.cpu.smoothing import shifts_for
-from shoal.backends.cpu.workload import BACKEND, RegionWorkload
+from shoal.backends.cpu.tuning.smoothing import shifts_for
+from shoal.backends.cpu.tuning.workload import BACKEND, RegionWorkload
 from shoal.base.sizes import evaluate
 from shoal.ir.steps import Product
 from shoal.ir.storage import widened

@@ -12,10 +12,11 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu import frame, runtime
-from shoal.backends.cpu.language import Cpu, Function, compile_module, link
-from shoal.backends.cpu.objects import cache_key
-from shoal.backends.cpu.program import Array, Program, whole_lines
+from shoal.backends.cpu import frame
+from shoal.backends.cpu.execution.program import Array, Program, whole_lines
+from shoal.backends.cpu.language import Cpu, Function
+from shoal.backends.cpu.loading.objects import load_functions
+from shoal.backends.cpu.threads import runtime
 from shoal.base.memory import address_of, allocate
 from shoal.base.sizes import Dims
 from shoal.plan.arithmetics import gauged_steps
@@ -60,9 +61,8 @@ class SequenceProgram:
         self.is_shared = [is_shared(region, step, counts) for step in region.steps]
         # Without the ledger's two steps, narrowed products get no page, and so note nothing.
         self.table = program.table[1:-1] if gauged_steps(region) else program.table
-        key, cpu = cache_key(machine.cpu, "sequences"), machine.cpu
-        code = machine.cache.remember("kernels", key, lambda: compile_module([_for_each(cpu)], cpu))
-        self.for_each = link(code, ["for_each"])["for_each"]
+        found = load_functions(["for_each"], lambda x: [_for_each(x)], machine.cpu, machine.cache)
+        self.for_each = found["for_each"]
         edges = {
             buffer.name: (word, buffer)
             for word, buffer in zip(program.words, region.buffers, strict=True)

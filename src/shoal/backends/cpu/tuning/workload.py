@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu import frame, kernels
-from shoal.backends.cpu.program import Array, Choices, Program
+from shoal.backends.cpu.execution.program import Array, Choices, Program
 from shoal.base.memory import address_of, allocate
 from shoal.base.sizes import evaluate
 from shoal.tuning.checks import Guarded, difference

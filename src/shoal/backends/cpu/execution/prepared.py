@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu import runtime
 from shoal.backends.cpu.frame import DOUBTED, FAULTS, GAVE_UP
-from shoal.backends.cpu.pool import Pool
+from shoal.backends.cpu.threads import runtime
+from shoal.backends.cpu.threads.pool import Pool
 from shoal.base.memory import address_of
 
 Array = NDArray[Any]

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu import chunks, frame, kernels, ledger, runtime
-from shoal.backends.cpu.language import Cpu, compile_module, compiler_version, link
-from shoal.backends.cpu.objects import KernelLoader, cache_key
-from shoal.backends.cpu.pool import Pool
-from shoal.backends.cpu.prepared import PreparedJob
-from shoal.backends.cpu.weights import Weights
+from shoal.backends.cpu import frame, kernels
+from shoal.backends.cpu.execution import chunks, ledger
+from shoal.backends.cpu.execution.prepared import PreparedJob
+from shoal.backends.cpu.language import Cpu, compiler_version
+from shoal.backends.cpu.loading.objects import KernelLoader, load_functions
+from shoal.backends.cpu.loading.weights import Weights
+from shoal.backends.cpu.threads import runtime
+from shoal.backends.cpu.threads.pool import Pool
 from shoal.base.cache import Cache
 from shoal.base.memory import Recycler, address_of, allocate
 from shoal.base.recent import Recent
@@ -61,11 +63,7 @@ class Machine:
     @cached_property
     def bookkeepers(self) -> dict[str, int]:
         """The addresses of the ledger's two steps."""
-        key, cpu = cache_key(self.cpu, "ledger"), self.cpu
-        code = self.cache.remember(
-            "kernels", key, lambda: compile_module(ledger.functions(cpu), cpu)
-        )
-        return link(code, ["clear", "judge"])
+        return load_functions(["clear", "judge"], ledger.functions, self.cpu, self.cache)
 
     def record(
         self,

@@ -3,14 +3,21 @@
 import json
 import math
 import resource
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shoal.backends.cpu import kernels
 from shoal.backends.cpu.kernels.products.toom_cook import ToomCook
-from shoal.backends.cpu.language import MOST_AT_ONCE, Cpu, compile_module, compiler_version, link
+from shoal.backends.cpu.language import (
+    MOST_AT_ONCE,
+    Cpu,
+    Function,
+    compile_module,
+    compiler_version,
+    link,
+)
 from shoal.base.cache import Cache, key_of
 from shoal.base.sizes import (
     Dim,
@@ -41,6 +48,14 @@ class CompiledKernel:
 
 def cache_key(cpu: Cpu, *what: object) -> str:
     return key_of(vars(cpu), compiler_version(), *what)
+
+
+def load_functions(
+    names: Sequence[str], build: Callable[[Cpu], Sequence[Function]], cpu: Cpu, cache: Cache
+) -> dict[str, int]:
+    """The addresses of functions that are the same for every model. Their names are their key."""
+    key = cache_key(cpu, *names)
+    return link(cache.remember("kernels", key, lambda: compile_module(build(cpu), cpu)), names)
 
 
 class KernelLoader:

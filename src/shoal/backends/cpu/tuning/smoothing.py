@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from shoal.backends.cpu.program import Array
+from shoal.backends.cpu.execution.program import Array
 from shoal.base.sizes import evaluate
 from shoal.ir.steps import Conv, Product
 

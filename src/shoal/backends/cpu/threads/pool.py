@@ -8,9 +8,9 @@ import weakref
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu import runtime
-from shoal.backends.cpu.language import Function, compile_module, host, link
-from shoal.backends.cpu.objects import cache_key
+from shoal.backends.cpu.language import Function, host
+from shoal.backends.cpu.loading.objects import load_functions
+from shoal.backends.cpu.threads import runtime
 from shoal.base.cache import Cache
 
 _libc = ctypes.CDLL(None)
@@ -89,12 +89,9 @@ _pools: dict[int, Pool] = {}
 
 
 def shared_pool(threads: int, cache: Cache) -> Pool:
-    cpu = host()
-    code = cache.remember(
-        "kernels", cache_key(cpu, "runtime"), lambda: compile_module(runtime.functions(cpu), cpu)
-    )
+    addresses = load_functions(["run", "repeat", "serve"], runtime.functions, host(), cache)
     if threads not in _pools:
-        _pools.setdefault(threads, Pool(link(code, ["run", "repeat", "serve"]), threads))
+        _pools.setdefault(threads, Pool(addresses, threads))
     return _pools[threads]
 
 

@@ -25,7 +25,7 @@ from shoal.backends.cpu import frame
 from shoal.backends.cpu.kernels import Config
 from shoal.backends.cpu.kernels.products.winograd import Winograd
 from shoal.backends.cpu.language import Cpu, Function, Operand, Pointer, Value, Variable
-from shoal.backends.cpu.weights import channel_scales
+from shoal.backends.cpu.loading.weights import channel_scales
 from shoal.base.memory import address_of
 from shoal.base.sizes import Dim, divide, floor_divide, product, symbol
 from shoal.ir.regions import CompiledRegion

@@ -1,0 +1,1 @@
+"""Turns a region and a feed into a job for the pool."""

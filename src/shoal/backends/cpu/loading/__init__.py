@@ -1,0 +1,1 @@
+"""Brings what a region needs into memory: its machine code, and its packed weights."""

@@ -1,0 +1,1 @@
+"""The pool of native threads, and the jobs that it takes."""

@@ -1,0 +1,1 @@
+"""Checks and times other kernels and narrower arithmetic for a region."""
