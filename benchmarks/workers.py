@@ -130,17 +130,17 @@ def _costs(*arguments: object, **options: object) -> tuple[int, float, float]:
     import psutil  # Ray brings it.
 
     import shoal
-    from shoal.job.workers.roster import Roster
+    from shoal.job.workers.liveness import Liveness
     from shoal.job.workers.transfer.parts import PartSupply
 
     before: dict[int, float] = {}
     used: list[dict[int, float]] = []
-    admit, forget = Roster.admit, PartSupply.forget
+    admit, forget = Liveness.admit, PartSupply.forget
 
     def seconds(pid: int) -> float:
         return sum(psutil.Process(pid).cpu_times()[:2])
 
-    def admitted(roster: Roster, worker: int) -> None:
+    def admitted(roster: Liveness, worker: int) -> None:
         admit(roster, worker)
         for pid in (os.getpid(), int(roster.name(worker).split()[1])):
             before.setdefault(pid, seconds(pid))
@@ -150,7 +150,7 @@ def _costs(*arguments: object, **options: object) -> tuple[int, float, float]:
         used.append({pid: seconds(pid) - start for pid, start in before.items()})
 
     with (
-        mock.patch.object(Roster, "admit", admitted),
+        mock.patch.object(Liveness, "admit", admitted),
         mock.patch.object(PartSupply, "forget", written),
     ):
         shoal.run(*arguments, keep="id", **options)

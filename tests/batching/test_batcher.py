@@ -16,10 +16,10 @@ from shoal.errors import InputError
 from shoal.tasks.feeder import Prepared
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.outputs.layout import Layout
-from shoal.tasks.outputs.results import Result
+from shoal.tasks.outputs.results import ResultColumn
 from shoal.tasks.task import Answer
 
-Y = Result("y", "y", np.dtype(np.int64), ())
+Y = ResultColumn("y", "y", np.dtype(np.int64), ())
 PLAIN = Layout([Y], [Y.field])
 
 

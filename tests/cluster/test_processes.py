@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from shoal.cluster.messages import Message
-from shoal.cluster.pool import Pool
+from shoal.cluster.pool import ChildPool
 from shoal.cluster.process import Process
 
 LARGE = {"numpy", "pyarrow", "onnx", "onnxruntime", "ray"}
@@ -19,7 +19,7 @@ LARGE = {"numpy", "pyarrow", "onnx", "onnxruntime", "ray"}
 
 @pytest.fixture
 def pool():
-    with closing(Pool()) as pool:
+    with closing(ChildPool()) as pool:
         yield pool
 
 

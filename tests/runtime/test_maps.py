@@ -7,8 +7,8 @@ from encoders import Builder, on_ort
 from onnx import TensorProto, helper
 
 import shoal
+from shoal.runtime.boundary.maps import MapColumns
 from shoal.runtime.engine import Engine
-from shoal.runtime.maps import MapColumns
 
 STRING, INT64, FLOAT, DOUBLE = (
     getattr(TensorProto, x) for x in ("STRING", "INT64", "FLOAT", "DOUBLE")

@@ -11,7 +11,7 @@ from serve.test_predict import CHURN, ROWS, as_arrow
 
 from shoal.cli import invoke
 from shoal.serve.exchange import Refused
-from shoal.serve.http.access import Access
+from shoal.serve.http.access import AccessControl
 from shoal.serve.protocols.parsing import check_json
 from shoal.serve.settings import named_models
 
@@ -36,8 +36,10 @@ def test_another_page_cannot_use_a_server_on_loopback(server, headers, status):
 
 def test_without_a_key_a_host_of_the_application_cannot_open_it_to_others():
     with pytest.raises(Refused, match="only this machine"):
-        Access(None, (), is_local=True).check_sender({"host": "localhost"}, "192.0.2.1")
-    Access(None, ["ml.example"], is_local=True).check_sender({"host": "ml.example:80"}, "::1")
+        AccessControl(None, (), is_local=True).check_sender({"host": "localhost"}, "192.0.2.1")
+    AccessControl(None, ["ml.example"], is_local=True).check_sender(
+        {"host": "ml.example:80"}, "::1"
+    )
 
 
 def test_a_key_guards_all_but_health_and_the_page(paths, monkeypatch):

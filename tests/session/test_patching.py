@@ -133,7 +133,7 @@ def test_a_feed_that_only_ort_takes_still_runs(patched):
 
 
 def test_a_fault_in_shoal_leaves_the_model_to_ort(patched, path, monkeypatch):
-    monkeypatch.setattr("shoal.runtime.handover.load_engine", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("shoal.runtime.pickling.load_engine", lambda *_, **__: 1 / 0)
     with pytest.warns(UserWarning, match=r"leaves .*dense\.onnx to ONNX Runtime.*ZeroDivision"):
         session = Doubling(path)
     assert type(session) is Doubling

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from shoal.tuning.checks import Guarded, difference
-from shoal.tuning.contest import Contender, contest
-from shoal.tuning.log_records import Result
+from shoal.tuning.logs.records import Result
 from shoal.tuning.search import search
+from shoal.tuning.whole_runs import Contender, compare_runs
 
 
 class Clock:
@@ -80,7 +80,7 @@ def test_the_deadline_covers_compiling_and_heavy_problems_come_first(deadline):
 def test_the_contest_goes_to_the_fastest_right_answer():
     clock = Clock()
     runs = [clock.taking(1), clock.taking(0.1, 2.0), clock.taking(0.8), clock.taking(0.799)]
-    results, winner = contest([Contender("test", {}, run) for run in runs], 1.0, 100, clock)
+    results, winner = compare_runs([Contender("test", {}, run) for run in runs], 1.0, 100, clock)
     assert winner == 2
     assert [result.failure for result in results] == [None, "wrong_result", None, None]
 
@@ -88,9 +88,9 @@ def test_the_contest_goes_to_the_fastest_right_answer():
 def test_the_contest_stops_in_time():
     clock = Clock()
     contenders = [Contender("test", {}, clock.taking(seconds)) for seconds in (2, 1, 1)]
-    results, winner = contest(contenders, 1.0, 4.5, clock)
+    results, winner = compare_runs(contenders, 1.0, 4.5, clock)
     assert (winner, results[2].seconds, clock.now) == (1, None, 3)
-    assert contest(contenders, 1.0, 0, clock)[1] is None
+    assert compare_runs(contenders, 1.0, 0, clock)[1] is None
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from wire.examples import EXAMPLES, FORMS
 from wire.programs import program, require
 
 from shoal import wire
-from shoal.tuning.log_writer import write_log
+from shoal.tuning.logs.writer import write_log
 
 SOURCES = Path(__file__).parent / "java"
 JARS = {

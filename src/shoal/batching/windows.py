@@ -17,7 +17,7 @@ from shoal.batching.partial_results import PartialResults
 from shoal.tables.source import Source
 from shoal.tasks.feeder import Feeder, Prepared, Reject, Tensors, own_columns, prepare_all
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.outputs.results import Result
+from shoal.tasks.outputs.results import ResultColumn
 
 WINDOW_BYTES = 4 << 20
 
@@ -80,7 +80,7 @@ def read_windows(
     source: Source,
     kept: Sequence[pa.Field],
     feeder: Feeder,
-    results: Sequence[Result],
+    results: Sequence[ResultColumn],
     limits: FeedLimits,
     skip: int = 0,
     saved: Sequence[PartialResults] = (),
@@ -157,7 +157,7 @@ def runs(values: NDArray[np.int64]) -> Iterator[tuple[int, int]]:
 
 
 def _extents(
-    prepared: Prepared, results: Sequence[Result], limits: FeedLimits
+    prepared: Prepared, results: Sequence[ResultColumn], limits: FeedLimits
 ) -> Iterator[tuple[int, int]]:
     """Wide outputs, such as a vector for each token, make for shorter windows."""
     sizes = sum((each.row_bytes(prepared.work) for each in results), np.zeros_like(prepared.work))

@@ -12,17 +12,17 @@ from typing import Annotated
 import typer
 
 from shoal.base.settings import check_platform, configure_process
-from shoal.cli import cache
-from shoal.cli.bench import bench
-from shoal.cli.check import check
+from shoal.cli.commands import cache
+from shoal.cli.commands.bench import bench
+from shoal.cli.commands.check import check
+from shoal.cli.commands.edit import edit
+from shoal.cli.commands.exec import CONTEXT, execute
+from shoal.cli.commands.inspect import inspect
+from shoal.cli.commands.log import log
+from shoal.cli.commands.run import run
+from shoal.cli.commands.serve import serve
+from shoal.cli.commands.tune import tune
 from shoal.cli.display import WARNINGS, say, show_error
-from shoal.cli.edit import edit
-from shoal.cli.exec import CONTEXT, execute
-from shoal.cli.inspect import inspect
-from shoal.cli.log import log
-from shoal.cli.run import run
-from shoal.cli.serve import serve
-from shoal.cli.tune import tune
 from shoal.errors import ShoalError, lacks_memory
 
 # Some versions of typer use click's class and others their own copy, and none exports it.

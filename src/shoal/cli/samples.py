@@ -12,7 +12,7 @@ from shoal.job import Job, sample_feeds
 from shoal.job.destinations import check_against_findings
 from shoal.loader import open_model
 from shoal.model.signature import NodeArg, numpy_dtype
-from shoal.runtime.feeds import Feed
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.model import Model
 from shoal.tables.names import match_names
 

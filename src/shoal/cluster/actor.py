@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from shoal.cluster.endpoint import Endpoint
+from shoal.cluster.endpoint import ChildEndpoint
 from shoal.cluster.links import CannotStart, LinkLost
 from shoal.cluster.messages import Frames
 
@@ -90,7 +90,7 @@ class _ActorEndpoint:
         import ray
 
         host = ray.util.get_node_ip_address()
-        self._endpoint = Endpoint(pkgutil.resolve_name(entry_point), host)
+        self._endpoint = ChildEndpoint(pkgutil.resolve_name(entry_point), host)
         threading.Thread(target=self._endpoint.serve, daemon=True).start()
 
     def give(self, frames: Frames) -> None:

@@ -22,7 +22,7 @@ _HEARTBEAT_SECONDS = 1.0
 _PR_SET_PDEATHSIG = 1
 
 
-class Service(Protocol):
+class ChildService(Protocol):
     def receive(self, message: Message) -> None:
         """Called from another thread than `serve`, and must not wait."""
 
@@ -31,10 +31,10 @@ class Service(Protocol):
 
 Send = Callable[[Message], None]
 # It is given the way to the parent, and the address at which other children can reach this one.
-EntryPoint = Callable[[Send, str], Service]
+EntryPoint = Callable[[Send, str], ChildService]
 
 
-class Endpoint:
+class ChildEndpoint:
     """`serve`, `give` and `take` each need a thread, so a child speaks however busy it is."""
 
     def __init__(self, entry_point: EntryPoint, host: str) -> None:
@@ -63,7 +63,7 @@ def _main(entry_point: str, parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     link = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    endpoint = Endpoint(pkgutil.resolve_name(entry_point), "127.0.0.1")
+    endpoint = ChildEndpoint(pkgutil.resolve_name(entry_point), "127.0.0.1")
 
     def listen() -> None:
         while True:

@@ -14,7 +14,7 @@ class CannotStart(ShoalError):
     """The child's machine cannot run the service, so another child would fare no better."""
 
 
-class Link(Protocol):
+class ChildLink(Protocol):
     def send(self, frames: Frames) -> None: ...
 
     def receive(self) -> Frames: ...

@@ -9,21 +9,21 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from shoal.cluster.links import CannotStart, Link, LinkLost
+from shoal.cluster.links import CannotStart, ChildLink, LinkLost
 from shoal.cluster.messages import Message, crash_message, error_message
 
 
-class Pool:
+class ChildPool:
     """Children are numbered as they are added, and no number is used twice."""
 
     def __init__(self) -> None:
-        self.links: dict[int, Link] = {}
+        self.links: dict[int, ChildLink] = {}
         self._numbers = itertools.count(1)
         self._outboxes: dict[int, queue.SimpleQueue[Iterable[Message] | None]] = {}
         self._events: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
-    def add(self, link: Link) -> int:
+    def add(self, link: ChildLink) -> int:
         child = next(self._numbers)
         outbox = self._outboxes[child] = queue.SimpleQueue()
         self.links[child] = link

@@ -12,14 +12,14 @@ from typing import Any
 
 from shoal.errors import ShoalError
 from shoal.group import messages
+from shoal.group.connector import Connector
 from shoal.group.epoch import Epoch
 from shoal.group.errors import Evicted
 from shoal.group.membership import BEATS_PER_TIMEOUT, Membership
-from shoal.group.switchboard import Switchboard
 from shoal.group.transport import frames, handshake, sockets
 from shoal.group.transport.frames import LENGTH, Garbled, Kind
 from shoal.group.transport.handshake import Identity
-from shoal.group.transport.pulse import Pulse
+from shoal.group.transport.heartbeat import Heartbeat
 
 DEFAULT_TIMEOUT = 10.0
 _LONGEST_BEAT = 0.25
@@ -38,7 +38,7 @@ class Agent:
         self._inherits_timeout = timeout is None and not founder
         self._timeout = timeout or DEFAULT_TIMEOUT
         self._machine = Membership(self.id, self._timeout, founder=founder)
-        self._board = Switchboard(Identity(self.id, self._timeout), secret, share, self._attach)
+        self._connector = Connector(Identity(self.id, self._timeout), secret, share, self._attach)
         self._epoch: Epoch | None = None
         # Two newcomers dial each other. Each writes to its first link, and reads from both.
         self._links: dict[str, list[socket.socket]] = {}
@@ -46,7 +46,7 @@ class Agent:
         self._last_signs: dict[str, tuple[float, float]] = {}  # while one of two links is left
         self._neighbours = {self.id}
         self._dials: list[asyncio.Task[None]] = []
-        self._pulse = Pulse(frames.pack(Kind.TopologyChanges, self.id, "", 0), self._beat)
+        self._heartbeat = Heartbeat(frames.pack(Kind.TopologyChanges, self.id, "", 0), self._beat)
         self._loop = asyncio.new_event_loop()
         self._done = asyncio.Event()
         self._thread = threading.Thread(target=self._run, name="shoal-group", daemon=True)
@@ -54,7 +54,7 @@ class Agent:
 
     @property
     def address(self) -> str:
-        return self._board.address
+        return self._connector.address
 
     @property
     def _beat(self) -> float:
@@ -67,7 +67,7 @@ class Agent:
 
     def found(self, host: str, port: int) -> None:
         async def listen() -> None:
-            self._board.listen(host, port)
+            self._connector.listen(host, port)
 
         self._post(self._start, listen)
 
@@ -105,9 +105,9 @@ class Agent:
         self._loop.set_exception_handler(self._crash)
         try:
             self._loop.run_until_complete(self._done.wait())
-            self._loop.run_until_complete(self._board.close())
+            self._loop.run_until_complete(self._connector.close())
         finally:
-            self._pulse.close()
+            self._heartbeat.close()
             self._loop.close()
             for links in self._links.values():
                 for link in links:
@@ -140,23 +140,23 @@ class Agent:
                 # After a stall, what the peers sent meanwhile must be read before judging them.
                 elapsed = min(now - last, 2 * self._beat)
                 self.lease = last + self._timeout / 2
-                self._board.tick(elapsed)
+                self._connector.tick(elapsed)
                 self._handle(self._machine.tick, elapsed)
                 last = now
                 await asyncio.sleep(self._beat / 2 if now < self.lease - self._beat else 0.001)
 
-        self._board.spawn(start())
+        self._connector.spawn(start())
 
     async def _join(self, address: str, host: str | None, port: int) -> None:
         try:
             async with asyncio.timeout(self._timeout):
                 link = await handshake.connect(address, self._timeout)
                 try:
-                    self._board.listen(host or link.getsockname()[0], port)
+                    self._connector.listen(host or link.getsockname()[0], port)
                 except ShoalError:
                     link.close()
                     raise
-                await self._board.introduce(link, address)
+                await self._connector.introduce(link, address)
         except handshake.WrongSecret:
             raise ShoalError(
                 f"the member at {address} does not share this secret, or has just gone away",
@@ -185,11 +185,11 @@ class Agent:
         match effect:
             case messages.Send(peers, message):
                 current = self._epoch.view.number if self._epoch else 0
-                kind, view, bodies = frames.encode(message, current, self._board.addresses)
+                kind, view, bodies = frames.encode(message, current, self._connector.addresses)
                 for peer in peers:
                     self._send(peer, kind, view, *bodies)
             case messages.Dial(peer):
-                self._board.spawn(self._dial_control(peer))
+                self._connector.spawn(self._dial_control(peer))
             case messages.Mute(peer):
                 self._mute(peer)
             case messages.HangUp(peer):
@@ -214,22 +214,22 @@ class Agent:
                 previous.halt()
             else:
                 self.first = epoch
-        self._board.enter(epoch)
+        self._connector.enter(epoch)
         for dial in self._dials:
             dial.cancel()
         seniors = view.members[: epoch.rank]
-        self._dials = [self._board.spawn(self._dial_data(epoch, peer)) for peer in seniors]
+        self._dials = [self._connector.spawn(self._dial_data(epoch, peer)) for peer in seniors]
 
     # Links
 
     async def _dial_control(self, peer: str) -> None:
-        if not await self._board.dial_control(peer) and peer not in self._links:
+        if not await self._connector.dial_control(peer) and peer not in self._links:
             self._handle(self._machine.closed, peer)
 
     async def _dial_data(self, epoch: Epoch, peer: str) -> None:
         while peer not in self._links and not epoch.halted:
             await asyncio.sleep(0.002)
-        if not epoch.halted and not await self._board.dial_data(epoch, peer):
+        if not epoch.halted and not await self._connector.dial_data(epoch, peer):
             self._handle(self._machine.sever, peer)
 
     def _attach(self, peer: Identity, link: socket.socket) -> None:
@@ -243,20 +243,20 @@ class Agent:
         if len(self._links[peer.id]) == 1:
             if peer.id not in self._machine.severed:
                 self._beating[peer.id] = link
-                self._pulse.enrol(self._beating.values())
+                self._heartbeat.enrol(self._beating.values())
                 self._send(peer.id, Kind.TopologyChanges, 0)
             self._handle(self._machine.linked, peer.id)
 
     def _adopt(self, timeout: float) -> None:
         self._inherits_timeout = False
         self._timeout = self._machine.timeout = timeout
-        me = self._board.me
-        self._board.me = Identity(me.id, timeout, me.host, me.port)
-        self._pulse.set_interval(self._beat)
+        me = self._connector.me
+        self._connector.me = Identity(me.id, timeout, me.host, me.port)
+        self._heartbeat.set_interval(self._beat)
 
     def _mute(self, peer: str) -> None:
         if self._beating.pop(peer, None):
-            self._pulse.enrol(self._beating.values())
+            self._heartbeat.enrol(self._beating.values())
 
     def _detach(self, peer: str, link: socket.socket) -> None:
         self._mute(peer)
@@ -266,7 +266,7 @@ class Agent:
         # however much later this thread gets to see either.
         heard, broken = self._last_signs.pop(peer, (-math.inf, math.inf))
         heard = max(heard, time.monotonic() - sockets.silence(link))
-        broken = min(broken, self._pulse.forget(link))
+        broken = min(broken, self._heartbeat.forget(link))
         if self._links[peer]:
             self._last_signs[peer] = heard, broken
         else:
@@ -314,7 +314,7 @@ class Agent:
 
     def _dispatch(self, peer: str, frame: Any) -> None:
         if frame.type != Kind.TopologyChanges:
-            self._machine.receive(peer, frames.decode(frame, self._board.addresses))
+            self._machine.receive(peer, frames.decode(frame, self._connector.addresses))
             return
         epoch = self._epoch
         match frames.fields(frame):

@@ -70,7 +70,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class CannotRun:
     cause: str
     remedy: str
 
@@ -90,7 +90,7 @@ class ModelReport:
     faults: list[Finding]
     warnings: list[Finding]
     plan: Placement | None
-    cannot_run: Refusal | None
+    cannot_run: CannotRun | None
 
 
 def make_report(
@@ -105,7 +105,7 @@ def make_report(
     try:
         plan = placement(source, threads, cache_dir)
     except ShoalError as error:
-        refusal = Refusal(error.message, error.hint)
+        refusal = CannotRun(error.message, error.hint)
     values, proofs = analyse(model).values, prove(model)
     outputs = [(_port(value, values), proofs[value.name]) for value in model.graph.output]
     return ModelReport(

@@ -106,7 +106,7 @@ class Branch(UncompiledRegion):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SlicedTensor:
     """A tensor that a loop reads or writes a slice at a time."""
 
     name: str
@@ -128,9 +128,9 @@ class Loop(UncompiledRegion):
     condition: str | None
     counter: Tensor
     initial: tuple[str, ...]
-    sliced: tuple[Sweep, ...]
+    sliced: tuple[SlicedTensor, ...]
     parameters: tuple[str, ...]
-    stacked: tuple[Sweep, ...]
+    stacked: tuple[SlicedTensor, ...]
     body: Block
     may_stop: bool
     is_steady: bool

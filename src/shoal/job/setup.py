@@ -38,7 +38,7 @@ from shoal.tasks.transcribe.options import AudioOptions
 from shoal.tasks.transcribe.task import takes_audio
 
 if TYPE_CHECKING:
-    from shoal.runtime.feeds import Feed
+    from shoal.runtime.boundary.feeds import Feed
     from shoal.runtime.model import Model
 
 Load = Callable[[Any], "Model"]

@@ -10,7 +10,7 @@ from shoal.base.sizes import Dim, Shape, name_of, symbols_of
 from shoal.ir.call import axis_in
 from shoal.ir.graph import Node, NoKernel, require
 from shoal.ir.guards import Guard
-from shoal.ir.regions import Block, Branch, Loop, Renaming, Selection, Sweep
+from shoal.ir.regions import Block, Branch, Loop, Renaming, Selection, SlicedTensor
 from shoal.ir.steps import Tensor, symbols_in
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.plan.scope import made_node
@@ -25,7 +25,7 @@ _MOST_ASSUMED = 4
 _MOST_NODES_IN_VERSIONS = 4000
 
 
-class Undecided(Exception):
+class NeedsVersions(Exception):
     """The graph asks something of its inputs' sizes, so it needs a version for each answer."""
 
     def __init__(self, test: Guard, inputs: tuple[Tensor, ...]) -> None:
@@ -51,7 +51,7 @@ def host(survey: Survey, node: OnnxNode, divide: Divide) -> bool:
     return True
 
 
-def between(setting: Setting, question: Undecided, versions: Sequence[Survey]) -> Survey:
+def between(setting: Setting, question: NeedsVersions, versions: Sequence[Survey]) -> Survey:
     """The graph as one If on sizes, whose branches are its two versions."""
     survey = Survey(setting)
     survey.expected = {tensor.name: tensor for tensor in question.inputs}
@@ -75,7 +75,7 @@ def _branch(survey: Survey, node: OnnxNode, divide: Divide) -> None:
 
 
 def _decided(survey: Survey, condition: Node, reason: str) -> bool | None:
-    """None if only a run can tell. Raises `Undecided` if the inputs' sizes can."""
+    """None if only a run can tell. Raises `NeedsVersions` if the inputs' sizes can."""
     if isinstance(known := condition.scalar(), bool) and set(condition.shape) <= {1}:
         return known
     test, assumed = _on_sizes(condition, reason), survey.setting.assumed
@@ -89,7 +89,7 @@ def _decided(survey: Survey, condition: Node, reason: str) -> bool | None:
     is_affordable = len(assumed) < _MOST_ASSUMED and nodes << len(assumed) < _MOST_NODES_IN_VERSIONS
     on_entry = survey.symbols_with(survey.graph.captured).union(symbols_in(inputs))
     if (is_affordable or not assumed) and on_entry.issuperset(symbols_in(test)):
-        raise Undecided(test, inputs)
+        raise NeedsVersions(test, inputs)
     return None
 
 
@@ -129,7 +129,7 @@ def _loop(survey: Survey, node: OnnxNode, divide: Divide) -> None:
     require(not may_stop or set(_tensor(body, last).shape) <= {1}, "several conditions")
     starts = not condition or survey.value(condition).scalar() is True
     turns = survey.value(count).scalar() if count else None
-    stacked = tuple(map(Sweep, node.outputs[len(initial) :]))
+    stacked = tuple(map(SlicedTensor, node.outputs[len(initial) :]))
     require(len(node.outputs) == len(body.outputs) - 1, "too few outputs")
     loop = Loop(
         *_edges(node),
@@ -183,10 +183,10 @@ def _scan(survey: Survey, node: OnnxNode, divide: Divide) -> None:
 
 def _sweeps(
     node: OnnxNode, side: str, names: Sequence[str], ranks: Sequence[int]
-) -> tuple[Sweep, ...]:
+) -> tuple[SlicedTensor, ...]:
     axes, ways = (node.get(f"scan_{side}_{x}", [0] * len(names)) for x in ("axes", "directions"))
     require(len(axes) == len(ways) == len(names), "too few axes or directions")
-    return tuple(map(Sweep, names, map(axis_in, ranks, axes), map(bool, ways)))
+    return tuple(map(SlicedTensor, names, map(axis_in, ranks, axes), map(bool, ways)))
 
 
 def _settled(

@@ -26,7 +26,7 @@ def partition(setting: Setting) -> Survey:
     """The final survey. Raises `NoKernel` if compiling part of a model would not pay."""
     try:
         return _settled(setting)
-    except control.Undecided as question:
+    except control.NeedsVersions as question:
         return _in_versions(setting, question)
 
 
@@ -61,7 +61,7 @@ def _settled(setting: Setting) -> Survey:
     return survey
 
 
-def _in_versions(setting: Setting, question: control.Undecided) -> Survey:
+def _in_versions(setting: Setting, question: control.NeedsVersions) -> Survey:
     """Exporters guard a Squeeze with an If, though what follows makes sense for only one answer.
 
     So a version that alone leaves some node without a kernel is dropped, with the feeds it serves.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal import operators
-from shoal.analysis.discerning import discerns
+from shoal.analysis.sensitivity import magnifies_rounding
 from shoal.ir.graph import Graph, Node, has_weights
 from shoal.ir.walks import in_order, rewrite
 from shoal.model.graph.view import OnnxNode
@@ -33,7 +33,7 @@ def discerned_products(nodes: Sequence[OnnxNode], names: set[str]) -> set[int]:
     found = set()
     for i, node in reversed(list(enumerate(nodes))):
         is_seen = not names.isdisjoint(node.outputs)
-        if discerns(node.proto) or (is_seen and not _hides_rounding(node)):
+        if magnifies_rounding(node.proto) or (is_seen and not _hides_rounding(node)):
             names.update(node.reads)
         elif node.op_type == "Div":
             names.add(node.inputs[1])

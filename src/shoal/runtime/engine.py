@@ -23,15 +23,15 @@ from shoal.ir.regions import Plan
 from shoal.ir.steps import GaveUp, OutsidePlan
 from shoal.model.reading.source import ModelSource
 from shoal.runtime.batching import Batching
+from shoal.runtime.boundary.feeds import Feed, check_run_options, checked_samples
+from shoal.runtime.boundary.maps import joined
 from shoal.runtime.execution.execution import Execution, Loader
 from shoal.runtime.execution.runner import Runner
-from shoal.runtime.feeds import Feed, check_run_options, checked_samples
 from shoal.runtime.info import ModelInfo
 from shoal.runtime.loading.fallback import Fallback
 from shoal.runtime.loading.loaded import Loaded, left_to_ort
 from shoal.runtime.loading.session_options import load_under_options
-from shoal.runtime.maps import joined
-from shoal.runtime.model import Comparison, Model, Report
+from shoal.runtime.model import Comparison, Model, RunReport
 from shoal.runtime.tolerance.monitor import OffPlan, Run
 from shoal.runtime.tolerance.online import OnlineCalibration
 from shoal.runtime.tolerance.precision import Precision
@@ -39,7 +39,7 @@ from shoal.runtime.tolerance.tolerance import Tolerance
 from shoal.runtime.tuning.mismatches import KnownMismatches
 
 if TYPE_CHECKING:
-    from shoal.tuning.log_records import Record
+    from shoal.tuning.logs.records import Record
 
 # What choosing the arithmetic may take of a tuning's budget.
 _CALIBRATION_SHARE = 0.75
@@ -61,7 +61,7 @@ class Engine(Model):
     ) -> None:
         check_tolerance(tolerance)
         self.tolerance, self.threads = float(tolerance or 0), threads or available_threads()
-        self.report = Report()
+        self.report = RunReport()
         self._calls = self.report.calls
         source, cache = ModelSource(model), Cache(cache_dir)
         self.machine = Machine(host(), cache, shared_pool(self.threads, cache))
@@ -320,14 +320,14 @@ class Engine(Model):
         return self.info.checked(feed)
 
     def _tune_kernels(self, feeds: list[Feed], deadline: float, records: list[Record]) -> None:
-        from shoal.runtime.tuning.tuner import Disagreement, Tuner
+        from shoal.runtime.tuning.tuner import Tuner, WrongAnswer
 
         arithmetic, names = self._arithmetic, self.info.boundary.names
         tolerance = self.tolerance if arithmetic.is_narrowed else 0
         tuner = Tuner(self.runner, self.fallback.session, names, self.machine, tolerance, records)
         try:
             tuner.tune([*arithmetic.without_doubts(feeds)], deadline)
-        except Disagreement as reason:
+        except WrongAnswer as reason:
             if arithmetic.is_narrowed:
                 arithmetic.adopt(Precision())
             else:

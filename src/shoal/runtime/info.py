@@ -9,9 +9,9 @@ from typing import Any
 from shoal.base.cache import Cache, key_of
 from shoal.model.reading.source import ModelSource
 from shoal.model.signature import Edge, Signature
-from shoal.runtime.feeds import Boundary, Feed
-from shoal.runtime.maps import Edges
-from shoal.runtime.strings import StringInputs
+from shoal.runtime.boundary.feeds import Boundary, Feed
+from shoal.runtime.boundary.maps import Edges
+from shoal.runtime.boundary.strings import StringInputs
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from shoal.runtime.execution.calls import Calls
 if TYPE_CHECKING:
     from shoal.model.signature import Signature
     from shoal.runtime.batching import Batching
-    from shoal.runtime.feeds import Feed
+    from shoal.runtime.boundary.feeds import Feed
     from shoal.runtime.info import ModelInfo
-    from shoal.tuning.log_records import Record
+    from shoal.tuning.logs.records import Record
 
 
 @dataclass
-class Report:
+class RunReport:
     """What has happened in `calls` and in `run_batches`, for the caller to take and tell.
 
     `error_seen` is the worst among the rows that were checked against a tolerance, if one applies.
@@ -50,7 +50,7 @@ class Model(Protocol):
     """On the CPU, on a GPU, split over a group, or on shards of its own. Callers `close` it."""
 
     info: ModelInfo
-    report: Report
+    report: RunReport
 
     @property
     def signature(self) -> Signature:

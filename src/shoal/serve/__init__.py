@@ -1,8 +1,8 @@
 """`shoal serve`: loaded tasks behind the protocols that clients already speak.
 
 http/        Checks who asks and how much, reads the body, and sends the reply.
-workers/     With --workers, takes each `Call` to a process, and to another if that one dies.
-service      Gives a `Call` to the handler of its endpoint.
+workers/     With --workers, takes each `Invocation` to a process, or another if that one dies.
+service      Gives an `Invocation` to the handler of its endpoint.
 protocols/   One handler for each endpoint, which turns a body into rows and rows into a body.
 models/      Runs those rows, together with other requests' where it can.
 """

@@ -16,9 +16,9 @@ from shoal.job.keywords import (
     task_options,
 )
 from shoal.job.options import Job
-from shoal.serve.http.access import Access
-from shoal.serve.http.application import Application
-from shoal.serve.settings import Limits, Settings, named_models
+from shoal.serve.http.access import AccessControl
+from shoal.serve.http.application import AsgiApplication
+from shoal.serve.settings import Limits, ServerSettings, named_models
 from shoal.tables.table_options import TableOptions
 
 
@@ -37,7 +37,7 @@ def application(
     tolerance: float | None = None,
     device: str = "cpu",
     **options: Any,
-) -> Application:
+) -> AsgiApplication:
     """Serves each `[NAME=]MODEL`, which it loads as its lifespan starts.
 
     The keywords are the flags of `shoal serve`. Without a key or `no_auth`, it answers only
@@ -59,7 +59,7 @@ def application(
         table=TableOptions.from_keywords(options),
     )
     limits = Limits(max_body << 20, max_rows, max_queue)
-    settings = Settings(named_models([os.fspath(each) for each in models]), job, limits)
+    settings = ServerSettings(named_models([os.fspath(each) for each in models]), job, limits)
     key = api_key or os.environ.get("SHOAL_API_KEY") or None
-    access = Access(key, as_names(allow_host), is_local=not (key or no_auth))
-    return Application(settings, access, Logged().note)
+    access = AccessControl(key, as_names(allow_host), is_local=not (key or no_auth))
+    return AsgiApplication(settings, access, Logged().note)

@@ -17,7 +17,7 @@ Card = dict[str, Any]
 
 
 @dataclass
-class Call:
+class Invocation:
     """`number` is random. With the parts already `sent`, another worker can go on with a stream."""
 
     endpoint: str
@@ -50,7 +50,7 @@ class Refused(Exception):
         self.status, self.message, self.param, self.code = status, message, param, code
 
 
-class Backend(Protocol):
+class ServingBackend(Protocol):
     """Has the models, in this process or in others."""
 
     cards: dict[str, Card]
@@ -62,7 +62,7 @@ class Backend(Protocol):
     async def start(self) -> None:
         """Returns once every model is loaded and warm."""
 
-    async def answer(self, call: Call, emit: Emit) -> Reply:
+    async def answer(self, call: Invocation, emit: Emit) -> Reply:
         """Raises `Refused` and nothing else. Cancelling it withdraws the call's rows."""
 
     async def close(self) -> None: ...

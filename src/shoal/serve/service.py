@@ -9,19 +9,19 @@ from functools import partial
 
 import msgspec
 
-from shoal.serve.exchange import JSON, Call, Card, Emit, Refused, Reply, as_refusal
+from shoal.serve.exchange import JSON, Card, Emit, Invocation, Refused, Reply, as_refusal
 from shoal.serve.models.cards import card_of
 from shoal.serve.models.options import jobs_of
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.endpoints import ENDPOINTS
-from shoal.serve.settings import Settings
+from shoal.serve.settings import ServerSettings
 
 # Is told a model's name, and the rows of a batch. Any thread may call it.
 Watch = Callable[[str, int], None]
 
 
 class Service:
-    def __init__(self, settings: Settings, note: Callable[[str], None], watch: Watch) -> None:
+    def __init__(self, settings: ServerSettings, note: Callable[[str], None], watch: Watch) -> None:
         self._settings, self._note, self._watch = settings, note, watch
         self._models: dict[str, ServedModel] = {}
         self.cards: dict[str, Card] = {}
@@ -41,7 +41,7 @@ class Service:
             model.begin(partial(self._watch, name))
         self.has_started = True
 
-    async def answer(self, call: Call, emit: Emit) -> Reply:
+    async def answer(self, call: Invocation, emit: Emit) -> Reply:
         try:
             return await ENDPOINTS[call.endpoint].handler(self._models[call.model], call, emit)
         except Exception as error:
@@ -66,7 +66,7 @@ class Service:
         """Its example, alone and in company. Some models refuse any row that is made up."""
         example = self.cards[model.name]["example"]
         body = msgspec.json.encode(example["body"])
-        call = Call(example["endpoint"], model.name, body, {"content-type": JSON})
+        call = Invocation(example["endpoint"], model.name, body, {"content-type": JSON})
         with suppress(Refused):
             await self.answer(call, lambda _: None)
             if model.can_gather:

@@ -29,7 +29,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """`models` are pairs of a name and a path. The `job` has all their options, and no model."""
 
     models: tuple[tuple[str, str], ...]

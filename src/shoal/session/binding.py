@@ -23,7 +23,7 @@ def has_only_numbers(signature: Signature) -> bool:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BoundTensor:
     """A tensor in the caller's memory. `value` is the `OrtValue` that holds it, if one does."""
 
     address: int
@@ -33,7 +33,7 @@ class Buffer:
     value: Any = None
 
     @classmethod
-    def at(cls, address: int, shape: Sequence[int], element_type: Any, device: str) -> Buffer:
+    def at(cls, address: int, shape: Sequence[int], element_type: Any, device: str) -> BoundTensor:
         """`element_type` is NumPy's, or ONNX's number for it."""
         if isinstance(element_type, int):
             import onnx
@@ -48,7 +48,7 @@ class Buffer:
         return cls(address, sizes, np.dtype(element_type), _is_gpu(device))
 
     @classmethod
-    def of(cls, value: Any) -> Buffer:
+    def of(cls, value: Any) -> BoundTensor:
         dtype = numpy_dtype(NodeArg("", value.data_type(), []))
         if dtype is None or dtype.kind == "O":
             raise InputError(
@@ -97,7 +97,7 @@ class IOBinding:
     def __init__(self, session: Any) -> None:
         self._owner = session
         self._inputs: dict[str, Any] = {}
-        self._outputs: dict[str, Buffer | None] = {}
+        self._outputs: dict[str, BoundTensor | None] = {}
         # The last run's, for outputs that have no buffer.
         self._results: dict[str, Any] = {}
 
@@ -113,10 +113,10 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self._inputs[name] = Buffer.at(buffer_ptr, shape, element_type, device_type)
+        self._inputs[name] = BoundTensor.at(buffer_ptr, shape, element_type, device_type)
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        self._inputs[name] = Buffer.of(ortvalue)
+        self._inputs[name] = BoundTensor.of(ortvalue)
 
     def bind_output(
         self,
@@ -135,10 +135,10 @@ class IOBinding:
                 hint="give `element_type` and `shape` with `buffer_ptr`",
             )
         else:
-            self._outputs[name] = Buffer.at(buffer_ptr, shape, element_type, device_type)
+            self._outputs[name] = BoundTensor.at(buffer_ptr, shape, element_type, device_type)
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
-        self._outputs[name] = Buffer.of(ortvalue)
+        self._outputs[name] = BoundTensor.of(ortvalue)
 
     def clear_binding_inputs(self) -> None:
         self._inputs = {}
@@ -181,7 +181,9 @@ def run_bound(binding: IOBinding, model: Model, run: Callable[..., list[Any]]) -
     outputs = binding._outputs
     if not outputs:
         raise InputError("no output is bound", hint="call `bind_output` for each that you need")
-    feed = {k: x.read(model) if isinstance(x, Buffer) else x for k, x in binding._inputs.items()}
+    feed = {
+        k: x.read(model) if isinstance(x, BoundTensor) else x for k, x in binding._inputs.items()
+    }
     to_gpu = any(buffer and buffer.is_on_gpu for buffer in outputs.values())
     results = dict(zip(outputs, run(list(outputs), feed, keep_on_device=to_gpu), strict=True))
     for name, buffer in outputs.items():

@@ -16,6 +16,7 @@ from shoal.base.threads import available_threads
 from shoal.errors import InputError, ShoalError, UnsupportedError, needs_whole_model
 from shoal.model.reading.source import ModelSource
 from shoal.model.signature import ModelMetadata, NodeArg
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.devices import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
@@ -23,11 +24,10 @@ from shoal.runtime.devices import (
     load_engine,
     on_first_usable,
 )
-from shoal.runtime.feeds import Feed
-from shoal.runtime.handover import Handover
 from shoal.runtime.model import Model
+from shoal.runtime.pickling import EngineRecipe
 from shoal.session import journal
-from shoal.session.binding import Buffer, IOBinding, has_only_numbers, ort_value, run_bound
+from shoal.session.binding import BoundTensor, IOBinding, has_only_numbers, ort_value, run_bound
 from shoal.session.ort_errors import catchable
 
 ORT_KEYWORDS = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
@@ -117,7 +117,7 @@ class InferenceSession:
             "tolerance": tolerance,
             "ort_arguments": ort_arguments,
         }
-        self._handover = Handover(source, options, keywords)
+        self._recipe = EngineRecipe(source, options, keywords)
         if source.path is None:
             self._model_path, self._model_bytes = None, bytes(source.read())
         else:
@@ -154,8 +154,8 @@ class InferenceSession:
 
     def __load(self, devices: list[str]) -> None:
         def load(device: str) -> None:
-            handover = replace(self._handover, device=device)
-            self._engine, self._handover = handover.load(), handover
+            recipe = replace(self._recipe, device=device)
+            self._engine, self._recipe = recipe.load(), recipe
 
         on_first_usable(devices, load)
         journal.note(self._model_path, self._model_bytes, self._engine.report.calls)
@@ -163,7 +163,7 @@ class InferenceSession:
     @cached_property
     def _engine(self) -> Model:
         """An unpickled session loads on first use, since an error in unpickling hangs a pool."""
-        return self._handover.take_over()
+        return self._recipe.take_over()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._is_sharded:
@@ -226,7 +226,7 @@ class InferenceSession:
             session = self.__instead("Python cannot read or make OrtValues of the model's types")
             return list(session.run_with_ort_values(output_names, values, run_options))
         try:
-            feed = {name: Buffer.of(value).read(model) for name, value in values.items()}
+            feed = {name: BoundTensor.of(value).read(model) for name, value in values.items()}
         except ShoalError as error:
             raise catchable(error) from None
         return list(map(ort_value, self.__run(output_names, feed, run_options)))
@@ -283,7 +283,7 @@ class InferenceSession:
     def get_session_options(self) -> Any:
         import onnxruntime
 
-        options = None if self._is_sharded else self._handover.ort_options()
+        options = None if self._is_sharded else self._recipe.ort_options()
         return options or onnxruntime.SessionOptions()
 
     def end_profiling(self) -> str:
@@ -301,7 +301,7 @@ class InferenceSession:
         return list(self.get_provider_options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        device = self._devices[0] if self._is_sharded else self._handover.device
+        device = self._devices[0] if self._is_sharded else self._recipe.device
         if device == "cpu":
             return {CPU_PROVIDER: {}}
         return {CUDA_PROVIDER: {"device_id": device.partition(":")[2] or "0"}, CPU_PROVIDER: {}}
@@ -311,7 +311,7 @@ class InferenceSession:
         if self._is_sharded:
             if self._devices[0] not in devices:
                 raise needs_whole_model("moving to another device")
-        elif devices[0] != self._handover.device:
+        elif devices[0] != self._recipe.device:
             self.__load(devices)
 
     def __getattr__(self, name: str) -> Any:

@@ -17,9 +17,9 @@ from onnxruntime import get_available_providers
 from onnxruntime.capi import onnxruntime_inference_collection as ort
 
 from shoal.errors import ModelError, ShoalError, UnsupportedError
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.devices import CPU_PROVIDER, IDLE_PROVIDER
 from shoal.runtime.execution.calls import Calls
-from shoal.runtime.feeds import Feed
 from shoal.runtime.loading.seed import set_seed
 from shoal.session import journal
 from shoal.session.binding import IOBinding, has_only_numbers

@@ -13,6 +13,6 @@ Running it, as one member:
 Running it for a job, whose members are shards that `cluster` starts:
 
     remote, coordinator  The job's end, which directs the shards.
-    launchers, orders    How the shards start, and what they are told.
+    launchers, messages  How the shards start, and what they are told.
     shard                A shard's end.
 """

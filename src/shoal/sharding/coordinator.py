@@ -13,9 +13,9 @@ from weakref import WeakValueDictionary
 
 from shoal.base.plurals import counted
 from shoal.cluster import files
-from shoal.cluster.links import Link, LinkLost
+from shoal.cluster.links import ChildLink, LinkLost
 from shoal.cluster.messages import Message, error_in
-from shoal.cluster.pool import Pool
+from shoal.cluster.pool import ChildPool
 from shoal.errors import InputError, ShoalError
 from shoal.sharding.stored import StoredModel
 
@@ -38,7 +38,7 @@ class Coordinator:
         self,
         model: StoredModel,
         size: int,
-        launch: Callable[[], Iterable[Link]],
+        launch: Callable[[], Iterable[ChildLink]],
         cache_dir: str | None,
         settings: Mapping[str, Any],
         tell: Callable[[str], None],
@@ -46,7 +46,7 @@ class Coordinator:
         self._source, self._size, self._launch = model.original, size, launch
         self._items = files.model_items(self._source.path, list(model.external), model.digests)
         self._cache_dir, self._settings, self._tell = cache_dir, settings, tell
-        self._pool = Pool()
+        self._pool = ChildPool()
         self._numbers = itertools.count()
         # Those for whose answer somebody may still ask.
         self._orders: WeakValueDictionary[int, _Order] = WeakValueDictionary()

@@ -21,14 +21,14 @@ from shoal.base.plurals import counted
 from shoal.errors import InputError, lacks_memory, needs_whole_model
 from shoal.group import Group, MembershipChanged
 from shoal.runtime.batching import Batching
-from shoal.runtime.feeds import Feed, check_run_options, checked_samples
-from shoal.runtime.model import Model, Report
+from shoal.runtime.boundary.feeds import Feed, check_run_options, checked_samples
+from shoal.runtime.model import Model, RunReport
 from shoal.sharding import resources
 from shoal.sharding.agreement import compared, fingerprint, together
-from shoal.sharding.part import Part, Trace
+from shoal.sharding.part import ModelPart, Trace
 from shoal.sharding.split.program import MemberProgram
 from shoal.sharding.stored import StoredModel
-from shoal.tuning.log_records import Record
+from shoal.tuning.logs.records import Record
 
 T = TypeVar("T")
 
@@ -57,9 +57,9 @@ class ShardedEngine(Model):
         self._group, self._process = group, os.getpid()
         self._busy = threading.Lock()
         self._members: list[str] | None = None
-        self._part: Part | None = None
+        self._part: ModelPart | None = None
         self._did_fit = False
-        self.report = Report()
+        self.report = RunReport()
         self._open: Callable[[], StoredModel] = partial(self._open_model, model, settings)
         self._survive(lambda: None)
 
@@ -152,7 +152,7 @@ class ShardedEngine(Model):
         return "\n".join(lines)
 
     @property
-    def _loaded(self) -> Part:
+    def _loaded(self) -> ModelPart:
         assert self._part
         return self._part
 
@@ -211,7 +211,7 @@ class ShardedEngine(Model):
         group, load = self._group, self._settings.load
         try:
             place = group.rank, group.size
-            self._part = Part(self.info, program, place, lambda recipe: load(recipe, threads))
+            self._part = ModelPart(self.info, program, place, lambda recipe: load(recipe, threads))
         except Exception as error:
             if not lacks_memory(error):
                 raise

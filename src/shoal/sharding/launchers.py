@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from shoal.cluster.actor import actor_launcher, slots_by_node
-from shoal.cluster.links import Link, LinkLost
+from shoal.cluster.links import ChildLink, LinkLost
 from shoal.cluster.process import Process
 
 _ENTRY_POINT = "shoal.sharding.shard:Shard"
 
 
-def processes(count: int) -> Iterator[Link]:
+def processes(count: int) -> Iterator[ChildLink]:
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     try:
         for _ in range(count):
@@ -22,7 +22,7 @@ def processes(count: int) -> Iterator[Link]:
         raise LinkLost(f"could not be started ({error.strerror})") from error
 
 
-def actors(ray: Any, count: int, threads: int, device: str) -> Iterator[Link]:
+def actors(ray: Any, count: int, threads: int, device: str) -> Iterator[ChildLink]:
     """Shards are of use only all at once. So they reserve CPUs only if enough are free."""
     slots = sum(slots_by_node(ray, {"CPU": threads}))
     is_free = min(slots, ray.available_resources().get("CPU", 0) // threads) >= count

@@ -8,7 +8,7 @@ import numpy as np
 
 from shoal.base.plurals import counted
 from shoal.group import Group
-from shoal.runtime.feeds import Feed
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.model import Model
 from shoal.sharding.split.program import Exchange, MemberProgram, Segment
 from shoal.sharding.stored import StoredModel
@@ -25,7 +25,7 @@ _EXCHANGES = {
 }
 
 
-class Part:
+class ModelPart:
     """`make_engine` loads a model with the member's settings."""
 
     def __init__(

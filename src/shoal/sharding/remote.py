@@ -13,13 +13,13 @@ from shoal.base.settings import check_device, check_tolerance
 from shoal.cluster.messages import Message
 from shoal.cluster.ray_connection import connected
 from shoal.runtime.batching import Batching
-from shoal.runtime.feeds import Feed
-from shoal.runtime.model import Model, Report
+from shoal.runtime.boundary.feeds import Feed
+from shoal.runtime.model import Model, RunReport
 from shoal.sharding import launchers
 from shoal.sharding.coordinator import Coordinator
-from shoal.sharding.orders import arrays_in, with_arrays
+from shoal.sharding.messages import arrays_in, with_arrays
 from shoal.sharding.stored import StoredModel
-from shoal.tuning.log_records import Record
+from shoal.tuning.logs.records import Record
 
 
 class RemoteEngine(Model):
@@ -42,7 +42,7 @@ class RemoteEngine(Model):
         check_device(device)
         check_tolerance(tolerance)
         self.info = stored = StoredModel(model, Cache(cache_dir))
-        self.report, self._shards = Report(), shards
+        self.report, self._shards = RunReport(), shards
         note = self.report.notes.append
         if tolerance:
             note("a model that is split stays exact, whatever the tolerance")

@@ -11,13 +11,13 @@ from shoal.cluster import files
 from shoal.cluster.endpoint import Send
 from shoal.cluster.messages import Message, error_message
 from shoal.errors import ModelError, ShoalError
+from shoal.runtime.boundary.feeds import Feed
+from shoal.runtime.boundary.maps import MapColumns
 from shoal.runtime.devices import load_engine
-from shoal.runtime.feeds import Feed
-from shoal.runtime.maps import MapColumns
 from shoal.runtime.model import Model
 from shoal.sharding.agreement import out_of_memory
 from shoal.sharding.engine import ShardedEngine, ShardSettings
-from shoal.sharding.orders import arrays_in, with_arrays
+from shoal.sharding.messages import arrays_in, with_arrays
 
 
 class Shard:

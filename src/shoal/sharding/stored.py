@@ -14,7 +14,7 @@ from shoal.errors import InputError, ModelError, UnsupportedError
 from shoal.model.reading.skeleton import skeleton_of
 from shoal.model.reading.source import ModelRecipe, ModelSource
 from shoal.model.signature import Edge, Signature
-from shoal.runtime.feeds import Feed
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.info import ModelInfo
 from shoal.sharding.split.program import MemberProgram
 

@@ -117,7 +117,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Levels:
+class CategoryLevels:
     """What the codes 0, 1, 2 ... stand for at a `place` in an input. None if it is fed codes."""
 
     input: str

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from shoal.errors import UnsupportedError
 from shoal.tasks.feeder import fixed_batch
-from shoal.tasks.outputs.results import Result
+from shoal.tasks.outputs.results import ResultColumn
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model
@@ -37,7 +37,9 @@ class FeedLimits:
     skips_copies: bool = False
 
 
-def may_share_feeds(engine: Model, results: Sequence[Result], note: Callable[[str], None]) -> bool:
+def may_share_feeds(
+    engine: Model, results: Sequence[ResultColumn], note: Callable[[str], None]
+) -> bool:
     rows = fixed_batch(engine.signature.inputs)
     reason = None if rows == 1 else engine.batching.mixes_rows(each.output for each in results)
     if rows and reason:
@@ -57,11 +59,11 @@ def usual_tokens(engine: Model) -> int:
     return COMPILED_FEED_TOKENS if engine.batching.rows_independent else SHARED_FEED_TOKENS
 
 
-def ignores_padding(engine: Model, results: Sequence[Result]) -> bool:
+def ignores_padding(engine: Model, results: Sequence[ResultColumn]) -> bool:
     # An axis of tokens is cut back after padding, but any other would keep its padded size.
     reshapes = any(None in result.sizes[result.per_token :] for result in results)
     return not reshapes and not reads_padding(engine, results)
 
 
-def reads_padding(engine: Model, results: Sequence[Result]) -> str | None:
+def reads_padding(engine: Model, results: Sequence[ResultColumn]) -> str | None:
     return engine.batching.reads_padding(result.output for result in results)

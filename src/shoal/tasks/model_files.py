@@ -23,7 +23,7 @@ def beside(model: Any, filename: str) -> Path | None:
 
 
 @dataclass(frozen=True)
-class Settings:
+class JsonSettings:
     """An object in a JSON file, whose values are checked as they are asked for."""
 
     path: Path | None
@@ -66,8 +66,8 @@ class Settings:
         return any(head in str(each) for each in self.get("architectures", list) or ())
 
 
-def model_config(model: Any) -> Settings:
-    return Settings.read(beside(model, "config.json"))
+def model_config(model: Any) -> JsonSettings:
+    return JsonSettings.read(beside(model, "config.json"))
 
 
 def read_text(path: Path) -> str:

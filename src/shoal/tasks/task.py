@@ -24,7 +24,7 @@ from shoal.tasks.outputs import labels
 from shoal.tasks.outputs.label_options import LabelOptions
 from shoal.tasks.outputs.layout import Layout
 from shoal.tasks.outputs.output_options import OutputOptions
-from shoal.tasks.outputs.results import Result, as_columns, check_writable, describe_tensors
+from shoal.tasks.outputs.results import ResultColumn, as_columns, check_writable, describe_tensors
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model
@@ -148,11 +148,11 @@ class Task(ABC):
         # As `--task` has it. Any kind of rows can be classified.
         self.name = "classify" if request.options[TaskOptions].task == "classify" else "raw"
 
-    def outputs(self, note: Note) -> list[Result]:
+    def outputs(self, note: Note) -> list[ResultColumn]:
         """The columns that the model's outputs become, without any that no column can hold."""
         return as_columns(self.engine, describe_tensors(self.engine, self.feeder))
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[ResultColumn]:
         """The columns to write."""
         self._check_outputs()
         results = self.chosen(self.outputs(self.request.note))
@@ -162,7 +162,7 @@ class Task(ABC):
             self._classes, self._labels.count, self.engine, results, self.request.note
         )
 
-    def chosen(self, results: Sequence[Result]) -> list[Result]:
+    def chosen(self, results: Sequence[ResultColumn]) -> list[ResultColumn]:
         """Those that come from the outputs which --outputs names, in its order."""
         if OutputOptions not in self.request.options:
             return list(results)
@@ -201,7 +201,7 @@ class Task(ABC):
     def is_one_pass(self) -> bool:
         return type(self).run is Task.run
 
-    def feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         may_share = may_share_feeds(self.engine, results, self.request.note)
         limits = replace(self._feed_limits(results), rows=fixed_batch(self.engine.signature.inputs))
         # Rows of larger feeds are computed sooner than they are compared.
@@ -243,7 +243,7 @@ class Task(ABC):
         check_writable(self.engine, self._output_names)
 
     @abstractmethod
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def _feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         """The size and padding of feeds, supposing that rows may share one."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from shoal.tuning.log_records import Result
+from shoal.tuning.logs.records import Result
 
 # A default gives way only to a candidate that is this much faster, twice.
 MARGIN = 0.985

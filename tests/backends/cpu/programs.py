@@ -7,7 +7,7 @@ from shoal.backends.cpu.loading.weights import Weights
 from shoal.backends.cpu.threads.pool import shared_pool
 from shoal.base.cache import Cache, digest
 from shoal.plan.planner import make_plan
-from shoal.runtime.feeds import bind
+from shoal.runtime.boundary.feeds import bind
 
 
 def load(model, cpu):

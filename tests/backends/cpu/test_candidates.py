@@ -16,7 +16,7 @@ from shoal.backends.cpu.tuning.workload import RegionWorkload
 from shoal.base.cache import digest
 from shoal.ir import steps
 from shoal.plan.planner import make_plan
-from shoal.runtime.feeds import bind
+from shoal.runtime.boundary.feeds import bind
 
 
 def check_candidates(model, kind, cpu, cases, some=slice(None)):

@@ -10,11 +10,11 @@ from encoders import Builder, on_ort
 
 from shoal.backends.cpu import kernels
 from shoal.backends.cpu.execution.program import Choices
-from shoal.backends.cpu.kernels.products.arithmetic import ARITHMETICS
+from shoal.backends.cpu.kernels.products.number_formats import ARITHMETICS
 from shoal.backends.cpu.language import Cpu, compile_module
 from shoal.backends.cpu.tuning.workload import RegionWorkload
-from shoal.plan.arithmetics import computed_in, notes_of
-from shoal.runtime.feeds import bind
+from shoal.plan.narrowed import computed_in, notes_of
+from shoal.runtime.boundary.feeds import bind
 
 NARROW = ["int16", "bfloat16", "int8"]
 

@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 from plan.support import Case, assert_same, kinds, plan_of, unoptimised
 
 import shoal
-from shoal.runtime.feeds import bind
+from shoal.runtime.boundary.feeds import bind
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 

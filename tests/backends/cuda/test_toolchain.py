@@ -11,14 +11,14 @@ from backends.cuda.models import convolutional, transformer
 from backends.cuda.test_kernels import elementwise, products, rows, windows
 from plan.support import Case, plan_of
 
-from shoal.backends.cuda import alarms
+from shoal.backends.cuda import float16_checks
 from shoal.backends.cuda.graphs import CudnnOperand, graphs_for
 from shoal.backends.cuda.kernels import generate
 from shoal.backends.cuda.lowering import lower
 from shoal.base import gpus
 from shoal.base.cache import Cache
 from shoal.errors import UnsupportedError
-from shoal.plan.arithmetics import float_products, with_arithmetics
+from shoal.plan.narrowed import float_products, with_arithmetics
 
 H100 = {
     "deviceName": "NVIDIA H100 80GB HBM3",
@@ -77,8 +77,10 @@ def test_nvrtc_compiles_every_kind_of_kernel_for_hopper():
     device = SimpleNamespace(kernel=lambda source, *_: source)
     for source in (
         *(generate(problem.op, problem.dtypes).source for problem in kinds.values()),
-        alarms.if_not_finite(device, 0, "float32", 1, 0),
-        alarms.if_all_masked(device, 0, CudnnOperand(0, 0, (1,) * 4, (1,) * 4, "float16"), 0),
+        float16_checks.if_not_finite(device, 0, "float32", 1, 0),
+        float16_checks.if_all_masked(
+            device, 0, CudnnOperand(0, 0, (1,) * 4, (1,) * 4, "float16"), 0
+        ),
     ):
         assert nvrtc.compile_kernel(source, "9.0").startswith(b"\x7fELF")
     with pytest.raises(UnsupportedError, match="cannot build a kernel"):

@@ -9,8 +9,8 @@ from plan.support import unoptimised
 
 import shoal
 from shoal.backends.cuda.candidates import MOST_SCRATCH
-from shoal.tuning.log_reader import read_log
-from shoal.tuning.log_writer import write_log
+from shoal.tuning.logs.reader import read_log
+from shoal.tuning.logs.writer import write_log
 
 pytestmark = pytest.mark.filterwarnings(STRICT)
 CASE, MODEL = dense()
@@ -19,19 +19,19 @@ FEED = CASE.feed(n=5)
 
 @pytest.fixture(autouse=True)
 def short_contests(monkeypatch):
-    monkeypatch.setattr("shoal.tuning.contest._BURST_SECONDS", 0)
+    monkeypatch.setattr("shoal.tuning.whole_runs._BURST_SECONDS", 0)
     monkeypatch.setattr("shoal.tuning.search._ROUND_SECONDS", 0)
 
 
 @pytest.fixture
 def machine(simulated, monkeypatch):
     """Whole runs are timed by the simulated clock too."""
-    from shoal.tuning.contest import contest
+    from shoal.tuning.whole_runs import compare_runs
 
     def by_its_clock(contenders, expected, deadline, tolerance):
-        return contest(contenders, expected, 1e9, lambda: simulated.cupy.now, tolerance)
+        return compare_runs(contenders, expected, 1e9, lambda: simulated.cupy.now, tolerance)
 
-    monkeypatch.setattr("shoal.backends.cuda.tuner.contest", by_its_clock)
+    monkeypatch.setattr("shoal.backends.cuda.tuner.compare_runs", by_its_clock)
     return simulated
 
 

@@ -5,7 +5,7 @@ from cli.conftest import folder, shoal
 from job.conftest import fast, slow
 from job.workers.models import write_network
 
-from shoal.cluster.endpoint import Endpoint
+from shoal.cluster.endpoint import ChildEndpoint
 from shoal.cluster.links import LinkLost
 from shoal.cluster.messages import Message
 from shoal.job.workers.worker import Worker
@@ -13,7 +13,7 @@ from shoal.job.workers.worker import Worker
 __all__ = ["fast", "folder", "shoal", "slow"]
 
 
-class Thread(Endpoint):
+class Thread(ChildEndpoint):
     """A worker in this process, which starts at no cost and sees the test's patches."""
 
     def __init__(self, said):
@@ -48,7 +48,7 @@ def said(monkeypatch):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """However busy the machine is, no worker counts as frozen."""
-    monkeypatch.setattr("shoal.job.workers.roster.SILENCE_SECONDS", 1e6)
+    monkeypatch.setattr("shoal.job.workers.liveness.SILENCE_SECONDS", 1e6)
 
 
 @pytest.fixture

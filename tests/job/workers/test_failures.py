@@ -80,7 +80,7 @@ def test_a_row_that_crashes_every_worker_is_named_and_the_rows_before_it_kept(sh
 
 
 def test_workers_that_always_crash_end_the_job(shoal, before_feed, monkeypatch):
-    monkeypatch.setattr("shoal.job.workers.roster._FRUITLESS_LOSSES", 6)
+    monkeypatch.setattr("shoal.job.workers.liveness._FRUITLESS_LOSSES", 6)
     before_feed(crash_at(*range(ROWS + 1)))
     assert "with no row finished" in shoal(f"{RUN} --workers 1 --rejects bad.csv", status=1)
     assert not Path("out.parquet").exists()

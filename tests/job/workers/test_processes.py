@@ -11,7 +11,7 @@ import pytest
 from job.workers import faults
 from job.workers.models import check, eventually, processes_with, table
 
-from shoal.job.workers.roster import Roster
+from shoal.job.workers.liveness import Liveness
 
 RUN = "run net.onnx in.parquet -o out.parquet --keep id"
 ROWS = 200_000
@@ -44,7 +44,7 @@ def test_the_only_worker_is_replaced_when_it_freezes(shoal, site, monkeypatch):
         frozen = (site / "freeze").exists() and f"process {(site / 'freeze').read_text()} "
         return [worker for worker in roster.ready if frozen and frozen in roster.name(worker)]
 
-    monkeypatch.setattr(Roster, "silent", silent)
+    monkeypatch.setattr(Liveness, "silent", silent)
     faults.plan(site, freeze=50_000)
     assert "stopped answering" in shoal(f"{RUN} --workers 1")
     check("out.parquet", ROWS)

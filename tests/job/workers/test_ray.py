@@ -19,7 +19,7 @@ from ray_cluster import loopback_cluster
 import shoal as library
 from shoal.cluster.actor import actor_launcher
 from shoal.cluster.messages import Message, error_in
-from shoal.cluster.pool import Pool
+from shoal.cluster.pool import ChildPool
 from shoal.cluster.private_ray import environment
 from shoal.cluster.ray_connection import connected
 
@@ -63,7 +63,7 @@ def test_a_cluster_that_loses_an_actor_and_a_node_and_gains_one(shoal, tmp_path_
         assert ray.is_initialized()
         assert not list(Path().glob(".*"))
 
-        with closing(Pool()) as children:
+        with closing(ChildPool()) as children:
             launch = actor_launcher(ray, "Absent", "absent:service")
             # A busy Ray may tell of a death before it knows why. A job then starts another, too.
             for _ in range(5):

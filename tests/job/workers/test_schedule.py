@@ -5,8 +5,8 @@ import random
 import pytest
 
 from shoal.errors import ShoalError
-from shoal.job.workers import roster
-from shoal.job.workers.roster import Roster
+from shoal.job.workers import liveness
+from shoal.job.workers.liveness import Liveness
 from shoal.job.workers.schedule import RowRange, Schedule
 from shoal.job.workers.shared_tuning import SharedTuning
 
@@ -152,8 +152,8 @@ def test_every_row_comes_once_and_in_order_whatever_befalls_the_workers(seed):
 
 
 def test_silence_is_borne_for_longer_each_time_that_it_meets_a_start(monkeypatch):
-    monkeypatch.setattr(roster, "SILENCE_SECONDS", 15)
-    members = Roster()
+    monkeypatch.setattr(liveness, "SILENCE_SECONDS", 15)
+    members = Liveness()
     members.add(1, now=0)
     assert (members.silent(14), members.silent(16)) == ([], [1])
     members.lose(1, "stopped answering")
@@ -165,7 +165,7 @@ def test_silence_is_borne_for_longer_each_time_that_it_meets_a_start(monkeypatch
     ("starts", "words"), [(False, "as they started"), (True, "no row finished")]
 )
 def test_retries_are_capped(starts, words):
-    members = Roster()
+    members = Liveness()
     with pytest.raises(ShoalError, match=f"{words}; the last one fell over"):
         for worker in range(50):
             members.add(worker, now=0)
@@ -175,7 +175,7 @@ def test_retries_are_capped(starts, words):
 
 
 def test_a_job_does_without_a_worker_that_never_starts():
-    members = Roster()
+    members = Liveness()
     members.add(0, now=0)
     members.admit(0)
     for worker in range(1, 20):
@@ -185,7 +185,7 @@ def test_a_job_does_without_a_worker_that_never_starts():
 
 
 def test_losses_are_borne_while_rows_are_finished():
-    members = Roster()
+    members = Liveness()
     for worker in range(500):
         members.add(worker, now=0)
         members.admit(worker)
@@ -195,7 +195,7 @@ def test_losses_are_borne_while_rows_are_finished():
 
 
 def test_a_cluster_without_room_is_mentioned_once_and_then_given_up():
-    members = Roster()
+    members = Liveness()
     members.add(1, now=0)
     assert [bool(members.complaint(now)) for now in (5, 30, 60)] == [False, True, False]
     with pytest.raises(ShoalError, match="no worker could be started"):

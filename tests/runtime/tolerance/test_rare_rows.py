@@ -6,7 +6,7 @@ from encoders import Builder, on_ort
 from runtime.tolerance.odd_rows import FAMILY, member, odd, ordinary
 
 import shoal
-from shoal.backends.cpu.kernels.products.arithmetic import ARITHMETICS
+from shoal.backends.cpu.kernels.products.number_formats import ARITHMETICS
 from shoal.runtime.engine import Engine
 from shoal.runtime.tuning.tuner import Tuner
 

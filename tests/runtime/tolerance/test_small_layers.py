@@ -6,7 +6,7 @@ from encoders import Builder
 
 import shoal
 from shoal.backends.cpu.tuning.workload import RegionWorkload
-from shoal.plan.arithmetics import NarrowedRegion
+from shoal.plan.narrowed import NarrowedRegion
 
 
 @pytest.mark.parametrize(("seconds", "summary"), [(5e-8, "in float32"), (5e-6, "in int16")])

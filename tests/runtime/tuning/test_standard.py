@@ -13,8 +13,8 @@ from plan.support import assert_same, unoptimised
 from shoal.backends.cpu.tuning.workload import RegionWorkload
 from shoal.cli import invoke
 from shoal.runtime.engine import Engine
-from shoal.tuning.contest import contest
-from shoal.tuning.log_reader import read_log
+from shoal.tuning.logs.reader import read_log
+from shoal.tuning.whole_runs import compare_runs
 
 X = {"x": np.random.default_rng(0).standard_normal((3, 3), np.float32)}
 
@@ -73,9 +73,9 @@ def test_what_ort_makes_of_nan_and_infinity_overrules_nothing(tmp_path, before, 
 @pytest.fixture
 def ort_is_fastest(monkeypatch):
     def judged(contenders, *arguments, **options):
-        return contest(contenders, *arguments, **options)[0], int(contenders[1].may_win)
+        return compare_runs(contenders, *arguments, **options)[0], int(contenders[1].may_win)
 
-    monkeypatch.setattr("shoal.runtime.tuning.tuner.contest", judged)
+    monkeypatch.setattr("shoal.runtime.tuning.tuner.compare_runs", judged)
 
 
 def test_a_finite_sample_wins_ort_no_pool(tmp_path, ort_is_fastest):

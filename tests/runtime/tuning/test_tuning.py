@@ -8,8 +8,8 @@ import shoal
 from shoal.backends.cpu import kernels
 from shoal.ir import steps
 from shoal.runtime.engine import Engine
-from shoal.tuning.contest import contest
-from shoal.tuning.log_records import Result
+from shoal.tuning.logs.records import Result
+from shoal.tuning.whole_runs import compare_runs
 
 
 def product(seed=0):
@@ -86,9 +86,9 @@ def test_a_plan_that_disagrees_with_ort_is_left_to_it(tmp_path, monkeypatch):
 @pytest.mark.long
 def test_choices_serve_later_sessions_at_sizes_near_their_sample(tmp_path, monkeypatch):
     def last_of_ours_wins(contenders, *arguments, **options):
-        return contest(contenders, *arguments, **options)[0], len(contenders) - 1
+        return compare_runs(contenders, *arguments, **options)[0], len(contenders) - 1
 
-    monkeypatch.setattr("shoal.runtime.tuning.tuner.contest", last_of_ours_wins)
+    monkeypatch.setattr("shoal.runtime.tuning.tuner.compare_runs", last_of_ours_wins)
     monkeypatch.setattr("shoal.tuning.search.Standing.winner", lambda self: max(self.results))
     model = encoder()
     first = Engine(model, cache_dir=tmp_path, threads=2)
@@ -133,10 +133,10 @@ def test_tuning_that_had_no_time_to_compare_keeps_what_was_there(tmp_path, monke
     before = dict(engine.runner.variants.tuned)
 
     def time_for_one(contenders, *arguments, **options):
-        results, winner = contest(contenders[:1], *arguments, **options)
+        results, winner = compare_runs(contenders[:1], *arguments, **options)
         return results + [Result("untimed", {}, None)] * (len(contenders) - 1), winner
 
-    monkeypatch.setattr("shoal.runtime.tuning.tuner.contest", time_for_one)
+    monkeypatch.setattr("shoal.runtime.tuning.tuner.compare_runs", time_for_one)
     small = {"x": feed["x"][:1]}
     engine.tune([feed, small], 2)
     assert engine.runner.variants.tuned == before != {}

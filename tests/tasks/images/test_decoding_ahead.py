@@ -10,9 +10,9 @@ from shoal.errors import DataError
 from shoal.model.signature import NodeArg
 from shoal.tables.media import IMAGES
 from shoal.tasks.images import feeder as module
-from shoal.tasks.images.allowance import Allowance
 from shoal.tasks.images.image_input import ImageInput
-from shoal.tasks.images.recipe import Recipe
+from shoal.tasks.images.recipe import ImageRecipe
+from shoal.tasks.images.throttle import CpuThrottle
 from shoal.tasks.media.cells import MediaColumn
 
 CELL = encoded(picture())
@@ -22,7 +22,7 @@ CELL = encoded(picture())
 def ahead():
     target = ImageInput(NodeArg("x", "tensor(float)", ["n", 3, 224, 224]), "nchw")
     column = MediaColumn(IMAGES, pa.field("image", pa.binary()))
-    feeder = module.ImageFeeder(target, Recipe(resize=(224, 224)), column, 2, None)
+    feeder = module.ImageFeeder(target, ImageRecipe(resize=(224, 224)), column, 2, None)
     return lambda batches: feeder.prepare_ahead(batches, 1, trim=False)
 
 
@@ -67,24 +67,24 @@ class Machine:
         self.now += seconds
         self.used += seconds * self.busy
 
-    def allowance(self, threads):
-        return Allowance(threads, lambda: self.now, lambda: self.used, self.sleep)
+    def throttle(self, threads):
+        return CpuThrottle(threads, lambda: self.now, lambda: self.used, self.sleep)
 
 
 def test_time_beyond_the_allowance_is_waited_out_and_little_can_be_saved():
     machine = Machine()
-    allowance = machine.allowance(2)
+    throttle = machine.throttle(2)
     machine.sleep(100)
-    allowance.wait()
+    throttle.wait()
     assert machine.now == 100
     machine.used += 2
-    allowance.wait()
+    throttle.wait()
     assert machine.now == pytest.approx(100.9, abs=0.01)
 
 
 def test_a_process_that_is_busy_with_other_things_is_waited_for_only_once():
     machine = Machine()
-    allowance, machine.busy, machine.used = machine.allowance(1), 4, 1
+    throttle, machine.busy, machine.used = machine.throttle(1), 4, 1
     for _ in range(100):
-        allowance.wait()
+        throttle.wait()
     assert machine.now < 4

@@ -13,7 +13,7 @@ from tasks.images.pictures import encoded, picture, write_mirror
 
 from shoal.tasks.images.decoding import decode
 from shoal.tasks.images.png_text import SIGNATURE, chunk
-from shoal.tasks.images.recipe import FILTERS, Recipe
+from shoal.tasks.images.recipe import FILTERS, ImageRecipe
 from shoal.tasks.media.opening import Unusable
 
 DEEP = np.random.default_rng(0).integers(0, 1 << 16, (5, 6, 4), np.uint16)
@@ -71,7 +71,7 @@ def pnm(samples, white):
 
 
 def assert_levels(content, expected, channels="rgb", within=1e-4, **steps):
-    found = decode(content, Recipe(channels, **steps)).pixels
+    found = decode(content, ImageRecipe(channels, **steps)).pixels
     np.testing.assert_allclose(found, np.broadcast_to(expected, found.shape), atol=within, rtol=0)
 
 
@@ -141,9 +141,11 @@ def test_alpha_and_a_transparent_level():
     assert_levels(multiplied, [255, 0, 5, 51], "rgba")
     for samples in (GREY, RGB):
         content = png(samples, chunk(b"tRNS", samples[0, 0].astype(">u2").tobytes()))
-        assert decode(content, Recipe("rgba")).pixels[..., 3].ravel().tolist() == [0] + [255] * 29
+        assert (
+            decode(content, ImageRecipe("rgba")).pixels[..., 3].ravel().tolist() == [0] + [255] * 29
+        )
     two_bits = png_of(struct.pack(">IIBB3x", 4, 1, 2, 0), b"\0\x1b", chunk(b"tRNS", b"\0\1"))
-    assert decode(two_bits, Recipe("rgba")).pixels[0, :, 3].tolist() == [255, 0, 255, 255]
+    assert decode(two_bits, ImageRecipe("rgba")).pixels[0, :, 3].tolist() == [255, 0, 255, 255]
 
 
 @pytest.mark.parametrize("resample", FILTERS)
@@ -153,7 +155,9 @@ def test_deep_images_are_turned_resized_and_cropped_as_bytes_are(resample):
     shallow = np.uint8(DEEP // 512 + 100)
     deep = png(shallow * np.uint16(257), chunk(b"eXIf", exif.tobytes()[6:]))
     steps = {"resize": 9, "crop": (7, 11), "resample": resample}
-    expected = decode(encoded(Image.fromarray(shallow), exif=exif), Recipe("rgba", **steps)).pixels
+    expected = decode(
+        encoded(Image.fromarray(shallow), exif=exif), ImageRecipe("rgba", **steps)
+    ).pixels
     assert_levels(deep, expected, "rgba", within=5, **steps)
     assert_levels(png(np.full((5, 6, 1), 1000)), 1000 / 257, **steps | {"crop": (3, 3)})
 
@@ -170,7 +174,7 @@ def test_deep_images_are_turned_resized_and_cropped_as_bytes_are(resample):
 )
 def test_levels_without_a_known_range_are_rejected(samples):
     with pytest.raises(Unusable, match=r"its levels run from .* nothing says which are black"):
-        decode(tiff(samples.reshape(1, 2, 1)), Recipe())
+        decode(tiff(samples.reshape(1, 2, 1)), ImageRecipe())
 
 
 def test_deep_jpeg_2000_is_rejected_where_white_could_have_become_black():
@@ -185,7 +189,7 @@ def test_deep_jpeg_2000_is_rejected_where_white_could_have_become_black():
     # More guard bits magnify the coefficients, which takes them to the top of nine bits.
     at = white.index(b"\xff\x5c") + 4
     with pytest.raises(Unusable, match="reads white as black"):
-        decode(white[:at] + bytes([white[at] + 0x40]) + white[at + 1 :], Recipe())
+        decode(white[:at] + bytes([white[at] + 0x40]) + white[at + 1 :], ImageRecipe())
 
 
 LONG = b"a" * (2 << 20)
@@ -208,7 +212,7 @@ def test_a_png_may_have_much_text(at, kind, start, text, is_turned):
     assert_levels(content, picture().rotate(180 * is_turned))
     assert limit == PngImagePlugin.MAX_TEXT_CHUNK
     with pytest.raises(Unusable, match="a broken image"):
-        decode(content[:50] + content[-500:] if at > 0 else content[:500], Recipe())
+        decode(content[:50] + content[-500:] if at > 0 else content[:500], ImageRecipe())
 
 
 def test_a_bomb_of_text_is_not_inflated():

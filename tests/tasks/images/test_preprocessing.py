@@ -13,7 +13,7 @@ from tasks.images.pictures import VIT, as_vit, encoded, picture, save, write_jso
 from shoal.errors import ShoalError
 from shoal.tasks.images.decoding import decode
 from shoal.tasks.images.processors import read_processor
-from shoal.tasks.images.recipe import Recipe
+from shoal.tasks.images.recipe import ImageRecipe
 
 ONE = "photos/0.png"
 PIXELS = np.float32(picture(0))
@@ -134,16 +134,16 @@ def test_every_orientation_is_applied_once(kind):
         exif[ExifTags.Base.Orientation] = orientation
         content = encoded(picture(), kind, exif=exif)
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-        np.testing.assert_array_equal(decode(content, Recipe()).pixels, expected)
+        np.testing.assert_array_equal(decode(content, ImageRecipe()).pixels, expected)
 
 
 def test_damaged_exif_does_not_reject_a_sound_image():
     turned, resolution_as_text = (274, 3, 1, b"\6"), (282, 2, 3, b"72")
     tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, resolution_as_text))
     mistyped = encoded(picture(), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4))
-    assert decode(mistyped, Recipe()).pixels.shape == (21, 13, 3)
+    assert decode(mistyped, ImageRecipe()).pixels.shape == (21, 13, 3)
     for unreadable in (b"not EXIF", b"II*\0"):
-        pixels = decode(encoded(picture(), exif=unreadable), Recipe()).pixels
+        pixels = decode(encoded(picture(), exif=unreadable), ImageRecipe()).pixels
         np.testing.assert_array_equal(pixels, picture())
 
 
@@ -246,6 +246,8 @@ def test_preprocessing_that_cannot_be_right(run, flags, status, message):
 
 
 def test_every_level_is_exactly_as_transformers_computes_it():
-    recipe = Recipe(channels="grey", pixel_range=(0, 255 * (1 / 255)), mean=(0.485,), std=(0.229,))
+    recipe = ImageRecipe(
+        channels="grey", pixel_range=(0, 255 * (1 / 255)), mean=(0.485,), std=(0.229,)
+    )
     theirs = (np.float32(np.arange(256) * (1 / 255)) - np.float32(0.485)) / np.float32(0.229)
     np.testing.assert_array_equal(recipe.values(np.dtype(np.float32)), [theirs])

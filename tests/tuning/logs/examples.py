@@ -1,6 +1,6 @@
 """Records and foreign files, all made up, that the log tests share."""
 
-from shoal.tuning.log_records import Record, Result
+from shoal.tuning.logs.records import Record, Result
 from shoal.wire.autotuning import AutotuningLog, ConvolutionProto
 
 # The files in `fixtures/` hold exactly these.

@@ -7,11 +7,11 @@ import pytest
 from typer.testing import CliRunner
 
 from shoal.cli import app
-from shoal.tuning.log_formats import decode_file
-from shoal.tuning.log_reader import read_log
-from shoal.tuning.log_records import Record, Result
-from shoal.tuning.log_summary import summarise
-from shoal.tuning.log_writer import write_log
+from shoal.tuning.logs.formats import decode_file
+from shoal.tuning.logs.reader import read_log
+from shoal.tuning.logs.records import Record, Result
+from shoal.tuning.logs.summary import summarise
+from shoal.tuning.logs.writer import write_log
 
 
 def engine(number, seconds, *rest):

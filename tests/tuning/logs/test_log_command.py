@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tuning.logs.examples import RECORDS, XLA_TEXT
 
-from shoal.cli.log import log, show_records
+from shoal.cli.commands.log import log, show_records
 from shoal.wire.autotuning import AutotuningLog
 
 OURS = Path(__file__).parent / "fixtures" / "version_1.pb"
@@ -74,5 +74,5 @@ def test_text_from_the_file_stays_text(tmp_path, capsys):
 
 
 def test_importing_the_command_leaves_protobuf_alone():
-    code = "import sys, shoal.cli.log; sys.exit('google.protobuf' in sys.modules)"
+    code = "import sys, shoal.cli.commands.log; sys.exit('google.protobuf' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

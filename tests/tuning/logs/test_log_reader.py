@@ -8,10 +8,10 @@ from google.protobuf import text_format
 from onnx import helper
 from tuning.logs.examples import DEVICE, XLA_TEXT, tensorflow_log
 
-from shoal.cli.log import log as show_log
+from shoal.cli.commands.log import log as show_log
 from shoal.errors import DataError
-from shoal.tuning import log_formats
-from shoal.tuning.log_reader import read_log
+from shoal.tuning.logs import formats
+from shoal.tuning.logs.reader import read_log
 from shoal.wire import text
 from shoal.wire.autotuning import (
     AutotuneResult,
@@ -192,8 +192,8 @@ def test_missing_files_and_folders(tmp_path):
 
 def test_size_limits(read, monkeypatch):
     with pytest.raises(DataError, match="32 MiB"):
-        read(bytes(log_formats.MAX_BYTES + 1))
-    monkeypatch.setattr(log_formats, "MAX_ITEMS", 100)
+        read(bytes(formats.MAX_BYTES + 1))
+    monkeypatch.setattr(formats, "MAX_ITEMS", 100)
     with pytest.raises(DataError, match="limit of 100"):
         read(b"\x12\x00" * 101)
     monkeypatch.setattr(text, "MAX_FIELDS", 100)

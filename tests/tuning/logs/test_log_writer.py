@@ -11,9 +11,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, pr
 from tuning.logs.examples import RECORDS
 
 from shoal.errors import DataError
-from shoal.tuning.log_reader import read_log
-from shoal.tuning.log_summary import summarise
-from shoal.tuning.log_writer import TEXT_SUFFIXES, check_log_path, write_log
+from shoal.tuning.logs.reader import read_log
+from shoal.tuning.logs.summary import summarise
+from shoal.tuning.logs.writer import TEXT_SUFFIXES, check_log_path, write_log
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from shoal import operators
-from shoal.analysis.discerning import discerns
+from shoal.analysis.sensitivity import magnifies_rounding
 from shoal.analysis.workarounds import rewrites_quantised as quantised
 from shoal.errors import ModelError
 from shoal.model.graph.view import OnnxGraph, OnnxNode, OnnxValue
@@ -269,7 +269,10 @@ def hazards(model: onnx.ModelProto) -> Iterator[Hazard]:
 
 def _by_visible_rounding(everywhere: Sequence[OnnxNode]) -> Iterator[Hazard]:
     """A whole sum stays whole when it is divided, but need not if each of its terms is."""
-    waiting, seen = [x for node in everywhere if discerns(node.proto) for x in node.operands], set()
+    waiting, seen = (
+        [x for node in everywhere if magnifies_rounding(node.proto) for x in node.operands],
+        set(),
+    )
     while waiting:
         value = waiting.pop()
         node = value.node

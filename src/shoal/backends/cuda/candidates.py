@@ -15,7 +15,7 @@ from shoal.backends.cuda.lowering import ALIGNMENT, Problem
 from shoal.backends.cuda.rules import DENYLIST, CudnnRules
 from shoal.backends.cuda.trial import Binder, CudaTrial, generated
 from shoal.errors import UnsupportedError
-from shoal.tuning.log_records import CUDNN, Failure, Result
+from shoal.tuning.logs.records import CUDNN, Failure, Result
 
 if TYPE_CHECKING:
     from shoal.backends.cuda.device import Call, Device

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from shoal.backends.cpu.execution.program import Program as CpuProgram
-from shoal.backends.cuda.program import CudaProgram, Doubt, IndexFault, Sizes
+from shoal.backends.cuda.program import CudaProgram, Float16Failure, IndexFault, Sizes
 from shoal.base.recent import Recent
 
 # From some outputs, the exact ones, and those of all rows: the worst relative error.
@@ -43,7 +43,7 @@ class Checked:
             outputs = self._overlapped(inputs, sizes) if alone else self.gpu.run(inputs, sizes)
         except IndexFault:
             return self._on_cpu(inputs, sizes)  # Which says what index it was.
-        except Doubt:
+        except Float16Failure:
             return self._instead(inputs, sizes)
         if (key := tuple(sizes.items())) not in self._agreed:
             if (error := self._against_cpu(inputs, sizes, outputs)) > self.bound:

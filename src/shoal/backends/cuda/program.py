@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cuda import alarms
+from shoal.backends.cuda import float16_checks
 from shoal.backends.cuda.candidates import Candidates, CudaCandidate
 from shoal.backends.cuda.lowering import ALIGNMENT, aligned, lower
 from shoal.backends.cuda.rules import CudnnRules
@@ -23,7 +23,7 @@ from shoal.base.sizes import evaluate, product
 from shoal.errors import InputError, UnsupportedError
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import OutsidePlan, Term, parts_of
-from shoal.tuning.log_records import Record, Result
+from shoal.tuning.logs.records import Record, Result
 
 if TYPE_CHECKING:
     from shoal.backends.cuda.device import Call, Device
@@ -42,8 +42,8 @@ class IndexFault(Exception):
     """A gather's index was out of range."""
 
 
-class Doubt(Exception):
-    """One of the `alarms` went off, so the feed has to be run in float32."""
+class Float16Failure(Exception):
+    """One of the `float16_checks` failed, so the feed has to be run in float32."""
 
 
 @contextmanager
@@ -132,11 +132,15 @@ class Launch:
                 buffer = step.operands[mask.buffer or 0]
                 if (view := (buffer, mask.offset, mask.dims, mask.strides)) not in seen:
                     seen.add(view)
-                    yield alarms.if_all_masked(device, self.address(base, buffer), mask, alarm)
+                    yield float16_checks.if_all_masked(
+                        device, self.address(base, buffer), mask, alarm
+                    )
         for i, x in enumerate(lowered.buffers if lowered.has_halves else ()):
             if x.kind == "output" and "float" in x.dtype:
                 count = evaluate(product(x.shape), self.sizes)
-                yield alarms.if_not_finite(device, self.address(base, i), x.dtype, count, alarm)
+                yield float16_checks.if_not_finite(
+                    device, self.address(base, i), x.dtype, count, alarm
+                )
 
 
 class CudaProgram:
@@ -229,7 +233,7 @@ class CudaProgram:
         if is_warm:
             launch.patience -= time.monotonic() - start
         if fault or alarm:
-            raise IndexFault if fault else Doubt
+            raise IndexFault if fault else Float16Failure
         return outputs
 
     def memory_for(self, launch: Launch) -> int:

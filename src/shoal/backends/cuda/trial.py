@@ -19,7 +19,7 @@ from shoal.base.sizes import evaluate, product, symbol
 from shoal.ir import steps
 from shoal.ir.steps import Access, Formula, Term
 from shoal.plan.scheduling import formulas
-from shoal.tuning.log_records import Failure
+from shoal.tuning.logs.records import Failure
 
 if TYPE_CHECKING:
     from shoal.backends.cuda.device import Call, Device

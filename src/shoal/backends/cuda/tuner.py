@@ -9,9 +9,9 @@ from typing import Any
 from shoal.backends.cuda.candidates import GENERATED, MOST_SCRATCH, CudaCandidate
 from shoal.backends.cuda.program import CudaProgram, Launch, Sizes
 from shoal.plan.explain import title
-from shoal.tuning.contest import Contender, contest
-from shoal.tuning.log_records import CUDNN, Record, Result
+from shoal.tuning.logs.records import CUDNN, Record, Result
 from shoal.tuning.search import Pass, Standing, search
+from shoal.tuning.whole_runs import Contender, compare_runs
 
 # On ResNet-50, the best of 8 plans is as fast as the best of 60.
 _MOST_ENGINES = 8
@@ -100,7 +100,7 @@ def tune(
         for launch in launches:
             run(launch)
         finish = max(deadline, time.monotonic() + _CONTEST_SECONDS / 4)
-        results, winner = contest(
+        results, winner = compare_runs(
             contenders,
             [expected[t.name] for t in program.region.outputs],
             finish,

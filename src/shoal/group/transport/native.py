@@ -5,7 +5,7 @@ its count of frames sent; the reader uses the slot and then raises its count of 
 counts are sequentially consistent atomics, so nothing rests on a CPU's own ordering. A waiter polls
 briefly, then raises its `asleep` word, looks once more, and sleeps on that word with a futex.
 
-The pulse is a thread that sends heartbeats. It stops only if the whole process does.
+The heartbeat is a thread that sends heartbeats. It stops only if the whole process does.
 """
 
 import ctypes
@@ -40,8 +40,8 @@ _FRAME, _ROOM = 1, 2  # what a sleeper waits for
 MINE, THEIRS, SLOT_BYTES, SPINS, YIELDS, _ALARM, _POSTED, TAKEN, _SECONDS, NAP = range(10)
 END_WORDS = 10
 NOT_YET, UNEXPECTED = -1, -2
-# The words of a pulse. The first is a pollfd, and the addresses of its targets follow the last.
-STOP, MILLISECONDS, FRAME, FRAME_BYTES, _LOCK, _COUNT, PULSE_WORDS = range(7)
+# The words of a heartbeat. The first is a pollfd, and the addresses of its targets follow the last.
+STOP, MILLISECONDS, FRAME, FRAME_BYTES, _LOCK, _COUNT, HEARTBEAT_WORDS = range(7)
 # The words of a target: a pollfd, and a timespec for when a beat first found the socket broken.
 SOCKET, BROKEN_SECONDS, BROKEN_NANOSECONDS, TARGET_WORDS = range(4)
 
@@ -176,26 +176,26 @@ def _alarm(cpu: Cpu) -> Function:
 
 
 @contextmanager
-def _locked(k: Function, pulse: Pointer) -> Iterator[None]:
-    with k.while_(lambda: (pulse + _LOCK).atomic("xchg", 1) > 0):
+def _locked(k: Function, heartbeat: Pointer) -> Iterator[None]:
+    with k.while_(lambda: (heartbeat + _LOCK).atomic("xchg", 1) > 0):
         k.call("sched_yield", [], "int32")
     yield
-    (pulse + _LOCK).atomic("xchg", 0)
+    (heartbeat + _LOCK).atomic("xchg", 0)
 
 
 def _beat(cpu: Cpu) -> Function:
-    """(pulse,): send the frame to every target at intervals, until STOP can be read."""
+    """(heartbeat,): send the frame to every target at intervals, until STOP can be read."""
     k = Function("beat", 1, cpu)
-    pulse = _array(k, 0)
+    heartbeat = _array(k, 0)
     flags = k.constant(socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0), "int32")
 
     def running() -> Value:
-        milliseconds = (pulse + MILLISECONDS).atomic_load().cast("int32")
-        return k.call("poll", [pulse + STOP, k.value(1), milliseconds], "int32") < 1
+        milliseconds = (heartbeat + MILLISECONDS).atomic_load().cast("int32")
+        return k.call("poll", [heartbeat + STOP, k.value(1), milliseconds], "int32") < 1
 
-    with k.while_(running), _locked(k, pulse), k.loop(pulse[_COUNT]) as i:
-        target = pulse[i + PULSE_WORDS].as_pointer("int64")
-        frame = [target[SOCKET].cast("int32"), pulse[FRAME], pulse[FRAME_BYTES], flags]
+    with k.while_(running), _locked(k, heartbeat), k.loop(heartbeat[_COUNT]) as i:
+        target = heartbeat[i + HEARTBEAT_WORDS].as_pointer("int64")
+        frame = [target[SOCKET].cast("int32"), heartbeat[FRAME], heartbeat[FRAME_BYTES], flags]
         with k.when((k.call("send", frame) < 0) & target[BROKEN_SECONDS].equals(0)):
             # A full buffer also fails a send. With no events asked for, poll tells only of a break.
             broken = k.call("poll", [target + SOCKET, k.value(1), k.constant(0, "int32")], "int32")
@@ -206,10 +206,15 @@ def _beat(cpu: Cpu) -> Function:
 
 
 def _enrol(cpu: Cpu) -> Function:
-    """(pulse, targets, count): replace the targets. Afterwards the old ones may be closed."""
+    """(heartbeat, targets, count): replace the targets. Afterwards the old ones may be closed."""
     k = Function("enrol", 1, cpu)
-    pulse = _array(k, 0)
-    with _locked(k, pulse):
-        pulse[_COUNT] = _integer(k, 2)
-        _copy(k, (pulse + PULSE_WORDS).address(), _array(k, 1).address(), pulse[_COUNT] * 8)
+    heartbeat = _array(k, 0)
+    with _locked(k, heartbeat):
+        heartbeat[_COUNT] = _integer(k, 2)
+        _copy(
+            k,
+            (heartbeat + HEARTBEAT_WORDS).address(),
+            _array(k, 1).address(),
+            heartbeat[_COUNT] * 8,
+        )
     return k

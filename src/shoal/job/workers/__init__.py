@@ -4,9 +4,9 @@ The driver cuts the rows into parts, and each worker runs its parts through the 
 single process uses. Only the driver writes the output and its checkpoint, in order, so no worker's
 death can harm them.
 
-    schedule, roster, shared_tuning  Who gets which rows, who is alive, who has which tuning.
-    driver, worker                   The two ends, which do the I/O for those decisions.
-    pool, launchers, start           How many workers there are, and how each starts.
-    messages, dispatch               What the two ends say to each other.
-    transfer/                        How the model, the rows and the results travel.
+    schedule, liveness, shared_tuning  Who gets which rows, who is alive, who has which tuning.
+    driver, worker                     The two ends, which do the I/O for those decisions.
+    pool, launchers, start             How many workers there are, and how each starts.
+    messages, dispatch                 What the two ends say to each other.
+    transfer/                          How the model, the rows and the results travel.
 """

@@ -20,9 +20,9 @@ from shoal.job.setup import Setup
 from shoal.job.tuning_budget import Throughput, tuning_budget
 from shoal.job.workers import messages, shared_tuning
 from shoal.job.workers.dispatch import Dispatch
+from shoal.job.workers.liveness import Liveness
 from shoal.job.workers.messages import span_in
 from shoal.job.workers.pool import WorkerPool
-from shoal.job.workers.roster import Roster
 from shoal.job.workers.schedule import CHANCES, RowRange, Schedule
 from shoal.job.workers.transfer import results
 from shoal.job.workers.transfer.parts import PART_BYTES
@@ -65,7 +65,7 @@ class Driver:
         self._dispatch = Dispatch(pool, setup, skip)
         self._parts = self._dispatch.parts
         self._schedule = Schedule(self._parts, _usual_rows(setup), _most_rows(_row_bytes(setup)))
-        self._roster = Roster()
+        self._liveness = Liveness()
         self._shared_tuning = shared_tuning.SharedTuning(
             shared_tuning.machine_name(job.threads),
             shared_tuning.as_entries(setup.engine.info.cache.tuning_read),
@@ -89,7 +89,7 @@ class Driver:
 
     def remarks_on_workers(self) -> list[str]:
         alive, redone = counted(self._alive, "worker"), counted(self._redone, "row")
-        return [f"{alive} alive, {self._roster.losses:,} lost, {redone} redone"]
+        return [f"{alive} alive, {self._liveness.losses:,} lost, {redone} redone"]
 
     def __iter__(self) -> Generator[Finished | PartialResults | PackedRows, None, None]:
         last = time.monotonic()
@@ -100,7 +100,7 @@ class Driver:
             before, last = last, time.monotonic()
             self._now += min(last - before, _LONGEST_TICK_SECONDS)
             for worker, message in events:
-                if worker in self._roster:
+                if worker in self._liveness:
                     yield from self._take(worker, message)
                 else:
                     results.discard(message, self._folder)
@@ -113,35 +113,35 @@ class Driver:
             raise self._parts.unreadable
 
     def _see_to_workers(self) -> None:
-        roster, pool = self._roster, self._pool
-        for worker in roster.silent(self._now):
-            if roster.name(worker) or not pool.launcher.queues:
+        liveness, pool = self._liveness, self._pool
+        for worker in liveness.silent(self._now):
+            if liveness.name(worker) or not pool.launcher.queues:
                 self._lose(worker, "stopped answering")
             else:
                 self._withdraw(worker)
-        wanted = max(1, pool.launcher.wanted() - roster.given_up)
-        for worker in roster.waiting[: max(0, len(roster) - wanted)]:
+        wanted = max(1, pool.launcher.wanted() - liveness.given_up)
+        for worker in liveness.waiting[: max(0, len(liveness) - wanted)]:
             self._withdraw(worker)
         pool.fill(wanted)
         for worker in pool.links:
-            if worker not in roster:
-                roster.add(worker, self._now)
-        if complaint := roster.complaint(self._now):
+            if worker not in liveness:
+                liveness.add(worker, self._now)
+        if complaint := liveness.complaint(self._now):
             self._reporter.note(complaint)
 
     def _take(self, worker: int, message: Message) -> Iterator[PartialResults]:
-        self._roster.hear(worker, self._now)
+        self._liveness.hear(worker, self._now)
         self._schedule.hear(worker, self._now)
         match message.kind:
             case "hello":
-                self._roster.greet(worker, message["name"])
+                self._liveness.greet(worker, message["name"])
                 self._dispatch.send_job(worker, self._shared_tuning.tell_everything(worker))
             case "want":
                 self._dispatch.send_files(worker)
             case "refused":
                 raise error_in(message)
             case "ready":
-                self._roster.admit(worker)
+                self._liveness.admit(worker)
                 self._schedule.join(worker, self._now)
                 self._shared_tuning.join(worker, message["machine"], message["entries"])
                 if message["reads"]:
@@ -196,7 +196,7 @@ class Driver:
             self._schedule.most = _most_rows(answer["bytes"] / span.size)
 
     def _note_progress(self) -> None:
-        self._roster.note_progress()
+        self._liveness.note_progress()
         self._gauge.note_result(self._now, self._work_done)
 
     def _take_news(self, worker: int, news: Message) -> None:
@@ -216,9 +216,9 @@ class Driver:
         self._done += span.size - self._rows_done_in(span)
 
     def _lose(self, worker: int, cause: str) -> None:
-        name = self._roster.name(worker)
+        name = self._liveness.name(worker)
         self._pool.dismiss(worker)
-        self._roster.lose(worker, cause)
+        self._liveness.lose(worker, cause)
         self._reporter.note(f"worker {worker}{name and f', {name},'} {cause}")
         self._shared_tuning.leave(worker)
         self._tuning.discard(worker)
@@ -231,7 +231,7 @@ class Driver:
 
     def _withdraw(self, worker: int) -> None:
         self._pool.dismiss(worker)
-        self._roster.withdraw(worker)
+        self._liveness.withdraw(worker)
 
     def _rejected(self, span: RowRange, cause: str) -> Finished:
         [cells] = self._parts.cells(span)
@@ -247,7 +247,7 @@ class Driver:
         ]
         fresh = None
         for worker, span, is_repeat in self._schedule.hand_out(
-            self._now, available, len(self._roster)
+            self._now, available, len(self._liveness)
         ):
             if is_repeat:
                 self._redone += span.size - self._rows_done_in(span)
@@ -291,7 +291,7 @@ class Driver:
     def _count_alive(self) -> int:
         """Those that are still loading the model count too, but not those without a machine."""
         if self._pool.launcher.queues:
-            return len(self._roster) - len(self._roster.waiting)
+            return len(self._liveness) - len(self._liveness.waiting)
         return len(self._pool.links)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from shoal.base.gpus import device_count
 from shoal.base.settings import ENVIRONMENT
 from shoal.cluster.actor import actor_launcher, slots_by_node
-from shoal.cluster.links import Link
+from shoal.cluster.links import ChildLink
 from shoal.cluster.process import Process
 from shoal.errors import ShoalError
 from shoal.job.options import Job
@@ -26,7 +26,7 @@ class Launcher(Protocol):
     def wanted(self) -> int:
         """How many workers there should be now."""
 
-    def launch(self) -> Link: ...
+    def launch(self) -> ChildLink: ...
 
     def device(self, place: int) -> str:
         """For the worker in this place among those alive."""
@@ -44,7 +44,7 @@ class LocalLauncher:
     def wanted(self) -> int:
         return self._workers
 
-    def launch(self) -> Link:
+    def launch(self) -> ChildLink:
         try:
             return Process(self._entry_point, _environment())
         except OSError as error:
@@ -78,7 +78,7 @@ class RayLauncher:
             self._counted_at = time.monotonic()
         return min(max(1, self._slots), MOST_RAY_WORKERS)
 
-    def launch(self) -> Link:
+    def launch(self) -> ChildLink:
         return self._launch()
 
     def device(self, place: int) -> str:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from shoal.base.settings import check_device, check_tolerance
 from shoal.base.threads import available_threads
-from shoal.cluster.pool import Pool
+from shoal.cluster.pool import ChildPool
 from shoal.errors import InputError, UnsupportedError
 from shoal.job.options import Job
 from shoal.job.workers.launchers import MOST_RAY_WORKERS, Launcher, LocalLauncher, RayLauncher
 
 
-class WorkerPool(Pool):
+class WorkerPool(ChildPool):
     """`job` is what each worker runs. Those that can write to `folder` leave results there."""
 
     def __init__(self, job: Job, launcher: Launcher, folder: Path | None) -> None:

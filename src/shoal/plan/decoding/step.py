@@ -36,7 +36,7 @@ class Lowered:
         survey = Survey(Setting(graph, Lowering(graph, external), parameters=given))
         try:
             survey.run(lambda survey, node: control.host(survey, node, partition))
-        except control.Undecided as question:
+        except control.NeedsVersions as question:
             raise NoKernel(f"it branches on whether {question.test}") from question
         self._survey, self._given, self._external, self.g = survey, given, external, survey.g
         for name, i in survey.producer.items():

@@ -15,10 +15,10 @@ from shoal.errors import InputError
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import GaveUp, Tensor
 from shoal.plan.explain import compiled_lines
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.decoding import roles
 from shoal.runtime.decoding.roles import Array, CacheTensor
 from shoal.runtime.decoding.stepper import Piece, Stepper
-from shoal.runtime.feeds import Feed
 from shoal.runtime.model import Model
 
 _NEW, _PAST, _WANTED = map(str, (roles.NEW, roles.PAST, roles.WANTED))

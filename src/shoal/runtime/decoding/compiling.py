@@ -22,7 +22,7 @@ from shoal.runtime.decoding.compiled import CompiledDecoder, CompiledStepper
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.runtime.decoding.roles import BRANCH, CacheTensor
 from shoal.runtime.decoding.stepper import Piece
-from shoal.runtime.loading.loaded import Constants, LostConstant
+from shoal.runtime.loading.loaded import ConstantStore, LostConstant
 from shoal.runtime.model import Model
 
 _LARGE_BYTES = 8 << 20
@@ -42,7 +42,7 @@ def compile_decoder(
     machine = Machine(host(), cache, shared_pool(threads, cache))
     key = key_of(list(files.digests.values()), "decoding")
 
-    def load(entry: dict[str, Any], constants: Constants) -> CompiledDecoder:
+    def load(entry: dict[str, Any], constants: ConstantStore) -> CompiledDecoder:
         require("reason" not in entry, entry.get("reason", ""))
         regions = codec.decode(entry["regions"])
         embeddings = _embeddings(regions[0])
@@ -55,7 +55,7 @@ def compile_decoder(
         decoder.pieces = entry.get("pieces") or _pieces_for(decoder, files)
         return decoder
 
-    def anew(constants: Constants) -> CompiledDecoder:
+    def anew(constants: ConstantStore) -> CompiledDecoder:
         entry = _planned(files, tensors, constants)
         release_freed()
         if "reason" in entry:
@@ -66,10 +66,10 @@ def compile_decoder(
 
     if entry := cache.get_json("plans", key):
         with suppress(LostConstant):
-            return load(entry, Constants(cache))
+            return load(entry, ConstantStore(cache))
     with suppress(LostConstant):  # Somebody is cleaning the cache.
-        return anew(Constants(cache))
-    return anew(Constants(cache, hold=True))
+        return anew(ConstantStore(cache))
+    return anew(ConstantStore(cache, hold=True))
 
 
 def _embeddings(region: CompiledRegion) -> set[str]:
@@ -80,7 +80,7 @@ def _embeddings(region: CompiledRegion) -> set[str]:
 
 
 def _planned(
-    files: DecoderFiles, tensors: Sequence[CacheTensor], constants: Constants
+    files: DecoderFiles, tensors: Sequence[CacheTensor], constants: ConstantStore
 ) -> dict[str, Any]:
     from shoal.runtime.decoding.planning import plan_cross, plan_step
 

@@ -15,6 +15,7 @@ from shoal.ir.graph import NoKernel, require
 from shoal.ir.regions import Plan
 from shoal.model.signature import ModelMetadata, Signature
 from shoal.runtime.batching import Batching
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.decoding.compiled import CompiledDecoder, CompiledStepper
 from shoal.runtime.decoding.compiling import compile_decoder
 from shoal.runtime.decoding.files import DecoderFiles, GraphFile
@@ -23,12 +24,11 @@ from shoal.runtime.decoding.plain import PlainStepper
 from shoal.runtime.decoding.roles import LOGITS, TOKENS, cache_tensors
 from shoal.runtime.decoding.scheduler import Scheduler
 from shoal.runtime.decoding.stepper import Stepper
-from shoal.runtime.feeds import Feed
 from shoal.runtime.info import ModelInfo
-from shoal.runtime.model import Comparison, Model, Report
+from shoal.runtime.model import Comparison, Model, RunReport
 
 if TYPE_CHECKING:
-    from shoal.tuning.log_records import Record
+    from shoal.tuning.logs.records import Record
 
 # Where the system does not tell.
 _USUAL_MEMORY = 8 << 30
@@ -50,7 +50,7 @@ class Decoder(Model):
         tolerance: float | None = None,
     ) -> None:
         check_tolerance(tolerance)
-        self.files, self.report = files, Report()
+        self.files, self.report = files, RunReport()
         cache = cache_tensors(files)
         tokens = [arg for arg in files.step.inputs if arg.name in TOKENS]
         signature = Signature(

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shoal.backends.cpu.execution.program import Choices
-from shoal.backends.cpu.kernels.products.arithmetic import MOST_NARROW_DEPTH
+from shoal.backends.cpu.kernels.products.number_formats import MOST_NARROW_DEPTH
 from shoal.backends.cpu.loading.objects import cache_key
 from shoal.ir.regions import CompiledRegion, Plan
 from shoal.ir.steps import Linear
-from shoal.plan.arithmetics import float_products, with_arithmetics
+from shoal.plan.narrowed import float_products, with_arithmetics
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.decoding.compiled import CacheState, CompiledDecoder, CompiledStepper
 from shoal.runtime.decoding.roles import Array
 from shoal.runtime.decoding.stepper import Piece, Stepper
-from shoal.runtime.feeds import Feed
-from shoal.runtime.model import Report
+from shoal.runtime.model import RunReport
 from shoal.runtime.tolerance.precision import worst_error
 
 # The arithmetics of the inner layers and of the output layer, from the most accurate down.
@@ -109,7 +109,7 @@ class CheckedStepper(Stepper):
     If they differ by too much, that step and all later ones are exact, with their caches made anew.
     """
 
-    def __init__(self, exact: CompiledDecoder, narrowed: Narrowed, report: Report) -> None:
+    def __init__(self, exact: CompiledDecoder, narrowed: Narrowed, report: RunReport) -> None:
         self._exact, self._fast = CompiledStepper(exact), CompiledStepper(narrowed.decoder)
         self._narrowed, self._report = narrowed, report
         self.most_sequences, self.cheap_tokens = exact.most_sequences, self._fast.cheap_tokens

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shoal.model.signature import numpy_dtype
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.decoding.roles import (
     ENCODED,
     LOGITS,
@@ -15,7 +16,6 @@ from shoal.runtime.decoding.roles import (
     token_feed,
 )
 from shoal.runtime.decoding.stepper import Piece, Stepper
-from shoal.runtime.feeds import Feed
 from shoal.runtime.model import Model
 
 

@@ -19,10 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.errors import InputError
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.decoding.guessing import Guesser
 from shoal.runtime.decoding.roles import Array
 from shoal.runtime.decoding.stepper import Piece, Stepper
-from shoal.runtime.feeds import Feed
 
 # Given the logits for the next token, it answers with that token, with several that are to follow
 # whatever the model thinks, or with None to end. The logits are its own to change, but not to keep.

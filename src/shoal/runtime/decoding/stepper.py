@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.decoding.roles import Array
-from shoal.runtime.feeds import Feed
 
 
 class Piece(NamedTuple):

@@ -12,10 +12,10 @@ from shoal.backends.cpu.execution.program import Choices, Machine, Program
 from shoal.backends.cpu.loading.weights import Weights
 from shoal.base.recent import Recent
 from shoal.ir.regions import CompiledRegion, Knowns, Loop, OrtRegion, Plan
-from shoal.plan.arithmetics import NarrowedPlan
+from shoal.plan.narrowed import NarrowedPlan
+from shoal.runtime.boundary.feeds import Feed, bind
 from shoal.runtime.execution.replay import Replay
 from shoal.runtime.execution.walk import Parts, Sizes, Values, Walk, check
-from shoal.runtime.feeds import Feed, bind
 from shoal.runtime.loading.loaded import Loaded
 
 T = TypeVar("T")

@@ -19,8 +19,8 @@ from shoal.backends.cpu.execution.prepared import Array, PreparedLoop
 from shoal.errors import ShoalError
 from shoal.ir.regions import Loop, OrtRegion, Plan
 from shoal.ir.steps import OutsidePlan
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.execution.walk import Parts, Sizes, Values, Walk
-from shoal.runtime.feeds import Feed
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from shoal.backends.cpu.execution.program import Machine
 from shoal.base.sizes import Dim, evaluate
 from shoal.ir.regions import Plan
 from shoal.ir.steps import DRIFTING_SUM, OutsidePlan, sum_lengths
+from shoal.runtime.boundary.feeds import Feed, bind
 from shoal.runtime.execution.execution import Execution, Loader
 from shoal.runtime.execution.replays import Replays
 from shoal.runtime.execution.variants import Variant, Variants
-from shoal.runtime.feeds import Feed, bind
 
 
 class Runner:

@@ -13,7 +13,7 @@ from shoal.backends.cpu.execution.program import Choices, Machine
 from shoal.backends.cpu.loading.objects import cache_key
 from shoal.base.cache import key_of
 from shoal.ir.regions import CompiledRegion, Plan
-from shoal.runtime.feeds import Feed
+from shoal.runtime.boundary.feeds import Feed
 
 _CLASSES = range(40)
 # Choices serve feeds up to four times larger or smaller than their sample.

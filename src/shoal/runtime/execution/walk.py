@@ -18,7 +18,7 @@ from shoal.errors import ShoalError
 from shoal.ir import regions
 from shoal.ir.guards import Guard
 from shoal.ir.steps import OutsidePlan
-from shoal.runtime.feeds import bind
+from shoal.runtime.boundary.feeds import bind
 
 Values = dict[str, Any]
 Sizes = dict[str, int]
@@ -210,7 +210,7 @@ class Walk:
 
         return state, self.repeat(prepare)
 
-    def _placed(self, stack: Array, sweep: regions.Sweep) -> Array:
+    def _placed(self, stack: Array, sweep: regions.SlicedTensor) -> Array:
         stack = stack[::-1] if sweep.backwards else stack
         return self._contiguous(np.moveaxis(stack, 0, sweep.axis) if sweep.axis else stack)
 
@@ -226,7 +226,7 @@ def check(guards: Iterable[Guard], sizes: Sizes) -> None:
             raise OutsidePlan(f"the model needs {guard}" + (f", but {given}" if given else ""))
 
 
-def _oriented(array: Array, sweep: regions.Sweep) -> Array:
+def _oriented(array: Array, sweep: regions.SlicedTensor) -> Array:
     """A view whose rows are the slices, in the order of the turns."""
     array = np.moveaxis(array, sweep.axis, 0) if sweep.axis else array
     return array[::-1] if sweep.backwards else array

@@ -13,18 +13,24 @@ import numpy as np
 
 from shoal.backends.cuda import tuner
 from shoal.backends.cuda.checked import Checked
-from shoal.backends.cuda.program import CudaMachine, Doubt, IndexFault, Sizes, needing_memory
+from shoal.backends.cuda.program import (
+    CudaMachine,
+    Float16Failure,
+    IndexFault,
+    Sizes,
+    needing_memory,
+)
 from shoal.backends.cuda.rules import CudnnRules
 from shoal.backends.mixed import General
 from shoal.base.gpus import find_gpu
 from shoal.ir.regions import Plan
 from shoal.ir.steps import OutsidePlan
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.engine import Engine
 from shoal.runtime.execution.execution import Loader
-from shoal.runtime.feeds import Feed
 from shoal.runtime.gpu.runner import GpuRunner
 from shoal.runtime.gpu.tolerance import GpuTolerance
-from shoal.tuning.log_records import Record
+from shoal.tuning.logs.records import Record
 
 
 class GpuEngine(Engine):
@@ -131,7 +137,7 @@ class GpuEngine(Engine):
                     now, left = time.monotonic(), left - 1
                     if (share := (deadline - now) / (left + 1)) > 0:
                         expected = program.cpu.run(values, sizes)
-                        with suppress(MemoryError, Doubt, IndexFault):
+                        with suppress(MemoryError, Float16Failure, IndexFault):
                             records += tuner.tune(
                                 program.gpu, values, sizes, expected, program.bound, now + share
                             )

@@ -11,10 +11,10 @@ from shoal.backends.cuda.lowering import obstacle
 from shoal.backends.cuda.program import CudaMachine, CudaProgram
 from shoal.ir.regions import CompiledRegion, Loop, Plan
 from shoal.ir.steps import Term, parts_of
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.execution.execution import Execution
 from shoal.runtime.execution.replays import Replays
 from shoal.runtime.execution.runner import Runner
-from shoal.runtime.feeds import Feed
 from shoal.runtime.tolerance.precision import worst_error
 from shoal.tuning.checks import EXACT
 

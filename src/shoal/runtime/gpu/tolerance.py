@@ -11,18 +11,18 @@ from typing import Any
 from shoal.backends.cpu.execution import program as on_cpu
 from shoal.backends.cuda.candidates import GENERATED
 from shoal.backends.cuda.lowering import NARROW_ARITHMETICS
-from shoal.backends.cuda.program import CudaMachine, Doubt, IndexFault
+from shoal.backends.cuda.program import CudaMachine, Float16Failure, IndexFault
 from shoal.errors import ShoalError
 from shoal.ir.regions import Plan
 from shoal.ir.steps import OutsidePlan
-from shoal.plan.arithmetics import float_products
+from shoal.plan.narrowed import float_products
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.execution.execution import Execution, Loader
-from shoal.runtime.feeds import Feed
 from shoal.runtime.gpu.runner import GpuRunner, obstacles
 from shoal.runtime.info import ModelInfo
 from shoal.runtime.tolerance.precision import Change, Precision, Precisions, worst_error
 from shoal.runtime.tolerance.tolerance import Tolerance
-from shoal.tuning.log_records import Record, Result
+from shoal.tuning.logs.records import Record, Result
 
 # The share of the tolerance that the samples' worst row may use.
 _USABLE = 0.7
@@ -91,7 +91,7 @@ class GpuTolerance(Tolerance):
             runner = self.runner.of(precision.applied_to(self._plan))
             execution = runner.unchecked()
             return runner, max(worst_error(self._run(execution, x), y) for x, y in samples)
-        except (OutsidePlan, Doubt, IndexFault, ShoalError):
+        except (OutsidePlan, Float16Failure, IndexFault, ShoalError):
             return self.runner, math.inf
 
     def _run(self, execution: Execution, feed: Feed) -> list[Any]:

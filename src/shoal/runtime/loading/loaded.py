@@ -27,7 +27,7 @@ class LostConstant(Exception):
     """The cache has a plan, but no longer all that it refers to."""
 
 
-class Constants:
+class ConstantStore:
     """Bytes by their digest. Those just made stay in memory if told to `hold`, or not cached."""
 
     def __init__(self, cache: Cache, *, hold: bool = False) -> None:
@@ -56,7 +56,7 @@ class Rereader:
 
     def __init__(self, source: ModelSource, cache: Cache, settings: OrtSettings) -> None:
         self._source, self._settings = source, settings
-        self._constants = Constants(cache, hold=True)
+        self._constants = ConstantStore(cache, hold=True)
 
     def __call__(self, name: str) -> NDArray[np.uint8]:
         with suppress(LostConstant):
@@ -88,7 +88,7 @@ class Loaded:
     signature: Signature
     plan: Plan
     general: General
-    constants: Constants
+    constants: ConstantStore
     probe: str | None
     reread: Rereader
     rewrites_off: list[str] | None = None
@@ -115,20 +115,20 @@ def load(source: ModelSource, cache: Cache, settings: OrtSettings, use: Callable
     entry = cache.get_json("plans", key)
     if entry and all(source.neighbour_digest(f) == d for f, d in entry["external"].items()):
         try:
-            return use(_from_entry(source, entry, Constants(cache), settings))
+            return use(_from_entry(source, entry, ConstantStore(cache), settings))
         except LostConstant:
             pass
     from shoal.runtime.loading.preparing import prepare
 
-    def anew(constants: Constants) -> T:
+    def anew(constants: ConstantStore) -> T:
         entry = prepare(source, constants.store, settings)
         release_freed()
         cache.put_json("plans", key, entry)
         return use(_from_entry(source, entry, constants, settings))
 
     with suppress(LostConstant):  # Somebody is cleaning the cache.
-        return anew(Constants(cache))
-    return anew(Constants(cache, hold=True))
+        return anew(ConstantStore(cache))
+    return anew(ConstantStore(cache, hold=True))
 
 
 def left_to_ort(reason: str) -> Plan:
@@ -138,14 +138,14 @@ def left_to_ort(reason: str) -> Plan:
 def as_it_stands(source: ModelSource, ort: General, cache: Cache, reason: str) -> Loaded:
     """The model left wholly to a session of ONNX Runtime, edges and all."""
     plan = left_to_ort(reason)
-    constants, reread = Constants(cache), Rereader(source, cache, OrtSettings(1))
+    constants, reread = ConstantStore(cache), Rereader(source, cache, OrtSettings(1))
     return Loaded(
         source, source, [source.digest], [], ort.signature(), plan, ort, constants, None, reread
     )
 
 
 def _from_entry(
-    source: ModelSource, entry: dict[str, Any], constants: Constants, settings: OrtSettings
+    source: ModelSource, entry: dict[str, Any], constants: ConstantStore, settings: OrtSettings
 ) -> Loaded:
     external = entry["external"]
     digests = [source.digest, *(external[name] for name in sorted(external))]

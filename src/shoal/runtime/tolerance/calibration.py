@@ -17,19 +17,23 @@ from typing import Any
 import numpy as np
 
 from shoal.backends.cpu.execution.program import Choices, Machine
-from shoal.backends.cpu.kernels.products.arithmetic import ARITHMETICS, Arithmetic, narrow_formats
+from shoal.backends.cpu.kernels.products.number_formats import (
+    ARITHMETICS,
+    Arithmetic,
+    narrow_formats,
+)
 from shoal.backends.cpu.tuning.formats import FormatTrials
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import OutsidePlan
-from shoal.plan.arithmetics import float_products
 from shoal.plan.explain import title
+from shoal.plan.narrowed import float_products
 from shoal.plan.scheduling.rows import leading_symbol
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.execution.execution import Execution
-from shoal.runtime.feeds import Feed
-from shoal.runtime.tolerance.doubts import Estimate, Trial, estimate, float_rows, measures_of
 from shoal.runtime.tolerance.precision import Change, Precision, row_errors, rows_of
+from shoal.runtime.tolerance.row_errors import Estimate, Trial, estimate, float_rows, measures_of
 from shoal.tuning.budgeting import affordable
-from shoal.tuning.log_records import Record
+from shoal.tuning.logs.records import Record
 
 # The shares of the tolerance that the worst row may use: where choices are made, where they are
 # confirmed, and where nothing is left to confirm them on.

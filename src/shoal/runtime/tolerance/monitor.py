@@ -16,7 +16,7 @@ import numpy as np
 
 from shoal.errors import InputError
 from shoal.ir.regions import Plan
-from shoal.runtime.feeds import Feed
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.tolerance.precision import rows_of, worst_error
 from shoal.runtime.tolerance.tolerance import Results, rows_in
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from shoal.base.memory import release_freed
 from shoal.errors import InputError
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.execution.execution import Execution
-from shoal.runtime.feeds import Feed
-from shoal.runtime.model import Report
+from shoal.runtime.model import RunReport
 from shoal.runtime.tolerance.monitor import DriftMonitor
 from shoal.runtime.tolerance.tolerance import Tolerance
 
@@ -20,7 +20,7 @@ _FIRST_FEEDS = 8
 
 
 class OnlineCalibration:
-    def __init__(self, tolerance: Tolerance, report: Report) -> None:
+    def __init__(self, tolerance: Tolerance, report: RunReport) -> None:
         self._tolerance, self._report = tolerance, report
         # The feeds that the arithmetic was chosen on.
         self._samples: list[Feed] = []

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shoal.backends.cpu.execution.program import Machine
 from shoal.backends.cpu.loading.objects import cache_key
 from shoal.ir.regions import Plan
-from shoal.plan.arithmetics import NarrowedPlan, NarrowedRegion, with_arithmetics
+from shoal.plan.narrowed import NarrowedPlan, NarrowedRegion, with_arithmetics
 
 # A row with fewer values than this may well be all but zero, so it is judged beside the others.
 _LEAST_OWN_SCALE = 16

@@ -14,16 +14,16 @@ from shoal.base.plurals import counted
 from shoal.errors import InputError
 from shoal.ir.regions import CompiledRegion, Plan
 from shoal.ir.steps import OutsidePlan
-from shoal.plan.arithmetics import NarrowedPlan, float_products
 from shoal.plan.explain import listing
+from shoal.plan.narrowed import NarrowedPlan, float_products
 from shoal.plan.scheduling.rows import leading_symbol
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.execution.execution import Execution, Loader
 from shoal.runtime.execution.runner import Runner
-from shoal.runtime.feeds import Feed
 from shoal.runtime.info import ModelInfo
-from shoal.runtime.tolerance.doubts import Floats, doubts_of
 from shoal.runtime.tolerance.precision import Precision, Precisions, rows_of
-from shoal.tuning.log_records import Record
+from shoal.runtime.tolerance.row_errors import Floats, doubts_of
+from shoal.tuning.logs.records import Record
 
 if TYPE_CHECKING:
     from shoal.runtime.tolerance.calibration import Calibration

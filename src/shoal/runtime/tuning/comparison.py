@@ -9,9 +9,9 @@ from statistics import median
 from typing import Any, Protocol
 
 from shoal.errors import ModelError
-from shoal.runtime.feeds import Feed
+from shoal.runtime.boundary.feeds import Feed
+from shoal.runtime.boundary.maps import MapColumns
 from shoal.runtime.loading.fallback import Fallback
-from shoal.runtime.maps import MapColumns
 from shoal.runtime.model import Comparison, Model
 from shoal.tuning.checks import EXACT, difference
 from shoal.tuning.turns import in_turns

@@ -29,15 +29,15 @@ from shoal.ir.steps import (
     parts_of,
 )
 from shoal.plan.explain import title
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.execution.execution import Execution, Visit
 from shoal.runtime.execution.replay import Replay
 from shoal.runtime.execution.runner import Runner
 from shoal.runtime.execution.variants import Variant
-from shoal.runtime.feeds import Feed
 from shoal.tuning.checks import EXACT, difference
-from shoal.tuning.contest import Contender, contest
-from shoal.tuning.log_records import WHOLE_MODEL, Record
+from shoal.tuning.logs.records import WHOLE_MODEL, Record
 from shoal.tuning.search import Standing, search
+from shoal.tuning.whole_runs import Contender, compare_runs
 
 # The most that is kept back from the search for whole runs, as a share and as a number of them.
 _CONTEST_SHARE = 0.5
@@ -49,7 +49,7 @@ _ORT_MARGIN = 0.97
 _FLIPS = 0.25
 
 
-class Disagreement(Exception):
+class WrongAnswer(Exception):
     """The plan's answer for a sample is not the general back ends'."""
 
 
@@ -147,7 +147,7 @@ class Tuner:
         if others and any(record.results[0].failure for each in records for record in each):
             contenders[0] = replace(contenders[0], may_win=False)
         contenders.insert(1, rival)
-        results, winner = contest(contenders, expected, deadline, tolerance=self._tolerance)
+        results, winner = compare_runs(contenders, expected, deadline, tolerance=self._tolerance)
         chosen = [default, default, *others][winner or 0]
         if _configs(chosen) != [each.configs for each in choices]:
             records = [[replace(record, winner=0) for record in each] for each in records]
@@ -158,7 +158,7 @@ class Tuner:
         if results[0].failure == "disqualified":
             raise MemoryError(results[0].message)
         if results[0].failure:
-            raise Disagreement(f"tuning found that the plan's answer differs: {results[0].message}")
+            raise WrongAnswer(f"tuning found that the plan's answer differs: {results[0].message}")
         # Too short a tuning must not pass for one, nor displace what a longer one found.
         compared = all(r.seconds or r.failure for r in results[: 3 if sample.current else 2])
         if not compared or not (any(records) or winner == 1):

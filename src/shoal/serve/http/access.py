@@ -16,7 +16,7 @@ from shoal.serve.exchange import Refused
 _HOST = re.compile(r"(?:\[([^]]+)\]|([^:]+))(?::\d*)?")
 
 
-class Access:
+class AccessControl:
     """A server that `is_local` answers only to the names of loopback, and to those in `hosts`."""
 
     def __init__(self, key: str | None, hosts: Sequence[str], *, is_local: bool) -> None:

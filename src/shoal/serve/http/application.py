@@ -13,10 +13,10 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from shoal.base.recent import Recent
-from shoal.serve.exchange import Backend, Call, Refused, Reply, as_refusal
-from shoal.serve.garbage import Garbage
-from shoal.serve.http.access import Access
-from shoal.serve.http.catalog import Catalog, View
+from shoal.serve.exchange import Invocation, Refused, Reply, ServingBackend, as_refusal
+from shoal.serve.garbage_collector import GarbageCollector
+from shoal.serve.http.access import AccessControl
+from shoal.serve.http.catalog import Catalog, InfoRoute
 from shoal.serve.http.conversation import Conversation, Memory
 from shoal.serve.http.metrics import Metrics
 from shoal.serve.protocols.completions import event
@@ -24,7 +24,7 @@ from shoal.serve.protocols.endpoints import ENDPOINTS, error_content
 from shoal.serve.protocols.inference import HEADER_LENGTH
 from shoal.serve.protocols.parsing import check_json, read_form
 from shoal.serve.service import Service
-from shoal.serve.settings import Settings
+from shoal.serve.settings import ServerSettings
 from shoal.serve.workers.dispatcher import Dispatcher
 
 # All that a handler sees. So no key reaches a worker.
@@ -44,20 +44,22 @@ class _Named(msgspec.Struct):
 class _Target:
     """What a route leads to. Starlette would wrap a function in requests and responses."""
 
-    def __init__(self, name: str, view: View | None = None) -> None:
+    def __init__(self, name: str, view: InfoRoute | None = None) -> None:
         self.name, self.view = name, view
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["shoal.target"] = self
 
 
-class Application:
-    def __init__(self, settings: Settings, access: Access, note: Callable[[str], None]) -> None:
+class AsgiApplication:
+    def __init__(
+        self, settings: ServerSettings, access: AccessControl, note: Callable[[str], None]
+    ) -> None:
         self._limits, self._access = settings.limits, access
-        self._queued, self._garbage = Counter[str](), Garbage()
+        self._queued, self._garbage = Counter[str](), GarbageCollector()
         self._memory = Memory(settings.limits.reply)
         self._metrics = metrics = Metrics([name for name, _ in settings.models], self._queued)
-        self.backend: Backend = (
+        self.backend: ServingBackend = (
             Dispatcher(settings, note, metrics.count_batch, metrics.lost_workers.inc)
             if settings.job.workers
             else Service(settings, note, metrics.count_batch)
@@ -79,7 +81,7 @@ class Application:
             return
         start, talk = time.perf_counter(), Conversation(scope, receive, send, self._memory)
         headers = {name: talk.headers[name] for name in _PASSED_HEADERS if name in talk.headers}
-        call = Call("", "", b"", headers, random.getrandbits(63))
+        call = Invocation("", "", b"", headers, random.getrandbits(63))
         try:
             try:
                 self._access.check_sender(talk.headers, (scope.get("client") or [None])[0])
@@ -115,7 +117,7 @@ class Application:
         return found
 
     async def _answer(
-        self, target: _Target, named: str | None, talk: Conversation, call: Call
+        self, target: _Target, named: str | None, talk: Conversation, call: Invocation
     ) -> Reply:
         """Fills in the call as it goes."""
         if not (target.view and target.view.is_open):
@@ -158,7 +160,7 @@ async def _named_in(body: bytes) -> str | None:
         raise Refused(400, f"the body is not a JSON object of parameters: {error}") from None
 
 
-async def _named_in_form(call: Call) -> str | None:
+async def _named_in_form(call: Invocation) -> str | None:
     form = await read_form(call)
     await form.close()
     return name if isinstance(name := form.get("model"), str) else None

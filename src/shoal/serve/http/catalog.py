@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import msgspec
 
 import shoal
-from shoal.serve.exchange import Backend, Card, Refused, Reply
+from shoal.serve.exchange import Card, Refused, Reply, ServingBackend
 from shoal.serve.http.metrics import Metrics
 from shoal.serve.http.openapi import Described, openapi
 from shoal.serve.protocols.endpoints import ENDPOINTS, MODEL_PATHS
-from shoal.serve.settings import Settings, repository_of
+from shoal.serve.settings import ServerSettings, repository_of
 from shoal.tables.source import brief, listed
 
 
-class View(NamedTuple):
+class InfoRoute(NamedTuple):
     """`show` is given the model in the path, if there is one. One that `is_open` needs no key."""
 
     path: str
@@ -31,31 +31,31 @@ class View(NamedTuple):
 
 class Catalog:
     def __init__(
-        self, settings: Settings, backend: Backend, metrics: Metrics, *, has_key: bool
+        self, settings: ServerSettings, backend: ServingBackend, metrics: Metrics, *, has_key: bool
     ) -> None:
         self._backend, self._created = backend, int(time.time())
         self._names = {repository_of(model) or name: name for name, model in settings.models}
         self._names |= {name: name for name, _ in settings.models}
         self.views = [
-            View("/", "A page to try the models on", lambda _: _page(), is_open=True),
-            View("/health", "200 once every model is ready", self._health, is_open=True),
-            View("/v2/health/ready", "The same as /health", self._health, is_open=True),
-            View("/v2/health/live", "200 at once", lambda _: _json(live=True), is_open=True),
-            View("/metrics", "Metrics for Prometheus", lambda _: metrics.reply()),
-            View("/models", "The models, each with an example", self._examples),
-            View("/v1/models", "The models, for OpenAI's clients", self._openai_models),
-            View("/v1/models/{model:path}", "One of them", lambda x: _json(**self._openai(x))),
-            View("/v2", "The server's metadata", self._server),
+            InfoRoute("/", "A page to try the models on", lambda _: _page(), is_open=True),
+            InfoRoute("/health", "200 once every model is ready", self._health, is_open=True),
+            InfoRoute("/v2/health/ready", "The same as /health", self._health, is_open=True),
+            InfoRoute("/v2/health/live", "200 at once", lambda _: _json(live=True), is_open=True),
+            InfoRoute("/metrics", "Metrics for Prometheus", lambda _: metrics.reply()),
+            InfoRoute("/models", "The models, each with an example", self._examples),
+            InfoRoute("/v1/models", "The models, for OpenAI's clients", self._openai_models),
+            InfoRoute("/v1/models/{model:path}", "One of them", lambda x: _json(**self._openai(x))),
+            InfoRoute("/v2", "The server's metadata", self._server),
         ]
         for path in MODEL_PATHS:
             self.views += [
-                View(path, "A model's inputs and outputs", self._metadata),
-                View(f"{path}/config", "The same, in Triton's terms", self._config),
-                View(f"{path}/ready", "200 once it is ready", self._health),
+                InfoRoute(path, "A model's inputs and outputs", self._metadata),
+                InfoRoute(f"{path}/config", "The same, in Triton's terms", self._config),
+                InfoRoute(f"{path}/ready", "200 once it is ready", self._health),
             ]
         described = [Described(view.path, view.summary, view.is_open) for view in self.views]
         document = cache(lambda _: _json(**openapi(described, has_key=has_key)))
-        self.views.append(View("/openapi.json", "", document, is_open=True))
+        self.views.append(InfoRoute("/openapi.json", "", document, is_open=True))
 
     def require_started(self) -> None:
         if not self._backend.has_started:

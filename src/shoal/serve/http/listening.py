@@ -13,7 +13,7 @@ import uvloop
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from shoal.errors import InputError
-from shoal.serve.http.application import Application
+from shoal.serve.http.application import AsgiApplication
 from shoal.serve.http.conversation import PATIENCE_SECONDS
 
 MOST_HEAD_BYTES = 64 << 10
@@ -33,7 +33,9 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def serve(application: Application, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+def serve(
+    application: AsgiApplication, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
     """Returns once a signal has come and all that was accepted is answered."""
     config = uvicorn.Config(
         application,

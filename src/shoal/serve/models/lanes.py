@@ -32,7 +32,7 @@ class _Waiting(NamedTuple):
     answer: asyncio.Future[Any]
 
 
-class Lanes:
+class RequestLanes:
     """Only a model that `is_steady` is ever known to be quick: its time follows from its shapes."""
 
     def __init__(self, *, is_steady: bool) -> None:

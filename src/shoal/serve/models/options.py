@@ -5,7 +5,7 @@ from dataclasses import replace
 from shoal.base.options import NO_OPTIONS, OptionGroup, Options
 from shoal.job.options import Job
 from shoal.job.setup import wanted_by
-from shoal.serve.settings import Settings
+from shoal.serve.settings import ServerSettings
 from shoal.tasks.generate.options import GenerateOptions
 from shoal.tasks.generate.task import generating_graphs
 from shoal.tasks.images.options import ImageOptions
@@ -14,7 +14,7 @@ from shoal.tasks.text.options import TextOptions
 from shoal.tasks.transcribe.options import AudioOptions
 
 
-def jobs_of(settings: Settings) -> dict[str, Job]:
+def jobs_of(settings: ServerSettings) -> dict[str, Job]:
     """Options for one kind of model go to those of that kind. Any others go to all."""
     jobs = {name: replace(settings.job, model=model) for name, model in settings.models}
     groups = settings.job.options.groups

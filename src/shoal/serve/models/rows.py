@@ -41,7 +41,7 @@ class Scored:
     rejects: list[Reject] = field(default_factory=list)
 
 
-async def score_records(work: "Scoring", records: list[Record], size: int) -> Scored:
+async def score_records(work: "RowScorer", records: list[Record], size: int) -> Scored:
     """`size` is the request's, in bytes."""
     model = work.model
     model.check_rows(len(records))
@@ -53,7 +53,7 @@ async def score_records(work: "Scoring", records: list[Record], size: int) -> Sc
 
 
 @dataclass(frozen=True)
-class Scoring:
+class RowScorer:
     """`render_values` is for arrays by their column. `cells` is what all records hold."""
 
     model: ServedModel

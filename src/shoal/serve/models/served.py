@@ -13,10 +13,10 @@ from shoal.job.options import Job
 from shoal.job.setup import set_up
 from shoal.pipeline.api import Pipeline
 from shoal.pipeline.binding import Binding
-from shoal.runtime.feeds import Feed
+from shoal.runtime.boundary.feeds import Feed
 from shoal.serve.exchange import Refused
-from shoal.serve.models.lanes import Lanes
-from shoal.serve.models.looks import looks_of
+from shoal.serve.models.column_traits import column_traits
+from shoal.serve.models.lanes import RequestLanes
 from shoal.serve.settings import Limits
 from shoal.tables.readers.objects import NoRows
 from shoal.tables.source import Source
@@ -52,7 +52,7 @@ class ServedModel(Pipeline):
         self.loaded()
         assert self._engine
         self.engine = self._engine
-        self.lanes = Lanes(is_steady=self.engine.batching.rows_independent)
+        self.lanes = RequestLanes(is_steady=self.engine.batching.rows_independent)
         self.task = self.usual.setup.task.name if self.usual else "table"
         if not self.usual and self._wanted.images():
             self.task = "images"
@@ -123,8 +123,8 @@ class ServedModel(Pipeline):
         form = type(source), fields, marks, header, options
         bound = self._bound_once(form, source, size, options)
         if bound.cells_chose:
-            looks = looks_of(source, self.task, bound.binding.setup.task.request)
-            return self._bound_once((form, looks), source, size, options)
+            traits = column_traits(source, self.task, bound.binding.setup.task.request)
+            return self._bound_once((form, traits), source, size, options)
         return bound
 
     def remember(self, form: Hashable, bound: Bound) -> None:

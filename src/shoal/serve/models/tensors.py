@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shoal.batching import joining
-from shoal.runtime.maps import MapColumns
+from shoal.runtime.boundary.maps import MapColumns
 from shoal.serve.models.lanes import SMALL_BYTES, SMALL_ROWS
 from shoal.serve.models.served import ServedModel
 from shoal.tasks.feeder import Tensors, fixed_batch

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from shoal.pipeline.text_stream import TextStream
-from shoal.serve.exchange import Call, Emit, Refused, Reply
+from shoal.serve.exchange import Emit, Invocation, Refused, Reply
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.parsing import (
     ANY,
@@ -75,7 +75,7 @@ class ChatRequest(Sampling):
     max_completion_tokens: Count | None = None
 
 
-async def complete(model: ServedModel, call: Call, emit: Emit) -> Reply:
+async def complete(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
     asked = parameters(_given(call), CompletionRequest, _INERT_IN_TEXT)
     given = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
     if len(kinds := set(map(type, given))) != 1:
@@ -87,7 +87,7 @@ async def complete(model: ServedModel, call: Call, emit: Emit) -> Reply:
     return await answer.reply(prompts, echoes=asked.echo)
 
 
-async def chat(model: ServedModel, call: Call, emit: Emit) -> Reply:
+async def chat(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
     asked = parameters(_given(call), ChatRequest, _INERT_IN_CHAT)
     asked.max_tokens = asked.max_completion_tokens or asked.max_tokens
     for message in asked.messages:
@@ -104,7 +104,7 @@ def event(content: object) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
-def _given(call: Call) -> dict[str, Any]:
+def _given(call: Invocation) -> dict[str, Any]:
     if len(call.body) > MOST_TEXT_BYTES:
         raise Refused(413, f"the prompts are longer than the limit of {MOST_TEXT_BYTES:,} bytes")
     return read_object(call.body)
@@ -125,7 +125,7 @@ def _schema(form: Mapping[str, Any] | None) -> dict[str, Any] | None:
 
 class _Answer:
     def __init__(
-        self, model: ServedModel, call: Call, emit: Emit, asked: Sampling, *, is_chat: bool
+        self, model: ServedModel, call: Invocation, emit: Emit, asked: Sampling, *, is_chat: bool
     ) -> None:
         model.require("generate")
         self._model, self._emit, self._asked, self._is_chat = model, emit, asked, is_chat

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from shoal.base.options import Options
 from shoal.batching.windows import Window
-from shoal.serve.exchange import Call, Emit, Refused, Reply
-from shoal.serve.models.rows import Scoring, score_records
+from shoal.serve.exchange import Emit, Invocation, Refused, Reply
+from shoal.serve.models.rows import RowScorer, score_records
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.parsing import ANY, Count, TokenId, parameters, read_object
 from shoal.serve.protocols.truncation import reply_for
@@ -27,7 +27,7 @@ class EmbeddingRequest(msgspec.Struct):
     dimensions: Count | None = None
 
 
-async def embed(model: ServedModel, call: Call, emit: Emit) -> Reply:
+async def embed(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
     asked = parameters(read_object(call.body), EmbeddingRequest, {"user": ANY})
     binding, inputs = model.require("embed"), _inputs(asked)
     setup = binding.setup
@@ -37,7 +37,7 @@ async def embed(model: ServedModel, call: Call, emit: Emit) -> Reply:
     if asked.dimensions:
         binding = await model.varied(Options.of(TextOptions(dimensions=asked.dimensions)))
     form, column = asked.encoding_format, setup.feeder.reads[0].name
-    work = Scoring(
+    work = RowScorer(
         model, binding, *_RENDERS[form], "ids" if isinstance(inputs[0], list) else "texts"
     )
     scored = await score_records(work, [{column: each} for each in inputs], len(call.body))

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from shoal.serve.exchange import Call, Emit, Refused, Reply
+from shoal.serve.exchange import Emit, Invocation, Refused, Reply
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.completions import ChatRequest, CompletionRequest, chat, complete
 from shoal.serve.protocols.embeddings import EmbeddingRequest, embed
@@ -23,7 +23,7 @@ class Endpoint:
 
     summary: str
     paths: tuple[str, ...]
-    handler: Callable[[ServedModel, Call, Emit], Awaitable[Reply]]
+    handler: Callable[[ServedModel, Invocation, Emit], Awaitable[Reply]]
     request: Any
     task: str = ""
     body: Literal["json", "form", "tensors", "table"] = "json"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.model.signature import NodeArg, numpy_dtype
-from shoal.serve.exchange import Call, Emit, Refused, Reply
+from shoal.serve.exchange import Emit, Invocation, Refused, Reply
 from shoal.serve.models.cards import datatype_of
 from shoal.serve.models.served import ServedModel
 from shoal.serve.models.tensors import run_tensors
@@ -58,7 +58,7 @@ class InferenceRequest(msgspec.Struct):
     parameters: dict[str, Any] = {}
 
 
-async def infer(model: ServedModel, call: Call, emit: Emit) -> Reply:
+async def infer(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
     if not model.is_one_pass:
         raise Refused(400, f"{model.name!r} has no single pass; serve its graph with --task raw")
     is_long = len(call.body) > _LONG_BYTES
@@ -72,7 +72,7 @@ async def infer(model: ServedModel, call: Call, emit: Emit) -> Reply:
     return _reply(model.name, asked.id, is_binary, tensors)
 
 
-def _read(model: ServedModel, call: Call) -> tuple[InferenceRequest, Tensors]:
+def _read(model: ServedModel, call: Invocation) -> tuple[InferenceRequest, Tensors]:
     body, length = call.body, call.headers.get(HEADER_LENGTH, str(len(call.body)))
     if not (length.isdecimal() and len(length) < 19 and int(length) <= len(body)):
         raise Refused(400, "Inference-Header-Content-Length is not a length within the body")

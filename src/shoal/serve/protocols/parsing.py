@@ -10,7 +10,7 @@ import numpy as np
 from starlette.datastructures import FormData, Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from shoal.serve.exchange import Call, Refused
+from shoal.serve.exchange import Invocation, Refused
 from shoal.serve.settings import MOST_VALUES
 from shoal.tables.readers.json_source import MAX_NESTING
 from shoal.tables.source import brief
@@ -91,7 +91,7 @@ def not_implemented(name: str, what: str = "") -> Refused:
     return Refused(400, message, name, "unsupported_parameter")
 
 
-async def read_form(call: Call) -> FormData:
+async def read_form(call: Invocation) -> FormData:
     async def stream() -> AsyncGenerator[bytes, None]:
         yield call.body
 

@@ -13,10 +13,10 @@ import pyarrow as pa
 from shoal.base.notes import Omission
 from shoal.base.options import NO_OPTIONS, Options
 from shoal.batching.windows import Window
-from shoal.serve.exchange import JSON, Call, Emit, Refused, Reply
+from shoal.serve.exchange import JSON, Emit, Invocation, Refused, Reply
 from shoal.serve.models.lanes import SMALL_BYTES
 from shoal.serve.models.records import REQUEST, Record
-from shoal.serve.models.rows import Scored, Scoring, score_records
+from shoal.serve.models.rows import RowScorer, Scored, score_records
 from shoal.serve.models.served import Bound, ServedModel
 from shoal.serve.protocols.arrow_body import FILE_MAGIC, STREAM_MAGIC, read_arrow
 from shoal.serve.protocols.parsing import check_json, check_values, not_implemented
@@ -43,7 +43,7 @@ _KINDS = {float: "number", int: "number", type(None): "number", str: "text", boo
 _Form = tuple[tuple[tuple[str, ...], tuple[Hashable, ...]], ...]
 
 
-async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
+async def predict(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
     accepted = call.headers.get("accept", "")
     form = ARROW if "arrow" in accepted else CSV if CSV in accepted else JSON
     render = _as_lines if form == JSON else _as_batch
@@ -52,7 +52,7 @@ async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
         return reply_for(Scored(), {"rows": []})
     key = _form_of(records) if records else None
     if records and key and (bound := model.known(key)) and _has_only_codes(bound, records):
-        work = Scoring(model, bound.binding, render, _as_objects, _cells_in(key))
+        work = RowScorer(model, bound.binding, render, _as_objects, _cells_in(key))
         return _json_reply(bound.warnings, await score_records(work, records, len(call.body)))
 
     def run(is_wanted: Callable[[], bool]) -> Reply:
@@ -63,7 +63,7 @@ async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
         if source.is_blank:
             raise Refused(400, "the request has no rows")
         bound = model.bound_to(source, size, _options_for(model, source))
-        scored = Scoring(model, bound.binding, render).alone(source, size, is_wanted)
+        scored = RowScorer(model, bound.binding, render).alone(source, size, is_wanted)
         # A column with no value yet does not show how others of this form would be bound.
         is_full = not any(None in x.values() for x in records or ())
         if key and is_full and _takes_records(bound) and _has_only_codes(bound, records or []):
@@ -77,7 +77,7 @@ async def predict(model: ServedModel, call: Call, emit: Emit) -> Reply:
     return await model.lanes.alone(run)
 
 
-def _open(model: ServedModel, call: Call) -> Source:
+def _open(model: ServedModel, call: Invocation) -> Source:
     """By its content where that is clear, since curl calls every body a form."""
     body, declared, options = call.body, call.headers.get("content-type", ""), model.table_options
     if body.startswith((FILE_MAGIC, STREAM_MAGIC)) or "arrow" in declared:
@@ -127,7 +127,7 @@ def _is_one_value(body: bytes) -> bool:
     return not re.search(rb"\}[ \t\r]*\n\s*+\{", body)
 
 
-def _few_records(model: ServedModel, call: Call) -> list[Record] | None:
+def _few_records(model: ServedModel, call: Invocation) -> list[Record] | None:
     """None for anything but a little plain JSON, which is then for the readers of tables."""
     body = call.body
     if len(body) > SMALL_BYTES or not model.can_gather or model.table_options.decimal:

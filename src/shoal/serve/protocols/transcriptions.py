@@ -10,9 +10,9 @@ from starlette.datastructures import UploadFile
 
 from shoal.base.options import Options
 from shoal.batching.windows import Window
-from shoal.serve.exchange import Call, Emit, Refused, Reply
+from shoal.serve.exchange import Emit, Invocation, Refused, Reply
 from shoal.serve.models.records import REQUEST
-from shoal.serve.models.rows import Scored, Scoring
+from shoal.serve.models.rows import RowScorer, Scored
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.parsing import not_implemented, parameters, read_form
 from shoal.tables.readers.arrow_source import TableSource
@@ -33,7 +33,7 @@ class TranscriptionRequest(msgspec.Struct):
     stream: bool = False
 
 
-async def transcribe(model: ServedModel, call: Call, emit: Emit) -> Reply:
+async def transcribe(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
     model.require("transcribe")
     asked = await _request(call)
     column = model.media_column
@@ -44,7 +44,7 @@ async def transcribe(model: ServedModel, call: Call, emit: Emit) -> Reply:
         # Bound to an empty file, so that the binding holds on to no recording.
         empty = TableSource(pa.table({column: pa.array([b""])}), REQUEST)
         binding = model.bound_to(empty, 0, options).binding
-        return Scoring(model, binding, _transcripts).alone(source, 0, is_wanted)
+        return RowScorer(model, binding, _transcripts).alone(source, 0, is_wanted)
 
     [row] = (await model.lanes.alone(run)).rows
     usage = {"type": "duration", "seconds": row["duration"]}
@@ -64,7 +64,7 @@ async def transcribe(model: ServedModel, call: Call, emit: Emit) -> Reply:
     return Reply(msgspec.json.encode({"text": row["text"], "usage": usage}))
 
 
-async def _request(call: Call) -> TranscriptionRequest:
+async def _request(call: Invocation) -> TranscriptionRequest:
     form = await read_form(call)
     file = form.get("file")
     if not isinstance(file, UploadFile):

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field, replace
 from shoal.base.notes import Omission
 from shoal.base.threads import available_threads
 from shoal.cluster.messages import Message, error_in
-from shoal.cluster.pool import Pool
+from shoal.cluster.pool import ChildPool
 from shoal.errors import ShoalError
 from shoal.job.workers.launchers import LocalLauncher
 from shoal.job.workers.messages import plain
-from shoal.serve.exchange import Call, Card, Emit, Refused, Reply
-from shoal.serve.settings import Settings
+from shoal.serve.exchange import Card, Emit, Invocation, Refused, Reply
+from shoal.serve.settings import ServerSettings
 
 _ENTRY_POINT = "shoal.serve.workers.start:start_worker"
 _DEATHS_IN_COMPANY = 2
@@ -30,7 +30,7 @@ _MOST_FAILED_STARTS = 3
 @dataclass(eq=False)
 class _Ticket:
     number: int
-    call: Call
+    call: Invocation
     emit: Emit
     reply: asyncio.Future[Reply]
     deaths: int = 0
@@ -50,7 +50,7 @@ class _Worker:
 class Dispatcher:
     def __init__(
         self,
-        settings: Settings,
+        settings: ServerSettings,
         note: Callable[[str], None],
         count_batch: Callable[[str, int], None],
         count_loss: Callable[[], None],
@@ -59,7 +59,7 @@ class Dispatcher:
         self._count = job.workers or 1
         threads = job.threads or max(1, available_threads() // (self._count * (job.shards or 1)))
         self._settings = replace(settings, job=replace(job, threads=threads, workers=None))
-        self._launcher, self._pool = LocalLauncher(job, self._count, _ENTRY_POINT), Pool()
+        self._launcher, self._pool = LocalLauncher(job, self._count, _ENTRY_POINT), ChildPool()
         self._note, self._count_batch, self._count_loss = note, count_batch, count_loss
         self._workers: dict[int, _Worker] = {}
         self._waiting: list[_Ticket] = []
@@ -82,7 +82,7 @@ class Dispatcher:
         await self._started
         self.has_started = True
 
-    async def answer(self, call: Call, emit: Emit) -> Reply:
+    async def answer(self, call: Invocation, emit: Emit) -> Reply:
         ticket = _Ticket(next(self._numbers), call, emit, self._loop.create_future())
         self._waiting.append(ticket)
         self._assign()

@@ -11,16 +11,16 @@ from shoal.cluster.endpoint import Send
 from shoal.cluster.messages import Message, error_message
 from shoal.errors import ShoalError
 from shoal.job.workers.messages import restored
-from shoal.serve.exchange import Call, Refused
-from shoal.serve.garbage import Garbage
+from shoal.serve.exchange import Invocation, Refused
+from shoal.serve.garbage_collector import GarbageCollector
 from shoal.serve.service import Service
 
 
-class Worker(logging.Handler):
+class ServingWorker(logging.Handler):
     def __init__(self, send: Send) -> None:
         super().__init__(logging.WARNING)
         self._send, self._loop = send, uvloop.new_event_loop()
-        self._inbox, self._garbage = asyncio.Queue[Message](), Garbage()
+        self._inbox, self._garbage = asyncio.Queue[Message](), GarbageCollector()
         self._running: dict[int, asyncio.Task[None]] = {}
 
     def receive(self, message: Message) -> None:
@@ -54,7 +54,7 @@ class Worker(logging.Handler):
 
     async def _answer(self, service: Service, message: Message) -> None:
         ticket, (body, *sent) = message["ticket"], map(bytes, message.bodies)
-        call = Call(body=body, sent=sent, **message["call"])
+        call = Invocation(body=body, sent=sent, **message["call"])
         try:
             reply = await service.answer(
                 call, lambda x: self._send(Message("part", [x], ticket=ticket))

@@ -22,11 +22,11 @@ from shoal.tasks.generate.options import GenerateOptions
 from shoal.tasks.generate.prompter import USUAL_NEW_TOKENS, Prompt, Prompter, Rules, schema_text
 from shoal.tasks.generate.prompts.columns import PromptColumns
 from shoal.tasks.generate.prompts.template import Template
-from shoal.tasks.generate.recipe import Recipe
+from shoal.tasks.generate.recipe import GenerateRecipe
 from shoal.tasks.generate.writer import Writer
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.model_files import beside, read_text
-from shoal.tasks.outputs.results import Result
+from shoal.tasks.outputs.results import ResultColumn
 from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
@@ -51,8 +51,8 @@ class GenerateTask(Task):
         self.name, self.combined_fields = "generate", self.feeder.writes
         request.note(f"the task is generate: {_described(rules, prompter.recipe)}")
 
-    def outputs(self, note: Note) -> list[Result]:
-        return [Result("completion", "logits", np.dtype(object), ())]
+    def outputs(self, note: Note) -> list[ResultColumn]:
+        return [ResultColumn("completion", "logits", np.dtype(object), ())]
 
     def run(self, take: Callable[[], Minibatch | None], outputs: Sequence[str]) -> Iterator[Step]:
         assert isinstance(self.engine, Decoder)
@@ -83,11 +83,11 @@ class GenerateTask(Task):
             raise InputError("the prompt is empty", hint="give it at least one token")
         return replace(self._prompter.prompt(tokens, rules, row), is_streamed=True)
 
-    def feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         """A sample depends on its row's number, so only greedy answers serve for equal rows."""
         return self._feed_limits(results)
 
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def _feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         return FeedLimits(tokens=1, skips_copies=not self.feeder.rules.decoding.samples)
 
     def _identity(self) -> Identity:
@@ -118,7 +118,7 @@ def _prompter(request: Request, graphs: DecoderFiles) -> Prompter:
             hint="name the model's tokenizer.json with --tokenizer",
         )
     recipe = request.options[GenerateOptions].recipe
-    recipe = recipe or Recipe.read(model, graphs, has_own_tokenizer=not named)
+    recipe = recipe or GenerateRecipe.read(model, graphs, has_own_tokenizer=not named)
     key = path, digest(read_text(path).encode()), recipe
     if not (prompter := _IN_USE.get(key)):
         tokenizer = Tokenizer(path, recipe.tokenizing, request.threads)
@@ -135,7 +135,7 @@ def _filled(template: Template, given: Any) -> Any:
     return template.fill({name: str(cells[name]) for name in template.names})
 
 
-def _described(rules: Rules, recipe: Recipe) -> str:
+def _described(rules: Rules, recipe: GenerateRecipe) -> str:
     d = rules.decoding
     steps = ["with the chat template"] * rules.chat
     if d.samples:

@@ -13,7 +13,7 @@ from shoal.base.options import Option, OptionGroup, read_text
 from shoal.errors import InputError
 
 if TYPE_CHECKING:
-    from shoal.tasks.generate.recipe import Recipe
+    from shoal.tasks.generate.recipe import GenerateRecipe
 
 _MOST_TOKENS = 2**24
 
@@ -101,7 +101,7 @@ class GenerateOptions(OptionGroup):
             "FILE", "A JSON Schema for answers, whose fields are columns.", "file", read=_schema
         ),
     ] = None
-    recipe: "Recipe | None" = None
+    recipe: "GenerateRecipe | None" = None
 
     def __post_init__(self) -> None:
         if (self.min_new_tokens or 0) > (self.max_new_tokens or _MOST_TOKENS):

@@ -16,7 +16,7 @@ from shoal.tasks.generate.decoding.processors import Ids
 from shoal.tasks.generate.decoding.settings import Decoding
 from shoal.tasks.generate.options import GenerateOptions
 from shoal.tasks.generate.prompts.encoder import Content, PromptEncoder
-from shoal.tasks.generate.recipe import Recipe
+from shoal.tasks.generate.recipe import GenerateRecipe
 from shoal.tasks.model_files import read_object
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
 
@@ -53,7 +53,7 @@ class Prompt:
 class Prompter:
     """Any number of threads may use it."""
 
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
+    def __init__(self, tokenizer: Tokenizer, recipe: GenerateRecipe) -> None:
         self.tokenizer, self.recipe = tokenizer, recipe
         self._encoder = PromptEncoder(tokenizer, recipe)
         self._schema = lru_cache(_SCHEMAS_KEPT)(self._compile)

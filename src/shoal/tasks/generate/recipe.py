@@ -8,7 +8,7 @@ from shoal.base.cache import digest
 from shoal.errors import DataError
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.tasks.generate.decoding.settings import Decoding, generation_file
-from shoal.tasks.model_files import Settings, beside, read_text
+from shoal.tasks.model_files import JsonSettings, beside, read_text
 from shoal.tasks.text.recipe import Tokenizing
 from shoal.tasks.text.recipe.transformers import TransformersFiles
 
@@ -20,7 +20,7 @@ _NO_LIMIT = 2**24
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GenerateRecipe:
     """`context` is the most tokens in a sequence, and `vocabulary` the number of logits.
 
     `special_tokens` are variables of the `chat_template`. If it `cleans_spaces`, decoded text loses
@@ -39,11 +39,11 @@ class Recipe:
     @classmethod
     def read(cls, model: Any, graphs: DecoderFiles, *, has_own_tokenizer: bool) -> Self:
         files, file = TransformersFiles(model, {}), generation_file(model)
-        tokenizer = Settings.read(beside(model, "tokenizer_config.json"))
+        tokenizer = JsonSettings.read(beside(model, "tokenizer_config.json"))
         # The builder's config.json, if there is one, describes the model that it started from.
         config = files.config.updated(files.config.part("text_config").values)
         if not config.values:
-            config = Settings.read(beside(model, "genai_config.json")).part("model")
+            config = JsonSettings.read(beside(model, "genai_config.json")).part("model")
         vocabulary = vocabulary_of(graphs, config)
         decoding = Decoding.read(file, vocabulary)
         if graphs.encoder and not decoding.decoder_start_token_id:
@@ -71,7 +71,7 @@ class Recipe:
         return digest(json.dumps([self.decoding.changes, *rest], sort_keys=True).encode())
 
 
-def vocabulary_of(graphs: DecoderFiles, config: Settings) -> int:
+def vocabulary_of(graphs: DecoderFiles, config: JsonSettings) -> int:
     declared = (arg.shape[-1] for arg in graphs.step.outputs if arg.name == "logits" and arg.shape)
     size = next(declared, None)
     if not (size := size if isinstance(size, int) else config.get("vocab_size", int)):
@@ -82,7 +82,7 @@ def vocabulary_of(graphs: DecoderFiles, config: Settings) -> int:
     return int(size)
 
 
-def _traced_context(model: Any, config: Settings) -> int | None:
+def _traced_context(model: Any, config: JsonSettings) -> int | None:
     """LongRoPE changes its angles past this length, and a traced graph has only the first ones.
 
     ORT GenAI's builder writes both.
@@ -95,11 +95,11 @@ def _traced_context(model: Any, config: Settings) -> int | None:
     return length
 
 
-def _chat_template(model: Any, tokenizer: Settings) -> str | None:
+def _chat_template(model: Any, tokenizer: JsonSettings) -> str | None:
     if path := beside(model, "chat_template.jinja"):
         return read_text(path)
     if "chat_template" not in tokenizer:
-        tokenizer = Settings.read(beside(model, "chat_template.json"))
+        tokenizer = JsonSettings.read(beside(model, "chat_template.json"))
     found = tokenizer.get("chat_template", str | list)
     if not isinstance(found, list):
         return found or None

@@ -46,7 +46,7 @@ def template_columns(options: Options) -> tuple[str, ...]:
 def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion | None:
     if not (graphs := generating_graphs(model, NO_OPTIONS, None)):
         return None
-    found = recipe.Recipe.read(model, graphs, has_own_tokenizer=True)
+    found = recipe.GenerateRecipe.read(model, graphs, has_own_tokenizer=True)
     arguments, remark = "prompts.csv -o answers.parquet", "The task is generate."
     if found.decoding.num_beams > 1:
         arguments += " --temperature 0"

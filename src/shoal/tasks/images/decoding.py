@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.ImageFile import ImageFile
 
 from shoal.tasks.images import depth, png_text
-from shoal.tasks.images.recipe import CHANNELS, FILTERS, Pixels, Recipe
+from shoal.tasks.images.recipe import CHANNELS, FILTERS, ImageRecipe, Pixels
 from shoal.tasks.media.opening import Unusable, checked_size, open_file
 
 # Where Pillow starts to suspect a bomb. It holds a pixel in four bytes.
@@ -48,7 +48,7 @@ class Decoded:
     has_more: bool
 
 
-def decode(image: str | bytes, recipe: Recipe) -> Decoded:
+def decode(image: str | bytes, recipe: ImageRecipe) -> Decoded:
     """From a file's path or its content."""
     with open_file(image) as file:
         checked_size(file, MOST_BYTES)
@@ -73,7 +73,7 @@ def decode(image: str | bytes, recipe: Recipe) -> Decoded:
             raise Unusable(f"a broken image ({error or type(error).__name__})") from None
 
 
-def _checked_pixels(image: Image.Image, recipe: Recipe) -> int:
+def _checked_pixels(image: Image.Image, recipe: ImageRecipe) -> int:
     """The most pixels that it will have, from its header alone. Enlarging a strip adds many."""
     width, height = image.size
     resized = recipe.resized(height, width)
@@ -97,7 +97,7 @@ def _upright(image: Image.Image) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _decoded(file: BinaryIO, recipe: Recipe) -> Decoded:
+def _decoded(file: BinaryIO, recipe: ImageRecipe) -> Decoded:
     reopen = partial(Image.open, file, formats=_FORMATS)
     with reopen() as image:
         is_deep = depth.is_deep(image)
@@ -116,7 +116,7 @@ def _has_more(image: Image.Image) -> bool:
     return True
 
 
-def _pixels(opened: ImageFile, recipe: Recipe) -> Pixels:
+def _pixels(opened: ImageFile, recipe: ImageRecipe) -> Pixels:
     mode = _MODES[len(CHANNELS[recipe.channels])]
     level = opened.info.get("transparency")
     if opened.format == "PNG" and opened.mode == "L" and isinstance(level, int):
@@ -130,7 +130,7 @@ def _pixels(opened: ImageFile, recipe: Recipe) -> Pixels:
     return np.asarray(image).reshape(image.height, image.width, -1)
 
 
-def _deep_pixels(reopen: Callable[[], ImageFile], recipe: Recipe) -> Pixels:
+def _deep_pixels(reopen: Callable[[], ImageFile], recipe: ImageRecipe) -> Pixels:
     def fitted(plane: depth.Plane) -> depth.Plane:
         return np.asarray(_fitted(Image.fromarray(plane), recipe))
 
@@ -149,7 +149,7 @@ def _deep_pixels(reopen: Callable[[], ImageFile], recipe: Recipe) -> Pixels:
     return np.stack(planes, axis=-1).clip(0, 255)  # Sharp filters overshoot.
 
 
-def _fitted(image: Image.Image, recipe: Recipe) -> Image.Image:
+def _fitted(image: Image.Image, recipe: ImageRecipe) -> Image.Image:
     height, width = recipe.resized(image.height, image.width)
     if (width, height) != image.size:
         image = image.resize((width, height), FILTERS.index(recipe.resample))

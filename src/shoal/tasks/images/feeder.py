@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from shoal.base.threads import available_threads
 from shoal.errors import ShoalError
 from shoal.tasks.feeder import Batch, Prepared, Reject, Remark, Tensors
-from shoal.tasks.images.allowance import Allowance
 from shoal.tasks.images.decoding import Decoded, decode
 from shoal.tasks.images.image_input import ImageInput
-from shoal.tasks.images.recipe import CHANNELS, Pixels, Recipe, Size, spell_size
+from shoal.tasks.images.recipe import CHANNELS, ImageRecipe, Pixels, Size, spell_size
+from shoal.tasks.images.throttle import CpuThrottle
 from shoal.tasks.media.cells import Cell, MediaColumn
 from shoal.tasks.media.opening import Unusable
 
@@ -40,7 +40,7 @@ class ImageFeeder:
     def __init__(
         self,
         target: ImageInput,
-        recipe: Recipe,
+        recipe: ImageRecipe,
         column: MediaColumn,
         threads: int,
         stamp: Callable[[], str] | None,
@@ -59,12 +59,12 @@ class ImageFeeder:
         self, batches: Iterator[Batch], first_row: int, *, trim: bool
     ) -> Iterator[tuple[Batch, Prepared]]:
         # With a CPU for each thread and no more, the system keeps to the budget by itself.
-        allowance = Allowance(self._threads)
+        throttle = CpuThrottle(self._threads)
         if self._threads >= available_threads():
-            allowance.lift()
+            throttle.lift()
 
         def decode_in_turn(cell: Cell) -> Outcome:
-            allowance.wait()
+            throttle.wait()
             return self._decode(cell)
 
         started: deque[tuple[Batch, list[Cell], list[Future[Outcome]]]] = deque()
@@ -88,7 +88,7 @@ class ImageFeeder:
             yield from finished(0)
             raise
         finally:
-            allowance.lift()
+            throttle.lift()
             decoders.shutdown(wait=False, cancel_futures=True)
 
     def example(self) -> Tensors:

@@ -13,7 +13,7 @@ from shoal.base.options import Option, OptionGroup, flag_of
 from shoal.errors import InputError
 
 if TYPE_CHECKING:
-    from shoal.tasks.images.recipe import Recipe
+    from shoal.tasks.images.recipe import ImageRecipe
 
 
 def _filter(name: str, value: Any) -> str:
@@ -140,7 +140,7 @@ class ImageOptions(OptionGroup):
     std: Annotated[
         tuple[float, ...], Option("R,G,B", "Then divide each channel by this.", read=_divisors)
     ] = ()
-    recipe: "Recipe | None" = None
+    recipe: "ImageRecipe | None" = None
     root: str | None = None
     renamed: tuple[tuple[str, str], ...] = ()
 

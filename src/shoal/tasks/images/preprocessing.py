@@ -18,7 +18,7 @@ from shoal.tasks.images.image_input import ImageInput, image_input
 from shoal.tasks.images.metadata import read_metadata
 from shoal.tasks.images.options import ImageOptions
 from shoal.tasks.images.processors import read_processor
-from shoal.tasks.images.recipe import CHANNELS, Recipe, spell_size
+from shoal.tasks.images.recipe import CHANNELS, ImageRecipe, spell_size
 from shoal.tasks.model_files import beside, model_config, read_object
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ Fields = dict[str, Any]
 
 def choose_preprocessing(
     model: Any, engine: Model, options: ImageOptions, note: Callable[[str], None]
-) -> tuple[ImageInput, Recipe]:
+) -> tuple[ImageInput, ImageRecipe]:
     """From a processor's file, or else the model's metadata. Flags override either."""
     if options.recipe:
         return image_input(
@@ -94,17 +94,17 @@ def _flags(options: ImageOptions) -> Fields:
     return {field: value for field, value in fields.items() if value}
 
 
-def _adapted(recipe: Recipe, target: ImageInput) -> Recipe:
+def _adapted(recipe: ImageRecipe, target: ImageInput) -> ImageRecipe:
     """A processor's file does not say that a model is grey, or that it scales bytes itself."""
     if target.dtype.kind != "f":
-        recipe = Recipe(recipe.channels, recipe.resize, recipe.resample, recipe.crop)
+        recipe = ImageRecipe(recipe.channels, recipe.resize, recipe.resample, recipe.crop)
     if target.channels == 1:
         mean, std = (tuple(dict.fromkeys(each)) for each in (recipe.mean, recipe.std))
         recipe = replace(recipe, channels="grey", mean=mean, std=std)
     return recipe
 
 
-def _completed(fields: Fields, target: ImageInput) -> tuple[Recipe, str]:
+def _completed(fields: Fields, target: ImageInput) -> tuple[ImageRecipe, str]:
     """The recipe with these fields, and a note of what had to be assumed."""
     if "pixel_range" not in fields and target.dtype.kind == "f":
         raise InputError(
@@ -114,7 +114,7 @@ def _completed(fields: Fields, target: ImageInput) -> tuple[Recipe, str]:
             "as flags; torchvision's models take --resize 256 --crop 224 --pixel-range 0,1 "
             "--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225",
         )
-    recipe, assumed = Recipe(**fields), []
+    recipe, assumed = ImageRecipe(**fields), []
     if "channels" not in fields:
         recipe = replace(recipe, channels=_BY_COUNT[target.channels])
         if target.channels != 1:
@@ -130,7 +130,7 @@ def _completed(fields: Fields, target: ImageInput) -> tuple[Recipe, str]:
     return recipe, f"assumed, as nothing states it: {'; '.join(assumed)}" if assumed else ""
 
 
-def _check_fit(recipe: Recipe, target: ImageInput, origin: str) -> None:
+def _check_fit(recipe: ImageRecipe, target: ImageInput, origin: str) -> None:
     count, takes = len(CHANNELS[recipe.channels]), f"the model's input {target.arg.name!r} takes"
     gives = f"the preprocessing from {origin}"
     if target.channels not in (None, count):

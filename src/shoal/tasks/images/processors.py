@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.errors import DataError, UnsupportedError
 from shoal.tables.source import brief, listed
-from shoal.tasks.images.recipe import FILTERS, LONGEST_SIDE, Recipe, Size
+from shoal.tasks.images.recipe import FILTERS, LONGEST_SIDE, ImageRecipe, Size
 
 Config = dict[str, Any]
 
@@ -75,7 +75,9 @@ _USE_FLAGS = (
 )
 
 
-def read_processor(config: Config, name: str, model_type: Callable[[], Any]) -> tuple[Recipe, str]:
+def read_processor(
+    config: Config, name: str, model_type: Callable[[], Any]
+) -> tuple[ImageRecipe, str]:
     """The recipe in the file called `name`, and which processor's rules it was read by."""
     config = {key: value for key, value in config.items() if value is not None}
     family, reason = _family(config, name, model_type)
@@ -110,7 +112,7 @@ class _Settings:
     def __init__(self, values: Config, name: str) -> None:
         self._values, self._name = values, name
 
-    def recipe(self, family: str) -> Recipe:
+    def recipe(self, family: str) -> ImageRecipe:
         resize, crop = None, None
         if self._is_on("do_center_crop"):
             if not isinstance(size := self._size("crop_size", square=True), tuple):
@@ -131,7 +133,7 @@ class _Settings:
         divisions = normalises + self._is_on("include_top")
         if divisions and not all(self._numbers("image_std")):
             raise self._bad("image_std", "free of zeros")
-        return Recipe(
+        return ImageRecipe(
             "bgr" if self._is_on("do_flip_channel_order") else "rgb",
             resize,
             FILTERS[int(self._values["resample"])],

@@ -24,7 +24,7 @@ LONGEST_SIDE = 8192
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ImageRecipe:
     """The steps, in their order. A `resize` of one number is the shorter side's new length.
 
     Black and white become `pixel_range`, and then each channel (x − mean) / std. With `linear`,

@@ -29,7 +29,7 @@ from shoal.tasks.model_files import beside, model_config
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.outputs import labels
 from shoal.tasks.outputs.output_options import OutputOptions
-from shoal.tasks.outputs.results import Result
+from shoal.tasks.outputs.results import ResultColumn
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.tables.task import TableTask, refuse_levels
 from shoal.tasks.task import Identity, Request, Task
@@ -141,13 +141,13 @@ class ImageTask(Task):
             self.name = "classify"
             request.note("task classify, from config.json")
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[ResultColumn]:
         results = super().results()
         if not self._labels.count and self.name == "raw":
             labels.offer_labels(self.request.model, results, self.request.note)
         return results
 
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def _feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         # An image is work enough for ONNX Runtime too, so a larger feed would only take memory.
         return FeedLimits(limits.COMPILED_FEED_TOKENS)
 

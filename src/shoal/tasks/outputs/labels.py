@@ -20,7 +20,7 @@ from shoal.model.reading.declared import declared
 from shoal.tables.source import listed
 from shoal.tasks.model_files import beside, model_config, read_json, read_text
 from shoal.tasks.outputs.activations import sigmoid, softmax
-from shoal.tasks.outputs.results import Result
+from shoal.tasks.outputs.results import ResultColumn
 
 if TYPE_CHECKING:
     from shoal.runtime.model import Model
@@ -59,7 +59,7 @@ def unnamed(count: int) -> tuple[str, ...]:
     return tuple(f"LABEL_{number}" for number in range(count))
 
 
-def offer_labels(model: Any, results: list[Result], note: Callable[[str], None]) -> None:
+def offer_labels(model: Any, results: list[ResultColumn], note: Callable[[str], None]) -> None:
     """Mention --top where it would give names. A job without it needs no config.json."""
     if not any(map(_is_scores, results)):
         return
@@ -75,9 +75,9 @@ def with_labels(
     classes: Classes,
     top: int | None,
     engine: Model,
-    results: list[Result],
+    results: list[ResultColumn],
     note: Callable[[str], None],
-) -> list[Result]:
+) -> list[ResultColumn]:
     """The results, with a label and a score for each of the `top` classes in place of one.
 
     Without a `top`, those of the best class are added.
@@ -180,18 +180,18 @@ class _Pick:
         return labels
 
 
-def _is_scores(result: Result) -> bool:
+def _is_scores(result: ResultColumn) -> bool:
     """Some classifiers end in [batch, classes, 1, 1]."""
     is_vector = sum(size != 1 for size in result.sizes) <= 1 and not result.per_token
     return result.dtype.kind == "f" and is_vector and result.name == result.output
 
 
-def _count(result: Result) -> int:
+def _count(result: ResultColumn) -> int:
     """The number of classes, or 0 if the model leaves it open."""
     return math.prod(size or 0 for size in result.sizes)
 
 
-def _scores_among(results: list[Result], classes: Classes, asker: str) -> Result:
+def _scores_among(results: list[ResultColumn], classes: Classes, asker: str) -> ResultColumn:
     found = [each for each in results if _is_scores(each) and (_count(each) or classes.names)]
     found = [each for each in found if each.output == "logits"] or found
     found = [each for each in found if _count(each) == len(classes.names or ())] or found

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.tables.arrays import Piece, fixed_from_pieces, from_cells, from_pieces
-from shoal.tasks.outputs.results import Result
+from shoal.tasks.outputs.results import ResultColumn
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Layout:
     Where it `splits_rows`, each cell is a list until it is written, with a row for each element.
     """
 
-    results: Sequence[Result]
+    results: Sequence[ResultColumn]
     fields: Sequence[pa.Field]
     combines: bool = False
     splits_rows: bool = False

@@ -26,7 +26,7 @@ _TINY = 1e-300
 
 
 @dataclass(frozen=True)
-class Result:
+class ResultColumn:
     """A column of the output file. `sizes` is one row's shape, with None for an open size.
 
     With a `column`, it is only that one of the output's: a map's key, or all of a [batch, 1].
@@ -109,13 +109,15 @@ def check_writable(engine: Model, names: Sequence[str]) -> None:
             )
 
 
-def as_columns(engine: Model, tensors: Sequence[Result]) -> list[Result]:
+def as_columns(engine: Model, tensors: Sequence[ResultColumn]) -> list[ResultColumn]:
     """These, and a column for each key of the model's maps, in the order of its outputs."""
     results = list(map(_without_lone_axis, tensors))
     for name, keys in _map_keys(engine).items():
         # Of a key that is listed twice, a dict would hold the last value.
         places = {f"{name}.{key}": place for place, key in enumerate(keys)}
-        results += [Result(n, name, np.dtype(np.float32), (), column=i) for n, i in places.items()]
+        results += [
+            ResultColumn(n, name, np.dtype(np.float32), (), column=i) for n, i in places.items()
+        ]
     if repeated := [name for name, n in Counter(r.name for r in results).items() if n > 1]:
         raise UnsupportedError(
             f"an output and a map's key would both be written as {repeated[0]!r}",
@@ -127,7 +129,7 @@ def as_columns(engine: Model, tensors: Sequence[Result]) -> list[Result]:
 
 def describe_tensors(
     engine: Model, feeder: Feeder, *, of_tokens: bool = False, classical: bool = False
-) -> list[Result]:
+) -> list[ResultColumn]:
     """`classical` says that the model is a forest, a linear model or the like."""
     outputs = [arg for arg in engine.signature.outputs if numpy_dtype(arg) is not None]
     inputs, shapes = engine.signature.inputs, [arg.shape for arg in outputs]
@@ -158,7 +160,7 @@ def describe_tensors(
         )
         dtype = np.dtype(np.float32 if arg.type == "tensor(float16)" else numpy_dtype(arg))
         sizes = tuple(size if isinstance(size, int) and size > 0 else None for size in shape[1:])
-        results.append(Result(arg.name, arg.name, dtype, sizes, per_token))
+        results.append(ResultColumn(arg.name, arg.name, dtype, sizes, per_token))
     return results
 
 
@@ -176,6 +178,6 @@ def _map_keys(engine: Model) -> dict[str, Sequence[Any]]:
     }
 
 
-def _without_lone_axis(result: Result) -> Result:
+def _without_lone_axis(result: ResultColumn) -> ResultColumn:
     is_lone = result.sizes == (1,) and not (result.per_token or result.pool or result.normalize)
     return replace(result, sizes=(), column=0) if is_lone else result

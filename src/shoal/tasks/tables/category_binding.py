@@ -15,7 +15,7 @@ from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.names import match_names
 from shoal.tables.source import listed
-from shoal.tasks.feeder import Level, Levels
+from shoal.tasks.feeder import CategoryLevels, Level
 from shoal.tasks.tables.categories import Coded, Leveled, Lookup, Ranked
 from shoal.tasks.tables.columns import Columns
 from shoal.tasks.tables.level_files import Trained, read_level_file
@@ -42,8 +42,8 @@ class _Feature:
     def name(self) -> str:
         return self.column or f"{self.input.reads[0].name}[{self.place}]"
 
-    def with_levels(self, levels: tuple[Level, ...] | None) -> Levels:
-        return Levels(self.input.arg.name, self.place, levels)
+    def with_levels(self, levels: tuple[Level, ...] | None) -> CategoryLevels:
+        return CategoryLevels(self.input.arg.name, self.place, levels)
 
 
 class Categories:
@@ -57,11 +57,11 @@ class Categories:
         self._codes = {at: codes for at, codes in usage.codes.items() if self._has(*at)}
         self._ranks = {at: top for at, top in usage.ranks.items() if self._has(*at)}
 
-    def find(self, given: str | None, note: Callable[[str], None]) -> tuple[Levels, ...]:
+    def find(self, given: str | None, note: Callable[[str], None]) -> tuple[CategoryLevels, ...]:
         """What --categories says of each feature."""
         if given is None or self._columns.source.is_blank:
             return ()
-        as_codes = {at: Levels(*at, None) for at in (*self._codes, *self._ranks)}
+        as_codes = {at: CategoryLevels(*at, None) for at in (*self._codes, *self._ranks)}
         if given == "codes":
             return tuple(as_codes.values())
         file = read_level_file(given)
@@ -82,7 +82,7 @@ class Categories:
         # LightGBM's file lists every column that it took the codes of.
         return tuple(((as_codes if file.features else {}) | own).values())
 
-    def attach(self, found: Sequence[Levels]) -> list[Coded | Ranked]:
+    def attach(self, found: Sequence[CategoryLevels]) -> list[Coded | Ranked]:
         """Give each feature its reader. Returns those of the features that nothing was said of."""
         said = {(each.input, each.place): each.levels for each in found}
         watched: list[Coded | Ranked] = []

@@ -16,7 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.model.signature import NodeArg
-from shoal.runtime import maps
+from shoal.runtime.boundary import maps
 from shoal.tables import json_text
 from shoal.tables.arrays import (
     from_numbers,
@@ -61,7 +61,7 @@ _Entries = tuple[Places, NDArray[np.int64], NDArray[Any]]
 class Vocabulary:
     """A model's keys, as text. A model without any takes whatever integers it is given."""
 
-    def __init__(self, edge: maps.MapInput) -> None:
+    def __init__(self, edge: maps.MapConverter) -> None:
         self._keys = edge.keys
         self._places = {} if isinstance(edge.keys, range) else _places_of(edge.keys or ())
         makes_flags = edge.value_dtype.kind != "O"
@@ -108,7 +108,7 @@ class MapInput:
     def __init__(
         self,
         arg: NodeArg,
-        edge: maps.MapInput,
+        edge: maps.MapConverter,
         reads: list[pa.Field],
         names: Sequence[str | None],
         use: Callable[[int], Use],

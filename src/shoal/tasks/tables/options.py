@@ -8,7 +8,7 @@ from shoal.base.options import Option, OptionGroup
 from shoal.errors import InputError
 
 if TYPE_CHECKING:
-    from shoal.tasks.feeder import Levels
+    from shoal.tasks.feeder import CategoryLevels
 
 
 def _bindings_of_flag(entries: Sequence[str]) -> tuple[str, ...]:
@@ -54,7 +54,7 @@ class ColumnOptions(OptionGroup):
             needs_data=False,
         ),
     ] = None
-    levels: "tuple[Levels, ...] | None" = None
+    levels: "tuple[CategoryLevels, ...] | None" = None
 
 
 OPTIONS = ColumnOptions

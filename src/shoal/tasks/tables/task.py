@@ -20,7 +20,7 @@ from shoal.tables.source import Source
 from shoal.tasks import Suggestion, limits
 from shoal.tasks.feeder import Feeder
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.outputs.results import Result, as_columns, describe_tensors
+from shoal.tasks.outputs.results import ResultColumn, as_columns, describe_tensors
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.tables.usage import InputUsage
 from shoal.tasks.task import Identity, Note, Request, Task
@@ -73,14 +73,14 @@ class TableTask(Task):
         if options.levels is None:  # Otherwise, whoever found the levels has checked the table.
             self.check_table(request.source)
 
-    def outputs(self, note: Note) -> list[Result]:
+    def outputs(self, note: Note) -> list[ResultColumn]:
         tensors = describe_tensors(self.engine, self.feeder, classical=self._classical)
         return as_columns(self.engine, tensors)
 
     def check_table(self, source: Source) -> None:
         self.feeder.check_codes(source, self.request.note)
 
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def _feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         return table_limits(self.engine, results, classical=self._classical)
 
     def _identity(self) -> Identity:
@@ -118,7 +118,7 @@ def refuse_levels(request: Request) -> None:
         )
 
 
-def table_limits(engine: Model, results: Sequence[Result], *, classical: bool) -> FeedLimits:
+def table_limits(engine: Model, results: Sequence[ResultColumn], *, classical: bool) -> FeedLimits:
     may_trim = (
         not fixed_length(engine.signature.inputs)
         and mask_input(engine.signature.inputs) is not None

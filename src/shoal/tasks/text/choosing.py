@@ -26,7 +26,7 @@ from shoal.tasks.text.recipe import (
     Embedding,
     Feeding,
     Layer,
-    Recipe,
+    TextRecipe,
     Tokenizing,
 )
 from shoal.tasks.text.recipe.sentence_transformers import find_modules, read_activation
@@ -93,7 +93,7 @@ class Chooser:
 
     def recipe(
         self, graph: Signature, texts: int, saved_limit: int | None, note: Callable[[str], None]
-    ) -> Recipe:
+    ) -> TextRecipe:
         """`texts` is how many a row has, and `saved_limit` is the one in tokenizer.json."""
         outputs = [arg.name for arg in graph.outputs]
         task, origin = self._task(outputs, has_pairs=texts == 2)
@@ -109,7 +109,7 @@ class Chooser:
             feeding = replace(feeding, types=True)
         elif task == "classify":
             feeding = replace(feeding, empty_seconds=False)
-        recipe = Recipe(task, self.tokenizing(), feeding, self.own_vector(outputs))
+        recipe = TextRecipe(task, self.tokenizing(), feeding, self.own_vector(outputs))
         steps = []
         if task == "embed":
             recipe = replace(recipe, embedding=self._embedding(outputs, prefix))
@@ -232,7 +232,7 @@ class Chooser:
             self._warnings.append(f"--prefix overrides the model's own prompt {usual!r}")
         return usual if text.prefix is None else text.prefix
 
-    def _describe_feeding(self, recipe: Recipe) -> list[str]:
+    def _describe_feeding(self, recipe: TextRecipe) -> list[str]:
         feeding, prompts = recipe.feeding, self._modules.prompts if self._modules else {}
         parts = ["lower case"] * recipe.tokenizing.lower_case
         if feeding.prefix:

@@ -14,8 +14,8 @@ from shoal.errors import DataError, InputError
 from shoal.ir.attributes import LONGEST_SUM
 from shoal.tables.source import listed
 from shoal.tasks.outputs.activations import ACTIVATIONS
-from shoal.tasks.outputs.results import Result, unit_length
-from shoal.tasks.text.recipe import TOKEN_VECTORS, Embedding, Layer, Recipe
+from shoal.tasks.outputs.results import ResultColumn, unit_length
+from shoal.tasks.text.recipe import TOKEN_VECTORS, Embedding, Layer, TextRecipe
 
 Vectors = NDArray[Any]
 Step = Callable[[Vectors], Vectors]
@@ -44,11 +44,13 @@ _POOLS: dict[str, Callable[[Vectors, int], Any]] = {
 }
 
 
-def is_token_vectors(result: Result) -> bool:
+def is_token_vectors(result: ResultColumn) -> bool:
     return result.per_token and len(result.sizes) == 2 and result.dtype.kind == "f"
 
 
-def choose_output(results: list[Result], recipe: Recipe, note: Callable[[str], None]) -> Result:
+def choose_output(
+    results: list[ResultColumn], recipe: TextRecipe, note: Callable[[str], None]
+) -> ResultColumn:
     """The one that the embedding is made from."""
     embedding, names = recipe.embedding, listed([result.name for result in results])
     tokens = list(filter(is_token_vectors, results))
@@ -73,7 +75,7 @@ def choose_output(results: list[Result], recipe: Recipe, note: Callable[[str], N
     return (own or vectors)[0]
 
 
-def embedded(output: Result, width: int, embedding: Embedding, skipped: int) -> Result:
+def embedded(output: ResultColumn, width: int, embedding: Embedding, skipped: int) -> ResultColumn:
     """The column, from an output of this `width`. The first `skipped` tokens are not pooled."""
     width *= len(embedding.pools) or 1
     steps = []
@@ -98,14 +100,14 @@ def embedded(output: Result, width: int, embedding: Embedding, skipped: int) -> 
         pooled = [_POOLS[name](tokens[:, start:], start) for name in embedding.pools]
         return finish(np.concatenate(pooled, axis=1) if pooled[1:] else pooled[0])
 
-    result = Result("embedding", output.output, np.dtype(np.float32), (width,))
+    result = ResultColumn("embedding", output.output, np.dtype(np.float32), (width,))
     result = replace(result, normalize=bool(embedding.normalize), fixed=embedding.is_fixed)
     if embedding.pools:
         return replace(result, pool=pool)
     return replace(result, derive=lambda tensor, rows: finish(output.by_rows(tensor, rows)))
 
 
-def normalized(results: list[Result]) -> list[Result]:
+def normalized(results: list[ResultColumn]) -> list[ResultColumn]:
     vectors = [r.dtype.kind == "f" and len(r.sizes) > r.per_token for r in results]
     if not any(vectors):
         raise InputError("the model gives no vectors to normalize", hint="leave out --normalize")

@@ -20,14 +20,14 @@ from shoal.tasks.limits import FeedLimits
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.outputs import labels
 from shoal.tasks.outputs.activations import ACTIVATIONS
-from shoal.tasks.outputs.results import Result, as_columns, describe_tensors, example_outputs
+from shoal.tasks.outputs.results import ResultColumn, as_columns, describe_tensors, example_outputs
 from shoal.tasks.tables.task import table_limits
 from shoal.tasks.task import Identity, Note, Request, Task
 from shoal.tasks.text import entities
 from shoal.tasks.text.embedding import choose_output, embedded, is_token_vectors, normalized
 from shoal.tasks.text.feeder import TextFeeder
 from shoal.tasks.text.options import TextOptions
-from shoal.tasks.text.recipe import Feeding, Recipe
+from shoal.tasks.text.recipe import Feeding, TextRecipe
 from shoal.tasks.text.segments import CHUNK_FIELDS, ChunkFeeder, WindowFeeder
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
 from shoal.tasks.token_inputs import is_cache
@@ -36,12 +36,12 @@ from shoal.tasks.token_inputs import is_cache
 class StringTask(Task):
     """For a model that takes text as it is."""
 
-    def outputs(self, note: Note) -> list[Result]:
+    def outputs(self, note: Note) -> list[ResultColumn]:
         results = self.chosen(describe_tensors(self.engine, self.feeder))
         normalize = self.request.options[TextOptions].normalize
         return as_columns(self.engine, normalized(results) if normalize else results)
 
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def _feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         return table_limits(self.engine, results, classical=False)
 
     def _identity(self) -> Identity:
@@ -63,7 +63,7 @@ class TokenTask(Task):
     _feeder_type = TextFeeder
 
     def __init__(
-        self, request: Request, fields: Sequence[pa.Field], tokenizer: Tokenizer, recipe: Recipe
+        self, request: Request, fields: Sequence[pa.Field], tokenizer: Tokenizer, recipe: TextRecipe
     ) -> None:
         self.options = request.options[TextOptions]
         self.recipe, self._tokenizer = recipe, tokenizer
@@ -73,7 +73,7 @@ class TokenTask(Task):
         super().__init__(request, feeder(inputs, fields, tokenizer, recipe.feeding))
         self.name = recipe.task
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[ResultColumn]:
         results = super().results()
         if self.options.chunk:
             self.combined_fields = [
@@ -82,7 +82,7 @@ class TokenTask(Task):
             ]
         return results
 
-    def outputs(self, note: Note) -> list[Result]:
+    def outputs(self, note: Note) -> list[ResultColumn]:
         results = self._tensors()
         is_asked = self.options.pool or TaskOptions in self.request.options
         if not is_asked and (wide := list(filter(is_token_vectors, results))):
@@ -93,18 +93,18 @@ class TokenTask(Task):
             )
         return as_columns(self.engine, normalized(results) if self.options.normalize else results)
 
-    def _tensors(self) -> list[Result]:
+    def _tensors(self) -> list[ResultColumn]:
         results = self.chosen(describe_tensors(self.engine, self.feeder, of_tokens=True))
         return [each for each in results if not is_cache(each.name)] or results
 
-    def _example(self, output: Result) -> NDArray[Any]:
+    def _example(self, output: ResultColumn) -> NDArray[Any]:
         return example_outputs(self.engine, self.feeder.example(), [output.output])[0]
 
-    def _width(self, output: Result) -> int:
+    def _width(self, output: ResultColumn) -> int:
         """The size of its last axis, which the graph may leave open."""
         return (output.sizes[-1] or self._example(output).shape[-1]) if output.sizes else 1
 
-    def _logits(self, fits: Callable[[Result], bool], of: str) -> Result:
+    def _logits(self, fits: Callable[[ResultColumn], bool], of: str) -> ResultColumn:
         tensors = self._tensors()
         found = [each for each in tensors if each.dtype.kind == "f" and fits(each)]
         found = [each for each in found if each.name == "logits"] or found
@@ -116,7 +116,7 @@ class TokenTask(Task):
             )
         return found[0]
 
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def _feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         engine, feeding = self.engine, self.recipe.feeding
         if length := self.feeder.inputs.width:
             pads, is_meant = True, feeding.width or not feeding.masks
@@ -167,7 +167,7 @@ class TokenTask(Task):
 
 
 class EmbedTask(TokenTask):
-    def outputs(self, note: Note) -> list[Result]:
+    def outputs(self, note: Note) -> list[ResultColumn]:
         embedding, prefix = self.recipe.embedding, self.recipe.feeding.prefix
         output = choose_output(self._tensors(), self.recipe, note)
         if embedding.normalize is False and not embedding.pools:
@@ -179,7 +179,7 @@ class EmbedTask(TokenTask):
             )
         return [embedded(output, self._width(output), embedding, skipped)]
 
-    def _check_not_normalised(self, output: Result) -> None:
+    def _check_not_normalised(self, output: ResultColumn) -> None:
         if np.allclose(np.linalg.norm(self._example(output), axis=-1), 1, atol=1e-3):
             raise InputError(
                 f"--no-normalize cannot undo the graph's own normalising of {output.name!r}",
@@ -201,7 +201,7 @@ class EmbedTask(TokenTask):
 
 
 class RerankTask(TokenTask):
-    def outputs(self, note: Note) -> list[Result]:
+    def outputs(self, note: Note) -> list[ResultColumn]:
         logits = self._logits(lambda x: len(x.sizes) < 2 and not x.per_token, "a pair")
         count = self._width(logits)
         activation = ACTIVATIONS[
@@ -214,7 +214,7 @@ class RerankTask(TokenTask):
             return scores[:, 0] if count == 1 else scores
 
         sizes = () if count == 1 else (count,)
-        return [Result("score", logits.output, np.dtype(np.float32), sizes, derive=score)]
+        return [ResultColumn("score", logits.output, np.dtype(np.float32), sizes, derive=score)]
 
     def _steps(self) -> list[Any]:
         return [self.name, self.recipe.activation]
@@ -225,10 +225,10 @@ class EntitiesTask(TokenTask):
     combined_fields = (entities.FIELD,)
     _feeder_type = WindowFeeder
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[ResultColumn]:
         return self.outputs(self.request.note)
 
-    def outputs(self, note: Note) -> list[Result]:
+    def outputs(self, note: Note) -> list[ResultColumn]:
         logits = self._logits(is_token_vectors, "each token")
         count = self._width(logits)
         tags = self.recipe.tags or labels.unnamed(count)

@@ -9,7 +9,7 @@ from shoal.base.options import Option, OptionGroup, read_text
 from shoal.errors import InputError
 
 if TYPE_CHECKING:
-    from shoal.tasks.text.recipe import Recipe
+    from shoal.tasks.text.recipe import TextRecipe
 
 
 def _columns(name: str, given: Any) -> tuple[str, ...]:
@@ -73,7 +73,7 @@ class TextOptions(OptionGroup):
     tokenizer: Annotated[
         Path | None, Option("FILE", "A tokenizer.json. Default: the one beside the model.", "file")
     ] = None
-    recipe: "Recipe | None" = None
+    recipe: "TextRecipe | None" = None
 
     def __post_init__(self) -> None:
         if self.prefix is not None and self.prompt is not None:

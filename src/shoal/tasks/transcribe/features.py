@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shoal.errors import DataError
 from shoal.tasks.media.opening import Unusable
-from shoal.tasks.model_files import Settings
+from shoal.tasks.model_files import JsonSettings
 
 Floats = NDArray[np.float32]
 
@@ -56,7 +56,7 @@ class Features:
     padding: float = 0.0
 
     @classmethod
-    def read(cls, settings: Settings) -> Self:
+    def read(cls, settings: JsonSettings) -> Self:
         """From a preprocessor_config.json. Its dither is left out, as it is only noise."""
         rate, bands, span, hop, seconds = (
             settings.get(key, int) or usual for key, usual in _DEFAULTS.items()

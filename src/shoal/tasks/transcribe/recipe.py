@@ -10,7 +10,7 @@ from shoal.runtime.decoding.files import DecoderFiles
 from shoal.tables.source import brief
 from shoal.tasks.generate.decoding.settings import Decoding, generation_file
 from shoal.tasks.generate.recipe import vocabulary_of
-from shoal.tasks.model_files import Settings, beside, model_config
+from shoal.tasks.model_files import JsonSettings, beside, model_config
 from shoal.tasks.transcribe.features import Features
 from shoal.tasks.transcribe.languages import language_code
 from shoal.tasks.transcribe.timestamps import Timestamps
@@ -60,7 +60,7 @@ class SpeechRecipe:
         codes = {language_code(name): token for name, token in _tokens(file, "lang_to_id").items()}
         opening = [*decoding.decoder_start_token_id, *_after_start(file, config, codes, language)]
         latest_start = file.get("max_initial_timestamp_index", int)
-        tokenizer = Settings.read(beside(model, "tokenizer_config.json"))
+        tokenizer = JsonSettings.read(beside(model, "tokenizer_config.json"))
         return cls(
             features,
             decoding,
@@ -89,9 +89,11 @@ class SpeechRecipe:
 
 
 def _features(model: Any) -> Features:
-    settings = Settings.read(beside(model, PREPROCESSOR))
+    settings = JsonSettings.read(beside(model, PREPROCESSOR))
     if not settings.path:  # transformers 5 saves a whole processor in one file.
-        settings = Settings.read(beside(model, "processor_config.json")).part("feature_extractor")
+        settings = JsonSettings.read(beside(model, "processor_config.json")).part(
+            "feature_extractor"
+        )
     if not settings.values:
         raise DataError(f"there is no {PREPROCESSOR} beside the model", hint=_FETCH)
     if (kind := settings.get("feature_extractor_type", str)) not in (
@@ -106,7 +108,7 @@ def _features(model: Any) -> Features:
 
 
 def _after_start(
-    file: Settings, config: Settings, codes: dict[str, int], language: str | None
+    file: JsonSettings, config: JsonSettings, codes: dict[str, int], language: str | None
 ) -> list[int | None]:
     """The tokens for the language and the task, as transformers chooses them."""
     if file.get("is_multilingual", bool) is False or not codes:
@@ -132,7 +134,7 @@ def _after_start(
     return [first] if task_token is None else [first, task_token]
 
 
-def _forced(file: Settings) -> list[int | None]:
+def _forced(file: JsonSettings) -> list[int | None]:
     """Pairs of a place and a token, for the places from 1 on. Only the first may be left open."""
     tokens: list[int | None] = []
     for pair in file.get("forced_decoder_ids", list) or ():
@@ -144,12 +146,12 @@ def _forced(file: Settings) -> list[int | None]:
     return [*tokens[:1], *(token for token in tokens[1:] if token is not None)]
 
 
-def _tokens(file: Settings, key: str) -> dict[str, int]:
+def _tokens(file: JsonSettings, key: str) -> dict[str, int]:
     tokens: dict[str, int] = file.get(key, dict) or {}
     if not all(isinstance(token, int) for token in tokens.values()):
         raise _bad(file, key)
     return tokens
 
 
-def _bad(file: Settings, key: str) -> DataError:
+def _bad(file: JsonSettings, key: str) -> DataError:
     return DataError(f"{key} in {file.path} cannot be {brief(file.values[key])}", hint=_FETCH)

@@ -17,7 +17,7 @@ from shoal.tables.media import RECORDINGS
 from shoal.tables.readers.media_source import MediaSource
 from shoal.tasks import Suggestion
 from shoal.tasks.media.binding import MediaBinder
-from shoal.tasks.model_files import Settings, model_config
+from shoal.tasks.model_files import JsonSettings, model_config
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.task import Request, Task
 from shoal.tasks.transcribe.options import AudioOptions
@@ -101,12 +101,12 @@ def _required_graphs(model: Any, cache_dir: Path | None) -> DecoderFiles:
     )
 
 
-def _is_ctc(config: Settings) -> bool:
+def _is_ctc(config: JsonSettings) -> bool:
     return "ForCTC" in str(config.values.get("architectures"))
 
 
-def _config(model: Any) -> Settings:
+def _config(model: Any) -> JsonSettings:
     try:
         return model_config(model)
     except DataError:  # Whichever task needs the file will say so.
-        return Settings(None, {})
+        return JsonSettings(None, {})

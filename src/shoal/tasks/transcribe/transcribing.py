@@ -22,7 +22,7 @@ from shoal.tasks.limits import FeedLimits
 from shoal.tasks.media.binding import MediaBinder
 from shoal.tasks.media.linked_files import linked_media
 from shoal.tasks.model_files import beside
-from shoal.tasks.outputs.results import Result
+from shoal.tasks.outputs.results import ResultColumn
 from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.recipe import Tokenizing
@@ -66,14 +66,14 @@ class TranscribeTask(Task):
         language = recipe.language_of(recipe.opening) or "detected in each recording"
         request.note(f"the task is transcribe: greedy, and the language is {language}")
 
-    def outputs(self, note: Note) -> list[Result]:
-        return [Result("transcript", "logits", np.dtype(object), ())]
+    def outputs(self, note: Note) -> list[ResultColumn]:
+        return [ResultColumn("transcript", "logits", np.dtype(object), ())]
 
     def run(self, take: Callable[[], Minibatch | None], outputs: Sequence[str]) -> Iterator[Step]:
         assert isinstance(self.engine, Decoder)
         return decode(self.engine, take, self._transcriber)
 
-    def feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         return self._feed_limits(results)
 
     def portable_options(self) -> Options:
@@ -86,7 +86,7 @@ class TranscribeTask(Task):
         text = self._tokenizer.decode(tokens)
         return (without_spaces(text) if self._recipe.cleans_spaces else text).strip()
 
-    def _feed_limits(self, results: Sequence[Result]) -> FeedLimits:
+    def _feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
         return FeedLimits(tokens=1)
 
     def _identity(self) -> Identity:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shoal.backends.cpu.frame import DOUBTED, FAULTS, GAVE_UP
 from shoal.backends.cpu.threads import runtime
-from shoal.backends.cpu.threads.pool import Pool
+from shoal.backends.cpu.threads.pool import ThreadPool
 from shoal.base.memory import address_of
 
 Array = NDArray[Any]
@@ -31,7 +31,7 @@ class PreparedJob:
         frame: NDArray[np.int64],
         places: Mapping[str, NDArray[np.int64]],
         outputs: Mapping[str, Array],
-        pool: Pool,
+        pool: ThreadPool,
         threads: int,
         complain: Callable[[], None],
         keep: object,

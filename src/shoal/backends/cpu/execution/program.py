@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu import frame, kernels
-from shoal.backends.cpu.execution import chunks, ledger
+from shoal.backends.cpu.execution import chunks, noise_totals
 from shoal.backends.cpu.execution.prepared import PreparedJob
 from shoal.backends.cpu.language import Cpu, compiler_version
 from shoal.backends.cpu.loading.objects import KernelLoader, load_functions
 from shoal.backends.cpu.loading.weights import Weights
 from shoal.backends.cpu.threads import runtime
-from shoal.backends.cpu.threads.pool import Pool
+from shoal.backends.cpu.threads.pool import ThreadPool
 from shoal.base.cache import Cache
 from shoal.base.memory import Recycler, address_of, allocate
 from shoal.base.recent import Recent
@@ -27,8 +27,8 @@ from shoal.base.sizes import Dim, Dims, Shape, evaluate, name_of
 from shoal.errors import InputError
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Buffer, GaveUp, Product, Step, Tensor
-from shoal.plan.arithmetics import gauged_steps, takes_lengths
-from shoal.tuning.log_records import Record, Result
+from shoal.plan.narrowed import metered_steps, takes_lengths
+from shoal.tuning.logs.records import Record, Result
 
 Array = NDArray[Any]
 
@@ -54,7 +54,7 @@ class Machine:
 
     cpu: Cpu
     cache: Cache
-    pool: Pool
+    pool: ThreadPool
 
     @cached_property
     def kernels(self) -> KernelLoader:
@@ -62,8 +62,8 @@ class Machine:
 
     @cached_property
     def bookkeepers(self) -> dict[str, int]:
-        """The addresses of the ledger's two steps."""
-        return load_functions(["clear", "judge"], ledger.functions, self.cpu, self.cache)
+        """The addresses of the steps of `noise_totals`."""
+        return load_functions(["clear", "judge"], noise_totals.functions, self.cpu, self.cache)
 
     def record(
         self,
@@ -138,12 +138,12 @@ class Program:
             for step, dims in zip(region.steps, needs, strict=True)
         ]
         self._slots, self._first_step = region.slots, 0
-        gauged = gauged_steps(region)
+        metered = metered_steps(region)
         for number, op in enumerate(operations):
-            if takes_lengths(op) and number not in gauged:
+            if takes_lengths(op) and number not in metered:
                 calls[number][1].append(no_page)
-        if gauged:
-            calls = self._with_ledger(calls)
+        if metered:
+            calls = self._with_noise_totals(calls)
         self._operands = [np.array(words, np.int64) for _, words in calls]
         addresses = zip(
             (kernel for kernel, _ in calls), map(address_of, self._operands), strict=True
@@ -153,7 +153,7 @@ class Program:
 
     def _index_edges_and_sizes(self) -> None:
         """Whatever spares a call some work: a decoder brings dozens of tensors, and a new size."""
-        tensors: list[Buffer | Tensor] = [self._ledger.result] if self._first_step else []
+        tensors: list[Buffer | Tensor] = [self._noise_totals.result] if self._first_step else []
         tensors += self.region.outputs
         shapes: dict[Shape, int] = {}
         self._results = [
@@ -166,10 +166,12 @@ class Program:
         self._size_dims, self._slot_dims = Dims(self.sizes.values()), Dims(self._slots)
         self._scratch_dims = list({kernel.scratch_bytes for kernel in self.kernels})
 
-    def _with_ledger(self, calls: list[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:
-        """Make room for what narrowed steps note, and put the ledger's steps around the others."""
+    def _with_noise_totals(self, calls: list[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:
+        """Make room for what narrowed steps note, and add the steps that total it."""
         machine, first = self.machine, len(self._blank)
-        self._ledger = own = ledger.Ledger(self.region, self.choices.configs, machine.cpu, first)
+        self._noise_totals = own = noise_totals.NoiseTotals(
+            self.region, self.choices.configs, machine.cpu, first
+        )
         self._blank = np.append(self._blank, own.words)
         self._slots, self._first_step = self._slots + own.slots, 1
         self.sizes |= own.sizes

@@ -19,8 +19,8 @@ from shoal.backends.cpu.loading.objects import load_functions
 from shoal.backends.cpu.threads import runtime
 from shoal.base.memory import address_of, allocate
 from shoal.base.sizes import Dims
-from shoal.plan.arithmetics import gauged_steps
 from shoal.plan.decoding.sharing import is_shared
+from shoal.plan.narrowed import metered_steps
 
 # The operands of a step that is not shared. `ends` has where each sequence's tasks stop.
 _KERNEL, _OPERANDS, _FRAMES, _FRAME_WORDS, _COUNT, _ENDS = range(6)
@@ -59,8 +59,8 @@ class SequenceProgram:
         region, machine = program.region, program.machine
         self.program, self.counts = program, counts
         self.is_shared = [is_shared(region, step, counts) for step in region.steps]
-        # Without the ledger's two steps, narrowed products get no page, and so note nothing.
-        self.table = program.table[1:-1] if gauged_steps(region) else program.table
+        # Without the steps of `noise_totals`, narrowed products get no page and note nothing.
+        self.table = program.table[1:-1] if metered_steps(region) else program.table
         found = load_functions(["for_each"], lambda x: [_for_each(x)], machine.cpu, machine.cache)
         self.for_each = found["for_each"]
         edges = {

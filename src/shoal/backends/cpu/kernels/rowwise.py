@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.kernels.products.gauge import note_length
+from shoal.backends.cpu.kernels.products.noise_meter import note_length
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, exp_nonpositive, maximum, minimum
 from shoal.backends.cpu.kernels.sums import may_be_long, runs, vectors_in_runs
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels import Config
 from shoal.backends.cpu.kernels.products import toom_cook
-from shoal.backends.cpu.kernels.products.arithmetic import Arithmetic
 from shoal.backends.cpu.kernels.products.blocking import Blocking
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
+from shoal.backends.cpu.kernels.products.number_formats import Arithmetic
 from shoal.backends.cpu.kernels.products.panels import arranged, storage_of
 from shoal.backends.cpu.kernels.products.winograd import Winograd, matrices, transformed_filter
 from shoal.backends.cpu.language import Cpu
@@ -24,7 +24,7 @@ from shoal.ir import steps
 from shoal.ir.graph import static
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.storage import widened
-from shoal.plan.arithmetics import NarrowedRegion, is_narrowed
+from shoal.plan.narrowed import NarrowedRegion, is_narrowed
 
 Reader = Callable[[str], NDArray[np.uint8]]
 

@@ -26,7 +26,7 @@ class Workspaces(list[tuple[NDArray[np.uint8], int]]):
     """Idle working memory, and its addresses: a block for each caller that has run at once."""
 
 
-class Pool:
+class ThreadPool:
     """The caller and `threads - 1` others, which start with the first job and sleep when idle."""
 
     def __init__(self, addresses: dict[str, int], threads: int) -> None:
@@ -85,13 +85,13 @@ class Pool:
             )
 
 
-_pools: dict[int, Pool] = {}
+_pools: dict[int, ThreadPool] = {}
 
 
-def shared_pool(threads: int, cache: Cache) -> Pool:
+def shared_pool(threads: int, cache: Cache) -> ThreadPool:
     addresses = load_functions(["run", "repeat", "serve"], runtime.functions, host(), cache)
     if threads not in _pools:
-        _pools.setdefault(threads, Pool(addresses, threads))
+        _pools.setdefault(threads, ThreadPool(addresses, threads))
     return _pools[threads]
 
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from shoal.backends.cpu import kernels
 from shoal.backends.cpu.execution.program import Array, Choices, Program
-from shoal.backends.cpu.kernels.products.arithmetic import MOST_NARROW_DEPTH, Arithmetic
+from shoal.backends.cpu.kernels.products.number_formats import MOST_NARROW_DEPTH, Arithmetic
 from shoal.backends.cpu.tuning.smoothing import shifts_for
 from shoal.backends.cpu.tuning.workload import BACKEND, RegionWorkload
 from shoal.base.sizes import evaluate
 from shoal.ir.steps import Product
 from shoal.ir.storage import widened
-from shoal.plan.arithmetics import NarrowedRegion, computed_in
-from shoal.tuning.log_records import Result
+from shoal.plan.narrowed import NarrowedRegion, computed_in
+from shoal.tuning.logs.records import Result
 
 # A kernel with less of the time than this is not worth compiling again.
 _LEAST_SHARE = 0.003

@@ -13,7 +13,7 @@ from shoal.backends.cpu.execution.program import Array, Choices, Program
 from shoal.base.memory import address_of, allocate
 from shoal.base.sizes import evaluate
 from shoal.tuning.checks import Guarded, difference
-from shoal.tuning.log_records import Result
+from shoal.tuning.logs.records import Result
 from shoal.tuning.search import Pass
 
 BACKEND = "shoal-cpu"

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from shoal.errors import DataError, UnsupportedError
 from shoal.tables.source import brief
-from shoal.tasks.model_files import Settings, beside, model_config
+from shoal.tasks.model_files import JsonSettings, beside, model_config
 
 FILES = ("generation_config.json", "genai_config.json")
 Tokens = tuple[int, ...]
@@ -73,7 +73,7 @@ class Decoding:
     unsupported_in_sampling: str | None = None
 
     @classmethod
-    def read(cls, file: Settings, vocabulary: int) -> Self:
+    def read(cls, file: JsonSettings, vocabulary: int) -> Self:
         """`vocabulary` is how many tokens the model has logits for."""
         if key := _first_set(file, _NOT_IMPLEMENTED):
             raise UnsupportedError(
@@ -130,12 +130,12 @@ class Decoding:
         return decoding
 
 
-def generation_file(model: Any) -> Settings:
+def generation_file(model: Any) -> JsonSettings:
     """Its generation_config.json, or whatever has the same settings where there is none."""
     if path := beside(model, "generation_config.json"):
-        return Settings.read(path)
+        return JsonSettings.read(path)
     if path := beside(model, "genai_config.json"):
-        whole = Settings.read(path)
+        whole = JsonSettings.read(path)
         file = whole.part("model").updated(whole.part("search").values)
         # The builder writes the length of the context there, which is no wish for long answers.
         if file.values.get("max_length") == file.values.get("context_length"):
@@ -149,13 +149,13 @@ def generation_file(model: Any) -> Settings:
     return inner.updated({key: x for key, x in config.values.items() if x is not None})
 
 
-def _first_set(file: Settings, neutral: dict[str, Any]) -> str | None:
+def _first_set(file: JsonSettings, neutral: dict[str, Any]) -> str | None:
     return next((k for k, x in neutral.items() if file.values.get(k) not in (None, [], x)), None)
 
 
 @dataclass(frozen=True)
 class _Reader:
-    file: Settings
+    file: JsonSettings
     vocabulary: int
 
     def number(self, key: str, kind: type, low: float, high: float) -> Any:

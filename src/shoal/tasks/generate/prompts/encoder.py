@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from shoal.errors import InputError
 from shoal.tables.source import brief
 from shoal.tasks.generate.prompts.template import Filled
-from shoal.tasks.generate.recipe import Recipe
+from shoal.tasks.generate.recipe import GenerateRecipe
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _MESSAGES = "give a list such as [{'role': 'user', 'content': 'Hello'}]"
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe) -> None:
+    def __init__(self, tokenizer: Tokenizer, recipe: GenerateRecipe) -> None:
         self._tokenizer, self._recipe = tokenizer, recipe
 
     @cached_property

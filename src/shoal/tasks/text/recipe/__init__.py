@@ -82,7 +82,7 @@ class Embedding:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TextRecipe:
     """`own_vector` is an output that stands for the whole text, if the graph has one.
 
     `activation` is a reranker's and `tags` are those for entities, if the files give them.

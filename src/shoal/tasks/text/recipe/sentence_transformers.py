@@ -14,7 +14,7 @@ from typing import Any
 from shoal.errors import DataError, InputError, UnsupportedError
 from shoal.model.reading.hub import find_relative, locate
 from shoal.tables.source import brief, listed
-from shoal.tasks.model_files import Settings, beside, read_json
+from shoal.tasks.model_files import JsonSettings, beside, read_json
 from shoal.tasks.outputs.activations import ACTIVATIONS
 from shoal.tasks.text.recipe import Embedding, Layer
 
@@ -91,7 +91,9 @@ class SentenceFiles:
             )
         self._modules = [_Module(each["type"], each["path"]) for each in entries]
         self.encoder_folder = self._modules[0].folder
-        self.config = Settings.read(find_relative(model, file, "config_sentence_transformers.json"))
+        self.config = JsonSettings.read(
+            find_relative(model, file, "config_sentence_transformers.json")
+        )
 
     @property
     def task(self) -> str:
@@ -106,9 +108,9 @@ class SentenceFiles:
         return [each.name for each in self._modules[1:] if each.name not in ("Pooling", "Dropout")]
 
     @cached_property
-    def encoder(self) -> Settings:
+    def encoder(self) -> JsonSettings:
         files = (self._find(self._modules[0], name) for name in _ENCODER_FILES)
-        return Settings.read(next(filter(None, files), None))
+        return JsonSettings.read(next(filter(None, files), None))
 
     @property
     def tokenizer_settings(self) -> dict[str, Any]:
@@ -183,7 +185,7 @@ class SentenceFiles:
             f"sentence-transformers, or {_EXPORT_ALL}",
         )
 
-    def _settings(self, module: _Module, known: Collection[str]) -> Settings:
+    def _settings(self, module: _Module, known: Collection[str]) -> JsonSettings:
         file = self._find(module, "config.json")
         if file is None:
             raise DataError(
@@ -191,7 +193,7 @@ class SentenceFiles:
                 f"but there is no {posixpath.join(module.folder, 'config.json')}",
                 hint="copy the module's folder along with the model",
             )
-        _refuse_others(settings := Settings.read(file), known, _EXPORT_ALL)
+        _refuse_others(settings := JsonSettings.read(file), known, _EXPORT_ALL)
         return settings
 
     def _find(self, module: _Module, name: str) -> Path | None:
@@ -208,7 +210,7 @@ class SentenceFiles:
             )
 
 
-def read_activation(settings: Settings, key: str) -> str | None:
+def read_activation(settings: JsonSettings, key: str) -> str | None:
     """It is stated as a class, such as torch.nn.modules.linear.Identity."""
     stated = settings.get(key, str)
     if stated is None:
@@ -226,7 +228,7 @@ def _is_module(entry: Any) -> bool:
     return isinstance(entry, dict) and all(isinstance(entry.get(k), str) for k in ("type", "path"))
 
 
-def _refuse_others(settings: Settings, known: Collection[str], hint: str) -> None:
+def _refuse_others(settings: JsonSettings, known: Collection[str], hint: str) -> None:
     if unknown := [key for key, value in settings.values.items() if value and key not in known]:
         raise UnsupportedError(
             f"{settings.path} asks for {listed(unknown)}, which shoal does not do", hint=hint

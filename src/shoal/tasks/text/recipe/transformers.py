@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from shoal.tasks.model_files import Settings, beside
+from shoal.tasks.model_files import JsonSettings, beside
 from shoal.tasks.text.recipe import Feeding, Tokenizing
 
 FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json")
@@ -39,8 +39,10 @@ class TransformersFiles:
 
     def __init__(self, model: Any, overrides: Mapping[str, Any]) -> None:
         self._model = model
-        self.config = Settings.read(beside(model, "config.json"))
-        self._tokenizer = Settings.read(beside(model, "tokenizer_config.json")).updated(overrides)
+        self.config = JsonSettings.read(beside(model, "config.json"))
+        self._tokenizer = JsonSettings.read(beside(model, "tokenizer_config.json")).updated(
+            overrides
+        )
         # A model of text and images keeps the settings for text apart.
         self._text = self.config.updated(self.config.part("text_config").values)
 
@@ -127,10 +129,10 @@ class TransformersFiles:
         return token.get("content") if isinstance(token, dict) else token
 
     @cached_property
-    def _special_tokens(self) -> Settings:
-        return Settings.read(beside(self._model, "special_tokens_map.json"))
+    def _special_tokens(self) -> JsonSettings:
+        return JsonSettings.read(beside(self._model, "special_tokens_map.json"))
 
 
-def _length(settings: Settings, key: str) -> int | None:
+def _length(settings: JsonSettings, key: str) -> int | None:
     value = settings.get(key, int | float)
     return int(value) if value and 1 <= value < _NO_LIMIT else None

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
-from shoal.backends.cpu.kernels.products.arithmetic import Arithmetic
 from shoal.backends.cpu.kernels.products.matmul import (
     Matrix,
     Tile,
@@ -13,6 +12,7 @@ from shoal.backends.cpu.kernels.products.matmul import (
     multiply,
     tile_lanes,
 )
+from shoal.backends.cpu.kernels.products.number_formats import Arithmetic
 from shoal.backends.cpu.kernels.products.pairs import PairedRows, either
 from shoal.backends.cpu.kernels.products.panels import per_line, row_of
 from shoal.backends.cpu.kernels.sums import may_be_long

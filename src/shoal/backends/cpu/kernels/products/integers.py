@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.kernels.products.arithmetic import (
+from shoal.backends.cpu.kernels.products.number_formats import (
     ARITHMETICS,
     ROUNDER,
     Arithmetic,

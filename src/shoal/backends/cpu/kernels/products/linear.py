@@ -16,9 +16,9 @@ from shoal.backends.cpu.kernels.products.blocking import (
     most_rows,
     share_of,
 )
-from shoal.backends.cpu.kernels.products.gauge import Gauge
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, tiles_for
+from shoal.backends.cpu.kernels.products.noise_meter import NoiseMeter
 from shoal.backends.cpu.kernels.products.pairs import ROWS, PairedRows
 from shoal.backends.cpu.kernels.products.panels import storage_of
 from shoal.backends.cpu.kernels.products.sparse import multiply_sparse, terms_per_row, threshold_for
@@ -28,7 +28,7 @@ from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value, dots
 from shoal.base.sizes import at_most, evaluate, product
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD
-from shoal.plan.arithmetics import is_narrowed
+from shoal.plan.narrowed import is_narrowed
 from shoal.plan.scheduling.formulas import merged
 
 # Weights of this size stay in the second-level cache, while a few rows at a time stream past.
@@ -106,7 +106,7 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
 def _waits(op: steps.Product) -> int:
     """Whether the epilogue is a long chain that may be computed for several rows at once.
 
-    A gauge would count the repeated rows of a short tile.
+    A meter would count the repeated rows of a short tile.
     """
     is_long = any(term.op in _POLYNOMIALS for term in op.epilogue)
     return int(is_long and not is_narrowed(op))
@@ -166,10 +166,10 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     arithmetic, columns = arithmetic_of(op, k.cpu), op.columns
     sweep = Sweep(k, blocking, arithmetic, op.depth, columns)
     share = share_of(k, blocking, k.size(product(op.shape[:-1])), columns, op.depth, op.groups)
-    gauge = Gauge(k, op, blocking, share)
+    meter = NoiseMeter(k, op, blocking, share)
     paired = None
     if is_staged(op):
-        a = Matrix(staged(k, op, share, most_rows(blocking), gauge), arithmetic.pitch(op.depth), 1)
+        a = Matrix(staged(k, op, share, most_rows(blocking), meter), arithmetic.pitch(op.depth), 1)
     else:
         a = Matrix(k.pointer(op.a) + share.first * k.size(op.a.strides[-2]), op.a.strides[-2], 1)
     if blocking.pairs:
@@ -188,8 +188,8 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
             rows = [paired.number(i) for i in rows]
         indices, j = [index_of(share.first + i) for i in rows], Lanes(j.start + offset, j.mask)
         for i, index, result in zip(rows, indices, sums, strict=True):
-            gauge.see(index, j, result)
-            gauge.credit(i)
+            meter.see(index, j, result)
+            meter.credit(i)
         each = zip(indices, sums, strict=True)
         results = k.interleaved(k.compute(op.epilogue, index, j, x) for index, x in each)
         for index, result in zip(indices, results, strict=True):
@@ -220,7 +220,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
     with k.when(is_dense & ~is_few), k.loop(share.stop, start=share.start) as panel:
         weights = table + panel * sweep.panel_words
         sweep(a.start, a.down, share.height, weights, panel * width, finish, expect, paired)
-    gauge.report(k.size(product(op.shape[:-1])))
+    meter.report(k.size(product(op.shape[:-1])))
 
 
 def _row_index(k: Kernel, op: steps.Product) -> Callable[[Value], list[Operand]]:

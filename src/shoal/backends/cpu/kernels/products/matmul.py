@@ -6,7 +6,7 @@ from functools import reduce
 from itertools import product
 
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
+from shoal.backends.cpu.kernels.products.number_formats import FLOAT32, Arithmetic
 from shoal.backends.cpu.kernels.products.panels import row_of
 from shoal.backends.cpu.kernels.sums import carry, cut, may_be_long, runs
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value

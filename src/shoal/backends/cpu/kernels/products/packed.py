@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
-from shoal.backends.cpu.kernels.products.arithmetic import ROUNDER
 from shoal.backends.cpu.kernels.products.blocking import Blocking, Share, most_rows, share_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply, tile_lanes
+from shoal.backends.cpu.kernels.products.number_formats import ROUNDER
 from shoal.backends.cpu.kernels.sums import runs
 from shoal.backends.cpu.language import Cpu, Operand, Pointer, Value, dots
 from shoal.base.sizes import product

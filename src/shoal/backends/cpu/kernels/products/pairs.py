@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
 from shoal.backends.cpu.kernels.products.matmul import Matrix
+from shoal.backends.cpu.kernels.products.number_formats import FLOAT32, Arithmetic
 from shoal.backends.cpu.language import Lanes, Pointer, Value, dots
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD, SIGNS

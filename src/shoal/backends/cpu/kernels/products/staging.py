@@ -1,10 +1,10 @@
 """Copies a task's rows of a product into scratch, where they cannot be read as they lie."""
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
-from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32
 from shoal.backends.cpu.kernels.products.blocking import Share
-from shoal.backends.cpu.kernels.products.gauge import Gauge
 from shoal.backends.cpu.kernels.products.integers import Exact, arithmetic_of
+from shoal.backends.cpu.kernels.products.noise_meter import NoiseMeter
+from shoal.backends.cpu.kernels.products.number_formats import FLOAT32
 from shoal.backends.cpu.kernels.windows import copy_bytes, gather_bytes, gather_window
 from shoal.backends.cpu.language import Pointer
 from shoal.ir import steps
@@ -15,7 +15,7 @@ def is_staged(op: steps.Product) -> bool:
     return isinstance(op, steps.Conv) or op.arithmetic != FLOAT32.name
 
 
-def staged(k: Kernel, op: steps.Product, share: Share, rows: int, gauge: Gauge) -> Pointer:
+def staged(k: Kernel, op: steps.Product, share: Share, rows: int, meter: NoiseMeter) -> Pointer:
     """The task's rows, copied into scratch."""
     arithmetic = arithmetic_of(op, k.cpu)
     if isinstance(arithmetic, Exact):
@@ -29,7 +29,7 @@ def staged(k: Kernel, op: steps.Product, share: Share, rows: int, gauge: Gauge) 
         else:
             source = k.pointer(op.a) + (share.first + i) * k.size(op.a.strides[-2])
         if source is not row:
-            gauge.narrow(arithmetic, i, source, op.depth, row)
+            meter.narrow(arithmetic, i, source, op.depth, row)
     return block
 
 

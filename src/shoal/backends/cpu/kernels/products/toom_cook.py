@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
 from shoal.backends.cpu.kernels.products import points
-from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32
 from shoal.backends.cpu.kernels.products.blocking import Blocking, Share, most_rows, share_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply, tiles_for
+from shoal.backends.cpu.kernels.products.number_formats import FLOAT32
 from shoal.backends.cpu.kernels.products.winograd import LEAST_CHANNELS
 from shoal.backends.cpu.kernels.windows import gather_window, is_inside, origin
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value

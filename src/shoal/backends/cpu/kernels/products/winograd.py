@@ -19,7 +19,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.kernels.kernel import LINE, Kernel
-from shoal.backends.cpu.kernels.products.arithmetic import FLOAT32, Arithmetic
 from shoal.backends.cpu.kernels.products.blocking import (
     Blocking,
     Sweep,
@@ -27,9 +26,10 @@ from shoal.backends.cpu.kernels.products.blocking import (
     most_rows,
     share_of,
 )
-from shoal.backends.cpu.kernels.products.gauge import Gauge
 from shoal.backends.cpu.kernels.products.integers import arithmetic_of
 from shoal.backends.cpu.kernels.products.matmul import Matrix, Tile, multiply, tile_lanes, tiles_for
+from shoal.backends.cpu.kernels.products.noise_meter import NoiseMeter
+from shoal.backends.cpu.kernels.products.number_formats import FLOAT32, Arithmetic
 from shoal.backends.cpu.kernels.products.points import evaluate, filter_transform, interpolate
 from shoal.backends.cpu.kernels.windows import gather_window, is_inside, padding
 from shoal.backends.cpu.language import Cpu, Lanes, Pointer, Value, dots
@@ -132,8 +132,8 @@ def winograd(k: Kernel, op: steps.Conv, config: Winograd) -> None:
     left, products = k.scratch(points * matrix), k.scratch(rows * patch_words)
     products = products.view("int32") if op.is_integer else products
     share = share_of(k, config, k.size(product(grid)), columns, op.channels * points)
-    gauge = Gauge(k, op, config, share)
-    _forward(k, op, m, grid, share.first, share.height, left, matrix, gauge)
+    meter = NoiseMeter(k, op, config, share)
+    _forward(k, op, m, grid, share.first, share.height, left, matrix, meter)
     with k.loop(share.stop, start=share.start) as panel:
         weights = k.pointer(op.weights) + panel * (matrices(m, arithmetic) * sweep.panel_words)
         with k.loop(points) as point:
@@ -148,16 +148,16 @@ def winograd(k: Kernel, op: steps.Conv, config: Winograd) -> None:
         with k.loop(share.height) as i:
             patch = k.unravel(share.first + i, grid)
             is_sound = _inverse(
-                k, op, m, patch, products + i * patch_words, panel * width, width, gauge
+                k, op, m, patch, products + i * patch_words, panel * width, width, meter
             )
             if arithmetic is FLOAT32:
                 with k.when(~is_sound):
                     taps = weights + points * sweep.panel_words
                     _redo(k, op, Tile(m, config.vectors, 1), patch, taps, panel * width)
             elif not op.is_integer:
-                gauge.doubt_unless(i, is_sound)
-            gauge.credit(i)
-    gauge.report(k.size(product(grid)))
+                meter.doubt_unless(i, is_sound)
+            meter.credit(i)
+    meter.report(k.size(product(grid)))
 
 
 def _forward(
@@ -169,7 +169,7 @@ def _forward(
     count: Value,
     left: Pointer,
     matrix: int,
-    gauge: Gauge,
+    meter: NoiseMeter,
 ) -> None:
     """Transform `count` patches, down their columns and then along their rows."""
     arithmetic, channels, side = arithmetic_of(op, k.cpu, winograd=True), op.channels, m + 2
@@ -204,7 +204,7 @@ def _forward(
             if arithmetic is not FLOAT32:
                 with k.loop(side) as point:
                     source = line + point * floats
-                    gauge.narrow(arithmetic, i, source, channels, target + point * matrix)
+                    meter.narrow(arithmetic, i, source, channels, target + point * matrix)
 
 
 def _inverse(
@@ -215,7 +215,7 @@ def _inverse(
     products: Pointer,
     column: Value,
     width: int,
-    gauge: Gauge,
+    meter: NoiseMeter,
 ) -> Value:
     """Interpolate one patch's products in place, down and then across, and finish its pixels.
 
@@ -245,7 +245,7 @@ def _inverse(
                 peaks[i].value = k.max(abs(value).cast("float32"), peaks[i].value)
                 pixel = [image, y * m + a, x * m + i]
                 with k.when(pixel[2] < k.size(op.shape[2])):
-                    gauge.see(pixel, j, value)
+                    meter.see(pixel, j, value)
                     k.write(op.out, pixel, j, k.compute(op.epilogue, pixel, j, value))
         for i, peak in enumerate(peaks):
             is_outside = x * m + i >= k.size(op.shape[2])

@@ -18,7 +18,7 @@ _STRANGER_SECONDS = 10.0
 _ATTEMPTS = 5
 
 
-class Switchboard:
+class Connector:
     """It lives in the agent's event loop."""
 
     def __init__(

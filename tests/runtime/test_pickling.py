@@ -45,7 +45,7 @@ def test_a_deleted_file_travels_whole_and_a_changed_one_is_an_error_at_first_use
     path.unlink()
     onnx.save(encoder(seed=1), path)
     assert_close(pickle.loads(pickle.dumps(session)).run(None, FEED)[0], on_ort(model, FEED)[0])
-    shoal.runtime.handover._taken_over.clear()
+    shoal.runtime.pickling._taken_over.clear()
     stale = pickle.loads(by_path)
     with pytest.raises(shoal.ShoalError, match="has changed since"):
         stale.run(None, FEED)
@@ -74,7 +74,7 @@ def one_gpu(monkeypatch):
             raise UnsupportedError(f"there is no {device}")
         return Engine(model, **keywords)
 
-    monkeypatch.setattr("shoal.runtime.handover.load_engine", engine)
+    monkeypatch.setattr("shoal.runtime.pickling.load_engine", engine)
     monkeypatch.setattr("shoal.session.inference.check_device", lambda _: None)
 
 

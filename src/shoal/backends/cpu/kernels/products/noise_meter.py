@@ -1,6 +1,6 @@
 """Narrows a product's rows, and notes the noise that this adds to each, and its result's size.
 
-The notes go to the product's page of the `ledger`: every row's noise, then every row's sum of
+The notes go to the product's page of the `noise_totals`: every row's noise, then every row's sum of
 squares. The kernel's two further operands are that page, which may be 0, and its channels' scales.
 """
 
@@ -8,15 +8,15 @@ import math
 from collections.abc import Sequence
 
 from shoal.backends.cpu.kernels.kernel import Kernel
-from shoal.backends.cpu.kernels.products.arithmetic import Arithmetic
 from shoal.backends.cpu.kernels.products.blocking import Blocking, Share, most_rows
+from shoal.backends.cpu.kernels.products.number_formats import Arithmetic
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
 from shoal.base.sizes import product
 from shoal.ir import steps
-from shoal.plan.arithmetics import is_narrowed, takes_lengths
+from shoal.plan.narrowed import is_narrowed, takes_lengths
 
 
-class Gauge:
+class NoiseMeter:
     """Serves one task. For a product in the model's own types it adds nothing to the kernel."""
 
     def __init__(self, k: Kernel, op: steps.Product, blocking: Blocking, share: Share) -> None:

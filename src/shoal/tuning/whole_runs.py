@@ -8,7 +8,7 @@ from typing import Any
 
 from shoal.errors import lacks_memory
 from shoal.tuning.checks import EXACT, difference
-from shoal.tuning.log_records import Failure, Result
+from shoal.tuning.logs.records import Failure, Result
 
 _MOST_ROUNDS = 9
 _BURST_SECONDS = 0.03
@@ -27,7 +27,7 @@ class Contender:
     may_win: bool = True
 
 
-def contest(
+def compare_runs(
     contenders: Sequence[Contender],
     expected: Any,
     deadline: float,

@@ -15,7 +15,7 @@ class NarrowedRegion(CompiledRegion):
     """By step, `shifts` has a signed byte for each channel that a product reads.
 
     The channel is multiplied by that power of two, and its weights are divided by it. `weights`
-    turn what the products note about a row into a doubt (see `ledger`).
+    turn what the products note about a row into a doubt (see `noise_totals`).
     """
 
     shifts: Mapping[int, bytes] = field(default_factory=dict, hash=False)
@@ -42,7 +42,7 @@ def takes_lengths(op: Operation) -> bool:
     return isinstance(op, Norm)
 
 
-def gauged_steps(region: CompiledRegion) -> dict[int, Operation]:
+def metered_steps(region: CompiledRegion) -> dict[int, Operation]:
     """Narrowed products, and the norms after one whose lines lie in the order of the rows."""
     found: dict[int, Operation] = {}
     for number, step in enumerate(region.steps):

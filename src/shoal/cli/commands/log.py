@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shoal.tuning.log_changes import LogChange, compare, winner_of
-from shoal.tuning.log_records import Record
-from shoal.tuning.log_summary import Candidate, Summary, summarise
+from shoal.tuning.logs.changes import LogChange, compare, winner_of
+from shoal.tuning.logs.records import Record
+from shoal.tuning.logs.summary import Candidate, ProblemSummary, summarise
 
 if TYPE_CHECKING:
-    from shoal.tuning.log_reader import Log
+    from shoal.tuning.logs.reader import Log
 
 JSON_VERSION = 1
 RUNNERS_UP = 4
@@ -34,7 +34,7 @@ def log(
     as_json: Annotated[bool, typer.Option("--json", help="Print every candidate as JSON.")] = False,
 ) -> None:
     """Show an autotuning log from shoal, TensorFlow or XLA, or compare two."""
-    from shoal.tuning.log_reader import read_log
+    from shoal.tuning.logs.reader import read_log
 
     contents = read_log(file)
     if newer:
@@ -90,7 +90,7 @@ def _change(change: LogChange) -> Iterator[_Line]:
         yield from _rows("now works", result, None, "green")
 
 
-def _report(summaries: Iterable[Summary]) -> Iterator[_Line]:
+def _report(summaries: Iterable[ProblemSummary]) -> Iterator[_Line]:
     previous = None
     for summary in summaries:
         machine = _machine(summary)
@@ -105,7 +105,7 @@ def _report(summaries: Iterable[Summary]) -> Iterator[_Line]:
         yield from _candidates(summary)
 
 
-def _machine(summary: Summary) -> str:
+def _machine(summary: ProblemSummary) -> str:
     facts = {
         "device": summary.device or "not recorded",
         "PCI bus": summary.pci_bus_id if summary.pci_bus_id != summary.device else None,
@@ -118,7 +118,7 @@ def _machine(summary: Summary) -> str:
     return "; ".join(f"{name}: {value}" for name, value in facts.items() if value)
 
 
-def _candidates(summary: Summary) -> Iterator[_Line]:
+def _candidates(summary: ProblemSummary) -> Iterator[_Line]:
     best = None
     if summary.winner is None:
         yield "  no winner" if summary.results else "  no candidates", "yellow"

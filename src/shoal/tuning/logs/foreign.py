@@ -5,21 +5,21 @@ import math
 import re
 from typing import Any
 
-from shoal.tuning.log_summary import Candidate, Summary
+from shoal.tuning.logs.summary import Candidate, ProblemSummary
 from shoal.wire.autotuning import ConvolutionProto, HloInstructionProto, MatmulProto
 from shoal.wire.text import SpelledPayload
 
 _FAILURES = {1: "redzone_modified", 2: "wrong_result", 3: "disqualified"}
 
 
-def summarise_log(log: Any) -> Summary:
+def summarise_log(log: Any) -> ProblemSummary:
     """An `AutotuningLog`: every candidate for one operation."""
     results = tuple(map(_candidate, log.results))
     clean = [(r.seconds, i) for i, r in enumerate(results) if r.seconds and not r.failure]
     name, problem = _instruction(log.instr)
     if log.selected_backend:
         problem["selected_backend"] = log.selected_backend
-    return Summary(
+    return ProblemSummary(
         name=log.fusion_name or name,
         results=results,
         winner=min(clean)[1] if clean else None,
@@ -34,10 +34,10 @@ def summarise_log(log: Any) -> Summary:
     )
 
 
-def summarise_choice(result: Any, device: str = "", hlo: str = "") -> Summary:
+def summarise_choice(result: Any, device: str = "", hlo: str = "") -> ProblemSummary:
     """A winner alone, as results files and the per-fusion cache keep it."""
     candidate = _candidate(result)
-    return Summary(
+    return ProblemSummary(
         name=_hlo_title(hlo) or "unnamed operation",
         results=(candidate,),
         winner=None if candidate.failure else 0,

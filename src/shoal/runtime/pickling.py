@@ -22,7 +22,7 @@ _taken_over: dict[tuple[str, str], Engine] = {}
 
 
 @dataclass
-class Handover:
+class EngineRecipe:
     """`keywords` are the engine's. Once unpickled, `model` is a path or bytes, `options` a dict.
 
     `only_ort` says why, if the model is one that shoal could not even try to compile.

@@ -15,18 +15,18 @@ from shoal.group.transport import native, sockets
 MOST_PEERS = 4096
 
 
-class Pulse:
+class Heartbeat:
     def __init__(self, frame: bytes, interval: float) -> None:
         self.frame = frame
         self._frame = np.frombuffer(frame, np.uint8)
         self._stop, self._stopped = map(sockets.own, socket.socketpair())
-        self._words = np.zeros(native.PULSE_WORDS + MOST_PEERS, np.int64)
+        self._words = np.zeros(native.HEARTBEAT_WORDS + MOST_PEERS, np.int64)
         self._words[native.STOP] = self._stopped.fileno() | select.POLLIN << 32
         self._words[[native.FRAME, native.FRAME_BYTES]] = address_of(self._frame), len(frame)
         self._targets: dict[socket.socket, NDArray[np.int64]] = {}
         self.set_interval(interval)
         self._native = native.load()
-        self._thread = threading.Thread(target=self._beat, name="shoal-pulse", daemon=True)
+        self._thread = threading.Thread(target=self._beat, name="shoal-heartbeat", daemon=True)
         self._thread.start()
 
     def _beat(self) -> None:

@@ -12,7 +12,7 @@ from shoal.tasks.task import Request
 _MEDIA = {"images": IMAGES, "transcribe": RECORDINGS}
 
 
-def looks_of(source: Source, task: str, earlier: Request) -> Hashable:
+def column_traits(source: Source, task: str, earlier: Request) -> Hashable:
     """Equal for two tables of one form if the same columns would be chosen from both."""
     columns = Columns(source, earlier.keep)
     lists = tuple((x, frozenset(columns.list_sizes(x))) for x in columns.with_lists(source.names))

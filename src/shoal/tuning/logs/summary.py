@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shoal.tuning.log_records import Record
+from shoal.tuning.logs.records import Record
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Summary:
+class ProblemSummary:
     """One tuned problem. Whatever the file does not say is None.
 
     `winner` indexes `results`. TensorFlow's and XLA's logs mark none, so there it is the fastest
@@ -40,8 +40,8 @@ class Summary:
     pci_bus_id: str | None = None
 
 
-def summarise(record: Record) -> Summary:
-    return Summary(
+def summarise(record: Record) -> ProblemSummary:
+    return ProblemSummary(
         name=record.name,
         results=tuple(Candidate(**vars(result)) for result in record.results),
         winner=record.winner,

@@ -15,7 +15,7 @@ from typing import Any
 
 from shoal.base.files import Replacement
 from shoal.errors import DataError
-from shoal.tuning.log_records import CPU_FORMAT_VERSION, CUDNN, FORMAT_VERSION, Record, Result
+from shoal.tuning.logs.records import CPU_FORMAT_VERSION, CUDNN, FORMAT_VERSION, Record, Result
 from shoal.wire import to_delimited, to_text
 from shoal.wire.autotuning import AutotuneResult, AutotuningLog, AutotuningLogs, TuningRecord
 

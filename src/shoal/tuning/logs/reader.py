@@ -9,10 +9,10 @@ from typing import Any, get_args
 from google.protobuf.message import DecodeError
 
 from shoal.errors import DataError
-from shoal.tuning.log_foreign import seconds_of, summarise_choice, summarise_log, version_of
-from shoal.tuning.log_formats import DAMAGED_HINT, decode_file
-from shoal.tuning.log_records import FORMAT_VERSION, Failure, Record, Result
-from shoal.tuning.log_summary import Summary, summarise
+from shoal.tuning.logs.foreign import seconds_of, summarise_choice, summarise_log, version_of
+from shoal.tuning.logs.formats import DAMAGED_HINT, decode_file
+from shoal.tuning.logs.records import FORMAT_VERSION, Failure, Record, Result
+from shoal.tuning.logs.summary import ProblemSummary, summarise
 from shoal.wire.autotuning import AutotuneResult, AutotuneResults, AutotuningLog, TuningRecord
 from shoal.wire.text import MAX_DEPTH
 
@@ -27,7 +27,7 @@ class Log:
     """A file's contents. `notes` warn of whatever may be missing from `records`."""
 
     format: str
-    records: tuple[Summary, ...]
+    records: tuple[ProblemSummary, ...]
     notes: tuple[str, ...]
 
 
@@ -67,7 +67,7 @@ def read_log(path: Path) -> Log:
     return Log(decoded.format, tuple(records), tuple(notes))
 
 
-def _summarise(path: Path, log: Any) -> tuple[Summary, int]:
+def _summarise(path: Path, log: Any) -> tuple[ProblemSummary, int]:
     """A log's summary, and how many more logs its writer said would follow."""
     if not log.instr.Is(TuningRecord.DESCRIPTOR):
         return summarise_log(log), 0

@@ -16,7 +16,7 @@ _PATIENCE = 3.0
 _SHORTEST_WAIT = 0.002
 
 
-class Allowance:
+class CpuThrottle:
     def __init__(
         self,
         threads: int,

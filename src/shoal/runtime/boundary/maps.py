@@ -33,7 +33,9 @@ class Edges:
     def __init__(self, edges: Sequence[Edge], core: Signature, cache: Cache) -> None:
         by_name = {edge.name: edge for edge in edges}
         maps = {edge.name for edge in edges if edge.kind in ("DictVectorizer", "CastMap")}
-        self.inputs = {a.name: MapInput(by_name[a.name], a) for a in core.inputs if a.name in maps}
+        self.inputs = {
+            a.name: MapConverter(by_name[a.name], a) for a in core.inputs if a.name in maps
+        }
         self.outputs = {a.name: by_name[a.name] for a in core.outputs if a.name in by_name}
         self.notes = [edge.note for edge in edges]
         self._labels = {e.name: np.array(e.keys, object) for e in edges if e.kind == "labels"}
@@ -96,7 +98,7 @@ class Edges:
         return ObjectLoops(self._cache)
 
 
-class MapInput:
+class MapConverter:
     """`keys` are the columns of the core's tensor; None if those are whatever keys are given."""
 
     def __init__(self, edge: Edge, core: NodeArg) -> None:

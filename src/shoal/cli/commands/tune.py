@@ -11,11 +11,11 @@ import typer
 from shoal.base.options import NO_OPTIONS, Options
 from shoal.base.plurals import counted
 from shoal.cli import options
+from shoal.cli.commands.log import show_records, spelled_time
 from shoal.cli.data_flags import with_data_flags
 from shoal.cli.display import duration, note, printable, say
-from shoal.cli.log import show_records, spelled_time
 from shoal.tables.table_options import AS_SAVED, TableOptions
-from shoal.tuning.log_records import WHOLE_MODEL, Record
+from shoal.tuning.logs.records import WHOLE_MODEL, Record
 
 
 @with_data_flags()
@@ -58,7 +58,7 @@ def tune(
     from shoal.base.cache import Cache
     from shoal.cli.samples import load
     from shoal.job import Job
-    from shoal.tuning.log_writer import check_log_path, write_log
+    from shoal.tuning.logs.writer import check_log_path, write_log
 
     if log:
         check_log_path(log)

@@ -1,6 +1,6 @@
 """Sums up, for each row of a batch, what the narrowed products of a region noted about it.
 
-Each product has a page of notes (see `kernels.products.gauge`), on which a row of the batch may
+Each product has a page of notes (see `products.noise_meter`), on which a row of the batch may
 have many lines: its tokens or its pixels. A step before the region's own clears the pages, and one
 after them reduces each page to four measures of each row:
 
@@ -30,7 +30,7 @@ from shoal.base.memory import address_of
 from shoal.base.sizes import Dim, divide, floor_divide, product, symbol
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Buffer, Operation
-from shoal.plan.arithmetics import NarrowedRegion, gauged_steps, is_narrowed, notes_of
+from shoal.plan.narrowed import NarrowedRegion, is_narrowed, metered_steps, notes_of
 
 MEASURES = 4
 # The operands of both steps. The frame's word for each page's address follows. After the word for
@@ -54,13 +54,13 @@ def weigh(
     return carried, greater(carried / size * weights[3], doubt)
 
 
-class Ledger:
+class NoiseTotals:
     """What a program adds to its region's frames: `slots`, and `words` from `first` on."""
 
     def __init__(
         self, region: CompiledRegion, configs: Sequence[Config], cpu: Cpu, first: int
     ) -> None:
-        self._region, self._layers = region, gauged_steps(region)
+        self._region, self._layers = region, metered_steps(region)
         weights = region.weights if isinstance(region, NarrowedRegion) else ()
         self._weights = np.array(weights, np.float32)
         chosen = {number: configs[region.steps[number].operation] for number in self._layers}

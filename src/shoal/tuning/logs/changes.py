@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.tuning.log_summary import Candidate, Summary
+from shoal.tuning.logs.summary import Candidate, ProblemSummary
 
 # Two tunings of one candidate may differ by this much.
 NOISE = 1.05
@@ -17,13 +17,13 @@ class LogChange:
 
     name: str
     kinds: tuple[str, ...]
-    old: Summary | None
-    new: Summary | None
+    old: ProblemSummary | None
+    new: ProblemSummary | None
     now_failing: tuple[Candidate, ...] = ()
     now_passing: tuple[Candidate, ...] = ()
 
 
-def compare(old: Sequence[Summary], new: Sequence[Summary]) -> list[LogChange]:
+def compare(old: Sequence[ProblemSummary], new: Sequence[ProblemSummary]) -> list[LogChange]:
     """In the new log's order, and then what only the old one has."""
     before, after = _by_problem(old), _by_problem(new)
     changes = [
@@ -36,11 +36,11 @@ def compare(old: Sequence[Summary], new: Sequence[Summary]) -> list[LogChange]:
     return [*changes, *(LogChange(each.name, ("removed",), each, None) for each in gone)]
 
 
-def winner_of(summary: Summary | None) -> Candidate | None:
+def winner_of(summary: ProblemSummary | None) -> Candidate | None:
     return None if summary is None or summary.winner is None else summary.results[summary.winner]
 
 
-def _by_problem(records: Sequence[Summary]) -> dict[tuple[str, int], Summary]:
+def _by_problem(records: Sequence[ProblemSummary]) -> dict[tuple[str, int], ProblemSummary]:
     """Records that read alike are paired in their order."""
     seen, found = Counter[str](), {}
     for record in records:
@@ -53,7 +53,7 @@ def _by_problem(records: Sequence[Summary]) -> dict[tuple[str, int], Summary]:
     return found
 
 
-def _changed(old: Summary, new: Summary) -> LogChange:
+def _changed(old: ProblemSummary, new: ProblemSummary) -> LogChange:
     failed = {_identity(result): bool(result.failure) for result in old.results}
     failing = tuple(r for r in new.results if r.failure and not failed.get(_identity(r)))
     passing = tuple(r for r in new.results if not r.failure and failed.get(_identity(r)))

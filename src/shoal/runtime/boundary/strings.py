@@ -9,7 +9,7 @@ from shoal.backends.cpu.python_objects import ObjectLoops, vocabulary
 from shoal.base.cache import Cache
 from shoal.errors import InputError
 from shoal.model.signature import Edge, Signature
-from shoal.runtime.feeds import Feed, checker
+from shoal.runtime.boundary.feeds import Feed, checker
 
 _OBJECT, _CODE = np.dtype(object), np.dtype(np.int64)
 

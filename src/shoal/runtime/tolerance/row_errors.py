@@ -1,4 +1,4 @@
-"""Estimates every row's error from what the narrowed products noted about it (see `ledger`).
+"""Estimates every row's error from what the narrowed products noted about it (see `noise_totals`).
 
 Samples show how far each measure goes among ordinary rows, and what error those rows have. A row
 that goes further is expected to err that much more. Its doubt is past 1 if that may be too much.
@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.backends.cpu.execution.ledger import MEASURES, weigh
+from shoal.backends.cpu.execution.noise_totals import MEASURES, weigh
 from shoal.ir.regions import Plan
-from shoal.plan.arithmetics import NarrowedPlan, NarrowedRegion, notes_of
+from shoal.plan.narrowed import NarrowedPlan, NarrowedRegion, notes_of
 
 Floats = NDArray[np.floating]
 
@@ -113,7 +113,7 @@ def measures_of(plan: Plan, values: Mapping[str, Any], outputs: Sequence[str]) -
 
 
 def float_rows(values: Mapping[str, Any], outputs: Sequence[str]) -> Iterable[Floats]:
-    """The float outputs as matrices, in the ledger's order."""
+    """The float outputs as matrices, in the order of `noise_totals`."""
     for x in (values[name] for name in sorted(outputs)):
         if isinstance(x, np.ndarray) and x.dtype.kind == "f":
             yield x.reshape(len(x) if x.ndim else 1, math.prod(x.shape[1:]))

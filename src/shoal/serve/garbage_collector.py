@@ -5,7 +5,7 @@ import gc
 _MOST_BYTES = 16 << 20
 
 
-class Garbage:
+class GarbageCollector:
     def __init__(self) -> None:
         self._bytes = 0
 

@@ -91,9 +91,9 @@ def serve(
         )
     from shoal.job.options import Job
     from shoal.serve.http import listening
-    from shoal.serve.http.access import Access, is_loopback
-    from shoal.serve.http.application import Application
-    from shoal.serve.settings import Limits, Settings, named_models
+    from shoal.serve.http.access import AccessControl, is_loopback
+    from shoal.serve.http.application import AsgiApplication
+    from shoal.serve.settings import Limits, ServerSettings, named_models
 
     if not (is_loopback(host) or api_key or no_auth):
         raise typer.BadParameter(
@@ -115,9 +115,11 @@ def serve(
         shards=shards,
         table=table,
     )
-    settings = Settings(named_models(models), job, Limits(max_body << 20, max_rows, max_queue))
-    access = Access(api_key, allow_host or (), is_local=is_loopback(host))
-    application = Application(settings, access, note)
+    settings = ServerSettings(
+        named_models(models), job, Limits(max_body << 20, max_rows, max_queue)
+    )
+    access = AccessControl(api_key, allow_host or (), is_local=is_loopback(host))
+    application = AsgiApplication(settings, access, note)
     with listening.listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"listening on {url}")

@@ -1,4 +1,4 @@
-"""What the tuner tried, as plain data. `log_writer` stores it and `log_reader` loads it."""
+"""What the tuner tried, as plain data. `writer` stores it and `reader` loads it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

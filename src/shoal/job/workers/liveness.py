@@ -22,7 +22,7 @@ class _Member:
     is_ready: bool = False
 
 
-class Roster:
+class Liveness:
     """The job does without `given_up` workers, as those in their places never came to start."""
 
     def __init__(self) -> None:
