@@ -14,9 +14,13 @@ _LOG2_TAIL = (
     *(-1.0, -1.15110605, -0.459198236, -0.0525337862, 0.00712715969),
     *(-0.000191960845, -0.00016117471, 3.37101485e-05, -2.33242253e-06),
 )
-# erf(x) / x and tanh(x) / x in powers of x², for |x| < ½.
+# erf(x) / x in powers of x², for |x| < ½.
 _ERF = (1.12837902, -0.376107336, 0.112456245, -0.0243891698)
-_TANH = (1.0, -0.333331439, 0.133258783, -0.0530454394, 0.0172413607)
+# The numerator and denominator of tanh(x) / x in powers of x², for |x| < 9.
+_TANH = (
+    (1.0, 0.133839781, 0.00349899347, 2.06612192e-05, 1.34197606e-08),
+    (1.0, 0.467172996, 0.0258901965, 0.000329103409, 7.80470454e-07),
+)
 # Numerators and denominators of Wichura's algorithm AS 241, for the centre and two tails.
 _PROBIT = (
     (
@@ -110,25 +114,29 @@ def gelu_tanh(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    """Within 5e-7 relative."""
-    small = exp(-abs(x)) if x.dtype == "float64" else exp_nonpositive(-abs(x))
-    return x.k.where(x < 0, small, 1.0) / (small + 1)
+    """Within 5e-7 relative. What would be subnormal may come out as 0."""
+    k = x.k
+    if x.dtype == "float64":
+        small = exp(-abs(x))
+        return k.where(x < 0, small, 1.0) / (small + 1)
+    # At the two ends, the power of two is 0 and infinity.
+    factor, rounded = _reduced_exp(-k.min(88.0, k.max(-89.0, x)))
+    return 1 / k.fma(factor, _power_of_two(rounded), 1.0)
 
 
 def erf(x: Value) -> Value:
     """Within 5e-7 relative."""
-    return _odd(x, _ERF, x.k.fma(_normal_tail(abs(x) * math.sqrt(2)), -2.0, 1.0))
+    k, series = x.k, x * _polynomial(x * x, _ERF)
+    size = k.fma(_normal_tail(abs(x) * math.sqrt(2)), -2.0, 1.0)
+    return k.where(abs(x) < 0.5, series, k.math("copysign", size, x))
 
 
 def tanh(x: Value) -> Value:
-    """Within 5e-7 relative."""
-    small = exp_nonpositive(abs(x) * -2)
-    return _odd(x, _TANH, (1 - small) / (1 + small))
-
-
-def _odd(x: Value, near_zero: Sequence[float], magnitude: Value) -> Value:
-    series = x * _polynomial(x * x, near_zero)
-    return x.k.where(abs(x) < 0.5, series, x.k.math("copysign", magnitude, x))
+    """Within 5e-7 relative. By 11 the fit has risen well past 1, so the limit is exact."""
+    k = x.k
+    size = k.min(11.0, abs(x))
+    above, below = (_polynomial(size * size, each) for each in _TANH)
+    return k.math("copysign", k.min(1.0, size * above / below), x)
 
 
 def expm1(x: Value) -> Value:
