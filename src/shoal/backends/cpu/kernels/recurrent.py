@@ -1,6 +1,7 @@
 """LSTM, GRU and RNN layers. The products of their inputs come from a linear kernel before them."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -69,13 +70,18 @@ class _Block:
     stop_group: Value
 
 
+def _group(units: Pointer) -> Value:
+    """As one wide vector, whose parts take turns and so hide each other's latency."""
+    return units.load(lanes=_GROUP)
+
+
 class _Layer:
     def __init__(self, k: Kernel, op: steps.Recurrent, times: Operand) -> None:
         self.k, self.op, self.times = k, op, k.value(times)
         self._units: int = k.size(op.shape[-1])
         self._sums = k.scratch(_TILE_ROWS * op.gates * _GROUP)
-        if op.cell == "gru":
-            self._updates, self._reset = (k.scratch(_MOST_ROWS * self._units) for _ in range(2))
+        # A gate that waits for a second pass over the units, and a plain GRU's reset state.
+        self._gate, self._reset = (k.scratch(_MOST_ROWS * self._units) for _ in range(2))
 
     def start(self, block: _Block) -> None:
         k = self.k
@@ -103,63 +109,78 @@ class _Layer:
         before, after = self._state_slot(turn - 1), self._state_slot(turn)
         states, pitch = self._out(block, block.first_row, before), k.size(op.out.strides[0])
 
-        def inputs(row: Value, unit: Value) -> list[Value]:
+        def inputs(row: Value, unit: Value) -> list[Pointer]:
             start = k.pointer(op.inputs, [row, time, block.direction]) + unit
-            return [(start + gate * self._units).load() for gate in range(op.gates)]
+            return [start + gate * self._units for gate in range(op.gates)]
 
         def in_scratch(scratch: Pointer, row: Value, unit: Value) -> Pointer:
             return scratch + ((row - block.first_row) * self._units + unit)
 
-        gates = range(op.gates)
-        if op.cell == "gru":  # Its last gate's product needs the other two for every unit.
-            for row, unit, sums in self._products(block, states, pitch, range(2)):
-                update, reset = (
-                    self._activate(0, x + y) for x, y in zip(inputs(row, unit), sums, strict=False)
-                )
-                in_scratch(self._updates, row, unit).store(update)
-                state = (self._out(block, row, before) + unit).load()
-                in_scratch(self._reset, row, unit).store(reset * state)
-            states, pitch, gates = self._reset, self._units, range(2, 3)
-        for row, unit, sums in self._products(block, states, pitch, gates):
-            x, is_active = inputs(row, unit), time < self._length(row)
-            old = (self._out(block, row, before) + unit).load()
-            if op.cell == "lstm":
-                memory = self._out(block, row, self.times + 2) + unit
-                entry, output, keep = (self._activate(0, x[i] + sums[i]) for i in range(3))
-                kept = memory.load()
-                cell = k.fma(keep, kept, entry * self._activate(1, x[3] + sums[3]))
-                memory.store(k.where(is_active, cell, kept))
-                new = output * self._activate(2, cell)
-            elif op.cell == "rnn":
-                new = self._activate(0, x[0] + sums[0])
-            else:
-                if op.cell == "gru":
-                    update, recalled = in_scratch(self._updates, row, unit).load(), sums[0]
-                else:
-                    update, reset = (self._activate(0, x[i] + sums[i]) for i in range(2))
-                    recalled = reset * sums[2]
-                new = k.fma(update, old, (1 - update) * self._activate(1, x[2] + recalled))
+        def put(row: Value, unit: Value, new: Value) -> None:
+            is_active, old = time < self._length(row), _group(self._out(block, row, before) + unit)
             (self._out(block, row, after) + unit).store(k.where(is_active, new, old))
             (self._out(block, row, time) + unit).store(k.where(is_active, new, 0.0))
 
+        gates = range(op.gates)
+        if op.cell == "gru":  # Its last gate's product needs the other two for every unit.
+            for row, unit, x, sums in self._products(block, states, pitch, range(2), inputs):
+                update, reset = (self._activate(0, x[i] + sums[i]) for i in range(2))
+                in_scratch(self._gate, row, unit).store(update)
+                state = _group(self._out(block, row, before) + unit)
+                in_scratch(self._reset, row, unit).store(reset * state)
+            states, pitch, gates = self._reset, self._units, range(2, 3)
+        for row, unit, x, sums in self._products(block, states, pitch, gates, inputs):
+            if op.cell == "lstm":
+                memory = self._out(block, row, self.times + 2) + unit
+                entry, output, keep, fresh = k.interleaved(
+                    self._activate(i // 3, x[i] + sums[i]) for i in range(4)
+                )
+                cell = k.fma(keep, _group(memory), entry * fresh)
+                memory.store(k.where(time < self._length(row), cell, _group(memory)))
+                in_scratch(self._gate, row, unit).store(output)
+            elif op.cell == "rnn":
+                put(row, unit, self._activate(0, x[0] + sums[0]))
+            else:
+                if op.cell == "gru":
+                    update, recalled = _group(in_scratch(self._gate, row, unit)), sums[0]
+                else:
+                    update, reset = (self._activate(0, x[i] + sums[i]) for i in range(2))
+                    recalled = reset * sums[2]
+                old, fresh = _group(self._out(block, row, before) + unit), x[2] + recalled
+                put(row, unit, k.fma(update, old, (1 - update) * self._activate(1, fresh)))
+        if op.cell == "lstm":  # In the loop above, this would only wait for the cell.
+            with k.loop(block.stop_row, start=block.first_row) as row:
+                with k.loop(block.stop_group, start=block.first_group) as group:
+                    unit = group * _GROUP
+                    cell = _group(self._out(block, row, self.times + 2) + unit)
+                    output = _group(in_scratch(self._gate, row, unit))
+                    put(row, unit, output * self._activate(2, cell))
+
     def _products(
-        self, block: _Block, states: Pointer, pitch: Operand, gates: range
-    ) -> Iterator[tuple[Value, Value, list[Value]]]:
-        """Builds its caller's loop body once, for a row, a vector of units, and the gates' sums."""
+        self,
+        block: _Block,
+        states: Pointer,
+        pitch: Operand,
+        gates: range,
+        inputs: Callable[[Value, Value], list[Pointer]],
+    ) -> Iterator[tuple[Value, Value, list[Value], list[Value]]]:
+        """Builds its caller's loop body once: for a row, a group's first unit, inputs and sums."""
         k, op = self.k, self.op
         panel, width = (op.hidden + 1) * _GROUP, len(gates) * _GROUP
         with k.loop(block.stop_group, start=block.first_group) as group:
-            number = block.direction * (self._units // _GROUP) + group
+            number, unit = block.direction * (self._units // _GROUP) + group, group * _GROUP
             panels = k.pointer(op.table) + (number * op.gates + gates.start) * panel
             with self._tiles(block) as (top, rows):
+                with k.loop(top + rows, start=top) as row:
+                    for line in inputs(row, unit):
+                        line.prefetch()
                 left = states + (top - block.first_row) * pitch
                 most = min(_TILE_ROWS, op.shape[0]) if isinstance(op.shape[0], int) else _TILE_ROWS
                 for count in k.cases(rows, range(most, 0, -1)):
                     self._multiply([left + i * pitch for i in range(count)], panels, width)
-                with k.loop(rows) as i, k.loop(_GROUP, step=k.lanes) as j:
-                    line = self._sums + (i * width + j)
-                    sums = [(line + gate * _GROUP).load() for gate in range(len(gates))]
-                    yield top + i, group * _GROUP + j, sums
+                with k.loop(rows) as i:
+                    sums = [_group(self._sums + (i * width + j)) for j in range(0, width, _GROUP)]
+                    yield top + i, unit, [*map(_group, inputs(top + i, unit))], sums
 
     @contextmanager
     def _tiles(self, block: _Block) -> Iterator[tuple[Value, Value]]:
@@ -176,22 +197,20 @@ class _Layer:
         fit = k.cpu.vector_registers * 3 // 4 // len(rows)
         options = [n for n in range(1, fit + 1) if width // k.lanes % n == 0]
         vectors = max(n for n in options if n % per_panel == 0 or per_panel % n == 0)
-        ways = max(
-            n
-            for n in (1, 2, 4)
-            if n == 1 or (depth % n == 0 and n * len(rows) * vectors <= _LEAST_SUMS)
-        )
+        unroll = math.gcd(depth, 4)
+        ways = math.gcd(unroll, max(1, _LEAST_SUMS // (len(rows) * vectors)))
         offsets = [j // per_panel * panel + j % per_panel * k.lanes for j in range(vectors)]
         with k.loop(width, step=vectors * k.lanes) as column:
             right = panels + (column // _GROUP * panel + column % _GROUP)
             sums = [[[k.accumulator() for _ in range(ways)] for _ in offsets] for _ in rows]
-            with k.loop(depth, step=ways) as p:
-                for way in range(ways):
-                    weights = [(right + ((p + way) * _GROUP + at)).load() for at in offsets]
+            with k.loop(depth, step=unroll) as p:
+                for step in range(unroll):
+                    weights = [(right + ((p + step) * _GROUP + at)).load() for at in offsets]
                     for row, line in zip(rows, sums, strict=True):
-                        state = row[p + way].vector()
+                        state = row[p + step].vector()
                         for weight, parts in zip(weights, line, strict=True):
-                            parts[way].value = k.fma(state, weight, parts[way].value)
+                            total = parts[step % ways]
+                            total.value = k.fma(state, weight, total.value)
             for i, line in enumerate(sums):
                 for j, parts in enumerate(line):
                     bias = (right + (depth * _GROUP + offsets[j])).load()
