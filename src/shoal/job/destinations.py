@@ -13,7 +13,6 @@ from shoal.job.options import Job, is_path
 from shoal.model.reading.declared import declared
 from shoal.model.reading.hub import find_beside, locate
 from shoal.model.reading.source import ModelSource
-from shoal.runtime.decoding.decoder import Decoder
 from shoal.tables.writers.sink import (
     Readable,
     also_an_input,
@@ -25,7 +24,7 @@ from shoal.tables.writers.sink import (
     prepare_destination,
     spelled,
 )
-from shoal.tasks import model_file_names
+from shoal.tasks import model_files
 from shoal.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -81,11 +80,13 @@ def check_against_findings(
 
 
 def _model_files(job: Job, engine: Model) -> Iterator[Path]:
+    from shoal.runtime.decoding.decoder import Decoder  # Slow to import, and seldom needed here.
+
     if not is_path(job.model):
         return
     graphs = list(engine.files.digests) if isinstance(engine, Decoder) else []
     yield (model := graphs[0] if graphs else locate(job.model))
-    yield from filter(None, (find_beside(model, name) for name in model_file_names()))
+    yield from filter(None, (find_beside(model, name) for name in model_files.NAMES))
     yield from graphs
     if not graphs and len(engine.info.digests) > 1:
         source = ModelSource(model)

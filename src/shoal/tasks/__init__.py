@@ -3,18 +3,19 @@
 A task is a folder with two modules, and its name in `TASKS`:
 
     options.py    `OPTIONS`, its group of options, from which flags and keywords follow
-    task.py       `bind(request)`, which gives a `Task`, or None to leave the request to the next;
-                  `MODEL_FILES`, the names of any files that it reads from beside a model; and
-                  `suggest(model, inputs, outputs)`, a `Suggestion` for a model that it would take
+    task.py       `bind(request)`, which gives a `Task`, or None to leave the request to the next,
+                  and `suggest(model, inputs, outputs)`, a `Suggestion` for a model that it takes
 
-Each kind of work that a folder does has a name among the choices of `--task`. A task for several
-graphs goes early in `TASKS`, and looks at the model's files (`hub.find_beside`, `hub.onnx_files`)
+Every start imports these two, so they import the task itself only once it is chosen. Each kind of
+work has a name among the choices of `--task`, and the files that it reads are in
+`model_files.NAMES`. A task for several graphs goes early in `TASKS`, and looks at the model's files
 without asking for `request.engine`, since such a folder has no one file to load.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -48,8 +49,11 @@ def task_modules() -> list[ModuleType]:
     return [import_module(f"{__name__}.{name}.task") for name in TASKS]
 
 
-def model_file_names() -> set[str]:
-    return {name for module in task_modules() for name in getattr(module, "MODEL_FILES", ())}
+def import_option_classes() -> None:
+    """Those that `Task.portable_options` can hold, among them each task's `recipe`."""
+    task_modules()
+    for name in filter(find_spec, (f"{__name__}.{name}.recipe" for name in TASKS)):
+        import_module(name)
 
 
 def bind_task(request: "Request") -> "Task":

@@ -14,6 +14,13 @@ from shoal.tables.readers.encoding import decode
 from shoal.tables.readers.files import File
 from shoal.tables.source import brief, listed
 
+# All that any task reads from beside a model. No command writes over one of them.
+NAMES = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("generation_config.json", "genai_config.json", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json"),
+)
 _MOST_BYTES = 64 << 20
 
 
@@ -63,11 +70,32 @@ class JsonSettings:
 
     def has_head(self, head: str) -> bool:
         """Whether it is the config.json of a class such as BertForTokenClassification."""
-        return any(head in str(each) for each in self.get("architectures", list) or ())
+        return head in str(self.values.get("architectures"))
 
 
 def model_config(model: Any) -> JsonSettings:
     return JsonSettings.read(beside(model, "config.json"))
+
+
+def readable_config(model: Any) -> JsonSettings:
+    """Empty if the file is damaged, which is left for a task that needs it to say."""
+    try:
+        return model_config(model)
+    except DataError:
+        return JsonSettings(None, {})
+
+
+def tokenizer_file(model: Any, named: Path | None) -> Path:
+    if path := named or beside(model, "tokenizer.json"):
+        return path
+    raise no_tokenizer(model)
+
+
+def no_tokenizer(model: Any) -> DataError:
+    return DataError(
+        f"there is no tokenizer.json beside {os.fspath(model)}",
+        hint="name the model's tokenizer.json with --tokenizer",
+    )
 
 
 def read_text(path: Path) -> str:

@@ -133,7 +133,7 @@ class Task(ABC):
     # The most tokens in a row, for outputs that have a value for each.
     most_tokens = 1
     linked_files: LinkedFiles | None = None
-    # Files of the model's that were read besides `MODEL_FILES`, and must not be written over.
+    # Files of the model's that were read besides the usual ones, and must not be written over.
     further_files: Sequence[Path] = ()
     # The columns that `Prepared.combine` makes, in place of one for each result.
     combined_fields: Sequence[pa.Field] | None = None

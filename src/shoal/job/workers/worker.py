@@ -34,7 +34,7 @@ from shoal.job.workers.transfer.parts import Columns, open_shared, read_span
 from shoal.job.workers.transfer.proxy_source import ProxySource, columns_of
 from shoal.job.workers.transfer.remarks import Watch
 from shoal.tables.source import Source
-from shoal.tasks import task_modules
+from shoal.tasks import import_option_classes
 from shoal.tasks.feeder import Remark, Tensors
 
 
@@ -95,7 +95,7 @@ class Worker:
         # Imported while the driver is still loading the model for itself.
         import shoal.runtime.engine  # noqa: F401
 
-        task_modules()  # A job's options name their classes.
+        import_option_classes()
 
         try:
             self._start(self._inbox.take())

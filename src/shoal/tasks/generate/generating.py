@@ -1,6 +1,5 @@
 """The task `generate`."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -12,7 +11,7 @@ import pyarrow as pa
 
 from shoal.base.cache import digest
 from shoal.base.options import Options, check_count, flag_of
-from shoal.errors import DataError, InputError
+from shoal.errors import InputError
 from shoal.runtime.decoding.decoder import Decoder
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.tables.source import brief, listed
@@ -25,7 +24,7 @@ from shoal.tasks.generate.prompts.template import Template
 from shoal.tasks.generate.recipe import GenerateRecipe
 from shoal.tasks.generate.writer import Writer
 from shoal.tasks.limits import FeedLimits
-from shoal.tasks.model_files import beside, read_text
+from shoal.tasks.model_files import read_text, tokenizer_file
 from shoal.tasks.outputs.results import ResultColumn
 from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
 from shoal.tasks.text.options import TextOptions
@@ -112,11 +111,7 @@ class GenerateTask(Task):
 
 def _prompter(request: Request, graphs: DecoderFiles) -> Prompter:
     model, named = request.model, request.options[TextOptions].tokenizer
-    if not (path := named or beside(model, "tokenizer.json")):
-        raise DataError(
-            f"there is no tokenizer.json beside {os.fspath(model)}",
-            hint="name the model's tokenizer.json with --tokenizer",
-        )
+    path = tokenizer_file(model, named)
     recipe = request.options[GenerateOptions].recipe
     recipe = recipe or GenerateRecipe.read(model, graphs, has_own_tokenizer=not named)
     key = path, digest(read_text(path).encode()), recipe

@@ -12,7 +12,6 @@ from shoal.tasks.model_files import JsonSettings, beside, read_text
 from shoal.tasks.text.recipe import Tokenizing
 from shoal.tasks.text.recipe.transformers import TransformersFiles
 
-FILES = ("chat_template.jinja", "chat_template.json")
 _SPECIAL_TOKENS = [f"{each}_token" for each in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 # What config.json calls a decoder's positions, where it is none of the usual names.
 _POSITIONS = ("max_seq_len", "seq_length", "n_ctx", "max_sequence_length")

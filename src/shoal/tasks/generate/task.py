@@ -6,23 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from shoal.base.options import NO_OPTIONS, Options, flag_of
-from shoal.errors import DataError, InputError, UnsupportedError
+from shoal.errors import InputError, UnsupportedError
 from shoal.model.reading.hub_files import parse_address
 from shoal.model.signature import NodeArg
 from shoal.runtime.decoding.files import DecoderFiles, find_decoder, require_decoder
 from shoal.tasks import Suggestion
-from shoal.tasks.generate import recipe
-from shoal.tasks.generate.decoding import settings
 from shoal.tasks.generate.options import GenerateOptions
 from shoal.tasks.generate.prompts.template import Template
-from shoal.tasks.model_files import beside, model_config
+from shoal.tasks.model_files import beside, readable_config
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.task import Request, Task
 from shoal.tasks.text.columns import holds_token_ids
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.token_inputs import takes_tokens
 
-MODEL_FILES = (*settings.FILES, *recipe.FILES)
 _HEADS = ("CausalLM", "LMHead", "ConditionalGeneration", "MTModel", "EncoderDecoderModel")
 _TEXT_OPTIONS = ("text", "tokenizer")
 
@@ -46,7 +43,9 @@ def template_columns(options: Options) -> tuple[str, ...]:
 def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion | None:
     if not (graphs := generating_graphs(model, NO_OPTIONS, None)):
         return None
-    found = recipe.GenerateRecipe.read(model, graphs, has_own_tokenizer=True)
+    from shoal.tasks.generate.recipe import GenerateRecipe
+
+    found = GenerateRecipe.read(model, graphs, has_own_tokenizer=True)
     arguments, remark = "prompts.csv -o answers.parquet", "The task is generate."
     if found.decoding.num_beams > 1:
         arguments += " --temperature 0"
@@ -106,11 +105,8 @@ def _may_generate(model: Any) -> bool:
         return False
     if not (parse_address(os.fspath(model)) or os.path.exists(model)):
         return False  # Mistakes in the data are told before this one.
-    try:
-        config = model_config(model)
-        names_class = bool(config.get("architectures", list))
-    except DataError:  # Whichever task needs the file will say so.
-        return False
+    config = readable_config(model)
+    names_class = bool(config.values.get("architectures"))
     if not (any(map(config.has_head, _HEADS)) if names_class else beside(model, "tokenizer.json")):
         return False
     # sentence-transformers makes embedders of language models.

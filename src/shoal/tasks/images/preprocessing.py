@@ -40,7 +40,7 @@ def choose_preprocessing(
         ), options.recipe
     only_flags, file = options.preprocessor == "none", None
     if not only_flags:
-        file = Path(options.preprocessor) if options.preprocessor else _processor_file(model)
+        file = Path(options.preprocessor) if options.preprocessor else processor_file(model)
     target = image_input(
         engine.signature.inputs,
         options.layout,
@@ -67,7 +67,7 @@ def choose_preprocessing(
     return target, recipe
 
 
-def _processor_file(model: Any) -> Path | None:
+def processor_file(model: Any) -> Path | None:
     """transformers 5 keeps the settings for images among those of a processor of several parts."""
     if own := beside(model, _CONFIG):
         return own

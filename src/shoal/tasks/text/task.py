@@ -15,7 +15,7 @@ from shoal.model.reading.source import ModelSource
 from shoal.model.signature import NodeArg
 from shoal.tables.readers.media_source import MediaSource
 from shoal.tasks import Suggestion
-from shoal.tasks.model_files import beside
+from shoal.tasks.model_files import beside, no_tokenizer
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.outputs.label_options import LabelOptions
 from shoal.tasks.outputs.output_options import OutputOptions
@@ -26,11 +26,10 @@ from shoal.tasks.text.choosing import Chooser
 from shoal.tasks.text.columns import holds_token_ids, text_fields
 from shoal.tasks.text.kinds import KINDS, StringTask, TokenTask
 from shoal.tasks.text.options import TextOptions
-from shoal.tasks.text.recipe import TOKEN_VECTORS, sentence_transformers, transformers
+from shoal.tasks.text.recipe import TOKEN_VECTORS
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
 from shoal.tasks.token_inputs import names_token_ids, takes_tokens, token_roles
 
-MODEL_FILES = (*transformers.FILES, *sentence_transformers.FILES)
 _KNOWN_OPTIONS = (TextOptions, TaskOptions, LabelOptions, OutputOptions, ColumnOptions)
 # The chooser is None on a worker, which is sent the recipe.
 _Reading = tuple[Chooser | None, Tokenizer | None]
@@ -97,10 +96,7 @@ def bind(request: Request) -> Task | None:
     wants_pair = chooser and chooser.wants_pairs(graph, may_have_pairs=not request.source.is_blank)
     fields = fields or text_fields(request, wants_pair=bool(wants_pair))
     if tokenizer is None:
-        raise DataError(
-            f"there is no tokenizer.json beside {os.fspath(request.model)}",
-            hint="name the model's tokenizer.json with --tokenizer",
-        )
+        raise no_tokenizer(request.model)
     if chooser:
         recipe = chooser.recipe(graph, len(fields), tokenizer.saved_limit, request.note)
     assert recipe

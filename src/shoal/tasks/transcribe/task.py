@@ -10,26 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from shoal.base.options import NO_OPTIONS, Options, flag_of
-from shoal.errors import DataError, InputError, UnsupportedError
+from shoal.errors import InputError, UnsupportedError
 from shoal.model.signature import NodeArg
 from shoal.runtime.decoding.files import DecoderFiles, find_decoder
 from shoal.tables.media import RECORDINGS
 from shoal.tables.readers.media_source import MediaSource
 from shoal.tasks import Suggestion
-from shoal.tasks.media.binding import MediaBinder
-from shoal.tasks.model_files import JsonSettings, model_config
+from shoal.tasks.model_files import readable_config
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.task import Request, Task
 from shoal.tasks.transcribe.options import AudioOptions
-from shoal.tasks.transcribe.recipe import PREPROCESSOR
 
-MODEL_FILES = (PREPROCESSOR, "processor_config.json")
 _OWN_OPTIONS = ("task", "tokenizer", *AudioOptions.options())
 
 
 def takes_audio(model: Any, options: Options) -> bool:
     """By the options and config.json alone."""
-    return _is_asked(options) or "num_mel_bins" in (config := _config(model)) or _is_ctc(config)
+    if _is_asked(options):
+        return True
+    config = readable_config(model)
+    return "num_mel_bins" in config or config.has_head("ForCTC")
 
 
 def transcribing_graphs(
@@ -80,15 +80,18 @@ def _has_recordings(request: Request) -> bool:
     source = request.source
     if isinstance(source, MediaSource):
         return source.medium is RECORDINGS
-    is_for_audio = takes_audio(request.model, request.options) and source.estimate_rows()
-    return bool(is_for_audio and MediaBinder(request, RECORDINGS).candidates())
+    if not (takes_audio(request.model, request.options) and source.estimate_rows()):
+        return False
+    from shoal.tasks.media.binding import MediaBinder
+
+    return bool(MediaBinder(request, RECORDINGS).candidates())
 
 
 def _required_graphs(model: Any, cache_dir: Path | None) -> DecoderFiles:
     graphs = find_decoder(model, cache_dir)
     if graphs and graphs.encoder:
         return graphs
-    if _is_ctc(_config(model)):
+    if readable_config(model).has_head("ForCTC"):
         raise UnsupportedError(
             "the model transcribes by CTC, and shoal does so only with an encoder and a decoder",
             hint="use a Whisper model, or give this one a column of samples to get its logits",
@@ -99,14 +102,3 @@ def _required_graphs(model: Any, cache_dir: Path | None) -> DecoderFiles:
         hint="give the folder of a Whisper model, as `optimum-cli export onnx "
         "--task automatic-speech-recognition-with-past` writes it",
     )
-
-
-def _is_ctc(config: JsonSettings) -> bool:
-    return "ForCTC" in str(config.values.get("architectures"))
-
-
-def _config(model: Any) -> JsonSettings:
-    try:
-        return model_config(model)
-    except DataError:  # Whichever task needs the file will say so.
-        return JsonSettings(None, {})

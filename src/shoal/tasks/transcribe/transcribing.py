@@ -1,6 +1,5 @@
 """The task `transcribe`."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -21,7 +20,7 @@ from shoal.tasks.generate.decoding.loop import decode
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.media.binding import MediaBinder
 from shoal.tasks.media.linked_files import linked_media
-from shoal.tasks.model_files import beside
+from shoal.tasks.model_files import tokenizer_file
 from shoal.tasks.outputs.results import ResultColumn
 from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
 from shoal.tasks.text.options import TextOptions
@@ -123,12 +122,8 @@ def _target(graphs: DecoderFiles, features: Features) -> NodeArg:
 
 
 def _tokenizer(request: Request) -> Tokenizer:
-    if path := request.options[TextOptions].tokenizer or beside(request.model, "tokenizer.json"):
-        return _read_tokenizer(path, stamp_files([str(path)]))
-    raise DataError(
-        f"there is no tokenizer.json beside {os.fspath(request.model)}",
-        hint="name the model's tokenizer.json with --tokenizer",
-    )
+    path = tokenizer_file(request.model, request.options[TextOptions].tokenizer)
+    return _read_tokenizer(path, stamp_files([str(path)]))
 
 
 @lru_cache(maxsize=1)

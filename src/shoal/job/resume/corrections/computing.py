@@ -17,7 +17,7 @@ from shoal.model.reading.source import ModelSource
 from shoal.operators.classical.encoders import value_for_nan
 from shoal.runtime.engine import Engine
 from shoal.runtime.loading.fallback import normalised
-from shoal.tasks.images.task import ImageTask
+from shoal.tasks.images.image_task import ImageTask
 from shoal.tasks.text.kinds import TokenTask
 from shoal.tasks.text.options import TextOptions
 

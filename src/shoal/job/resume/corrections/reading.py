@@ -20,7 +20,7 @@ from shoal.tables.readers.npy_source import NpySource
 from shoal.tables.readers.parquet.parquet_source import ParquetSource
 from shoal.tables.readers.parts import PartsSource
 from shoal.tables.source import is_number
-from shoal.tasks.images.task import ImageTask
+from shoal.tasks.images.image_task import ImageTask
 from shoal.tasks.tables.categories import Lookup, distinct_texts
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')

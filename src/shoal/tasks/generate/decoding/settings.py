@@ -8,7 +8,6 @@ from shoal.errors import DataError, UnsupportedError
 from shoal.tables.source import brief
 from shoal.tasks.model_files import JsonSettings, beside, model_config
 
-FILES = ("generation_config.json", "genai_config.json")
 Tokens = tuple[int, ...]
 
 # transformers' default, which old files spell out, and which stands for no choice at all.

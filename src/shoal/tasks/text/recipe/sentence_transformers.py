@@ -18,7 +18,6 @@ from shoal.tasks.model_files import JsonSettings, beside, read_json
 from shoal.tasks.outputs.activations import ACTIVATIONS
 from shoal.tasks.text.recipe import Embedding, Layer
 
-FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 _ENCODER_FILES = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")

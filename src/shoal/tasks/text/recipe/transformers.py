@@ -7,7 +7,6 @@ from typing import Any
 from shoal.tasks.model_files import JsonSettings, beside
 from shoal.tasks.text.recipe import Feeding, Tokenizing
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json")
 _TASKS = {"ForSequenceClassification": "classify", "ForTokenClassification": "entities"}
 # By model_type. Positions start after the id of the pad token, for which these are the defaults.
 _POSITIONS_AFTER_PAD = {
