@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 
 import onnx
@@ -10,7 +11,6 @@ from onnx import helper, numpy_helper
 from shoal.analysis.rows import prove
 from shoal.editing import graphs
 from shoal.editing.dimensions import DeclaredAxis, restate_nested, set_size
-from shoal.editing.graphs import Names, Nodes, copy_of
 from shoal.editing.layouts import FixedBatch, RowLayout
 from shoal.editing.repairs import Repair, RepairContext, loosen
 from shoal.editing.samples import Feed, Samples, Style
@@ -19,6 +19,7 @@ from shoal.model.graph.nodes import constant_tensor, fed_inputs, op_of
 from shoal.model.graph.opsets import imports
 from shoal.model.graph.value_types import dims_of
 from shoal.model.graph.view import OnnxGraph
+from shoal.model.graph.writer import Names, NodeWriter
 
 
 def free_batch(
@@ -58,7 +59,7 @@ def _sort(model: onnx.ModelProto) -> None:
     """ONNX Runtime takes nodes in any order. Those that are in a valid one stay as they are."""
     nodes = OnnxGraph(model).nodes
     if any(node.position != i for i, node in enumerate(nodes)):
-        ordered = [copy_of(node.proto) for node in nodes]
+        ordered = [deepcopy(node.proto) for node in nodes]
         del model.graph.node[:]
         model.graph.node.extend(ordered)
 
@@ -113,7 +114,7 @@ def _batch_first(
     model: onnx.ModelProto, batch: FixedBatch, layouts: Mapping[str, RowLayout], feed: Feed
 ) -> onnx.ModelProto:
     """The model as the proof wants it: with one row for each entry of every value's first axis."""
-    model, names = copy_of(model), Names(model)
+    model, names = deepcopy(model), Names(model)
     graph, opset = model.graph, imports(model).get("", 1)
     graph.ClearField("value_info")
     for value in fed_inputs(graph):
@@ -126,22 +127,22 @@ def _batch_first(
             outer = names.fresh(value.name)
             graph.node.insert(0, helper.make_node("Transpose", [outer], [value.name], perm=order))
             value.name = outer
-            dims.insert(0, copy_of(dims.pop(axis)))
+            dims.insert(0, deepcopy(dims.pop(axis)))
     for value in list(graph.output):
         layout, rank = layouts.get(value.name), len(value.type.tensor_type.shape.dim)
         if layout is None:
             graph.output.remove(value)
         elif layout != RowLayout(0) and rank:
-            nodes = Nodes(names, value.name, opset)
+            new = NodeWriter(names.under(value.name), opset)
             # Zeros copy the sizes before the batch's axis, and the rest become one.
             source, axis = next(iter(batch.axes.items()))
-            rows = nodes.add("Gather", nodes.add("Shape", source), [axis])
-            sizes = nodes.add("Concat", [*[0] * layout.axis, layout.outer], rows, [-1], axis=0)
+            rows = new.add("Gather", new.add("Shape", source), [axis])
+            sizes = new.add("Concat", [*[0] * layout.axis, layout.outer], rows, [-1], axis=0)
             order = [layout.axis + 1, *range(layout.axis + 1), layout.axis + 2]
             if layout.per_row == 1:
                 order = [layout.axis, *(i for i in range(rank) if i != layout.axis)]
-            apart = value.name if layout.per_row == 1 else nodes.add("Reshape", value.name, sizes)
-            value.name = nodes.add("Transpose", apart, perm=order)
+            apart = value.name if layout.per_row == 1 else new.add("Reshape", value.name, sizes)
+            value.name = new.add("Transpose", apart, perm=order)
             value.type.tensor_type.ClearField("shape")
-            graph.node.extend(nodes.made)
+            graph.node.extend(new.nodes)
     return model

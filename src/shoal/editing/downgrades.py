@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,16 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from shoal.editing.graphs import (
-    SMALL,
-    Array,
-    Names,
-    Nodes,
-    attributes_of,
-    copy_of,
-)
-from shoal.model.graph.nodes import constant_tensor
+from shoal.editing.graphs import SMALL, Array
+from shoal.model.graph.nodes import attributes_of, constant_tensor
 from shoal.model.graph.value_types import dims_of
+from shoal.model.graph.writer import Names, NodeWriter
 from shoal.model.reading.proto import schema_at
 from shoal.model.types import spell
 
@@ -48,8 +43,17 @@ class DowngradeSite:
         """Of the first operand."""
         return len(dims_of(self.types.get(self.node.input[0], onnx.TypeProto()))) or None
 
+    @property
+    def result(self) -> str:
+        return self.node.output[0]
+
+    @property
+    def refers_to_function(self) -> bool:
+        """Whether some attribute's value comes from the function that holds the node."""
+        return any(attribute.ref_attr_name for attribute in self.node.attribute)
+
     def without(self, *attributes: str) -> onnx.NodeProto:
-        node = copy_of(self.node)
+        node = deepcopy(self.node)
         del node.attribute[:]
         node.attribute.extend(x for x in self.node.attribute if x.name not in attributes)
         return node
@@ -84,7 +88,7 @@ class DowngradeSite:
         self, nodes: Sequence[onnx.NodeProto], names: Mapping[str, str]
     ) -> list[onnx.NodeProto]:
         """Copies of nodes from another scope, with `names` translated and all others made new."""
-        copies, known = [copy_of(node) for node in nodes], {**names, "": ""}
+        copies, known = [deepcopy(node) for node in nodes], {**names, "": ""}
         for node in copies:
             node.name = self.names.fresh(f"{self.node.output[0]}_{node.op_type}")
             for name in node.output:
@@ -124,7 +128,7 @@ def expanded(site: DowngradeSite) -> tuple[list[onnx.NodeProto], int] | None:
     """The simpler operators by which ONNX defines this one, and the operator set they are in."""
     node = site.node
     schema: Any = schema_at(node.op_type, site.version)  # Its stubs leave the definitions out.
-    if any(attribute.ref_attr_name for attribute in node.attribute):
+    if site.refers_to_function:
         return None
     definition = b""
     if versions := schema.context_dependent_function_opset_versions:
@@ -160,87 +164,82 @@ def expanded(site: DowngradeSite) -> tuple[list[onnx.NodeProto], int] | None:
     return (nodes, min(versions)) if nodes else None
 
 
-def _constant(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
+def _constant(site: DowngradeSite, new: NodeWriter) -> None:
     tensor = constant_tensor(site.node)
-    if tensor is None or site.node.attribute[0].name == "value":
-        return None
-    return [helper.make_node("Constant", [], site.node.output, value=tensor)]
+    if tensor is not None and site.node.attribute[0].name != "value":
+        new.add("Constant", into=site.result, value=tensor)
 
 
-def _cast_like(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
-    like = site.types.get(site.node.input[1])
-    if like is None:
-        return None
-    return [_last(site, "Cast", site.node.input[0], to=like.tensor_type.elem_type)]
+def _cast_like(site: DowngradeSite, new: NodeWriter) -> None:
+    x, other = site.node.input
+    if other in site.types:
+        new.add("Cast", x, into=site.result, to=site.types[other].tensor_type.elem_type)
 
 
-def _grid_sample(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
-    node = copy_of(site.node)
+def _grid_sample(site: DowngradeSite, new: NodeWriter) -> None:
+    node = deepcopy(site.node)
     for attribute in node.attribute:
         if attribute.name == "mode" and attribute.s in (b"linear", b"cubic"):
             attribute.s = b"bi" + attribute.s
-    return [node] if site.rank == 4 else None
+    if site.rank == 4:
+        new.append(node)
 
 
-def _rms_normalization(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
+def _rms_normalization(site: DowngradeSite, new: NodeWriter) -> None:
     """ONNX's own definition computes its axes, which must be constant before 18."""
     given, (x, scale) = attributes_of(site.node), site.node.input
     axis, rank = given.get("axis", -1), site.rank
-    if len(given) < len(site.node.attribute) or x not in site.types or (axis >= 0 and not rank):
-        return None
+    if site.refers_to_function or x not in site.types or (axis >= 0 and not rank):
+        return
     stash = given.get("stash_type", onnx.TensorProto.FLOAT)
     epsilon = np.array(given.get("epsilon", 1e-5), helper.tensor_dtype_to_np_dtype(stash))
-    wide, axes = new.add("Cast", x, to=stash), range(axis, rank if rank and axis >= 0 else 0)
-    mean = new.add("ReduceMean", new.add("Mul", wide, wide), list(axes))
-    unit = new.add("Div", wide, new.add("Sqrt", new.add("Add", mean, epsilon)))
-    narrow = new.add("Cast", unit, to=site.types[x].tensor_type.elem_type)
-    return [_last(site, "Mul", narrow, scale)]
+    wide, axes = new("Cast", x, to=stash), range(axis, rank if rank and axis >= 0 else 0)
+    unit = wide / new("Sqrt", new("ReduceMean", wide * wide, list(axes)) + epsilon)
+    new.add("Mul", unit.cast(site.types[x].tensor_type.elem_type), scale, into=site.result)
 
 
-def _reshape(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
+def _reshape(site: DowngradeSite, new: NodeWriter) -> None:
     target = site.constants.get(site.node.input[1])
     if attributes_of(site.node).get("allowzero"):
         if target is None:
             site.caveats.add("before operator set 14, a Reshape cannot take a computed size of 0")
         elif 0 in target:
             raise Impossible("it makes an empty tensor, which needs `allowzero`", 14)
-    return [site.without("allowzero")]
+    new.append(site.without("allowzero"))
 
 
-def _resize(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
+def _resize(site: DowngradeSite, new: NodeWriter) -> None:
     """Before 13, an operand that is not wanted must be given as an empty tensor."""
-    node = copy_of(site.node)
+    node = deepcopy(site.node)
     node.input[1:3] = [name or new.constant(np.empty(0, np.float32)) for name in node.input[1:3]]
-    return [node]
+    new.append(node)
 
 
-def _shape(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
+def _shape(site: DowngradeSite, new: NodeWriter) -> None:
     given = attributes_of(site.node)
-    if len(given) < len(site.node.attribute) or given in ({}, {"start": 0}):
-        return None
-    start, end = given.get("start", 0), given.get("end", 2**62)
-    whole = new.add("Shape", site.node.input[0])
-    return [_last(site, "Slice", whole, new.constant([start]), new.constant([end]))]
+    if not site.refers_to_function and given not in ({}, {"start": 0}):
+        start, end = given.get("start", 0), given.get("end", 2**62)
+        new.add("Slice", new.add("Shape", site.node.input[0]), [start], [end], into=site.result)
 
 
-def _softmax(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
+def _softmax(site: DowngradeSite, new: NodeWriter) -> None:
     """Before 13 it spans every axis from `axis` on, so the one that is meant must come last."""
-    if any(attribute.ref_attr_name for attribute in site.node.attribute):
+    if site.refers_to_function:
         raise Impossible("its axis comes from its function", 13)
+    op_type, x = site.node.op_type, site.node.input[0]
     axis, rank = attributes_of(site.node).get("axis", -1), site.rank
     if axis == -1 or axis + 1 == rank:
-        return [_last(site, site.node.op_type, site.node.input[0], axis=rank - 1 if rank else -1)]
+        new.add(op_type, x, into=site.result, axis=rank - 1 if rank else -1)
+        return
     if rank is None:
         raise Impossible("the rank of its operand is unknown", 13)
     order = list(range(rank))
     order[axis], order[-1] = order[-1], order[axis]
-    swapped = new.add("Transpose", site.node.input[0], perm=order)
-    return [
-        _last(site, "Transpose", new.add(site.node.op_type, swapped, axis=rank - 1), perm=order)
-    ]
+    swapped = new.add(op_type, new.add("Transpose", x, perm=order), axis=rank - 1)
+    new.add("Transpose", swapped, into=site.result, perm=order)
 
 
-def _split(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
+def _split(site: DowngradeSite, new: NodeWriter) -> None:
     """Only from 18 on may the last of equal parts be smaller."""
     node, given = site.without("num_outputs"), attributes_of(site.node)
     if "num_outputs" in given:
@@ -250,17 +249,12 @@ def _split(site: DowngradeSite, new: Nodes) -> list[onnx.NodeProto] | None:
             site.caveats.add("before operator set 18, a Split into equal parts must divide evenly")
         elif size % count:
             part = -(-size // count)
-            node.input[1:] = [new.constant([*[part] * (count - 1), size - part * (count - 1)])]
-    return [node]
-
-
-def _last(site: DowngradeSite, op_type: str, *operands: str, **attributes: Any) -> onnx.NodeProto:
-    name = site.names.fresh(f"{site.node.output[0]}_{op_type}")
-    return helper.make_node(op_type, operands, site.node.output, name, **attributes)
+            node.input[1:] = [new.name_of([*[part] * (count - 1), size - part * (count - 1)])]
+    new.append(node)
 
 
 # By operator, and by the last operator set that lacks what it does.
-_RULES: dict[tuple[str, int], Callable[[DowngradeSite, Nodes], list[onnx.NodeProto] | None]] = {
+_RULES: dict[tuple[str, int], Callable[[DowngradeSite, NodeWriter], None]] = {
     ("CastLike", 14): _cast_like,
     ("Constant", 11): _constant,
     ("GridSample", 19): _grid_sample,
@@ -275,9 +269,9 @@ _RULES: dict[tuple[str, int], Callable[[DowngradeSite, Nodes], list[onnx.NodePro
 }
 
 
-def downgraded(site: DowngradeSite, version: int) -> list[onnx.NodeProto] | None:
-    """None leaves the node to ONNX's converter."""
-    rule = _RULES.get((site.node.op_type, version))
-    new = Nodes(site.names, site.node.output[0], version)
-    last = rule(site, new) if rule else None
-    return last and [*new.made, *last]
+def downgraded(site: DowngradeSite, version: int) -> list[onnx.NodeProto]:
+    """With no nodes, it is left to ONNX's converter."""
+    new = NodeWriter(site.names.under(site.result), version)
+    if rule := _RULES.get((site.node.op_type, version)):
+        rule(site, new)
+    return new.nodes

@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import onnx
 from google.protobuf.message import Message
 from numpy.typing import NDArray
@@ -34,18 +34,8 @@ def parts(message: Message, kind: type[M]) -> Iterator[M]:
                 yield from parts(child, kind)
 
 
-def copy_of(message: M) -> M:
-    copy = type(message)()
-    copy.CopyFrom(message)
-    return copy
-
-
 def described(node: onnx.NodeProto) -> str:
     return f"node {node.name or next(iter(node.output), '')!r} ({node.op_type})"
-
-
-def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
-    return {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
 
 
 def small_constants(body: Body, folder: Path) -> dict[str, Array]:
@@ -54,7 +44,7 @@ def small_constants(body: Body, folder: Path) -> dict[str, Array]:
     if isinstance(body, onnx.GraphProto):
         tensors |= {tensor.name: tensor for tensor in body.initializer}
     return {
-        name: numpy_helper.to_array(copy_of(tensor), str(folder))
+        name: numpy_helper.to_array(deepcopy(tensor), str(folder))
         for name, tensor in tensors.items()
         if math.prod(tensor.dims) <= SMALL
     }
@@ -67,48 +57,6 @@ def reads(scope: Message) -> Counter[str]:
         count.update(value.name for value in (*graph.input, *graph.output))
     count.update(name for function in parts(scope, onnx.FunctionProto) for name in function.output)
     return count
-
-
-class Names:
-    """Makes names that the model does not use, in any of its scopes."""
-
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._taken = set(reads(model))
-        self._taken |= {x for n in parts(model, onnx.NodeProto) for x in (n.name, *n.output)}
-        self._taken |= {x.name for x in parts(model, onnx.TensorProto)}
-        self._taken |= {x.name for x in parts(model, onnx.ValueInfoProto)}
-        self._numbers: Counter[str] = Counter()
-
-    def fresh(self, stem: str) -> str:
-        name = stem
-        while name in self._taken:
-            self._numbers[stem] += 1
-            name = f"{stem}_{self._numbers[stem]}"
-        self._taken.add(name)
-        return name
-
-
-class Nodes:
-    """Collects new nodes. An operand that is no name becomes a Constant."""
-
-    def __init__(self, names: Names, stem: str, opset: int) -> None:
-        self.made: list[onnx.NodeProto] = []
-        self._names, self._stem, self._opset = names, stem, opset
-
-    def add(self, op_type: str, *operands: Any, **attributes: Any) -> str:
-        inputs = [x if isinstance(x, str) else self.constant(x) for x in operands]
-        name = self._names.fresh(f"{self._stem}_{op_type}")
-        self.made.append(helper.make_node(op_type, inputs, [name], name, **attributes))
-        return name
-
-    def constant(self, value: Any) -> str:
-        array = value if isinstance(value, np.ndarray) else np.array(value, np.int64)
-        return self.add("Constant", value=numpy_helper.from_array(array))
-
-    def slice(self, value: str, start: int, end: int, axis: int = 0) -> str:
-        if self._opset < 10:
-            return self.add("Slice", value, starts=[start], ends=[end], axes=[axis])
-        return self.add("Slice", value, [start], [end], [axis])
 
 
 def rewrite(node: onnx.NodeProto, like: onnx.NodeProto) -> None:
@@ -142,7 +90,7 @@ def splice(body: Body, index: int, nodes: Sequence[onnx.NodeProto]) -> None:
     """Put these nodes in the place of one, which lives on as the one most like it."""
     old = body.node[index]
     heir = max(range(len(nodes)), key=lambda i: (nodes[i].op_type == old.op_type, i))
-    annotated = copy_of(old) if old.device_configurations else None
+    annotated = deepcopy(old) if old.device_configurations else None
     rewrite(old, nodes[heir])
     for i, node in enumerate(nodes):
         if i != heir:

@@ -16,11 +16,12 @@ from onnx import helper, numpy_helper, version_converter
 from shoal.analysis.inference import analyse
 from shoal.editing import graphs
 from shoal.editing.downgrades import DowngradeSite, Impossible, downgraded, expanded
-from shoal.editing.graphs import Array, Body, Names, described, parts
+from shoal.editing.graphs import Array, Body, described, parts
 from shoal.errors import UnsupportedError
-from shoal.model.graph.nodes import op_of
+from shoal.model.graph.nodes import attributes_of, op_of
 from shoal.model.graph.opsets import domain_of, imports, normalise
 from shoal.model.graph.value_types import types_in, weightless, with_types
+from shoal.model.graph.writer import Names
 from shoal.model.reading.proto import schema_at, subgraphs, version_at
 
 # ONNX Runtime has no kernels for older ones, so the result could not be verified.
@@ -144,9 +145,9 @@ def _by_onnx(site: DowngradeSite, source: int, target: int) -> list[onnx.NodePro
     weights = [tensor for tensor in answer.initializer if tensor.name not in names]
     nodes = [helper.make_node("Constant", [], [t.name], value=t) for t in weights]
     nodes = site.adopted([*nodes, *answer.node], names)
-    if any(attribute.ref_attr_name for attribute in node.attribute):
+    if site.refers_to_function:
         # The converter never saw these, so it must not have depended on them.
-        if len(nodes) > 1 or graphs.attributes_of(nodes[0]) != graphs.attributes_of(node):
+        if len(nodes) > 1 or attributes_of(nodes[0]) != attributes_of(node):
             raise Impossible("it changes, and its attributes come from its function", source)
         return [site.unchanged(source, target)]
     return nodes

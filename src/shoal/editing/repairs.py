@@ -6,25 +6,18 @@ Each is only a guess. The caller runs it, and keeps it if every row gets the ori
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
 
-from shoal.editing.graphs import (
-    Array,
-    Body,
-    Names,
-    Nodes,
-    attributes_of,
-    copy_of,
-    small_constants,
-)
+from shoal.editing.graphs import Array, Body, small_constants
 from shoal.editing.layouts import FixedBatch, RowLayout, shape_of
-from shoal.model.graph.nodes import op_of
+from shoal.model.graph.nodes import attributes_of, op_of
+from shoal.model.graph.writer import Names, NodeWriter
 from shoal.model.reading.proto import subgraphs
 
 Repair = list[onnx.NodeProto]
@@ -60,16 +53,16 @@ class RepairContext:
         return next(iter(self.batch.axes.items()))
 
 
-class RepairDraft(Nodes):
+class RepairDraft(NodeWriter):
     """A copy of a node, and new nodes that compute its operands."""
 
     def __init__(self, node: onnx.NodeProto, setting: RepairContext) -> None:
-        super().__init__(setting.names, node.output[0], setting.opset)
-        self.node, self._setting = copy_of(node), setting
+        super().__init__(setting.names.under(node.output[0]), setting.opset)
+        self.node, self._setting = deepcopy(node), setting
 
     def done(self, index: int, operand: Any) -> Repair:
-        self.node.input[index] = operand if isinstance(operand, str) else self.constant(operand)
-        return [*self.made, self.node]
+        self.node.input[index] = self.name_of(operand)
+        return [*self.nodes, self.node]
 
     def batch(self, factor: int = 1) -> str:
         """A multiple of the number of rows, as a vector of one element."""
@@ -207,7 +200,8 @@ def _lookup_by_row(
     else:
         columns = draft.add("Gather", node.input[1], 0)
         columns = columns if is_flat else draft.add("Gather", columns, 1, axis=-1)
-    yield [*draft.made, helper.make_node("Gather", [table, columns], node.output, axis=1)]
+    draft.add("Gather", table, columns, into=node.output[0], axis=1)
+    yield draft.nodes
 
 
 def _repeated_operands(
@@ -232,7 +226,7 @@ def _repeated_operands(
         for chosen in itertools.product(*([None, *found] for found in options.values()))
     )
     for choice in filter(None, [*alike, *itertools.islice(mixtures, _MOST_COMBINATIONS)]):
-        for may_broadcast in (True, False)[setting.batch.fixed == 1 :]:
+        for may_broadcast in (False,) if setting.batch.fixed == 1 else (True, False):
             draft = RepairDraft(node, setting)
             for index, layout in choice.items():
                 operand = operands[index]
@@ -241,7 +235,7 @@ def _repeated_operands(
                 if not may_broadcast:
                     name = _every_row(draft, name, operand.alone.shape, layout)
                 draft.node.input[index] = name
-            yield [*draft.made, draft.node]
+            yield [*draft.nodes, draft.node]
 
 
 def _repeating_layouts(
@@ -300,8 +294,8 @@ def loosen(model: onnx.ModelProto, node: onnx.NodeProto, setting: RepairContext)
                 continue
             target = constants.get(inner.input[-1], np.empty(0))
             if target.size and target[0] == setting.batch.fixed:
-                new = Nodes(setting.names, inner.output[0], setting.opset)
-                inner.input[1] = new.constant([0 if -1 in target else -1, *target[1:]])
-                body.node.insert(index, new.made[0])
+                new = NodeWriter(setting.names.under(inner.output[0]), setting.opset)
+                inner.input[1] = new.name_of([0 if -1 in target else -1, *target[1:]])
+                body.node.insert(index, new.nodes[0])
                 changed = True
     return changed

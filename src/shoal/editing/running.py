@@ -1,5 +1,6 @@
 """Runs a model exactly as it is written, so that two versions of it can be compared."""
 
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from onnx import TensorProto
 from shoal.backends.mixed import MixedSession
 from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.base.threads import available_threads
-from shoal.editing.graphs import copy_of, parts
+from shoal.editing.graphs import parts
 from shoal.editing.output import serialised
 from shoal.editing.samples import Feed, Samples
 from shoal.errors import ModelError
@@ -26,7 +27,7 @@ class Snapshot:
     """A snapshot, of which `model` is a weightless copy. `folder` holds its external data."""
 
     def __init__(self, model: onnx.ModelProto, folder: Path, name: str) -> None:
-        model = copy_of(model)
+        model = deepcopy(model)
         self.name, self._folder = name, folder
         self.outputs = [value.name for value in model.graph.output]
         self.ort_refusal = ""

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,9 +12,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from shoal.editing.dimensions import evaluate
-from shoal.editing.graphs import Array, attributes_of, copy_of
+from shoal.editing.graphs import Array
 from shoal.errors import InputError, UnsupportedError
-from shoal.model.graph.nodes import fed_inputs, op_of
+from shoal.model.graph.nodes import attributes_of, fed_inputs, op_of
 from shoal.model.graph.value_types import dims_of
 from shoal.model.types import size_of
 
@@ -45,7 +46,7 @@ class Samples:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         graph = model.graph
-        self.inputs = [copy_of(value) for value in fed_inputs(graph)]
+        self.inputs = [deepcopy(value) for value in fed_inputs(graph)]
         self._table_rows = _table_rows(graph)
         known = [
             item.decode(errors="replace") if isinstance(item, bytes) else item

@@ -9,6 +9,7 @@ shows where the batch lies in each value, and finds the first node that mixes ro
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from shoal.editing import repairs
-from shoal.editing.graphs import copy_of, described, parts
+from shoal.editing.graphs import described, parts
 from shoal.editing.layouts import FixedBatch, RowLayout, layout_of, possible_layouts, shape_of
 from shoal.editing.repairs import Repair, RepairContext, SampledOperand
 from shoal.editing.running import Snapshot
@@ -186,7 +187,8 @@ class _Trial:
         )
         count = max((len(v.alone) for x, v in self._values.items() if x in read), default=1)
         feeds = [
-            {x: v.alone[i * v.has_rows] for x, v in self._values.items()} for i in range(count)
+            {x: v.alone[i if v.has_rows else 0] for x, v in self._values.items()}
+            for i in range(count)
         ]
         runner = self._bench.runner([node], feeds[0], self._outputs, loosens=False)
         assert runner
@@ -248,5 +250,5 @@ class _Trial:
             )
         if tensor := self._bench.graph.weights.get(name):
             folder = str(self._bench.setting.folder)
-            return SampledOperand(numpy_helper.to_array(copy_of(tensor), folder), is_literal=True)
+            return SampledOperand(numpy_helper.to_array(deepcopy(tensor), folder), is_literal=True)
         return None

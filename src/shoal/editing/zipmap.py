@@ -8,9 +8,9 @@ from onnx import helper
 
 from shoal.analysis.inference import analyse
 from shoal.editing.dimensions import set_size
-from shoal.editing.graphs import attributes_of, described, parts, reads, rewrite
+from shoal.editing.graphs import described, parts, reads, rewrite
 from shoal.errors import UnsupportedError
-from shoal.model.graph.nodes import op_of
+from shoal.model.graph.nodes import attributes_of, op_of
 from shoal.model.graph.opsets import imports, normalise
 
 Labels = Sequence[int | str]

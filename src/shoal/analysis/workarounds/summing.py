@@ -12,8 +12,9 @@ import onnx
 from onnx import TensorProto
 
 from shoal import operators
+from shoal.model.graph.writer import Expr, NodeWriter
 from shoal.model.reading.limits import DRIFTING_SUM
-from shoal.model.spelling import Expr, NodeWriter, Occurrence, Summed, spell_out
+from shoal.model.spelling import Occurrence, Summed, spell_out
 from shoal.operators.registry import Trait
 
 _FEW_TESTS = 8

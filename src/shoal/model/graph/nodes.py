@@ -1,4 +1,4 @@
-"""Reading and naming a node that stands in no `OnnxGraph`."""
+"""Reading, changing and naming a node that stands in no `OnnxGraph`."""
 
 from typing import Any
 
@@ -25,6 +25,19 @@ def op_of(node: onnx.NodeProto) -> str:
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {a.name: helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
+
+
+def set_attribute(node: onnx.NodeProto, name: str, value: Any) -> None:
+    """None removes it."""
+    for place in reversed(range(len(node.attribute))):
+        if node.attribute[place].name == name:
+            del node.attribute[place]
+    if value is not None:
+        node.attribute.append(helper.make_attribute(name, value))
 
 
 def constant_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:

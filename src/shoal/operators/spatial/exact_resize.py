@@ -16,7 +16,8 @@ import onnx
 from onnx import TensorProto
 
 from shoal.model.graph.opsets import imports
-from shoal.model.spelling import Expr, NodeWriter, Occurrence, spell_out
+from shoal.model.graph.writer import Expr, NodeWriter
+from shoal.model.spelling import Occurrence, spell_out
 
 TRANSFORMS = (
     *("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel"),

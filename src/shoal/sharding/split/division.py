@@ -1,10 +1,10 @@
 """Divides a model among some members. All of this is done once, and kept in the cache."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
 
-import onnx
 from onnx import helper
 
 from shoal.analysis.rows import prove
@@ -108,8 +108,7 @@ def _owners(graph: UnsplitGraph, placements: Placements) -> Iterator[str]:
 
 def _signature(graph: UnsplitGraph) -> Signature:
     """As ONNX Runtime spells it, which is asked with inputs in place of the large weights."""
-    model = onnx.ModelProto()
-    model.CopyFrom(graph.model)
+    model = deepcopy(graph.model)
     large = {name: t for name, t in graph.weights.items() if tensors.is_external(t)}
     inputs = [value for value in graph.model.graph.input if value.name in graph.fed]
     inputs += (helper.make_tensor_value_info(x, t.data_type, t.dims) for x, t in large.items())

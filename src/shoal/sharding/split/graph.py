@@ -1,7 +1,7 @@
 """A model's graph, with the shape of every value and with its large weights left on disk."""
 
+from copy import deepcopy
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx
@@ -145,8 +145,7 @@ class UnsplitGraph(OnnxGraph):
         self._external.embed(tensor for tensor in stored if id(tensor) not in large)
 
     def _infer(self) -> None:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.model)
+        model = deepcopy(self.model)
         del model.graph.input[:]
         model.graph.input.extend(self.fed.values())
         for value in (*model.graph.value_info, *model.graph.output):
@@ -162,15 +161,6 @@ class UnsplitGraph(OnnxGraph):
             for axis, size in enumerate(self._facts[name].shape or ()):
                 if value.type.HasField("tensor_type") and (symbol := sizes.name_of(size)):
                     self.symbols.setdefault(symbol, (name, axis))
-
-
-def set_attribute(node: onnx.NodeProto, name: str, value: Any) -> None:
-    """None removes it."""
-    for place in reversed(range(len(node.attribute))):
-        if node.attribute[place].name == name:
-            del node.attribute[place]
-    if value is not None:
-        node.attribute.append(helper.make_attribute(name, value))
 
 
 def _with_named_sizes(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:

@@ -6,21 +6,19 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from shoal.base.sizes import Size, terms_of
 from shoal.model import types
 from shoal.model.graph.view import OnnxNode
+from shoal.model.graph.writer import NodeWriter
 from shoal.model.inference.facts import Fact
 from shoal.model.reading import tensors
 from shoal.model.shards.cuts import Cut
 from shoal.sharding.split.graph import UnsplitGraph
 from shoal.sharding.split.program import Exchange
-
-_FIRST_WITH_BOUNDS_AS_INPUTS = 10
 
 
 class MemberNode(OnnxNode):
@@ -34,13 +32,15 @@ class MemberNode(OnnxNode):
         return [name for name in self.outputs if name]
 
 
-class MemberGraph:
+class MemberGraph(NodeWriter):
     """`weights` are the model's weights and their cuts, by their names here. `constants` are new.
 
-    No segment should have more than `segment_bytes` of weights.
+    No segment should have more than `segment_bytes` of weights. A node that is added gives sizes,
+    unless it writes `into` a name that is declared otherwise.
     """
 
     def __init__(self, unsplit: UnsplitGraph, rank: int, segment_bytes: int) -> None:
+        super().__init__(lambda _: self.declare(Fact(None, "tensor(int64)")), unsplit.opset)
         self.unsplit, self.rank, self.segment_bytes = unsplit, rank, segment_bytes
         self.steps: list[MemberNode | Exchange] = []
         self.makers: dict[str, MemberNode] = {}
@@ -70,41 +70,26 @@ class MemberGraph:
         self._facts[name] = fact
         return name
 
-    def append(self, node: onnx.NodeProto, may_repeat: bool) -> None:
+    def append(self, node: onnx.NodeProto, may_repeat: bool = True) -> None:
         self.steps.append(step := MemberNode(node))
         measures_input = step.op == "Shape" and step.reads[0] in self.unsplit.fed
         step.repeats = measures_input or (may_repeat and all(map(self.is_repeated, step.reads)))
         self.makers |= dict.fromkeys(step.makes, step)
-
-    def add(
-        self, op_type: str, *inputs: str, kind: str = "tensor(int64)", **attributes: Any
-    ) -> str:
-        name = self.declare(Fact(None, kind))
-        self.append(helper.make_node(op_type, inputs, [name], **attributes), True)
-        return name
 
     def constant(self, array: NDArray[Any]) -> str:
         name = self.declare(Fact())
         self.constants[name] = numpy_helper.from_array(array, name)
         return name
 
-    def slice(self, source: str, target: str, axis: int, span: slice) -> None:
-        bounds: dict[str, Any] = {"starts": [span.start], "ends": [span.stop], "axes": [axis]}
-        if self.unsplit.opset < _FIRST_WITH_BOUNDS_AS_INPUTS:
-            node = helper.make_node("Slice", [source], [target], **bounds)
-        else:
-            node = helper.make_node("Slice", [source, *map(self.vector, bounds.values())], [target])
-        self.append(node, True)
-
     def vector(self, dims: Sequence[Size | str]) -> str:
         """A tensor of sizes. Each is a polynomial, or the name of a tensor of one element."""
         if all(isinstance(dim, int) for dim in dims):
-            return self.constant(np.array(dims, np.int64))
+            return self.name_of(dims)
         parts = [dim if isinstance(dim, str) else self._size(dim) for dim in dims]
         return self.add("Concat", *parts, axis=0)
 
     def element(self, vector: str, place: int) -> str:
-        return self.add("Gather", vector, self.vector([place]))
+        return self.add("Gather", vector, [place])
 
     def _size(self, size: Size) -> str:
         if size not in self._sizes:

@@ -4,15 +4,15 @@ Loading a segment takes about three times its weights for a moment. So that a me
 stays near what it holds in the end, no segment should have more than a small share of that.
 """
 
+from copy import deepcopy
 from dataclasses import replace
 
 import onnx
 from onnx import helper
 
-from shoal.model.graph.nodes import op_of
+from shoal.model.graph.nodes import attributes_of, op_of, set_attribute
 from shoal.model.inference.facts import Fact
 from shoal.model.shards.cuts import Cut, Partial, Sharding, even_shares
-from shoal.sharding.split.graph import set_attribute
 from shoal.sharding.split.member_graph import MemberGraph
 
 _LEAST_BYTES, _MOST_BYTES = 8 << 20, 512 << 20
@@ -44,8 +44,7 @@ def in_pieces(member: MemberGraph, node: onnx.NodeProto, placement: Sharding) ->
         return node
     results: list[str] = []
     for start, stop in even_shares(own, count):
-        piece = onnx.NodeProto()
-        piece.CopyFrom(node)
+        piece = deepcopy(node)
         piece.ClearField("name")
         for place, each in taken.items():
             piece.input[place] = _piece(member, node.input[place], each, chains[place], start, stop)
@@ -55,7 +54,7 @@ def in_pieces(member: MemberGraph, node: onnx.NodeProto, placement: Sharding) ->
         )
         if start and cut is not spread and node.op_type == "Gemm":
             set_attribute(piece, "beta", 0.0)
-        member.append(piece, False)
+        member.append(piece, may_repeat=False)
         results += piece.output
     if cut is spread:
         return helper.make_node("Concat", results, node.output, node.name, axis=cut.axis)
@@ -80,12 +79,9 @@ def _piece(
 ) -> str:
     """Some of a member's units of a value, counted from its first."""
     if chain is None:
-        piece, [width] = (
-            member.declare(_narrowed(member.fact(name), cut, stop - start)),
-            cut.sections,
-        )
-        member.slice(name, piece, cut.axis, slice(start * width, stop * width))
-        return piece
+        [width] = cut.sections
+        piece = member.declare(_narrowed(member.fact(name), cut, stop - start))
+        return member.slice(name, start * width, stop * width, cut.axis, into=piece)
     weight, stored = member.weights[chain[0]]
     assert stored
     first = stored.shares[member.rank][0]
@@ -93,9 +89,7 @@ def _piece(
     shares = ((first + start, first + stop),) * len(stored.shares)
     member.weights[piece] = weight, replace(stored, shares=shares)
     for node in chain[1]:
-        step = helper.make_node(node.op_type, [piece], [piece := member.declare(Fact())])
-        step.attribute.extend(node.attribute)
-        member.append(step, True)
+        piece = member.add(node.op_type, piece, into=member.declare(Fact()), **attributes_of(node))
     return piece
 
 

@@ -4,6 +4,7 @@ A whole value keeps its name and its contents. That includes shapes, so Shape gi
 of a value that is cut, and whatever needs the size of a part is given it anew.
 """
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +14,14 @@ from onnx import helper
 from shoal.base import sizes
 from shoal.base.sizes import Size
 from shoal.model import types
+from shoal.model.graph.nodes import set_attribute
 from shoal.model.graph.view import OnnxNode
 from shoal.model.inference.facts import Fact, is_small
 from shoal.model.reading.proto import names_read
 from shoal.model.shards.cuts import Cut, Owned, Partial, Sharding, Spread
 from shoal.sharding.split.annotations import owned_by
 from shoal.sharding.split.derivation import Placements
-from shoal.sharding.split.graph import UnsplitGraph, set_attribute
+from shoal.sharding.split.graph import UnsplitGraph
 from shoal.sharding.split.member_graph import MemberGraph
 from shoal.sharding.split.pieces import in_pieces, segment_bytes
 from shoal.sharding.split.program import Exchange
@@ -35,8 +37,7 @@ def rewrite(graph: UnsplitGraph, placements: Placements, rank: int, members: int
         elif node.op == "Div" and (dims := _known_sizes(graph, node.outputs[0])):
             # The planner cannot divide by a size, as exporters do to undo a product.
             places = np.arange(len(dims)).reshape(graph.shape(node.outputs[0]) or ())
-            inputs = [own.vector(dims), own.constant(places)]
-            own.append(helper.make_node("Gather", inputs, node.outputs), True)
+            own.add("Gather", own.vector(dims), places, into=node.outputs[0])
         elif graph.is_random(node):  # Every member must see the same draw.
             writer.place(node, owned_by(node, 0))
         else:
@@ -58,8 +59,7 @@ class _Writer:
         repeats &= all(x in graph.constants or is_small(graph.shape(x)) for x in node.outputs)
         if placement is None or (repeats and placement.owner is not None):
             placement = Sharding((None,) * len(node.inputs), (None,) * len(node.outputs))
-        new = onnx.NodeProto()
-        new.CopyFrom(node.proto)
+        new = deepcopy(node.proto)
         new.ClearField("device_configurations")
         home = None if placement.owner is None else Owned(placement.owner)
         for place, (name, cut) in enumerate(zip(node.inputs, placement.takes, strict=True)):
@@ -90,7 +90,7 @@ class _Writer:
         seen = "" if is_known else own.add("Shape", self.form(name, spread))
         axes = range(len(shape))[node.get("start") : node.get("end")]
         dims = [shape[i] if graph.is_polynomial(shape[i]) else own.element(seen, i) for i in axes]
-        own.append(helper.make_node("Identity", [own.vector(dims)], node.outputs), True)
+        own.add("Identity", own.vector(dims), into=node.outputs[0])
 
     def form(self, name: str, wanted: Spread) -> str:
         """The name of a value in the form that is wanted, which is made if need be."""
@@ -144,9 +144,9 @@ class _Writer:
         held, kind = replace(cut, axis=0).take(np.arange(rows), self._rank), own.fact(table).type
         places, is_held = np.zeros(rows, np.int32), np.zeros((rows, *[1] * len(rest)), bool)
         places[held], is_held[held] = np.arange(len(held)), True
-        place = own.add("Gather", own.constant(places), indices, kind="tensor(int32)")
-        row = own.add("Gather", table, place, kind=kind)
-        found = own.add("Gather", own.constant(is_held), indices, kind="tensor(bool)")
+        place = own.add("Gather", places, indices, into=own.declare(Fact(None, "tensor(int32)")))
+        row = own.add("Gather", table, place, into=own.declare(Fact(None, kind)))
+        found = own.add("Gather", is_held, indices, into=own.declare(Fact(None, "tensor(bool)")))
         zero = own.constant(np.zeros((), helper.tensor_dtype_to_np_dtype(types.element_of(kind))))
         return helper.make_node("Where", [found, row, zero], new.output, node.proto.name)
 
@@ -157,7 +157,7 @@ class _Writer:
         elif others or size != cut.period:
             self._own.steps.append(Exchange("take", whole, part, cut))
         else:
-            self._own.slice(whole, part, cut.axis, span)
+            self._own.slice(whole, span.start, span.stop, cut.axis, into=part)
 
     def _name_form(self, name: str, spread: Spread) -> str:
         fact = self._graph.fact(name)
