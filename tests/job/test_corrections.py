@@ -144,3 +144,13 @@ def test_images(after_upgrade, dtype, corrected):
 def test_other_revisions(after_upgrade, revision, corrected):
     save(RESIZE)
     check(after_upgrade(lists(4), revision), corrected)
+
+
+@pytest.mark.parametrize(("name", "corrected"), [("part-0", "absent members"), ("0.jsonl", None)])
+def test_json_parts_for_a_map(after_upgrade, name, corrected):
+    save("""g(map(string,float) x) => (float[1,2] y) {
+        y = ai.onnx.ml.DictVectorizer<string_vocabulary=["a", "b"]>(x)
+    }""")
+    Path("parts").mkdir()
+    Path("parts", name).write_text('{"a": 1}\n{"b": 2}\n')
+    check(after_upgrade("parts", revision=1), corrected)

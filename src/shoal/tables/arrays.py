@@ -61,7 +61,8 @@ def to_numbers(array: pa.Array) -> NDArray[Any]:
     kind, content = array.type, array.buffers()[1] or b""
     if pa.types.is_boolean(kind):
         return _flags(content, array)
-    letter = "f" if pa.types.is_floating(kind) else "iu"[pa.types.is_unsigned_integer(kind)]
+    letter = "u" if pa.types.is_unsigned_integer(kind) else "i"
+    letter = "f" if pa.types.is_floating(kind) else letter
     stop = array.offset + len(array) if len(array) else 0
     return np.frombuffer(content, f"{letter}{kind.byte_width}", stop)[array.offset :]
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 import pyarrow as pa
 
+from shoal.base.plurals import and_more
 from shoal.errors import DataError, MissingColumnError
 
 # Rows are grouped by length within a batch, so it holds many of each common length.
@@ -69,6 +70,8 @@ class Source(ABC):
         self.has_weak_header = False
         # Whether there are neither rows nor a header, so that any column may be asked for.
         self.is_blank = False
+        # Whether the rows are JSON objects, which may simply lack a member.
+        self.has_members = False
         # If set, it came from a stranger. Its cells hold files as base64, and never name any.
         self.is_untrusted = False
         # Set by a task that chose among columns by their cells, so other rows may choose otherwise.
@@ -85,9 +88,10 @@ class Source(ABC):
     def fingerprint(self) -> str:
         """Changes whenever the content could have."""
 
-    @abstractmethod
     def field(self, name: str, form: Form) -> pa.Field:
-        """The field under which `batches` gives this column in this form."""
+        """The field under which `batches` gives this column in this form. By default it is text."""
+        self.require(name)
+        return pa.field(name, pa.string())
 
     @abstractmethod
     def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
@@ -157,7 +161,7 @@ class Source(ABC):
 
     def describe_columns(self) -> str:
         """The columns, worded for a hint."""
-        more = f" and {len(self.names) - 20} more" if len(self.names) > 20 else ""
+        more = and_more(len(self.names), 20)
         if self.has_weak_header:
             more += f"; {WEAK_HEADER}"
         return f"its columns are {', '.join(map(brief, self.names[:20])) or 'none'}{more}"
@@ -171,8 +175,7 @@ def brief(value: object) -> str:
 
 def listed(items: Sequence[object], most: int = 8) -> str:
     """The first few of the user's names or values, worded for a message."""
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(brief, items[:most])) + more
+    return ", ".join(map(brief, items[:most])) + and_more(len(items), most)
 
 
 def is_number(kind: pa.DataType) -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from onnx import helper
 from tasks.tables.graphs import FLOAT, INT64, STRING, from_map, model, node, tensor
@@ -73,6 +74,10 @@ def test_an_empty_number_is_missing_but_an_absent_member_is_zero(score):
     assert score(graph, '{"a": 1}\n{"b": 2}', name="in.jsonl").out["y"] == [[1, 0], [0, 2]]
     lines = '{"a": null}\n{"a": 1, "b": null}\n{"b": 2}'
     assert score(graph, lines, name="in.jsonl").out["y"] == [[9, 0], [1, 9], [0, 2]]
+    Path("parts").mkdir()
+    Path("parts/part-0").write_text(lines)
+    assert invoke(["run", "model.onnx", "parts", "-o", "parts.parquet"]) == 0
+    assert pq.read_table("parts.parquet")["y"].to_pylist() == [[9, 0], [1, 9], [0, 2]]
 
 
 def test_a_name_may_have_both_numbers_and_categories(score):

@@ -8,15 +8,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shoal.base.cache import digest_of_pieces
-from shoal.base.notes import Omission
 from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.arrays import from_strings
 from shoal.tables.readers.encoding import TextDecoder
-from shoal.tables.readers.files import File
+from shoal.tables.readers.files import File, omitted
 from shoal.tables.readers.media_source import PATH, shown_paths
 from shoal.tables.readers.text import MAX_RECORD_BYTES, TextSource
-from shoal.tables.source import BATCH_BYTES, BATCH_ROWS, Form, Source
+from shoal.tables.source import BATCH_BYTES, BATCH_ROWS, Source
 
 TEXT = "text"
 
@@ -35,8 +34,7 @@ class DocumentSource(Source):
         if [file.name for file in files] != [address]:
             self.note(f"{address} has {counted(len(files), 'document')}")
         if left_out:
-            more = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
-            self.note(Omission(f"left out {left_out[0]}{more}, as neither .txt nor .md"))
+            self.note(omitted(left_out, "neither .txt nor .md"))
         self._has_told_encoding = False
 
     def estimate_rows(self) -> int:
@@ -47,10 +45,6 @@ class DocumentSource(Source):
 
     def place(self, row: int) -> str:
         return self._shown[row - 1]
-
-    def field(self, name: str, form: Form) -> pa.Field:
-        self.require(name)
-        return pa.field(name, pa.string())
 
     def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
         has_text = any(field.name == TEXT for field in fields)
@@ -117,10 +111,6 @@ class LineSource(TextSource):
         first = 1
         for lines in self._runs():
             yield np.arange(first, first := first + len(lines))
-
-    def field(self, name: str, form: Form) -> pa.Field:
-        self.require(name)
-        return pa.field(name, pa.string())
 
     def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
         for lines in self._runs():

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 import xxhash
 
+from shoal.base.notes import Omission
+from shoal.base.plurals import and_more
 from shoal.errors import DataError
 
 # Data that expands further than both of these is a bomb rather than a table.
@@ -200,6 +202,10 @@ class Cursor:
 
     def close(self) -> None:
         self.closed = True
+
+
+def omitted(names: Sequence[str], reason: str) -> Omission:
+    return Omission(f"left out {names[0]}{and_more(len(names))}, as {reason}")
 
 
 def check_expansion(name: str, packed: int, unpacked: int) -> None:

@@ -10,10 +10,9 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import BinaryIO
 
-from shoal.base.notes import Omission
 from shoal.errors import DataError
 from shoal.tables.media import IMAGES, MEDIA, RECORDINGS, Medium
-from shoal.tables.readers.files import COMPRESSED_SUFFIXES, File, Spool
+from shoal.tables.readers.files import COMPRESSED_SUFFIXES, File, Spool, omitted
 from shoal.tables.source import Wanted
 
 _FORMATS = {
@@ -48,14 +47,13 @@ def find_files(address: str) -> tuple[list[File], list[str]]:
         if sys.stdin is None or sys.stdin.isatty():
             raise DataError("nothing is piped to standard input", hint="pipe a table, or name one")
         return [_spooled("standard input", sys.stdin.buffer)], []
-    # A Path drops one of the two slashes.
-    address = re.sub(r"^s3:/+", "s3://", address)
+    address = _with_both_slashes(address)
     root = root_of(address)
     if address.startswith("s3://"):
         files = _remote(address)
         if [file.name for file in files] == [address]:
             return files, []
-    elif re.match(r"\w\w+:/", address) and not os.path.lexists(address):
+    elif _is_url(address):
         raise DataError(
             f"cannot read {address}", hint="download it first, or give an s3:// address"
         )
@@ -69,13 +67,13 @@ def find_files(address: str) -> tuple[list[File], list[str]]:
 def find_media(address: str, wanted: Wanted) -> tuple[Medium, list[str], list[str]] | None:
     """The images or recordings at an address, in natural order, and the other files there."""
     root = root_of(address)
-    if address == "-" or (re.match(r"\w\w+:/", address) and not os.path.lexists(address)):
+    if address == "-" or _is_url(address):
         return None
     if root == address and not os.path.isdir(address):
         named = (medium for medium in MEDIA if medium.has_suffix(address))
         return next(((medium, [address], []) for medium in named if os.path.exists(address)), None)
     # Cameras start names with "_", so only a dot hides an image.
-    names = [name for name in _local_names(address) if "/." not in f"/{name.removeprefix(root)}"]
+    names = [name for name in _local_names(address) if not _is_dotted(name, root)]
     media = {name: _medium_of(name) for name in names}
     # Albums have covers, and cameras make films, so it is the model that settles it.
     has_no_others = IMAGES not in media.values() and not any(map(_named_format, names))
@@ -99,17 +97,17 @@ def find_documents(
     address: str, takes_documents: Callable[[], bool]
 ) -> tuple[list[File], list[str]] | None:
     """The documents that an address names, in natural order, and the other files."""
-    address = re.sub(r"^s3:/+", "s3://", address)
+    address = _with_both_slashes(address)
     root, remote = root_of(address), {}
     if address.startswith("s3://") and takes_documents():
         remote = {file.name: file for file in _remote(address)}
         names = set(remote)
-    elif address == "-" or (re.match(r"\w\w+:/", address) and not os.path.lexists(address)):
+    elif address == "-" or _is_url(address):
         return None
     else:
         names = _local_names(address)
     # Site generators start names with "_", so only a dot hides a document.
-    shown = sorted((x for x in names if "/." not in f"/{x.removeprefix(root)}"), key=_natural)
+    shown = sorted((x for x in names if not _is_dotted(x, root)), key=_natural)
     documents = [name for name in shown if _suffix(name) in _DOCUMENT_SUFFIXES]
     others = [name for name in shown if _suffix(name) not in _DOCUMENT_SUFFIXES]
     tables = sum(bool(_named_format(x)) for x in others if not _is_hidden(x, root))
@@ -121,6 +119,15 @@ def find_documents(
 
 def is_plain_text(name: str) -> bool:
     return _suffix(name) == ".txt"
+
+
+def _with_both_slashes(address: str) -> str:
+    """A Path drops one of the two."""
+    return re.sub(r"^s3:/+", "s3://", address)
+
+
+def _is_url(address: str) -> bool:
+    return bool(re.match(r"\w\w+:/", address)) and not os.path.lexists(address)
 
 
 def _remote(address: str) -> list[File]:
@@ -223,6 +230,10 @@ def _below(name: str) -> list[str]:
     return found
 
 
+def _is_dotted(name: str, root: str) -> bool:
+    return any(step.startswith(".") for step in name.removeprefix(root).split("/"))
+
+
 def _is_hidden(name: str, root: str) -> bool:
     """Whether this is a writer's own file, such as _SUCCESS, or a spreadsheet's lock."""
     steps = name.removeprefix(root).split("/")
@@ -255,8 +266,7 @@ def _parts(files: list[File], address: str) -> tuple[list[File], list[str]]:
         )
     chosen = set(parts)
     others = [file.name for file in files if file not in chosen]
-    more = f" and {len(others) - 1:,} more" if len(others) > 1 else ""
-    return parts, [Omission(f"left out {name}{more}, as not a table") for name in others[:1]]
+    return parts, [omitted(others, "not a table")] if others else []
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:

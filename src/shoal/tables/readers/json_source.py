@@ -58,7 +58,7 @@ class JsonSource(TextSource):
         """The parts of one table share their `types`."""
         super().__init__(file, options.encoding)
         self._notation = Notation.given(options.decimal)
-        self._is_array = is_array
+        self._is_array, self.has_members = is_array, True
         self._types = types
         self._rows = 0
         self._knows_digits = False

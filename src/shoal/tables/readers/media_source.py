@@ -7,13 +7,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from shoal.base.cache import digest_of_pieces
-from shoal.base.notes import Omission
 from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.arrays import from_strings
 from shoal.tables.media import Medium
-from shoal.tables.readers.files import File
-from shoal.tables.source import BATCH_ROWS, Form, Source
+from shoal.tables.readers.files import File, omitted
+from shoal.tables.source import BATCH_ROWS, Source
 
 PATH = "path"
 
@@ -32,8 +31,7 @@ class MediaSource(Source):
             span = f", from {self._shown[0]} to {self._shown[-1]}" if len(paths) > 1 else ""
             self.note(f"{address} has {counted(len(paths), medium.noun)}{span}")
         if left_out:
-            more = f" and {len(left_out) - 1:,} more" if len(left_out) > 1 else ""
-            self.note(Omission(f"left out {left_out[0]}{more}, as not {medium.one}"))
+            self.note(omitted(left_out, f"not {medium.one}"))
 
     def estimate_rows(self) -> int:
         return len(self._paths)
@@ -43,10 +41,6 @@ class MediaSource(Source):
 
     def place(self, row: int) -> str:
         return self._shown[row - 1]
-
-    def field(self, name: str, form: Form) -> pa.Field:
-        self.require(name)
-        return pa.field(name, pa.string())
 
     def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
         for start in range(skip, len(self._shown), BATCH_ROWS):

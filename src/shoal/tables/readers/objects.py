@@ -66,10 +66,6 @@ class _Texts(Source):
     def fingerprint(self) -> str:
         return self._as_table().fingerprint()
 
-    def field(self, name: str, form: Form) -> pa.Field:
-        self.require(name)
-        return pa.field(name, pa.string())
-
     def batches(self, fields: Sequence[pa.Field], skip: int = 0) -> Iterator[list[pa.Array]]:
         if skip or any(x.name != self.names[0] or x.type != self._column.type for x in fields):
             return self._as_table().batches(fields, skip)

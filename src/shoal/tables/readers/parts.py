@@ -46,6 +46,7 @@ class PartsSource(Source):
         known = set(first)
         self.names = first + [name for name in dict.fromkeys(others) if name not in known]
         self.index_columns = list({n: n for part in self.parts for n in part.index_columns})
+        self.has_members = any(part.has_members for part in parts)
         weakest = max(self.parts, key=lambda part: part.has_weak_header)
         self.guessed_header, self.has_weak_header = weakest.guessed_header, weakest.has_weak_header
         # The last row of each part, as far as the parts have been counted.

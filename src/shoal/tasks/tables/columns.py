@@ -20,7 +20,6 @@ from shoal.tasks.tables.tensor_inputs import unquoted
 
 _SAMPLE_ROWS = 64
 _JSON_LIST = r'\s*\[\s*([-\d"\[\]]|true|false|null|NaN|Infinity)'
-_JSON_FILE = re.compile(r"\.(ndjson|jsonl?)(\.gz|\.zstd?)?$", re.IGNORECASE)
 
 
 class Columns:
@@ -30,14 +29,6 @@ class Columns:
         self.source = source
         self.kept = frozenset(keep)
         self.data = [name for name in source.names if name not in source.index_columns]
-
-    @property
-    def are_members(self) -> bool:
-        """Whether the rows are JSON objects, which may simply lack a member."""
-        from shoal.tables.readers.json_source import JsonSource
-
-        in_parts = (_JSON_FILE.search(file.name) for file in self.source.files)
-        return isinstance(self.source, JsonSource) or any(in_parts)
 
     def check_header(self, *, has_values: bool = False) -> None:
         """Before columns are taken without being named. A kept one vouches for the header.

@@ -252,13 +252,13 @@ class ColumnMatcher:
             found = columns.field(name, edge.value_dtype if is_key else None)
             # To a vectorizer an absent key is 0, but a null is a missing number.
             is_number = is_key and edge.keys and edge.value_dtype.kind == "f"
-            if is_number and columns.are_members and json_text.is_bare(found.type):
+            if is_number and columns.source.has_members and json_text.is_bare(found.type):
                 return pa.field(name, pa.float64(), metadata=ZERO_IF_ABSENT)
             return found
 
         reads = list(map(field, names, pairs))
         use = partial(self._usage.column, arg.name)
-        return MapInput(arg, edge, reads, pairs, use, sparse=columns.are_members)
+        return MapInput(arg, edge, reads, pairs, use, sparse=columns.source.has_members)
 
     def _tell(self, chosen: dict[str, list[str]]) -> None:
         """Inputs that are read from the column of their very name go without saying."""

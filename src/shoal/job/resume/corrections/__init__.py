@@ -31,5 +31,6 @@ def corrected_since(revision: int, job: Job, setup: Setup) -> str | None:
         (1, "how images are decoded", table.has_odd_images),
         (1, "the check for damaged pages", table.is_damaged),
         (2, "the angles that follow from STFT", model.has_spectra),
+        (2, "absent members in JSON parts", table.has_unnoticed_members),
     )
     return next((what for at, what, reaches in corrections if at > revision and reaches()), None)

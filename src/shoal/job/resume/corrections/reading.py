@@ -24,6 +24,7 @@ from shoal.tasks.images.image_task import ImageTask
 from shoal.tasks.tables.categories import Lookup, distinct_texts
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_JSON_FILE = re.compile(r"\.(ndjson|jsonl?)(\.gz|\.zstd?)?$", re.IGNORECASE)
 _FRACTION = re.compile(r"-?(?:\d+(?=[.eE])(?:\.\d+)?(?:[eE][+-]?\d+)?|Infinity)")
 # Until then, some zones' offsets had seconds.
 _YEAR_OF_WHOLE_MINUTES = 1973
@@ -59,6 +60,12 @@ class TableTests:
                 if any(repr(float(number)) != number for number in numbers):
                     return True
         return False
+
+    def has_unnoticed_members(self) -> bool:
+        """Parts were known for JSON only by these names, and a map got null for an absent key."""
+        is_json = isinstance(self._source, PartsSource) and self._source.has_members
+        was_known = any(_JSON_FILE.search(file.name) for file in self._source.files)
+        return is_json and not was_known and bool(self._task.engine.info.edges.inputs)
 
     def has_odd_kept_values(self) -> bool:
         """Old zoned times lost their seconds in text, and NumPy's texts ended at a NUL."""

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, get_args
 
 import pyarrow as pa
@@ -12,7 +11,6 @@ from shoal.errors import DataError
 from shoal.job.resume.checkpoint import from_arrow, to_arrow
 from shoal.job.setup import Setup
 from shoal.tables.source import Form, Source
-from shoal.tasks.tables.columns import Columns
 
 # More than the binding of columns to inputs looks at.
 _FIRST_ROWS = 128
@@ -43,7 +41,7 @@ def outline(source: Source, used: Iterable[pa.Field]) -> tuple[dict[str, Any], l
         "index_columns": source.index_columns,
         "is_blank": source.is_blank,
         "tolerant": source.tolerant,
-        "are_members": Columns(source, ()).are_members,
+        "has_members": source.has_members,
     }
     schemas = [pa.schema(own).serialize() for own in fields.values()]
     return head, [*schemas, *map(to_arrow, first)]
@@ -56,8 +54,7 @@ class ProxySource(Source):
         super().__init__(head["path"])
         self.names, self.index_columns = head["names"], head["index_columns"]
         self.is_blank, self.tolerant = head["is_blank"], head["tolerant"]
-        # Files' names are how the binding tells that rows are JSON objects.
-        self.files = [Path("rows.jsonl")] if head["are_members"] else []
+        self.has_members = head["has_members"]
         forms = get_args(Form)
         self._fields = {
             form: {field.name: field for field in pa.ipc.read_schema(pa.py_buffer(body))}

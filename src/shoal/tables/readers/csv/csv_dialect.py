@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from shoal.base.notes import Omission
+from shoal.base.plurals import and_more
 from shoal.errors import DataError
 from shoal.tables.readers.csv import csv_header, csv_quotes
 from shoal.tables.readers.csv.csv_header import Record, is_number
@@ -77,7 +78,7 @@ class Dialect:
             notes.append(f"{name} has spaces after its delimiters, which are dropped")
         if self.titles:
             title = brief(" ".join(filter(None, self.titles[0])))
-            more = f" and {len(self.titles) - 1} more" if len(self.titles) > 1 else ""
+            more = and_more(len(self.titles))
             notes.append(Omission(f"{name}: skipped the line {title}{more} above the header"))
         if not self.has_header:
             notes.append(
@@ -174,7 +175,9 @@ def _read_spaced(text: str, delimiter: str, name: str, has_header: bool | None) 
     if '"' in text:
         letters = csv_quotes.masked(content, mark).decode()
         masked = _read(letters, delimiter, name, has_header) or plain
-    rows = [[cell or "" for cell in masked.header] * masked.has_header, *masked.sample[:20]]
+    rows = masked.sample[:20]
+    if masked.has_header:
+        rows.append([cell or "" for cell in masked.header])
     # Some leave the space out before a quote, as strict readers demand.
     cells = [cell for row in rows for cell in row[1:] if cell not in ("", csv_quotes.QUOTED)]
     is_spaced = bool(cells) and all(cell[0] == " " for cell in cells)

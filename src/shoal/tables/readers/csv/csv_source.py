@@ -23,7 +23,7 @@ from shoal.tables.readers.csv.csv_records import RecordBlock
 from shoal.tables.readers.files import File
 from shoal.tables.readers.numbers import Evidence, Notation, hints_at_thousands
 from shoal.tables.readers.text import MAX_RECORD_BYTES, TextSource
-from shoal.tables.source import BATCH_ROWS, Form, batch_rows, in_even_slices, is_number
+from shoal.tables.source import BATCH_ROWS, batch_rows, in_even_slices, is_number
 from shoal.tables.table_options import AS_SAVED, TableOptions
 
 BLOCK_BYTES = 1 << 20
@@ -97,10 +97,6 @@ class CsvSource(TextSource):
 
     def count_rows(self) -> int:
         return sum(int(np.count_nonzero(~block.is_blank)) for block in self._records(BLOCK_BYTES))
-
-    def field(self, name: str, form: Form) -> pa.Field:
-        self.require(name)
-        return pa.field(name, pa.string())
 
     def describe_columns(self) -> str:
         described = super().describe_columns()

@@ -58,7 +58,7 @@ def group_size(file: File, reader: pq.ParquetFile, index: int, leaves: Sequence[
             is_unbounded |= longest is None
             width += longest or 0
         total += stored + chunk.num_values * width
-        uneven += stored + chunk.num_values * width * bool(column.max_repetition_level)
+        uneven += stored + (chunk.num_values * width if column.max_repetition_level else 0)
     step = max(1, STEP_BYTES * group.num_rows // max(1, total))
     if is_unbounded or uneven > 4 * STEP_BYTES:
         step = min(step, _CAUTIOUS_ROWS)

@@ -83,7 +83,8 @@ class ParquetSource(TypedSource):
         first = bisect_right(self._edges, skip) - 1
         groups, done = range(first, len(self._edges) - 1), self._edges[first]
         share = _REMOTE_BUFFER_BYTES // max(1, sum(len(self._leaves[name]) for name in names))
-        with self._open(buffer_size=max(_BUFFER_BYTES, share * self.file.is_remote)) as reader:
+        buffer_size = max(_BUFFER_BYTES, share) if self.file.is_remote else _BUFFER_BYTES
+        with self._open(buffer_size=buffer_size) as reader:
             for batch in self._batches(reader, names, groups, rows) if groups and names else ():
                 if skip < done + batch.num_rows:
                     yield batch.slice(max(0, skip - done))
