@@ -23,10 +23,13 @@ def pool():
         yield pool
 
 
+@pytest.fixture(autouse=True)
+def services_on_the_path(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+
+
 def start(entry_point="services:Echo"):
-    path = [Path(__file__).parent, os.environ.get("PYTHONPATH")]
-    path = os.pathsep.join(map(str, filter(None, path)))
-    return Process(entry_point, os.environ | {"PYTHONPATH": path})
+    return Process(entry_point)
 
 
 def answer(pool, child, message):
@@ -47,7 +50,7 @@ def test_a_service_runs_in_the_main_thread_of_a_lean_process(pool):
 
 
 def test_a_workers_settings_come_before_any_large_library_on_ray_too():
-    program = "import sys, shoal.cluster.actor, shoal.job.workers.start; print(*sys.modules)"
+    program = "import sys, shoal.cluster.actor; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert LARGE.isdisjoint(modules)
 

@@ -10,6 +10,6 @@ or a shard, of which this package knows nothing.
     files                        Gets a model to each machine once.
     ray_connection, private_ray  Finds the user's Ray cluster, or starts one.
 
-A child imports `endpoint`, `actor` and `messages` before its service, which may have settings to
-make first. So those import nothing that is large, such as NumPy.
+A child imports `endpoint`, `actor` and `messages` before it makes the settings that NumPy and Arrow
+read. So those import nothing that is large.
 """

@@ -4,13 +4,12 @@ An actor that is waiting for a node is what makes an autoscaler add one. One tha
 for again, rather than restarted under its old name, since the parent has to know.
 """
 
-import pkgutil
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from shoal.cluster.endpoint import ChildEndpoint
+from shoal.cluster.endpoint import ChildEndpoint, prepared
 from shoal.cluster.links import CannotStart, LinkLost
 from shoal.cluster.messages import Frames
 
@@ -90,7 +89,7 @@ class _ActorEndpoint:
         import ray
 
         host = ray.util.get_node_ip_address()
-        self._endpoint = ChildEndpoint(pkgutil.resolve_name(entry_point), host)
+        self._endpoint = ChildEndpoint(prepared(entry_point), host)
         threading.Thread(target=self._endpoint.serve, daemon=True).start()
 
     def give(self, frames: Frames) -> None:

@@ -14,8 +14,9 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, cast
 
+from shoal.base.settings import configure_process
 from shoal.cluster.messages import Frames, Message, crash_message, read_frames, write_frames
 
 _HEARTBEAT_SECONDS = 1.0
@@ -57,13 +58,19 @@ class ChildEndpoint:
             return Message("alive").frames()
 
 
+def prepared(entry_point: str) -> EntryPoint:
+    """Imports MODULE:NAME, after the process's settings that its libraries read."""
+    configure_process()
+    return cast(EntryPoint, pkgutil.resolve_name(entry_point))
+
+
 def _main(entry_point: str, parent: int) -> None:
     """Until the parent's end closes, however that comes about."""
     if sys.platform == "linux":  # Which also ends a child that is frozen.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     link = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    endpoint = ChildEndpoint(pkgutil.resolve_name(entry_point), "127.0.0.1")
+    endpoint = ChildEndpoint(prepared(entry_point), "127.0.0.1")
 
     def listen() -> None:
         while True:

@@ -9,10 +9,11 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 
+from shoal.base.settings import ENVIRONMENT
 from shoal.cluster.links import LinkLost
 from shoal.cluster.messages import Frames, read_frames, write_frames
 
@@ -24,10 +25,10 @@ _FROZEN_SECONDS = 4.0
 class Process:
     """It has a process group of its own, so Ctrl-C reaches only the parent, which then ends it.
 
-    `entry_point` names that of its service, as MODULE:NAME. Raises `OSError` if it cannot start.
+    `entry_point` names its service, as MODULE:NAME. Raises `OSError` if it cannot start.
     """
 
-    def __init__(self, entry_point: str, environment: Mapping[str, str]) -> None:
+    def __init__(self, entry_point: str) -> None:
         self._socket, theirs = socket.socketpair()
         # Not before: a thread that is about to use its descriptor would get another file's.
         weakref.finalize(self, self._socket.close)
@@ -48,7 +49,7 @@ class Process:
                         stdin=theirs.fileno(),
                         stdout=output,
                         stderr=output,
-                        env=environment,
+                        env=_environment(),
                         process_group=0,
                     )
             except Exception as error:
@@ -107,3 +108,11 @@ class Process:
                 flags = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
                 return bool(os.waitid(os.P_PID, self._process.pid, flags))
         return False
+
+
+def _environment() -> dict[str, str]:
+    own = ENVIRONMENT | os.environ
+    home = Path(__file__).parents[2]  # The folder that holds `shoal`.
+    if home.name not in ("site-packages", "dist-packages"):  # It may be on this path only.
+        own["PYTHONPATH"] = os.pathsep.join(filter(None, [own.get("PYTHONPATH"), str(home)]))
+    return own

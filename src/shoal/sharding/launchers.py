@@ -1,8 +1,6 @@
 """Starts a job's shards, on this machine or on Ray."""
 
 import math
-import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +12,9 @@ _ENTRY_POINT = "shoal.sharding.shard:Shard"
 
 
 def processes(count: int) -> Iterator[ChildLink]:
-    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     try:
         for _ in range(count):
-            yield Process(_ENTRY_POINT, os.environ | settings)
+            yield Process(_ENTRY_POINT)
     except OSError as error:
         raise LinkLost(f"could not be started ({error.strerror})") from error
 

@@ -17,7 +17,7 @@ class Thread(ChildEndpoint):
     """A worker in this process, which starts at no cost and sees the test's patches."""
 
     def __init__(self, said):
-        super().__init__(lambda send, host: Worker(send), "127.0.0.1")
+        super().__init__(Worker, "127.0.0.1")
         threading.Thread(target=self.serve, daemon=True).start()
         self._said, self._is_ended = said, False
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 SITE = """
 import os, sys
-if "SHOAL_TEST_FAULTS" in os.environ and "shoal.job.workers.start:start_worker" in sys.orig_argv:
+if "SHOAL_TEST_FAULTS" in os.environ and "shoal.job.workers.worker:Worker" in sys.orig_argv:
     from job.workers.faults import install
     install()
 elif "SHOAL_TEST_FAULTS" in os.environ and "--raylet-name" in " ".join(sys.orig_argv):

@@ -36,7 +36,7 @@ WAYS = [
     "--ray {} --shards 2",
 ]
 # A word of the command line of each kind of process, here and on Ray.
-KINDS = {"worker": ("job.workers.start", "ShoalWorker"), "shard": ("sharding.shard", "ShoalShard")}
+KINDS = {"worker": ("job.workers.worker", "ShoalWorker"), "shard": ("sharding.shard", "ShoalShard")}
 SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGSTOP]
 
 

@@ -6,7 +6,7 @@ death can harm them.
 
     schedule, liveness, shared_tuning  Who gets which rows, who is alive, who has which tuning.
     driver, worker                     The two ends, which do the I/O for those decisions.
-    pool, launchers, start             How many workers there are, and how each starts.
+    pool, launchers                    How many workers there are, and how each starts.
     messages, dispatch                 What the two ends say to each other.
     transfer/                          How the model, the rows and the results travel.
 """

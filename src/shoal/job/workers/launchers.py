@@ -1,12 +1,9 @@
 """How many workers a job should have and what each gets, on this machine or on Ray."""
 
-import os
 import time
-from pathlib import Path
 from typing import Any, Protocol
 
 from shoal.base.gpus import device_count
-from shoal.base.settings import ENVIRONMENT
 from shoal.cluster.actor import actor_launcher, slots_by_node
 from shoal.cluster.links import ChildLink
 from shoal.cluster.process import Process
@@ -14,7 +11,7 @@ from shoal.errors import ShoalError
 from shoal.job.options import Job
 
 MOST_RAY_WORKERS = 4096
-_ENTRY_POINT = "shoal.job.workers.start:start_worker"
+_ENTRY_POINT = "shoal.job.workers.worker:Worker"
 _CENSUS_SECONDS = 2.0
 
 
@@ -46,7 +43,7 @@ class LocalLauncher:
 
     def launch(self) -> ChildLink:
         try:
-            return Process(self._entry_point, _environment())
+            return Process(self._entry_point)
         except OSError as error:
             raise ShoalError(
                 f"cannot start a worker: {error.strerror or error}", hint="use fewer --workers"
@@ -84,11 +81,3 @@ class RayLauncher:
     def device(self, place: int) -> str:
         """An actor sees only the GPU that Ray gave it."""
         return "cpu" if self._device == "cpu" else "cuda"
-
-
-def _environment() -> dict[str, str]:
-    own = ENVIRONMENT | os.environ
-    home = Path(__file__).parents[3]  # The folder that holds `shoal`.
-    if home.name not in ("site-packages", "dist-packages"):  # It may be on this path only.
-        own["PYTHONPATH"] = os.pathsep.join(filter(None, [own.get("PYTHONPATH"), str(home)]))
-    return own

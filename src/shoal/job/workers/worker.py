@@ -78,7 +78,7 @@ class _Running:
 class Worker:
     """It is its own stream's reporter."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, host: str) -> None:
         self._inbox, self._send = Inbox(), send
         self._running: deque[_Running] = deque()
         self._table: Source | None = None

@@ -21,7 +21,7 @@ from shoal.job.workers.messages import plain
 from shoal.serve.exchange import Card, Emit, Invocation, Refused, Reply
 from shoal.serve.settings import ServerSettings
 
-_ENTRY_POINT = "shoal.serve.workers.start:start_worker"
+_ENTRY_POINT = "shoal.serve.workers.worker:ServingWorker"
 _DEATHS_IN_COMPANY = 2
 _RESTART_SECONDS = 1.0
 _MOST_FAILED_STARTS = 3

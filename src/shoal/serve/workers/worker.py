@@ -17,7 +17,7 @@ from shoal.serve.service import Service
 
 
 class ServingWorker(logging.Handler):
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, host: str) -> None:
         super().__init__(logging.WARNING)
         self._send, self._loop = send, uvloop.new_event_loop()
         self._inbox, self._garbage = asyncio.Queue[Message](), GarbageCollector()
