@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from shoal.analysis.inference import analyse
-from shoal.base.plurals import counted
+from shoal.base.plurals import and_more, counted
 from shoal.editing import denotations, dimensions, opset, verification
 from shoal.editing.batch import free_batch
 from shoal.editing.dimensions import DeclaredAxis, Target, set_size, shown
@@ -231,9 +231,8 @@ def _is_batch(model: onnx.ModelProto, axis: DeclaredAxis, name: str) -> bool:
 
 
 def _listed(labels: Sequence[int | str]) -> str:
-    more = len(labels) - _MOST_LABELS_SHOWN
     first = ", ".join(map(repr, labels[:_MOST_LABELS_SHOWN]))
-    return f"{first} and {more:,} more" if more > 0 else first
+    return first + and_more(len(labels), _MOST_LABELS_SHOWN)
 
 
 def _tally(operators: Counter[str]) -> str:

@@ -18,24 +18,23 @@ def affordable(
     quick_error: Callable[[Change], float],
     limit: float,
     deadline: float,
-    clock: Callable[[], float] = time.monotonic,
 ) -> list[Change]:
     """Changes whose `error` together is within `limit`. `quick_error` gauges one alone."""
     changes = sorted(gains, key=lambda change: -gains[change])
-    start = clock()
+    start = time.monotonic()
     if not changes or error(changes) <= limit:
         return changes
-    trial_seconds = clock() - start
+    trial_seconds = time.monotonic() - start
     bisection_seconds = trial_seconds * math.ceil(math.log2(len(changes) + 1))
     # A change that there was no time to gauge goes last.
     costs = dict.fromkeys(changes, math.inf)
     for change in changes:
-        if clock() + bisection_seconds > deadline:
+        if time.monotonic() + bisection_seconds > deadline:
             break
         costs[change] = quick_error(change) ** 2 / gains[change]
     changes.sort(key=costs.__getitem__)
     fits, fails = 0, len(changes)
-    while fails - fits > 1 and clock() + trial_seconds < deadline:
+    while fails - fits > 1 and time.monotonic() + trial_seconds < deadline:
         middle = (fits + fails) // 2
         fits, fails = (middle, fails) if error(changes[:middle]) <= limit else (fits, middle)
     return changes[:fits]

@@ -29,18 +29,24 @@ def split_fields(data: bytes) -> Iterator[tuple[int, int, bytes]]:
     """The number, wire type and bytes of each outermost field, with no schema."""
     at = 0
     while at < len(data):
-        tag, at = read_varint(data, at)
-        number, wire_type = tag >> 3, tag & 7
-        if number == 0 or wire_type not in (VARINT, FIXED64, LENGTH, FIXED32):
-            raise DecodeError(f"no field begins before byte {at}")
-        if wire_type == LENGTH:
-            size, at = read_varint(data, at)
-        elif wire_type == VARINT:
-            size = read_varint(data, at)[1] - at
-        else:
-            size = 8 if wire_type == FIXED64 else 4
+        number, wire_type, at, size = field_header(data, at)
         yield number, wire_type, _take(data, at, size)
         at += size
+
+
+def field_header(data: bytes, at: int) -> tuple[int, int, int, int]:
+    """The number and wire type of the field at this byte, and its contents' start and size."""
+    tag, at = read_varint(data, at)
+    number, wire_type = tag >> 3, tag & 7
+    if number == 0 or wire_type not in (VARINT, FIXED64, LENGTH, FIXED32):
+        raise DecodeError(f"no field begins before byte {at}")
+    if wire_type == LENGTH:
+        size, at = read_varint(data, at)
+    elif wire_type == VARINT:
+        size = read_varint(data, at)[1] - at
+    else:
+        size = 8 if wire_type == FIXED64 else 4
+    return number, wire_type, at, size
 
 
 def varint(value: int) -> bytes:

@@ -58,8 +58,8 @@ class Cudnn:
 
     def plans(self, graph: CudnnGraph, deterministic: bool) -> list[CudnnPlan]:
         """The most promising first. Raises `RuntimeError` if cuDNN has none."""
-        barred = ("REDUCED_PRECISION_REDUCTION", *_ROUNDING * graph.is_exact)
-        barred += ("NONDETERMINISTIC",) * deterministic
+        barred = ("REDUCED_PRECISION_REDUCTION", *(_ROUNDING if graph.is_exact else ()))
+        barred += ("NONDETERMINISTIC",) if deterministic else ()
         plans = []
         with _asking():
             g = frontend_graph(graph, self._handle)

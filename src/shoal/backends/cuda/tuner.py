@@ -39,7 +39,7 @@ class _GpuWorkload:
         self.sources = program.candidates(sizes)
         firsts = [(each.first(), each.generated) for each in self.sources]
         self.sound = [[a] if a.result == b.result else [a, b] for a, b in firsts]
-        self.candidate_counts = [1 + _MOST_ENGINES * bool(each.graphs) for each in self.sources]
+        self.candidate_counts = [1 + _MOST_ENGINES if each.graphs else 1 for each in self.sources]
 
     def check(self, problem: int, candidate: int) -> Result:
         sound = self.sound[problem]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shoal.tuning.logs.changes import LogChange, compare, winner_of
-from shoal.tuning.logs.records import Record
-from shoal.tuning.logs.summary import Candidate, ProblemSummary, summarise
+from shoal.tuning.logs.records import Record, Result
+from shoal.tuning.logs.summary import ProblemSummary, summarise
 
 if TYPE_CHECKING:
     from shoal.tuning.logs.reader import Log
@@ -138,7 +138,7 @@ def _candidates(summary: ProblemSummary) -> Iterator[_Line]:
             yield from _rows("failed", result, None, "red")
 
 
-def _rows(role: str, result: Candidate, best: float | None, style: str) -> Iterator[_Line]:
+def _rows(role: str, result: Result, best: float | None, style: str) -> Iterator[_Line]:
     ratio = f"{result.seconds / best:.2f}×" if best and result.seconds else ""
     scratch = f"  scratch {result.scratch_bytes:,} B" if result.scratch_bytes else ""
     what = f"{result.backend} {_settings(result.config)}".rstrip()

@@ -115,8 +115,9 @@ def _converted(schema: Any, is_standard: bool) -> OperatorSchema:
     def parameter(formal: Any) -> Parameter:
         variable = formal.type_str if is_standard else formal.typeStr
         is_uniform = formal.is_homogeneous if is_standard else formal.isHomogeneous
+        variable = variable if is_uniform else ""
         is_required = formal.option.name == "Single"
-        return Parameter(formal.name, variable * is_uniform, frozenset(formal.types), is_required)
+        return Parameter(formal.name, variable, frozenset(formal.types), is_required)
 
     attributes = schema.attributes
     return OperatorSchema(

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from shoal.base.cache import key_of
 from shoal.model.reading.source import OWN_FILE, ModelRecipe, ModelSource
-from shoal.wire.binary import FIXED32, FIXED64, LENGTH, VARINT, read_varint, varint
+from shoal.wire.binary import LENGTH, VARINT, field_header, varint
 
 LARGE_BYTES = 64 << 10
 
@@ -79,20 +79,10 @@ def _without_weights(source: ModelSource, kind: str, start: int, stop: int) -> b
 
 def _fields(source: ModelSource, at: int, stop: int) -> Iterator[_Field]:
     while at < stop:
-        header = source.read_range(at, _LONGEST_HEADER)
-        tag, used = read_varint(header, 0)
-        wire_type, size = tag & 7, 0
-        if wire_type == LENGTH:
-            size, used = read_varint(header, used)
-        elif wire_type == VARINT:
-            used = read_varint(header, used)[1]
-        elif wire_type in (FIXED32, FIXED64):
-            size = 4 if wire_type == FIXED32 else 8
-        if tag < 8 or wire_type not in (VARINT, FIXED64, LENGTH, FIXED32):
-            raise DecodeError(f"no field begins at byte {at}")
+        number, wire_type, used, size = field_header(source.read_range(at, _LONGEST_HEADER), 0)
         if at + used + size > stop:
             raise DecodeError(f"the field at byte {at} has no end")
-        yield _Field(tag >> 3, wire_type, at, at + used, at + used + size)
+        yield _Field(number, wire_type, at, at + used, at + used + size)
         at += used + size
 
 

@@ -154,7 +154,7 @@ def _separate_leaves(a: Attributes) -> tuple[Branches, Indices, _Votes]:
             _within(child[is_leaf], leaves) and _within(child[~is_leaf], count),
             "a child is missing",
         )
-        children.append(child + count * is_leaf)
+        children.append(np.where(is_leaf, child + count, child))
     own = _branches(a, mode, "nodes_splits", *children)
     members = member_sets(a)
     _check(len(members) >= (mode == splits.MEMBER).sum(), "membership_values has too few sets")

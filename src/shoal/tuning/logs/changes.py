@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.tuning.logs.summary import Candidate, ProblemSummary
+from shoal.tuning.logs.records import Result
+from shoal.tuning.logs.summary import ProblemSummary
 
 # Two tunings of one candidate may differ by this much.
 NOISE = 1.05
@@ -19,8 +20,8 @@ class LogChange:
     kinds: tuple[str, ...]
     old: ProblemSummary | None
     new: ProblemSummary | None
-    now_failing: tuple[Candidate, ...] = ()
-    now_passing: tuple[Candidate, ...] = ()
+    now_failing: tuple[Result, ...] = ()
+    now_passing: tuple[Result, ...] = ()
 
 
 def compare(old: Sequence[ProblemSummary], new: Sequence[ProblemSummary]) -> list[LogChange]:
@@ -36,7 +37,7 @@ def compare(old: Sequence[ProblemSummary], new: Sequence[ProblemSummary]) -> lis
     return [*changes, *(LogChange(each.name, ("removed",), each, None) for each in gone)]
 
 
-def winner_of(summary: ProblemSummary | None) -> Candidate | None:
+def winner_of(summary: ProblemSummary | None) -> Result | None:
     return None if summary is None or summary.winner is None else summary.results[summary.winner]
 
 
@@ -72,5 +73,5 @@ def _changed(old: ProblemSummary, new: ProblemSummary) -> LogChange:
     )
 
 
-def _identity(result: Candidate) -> str:
+def _identity(result: Result) -> str:
     return json.dumps([result.backend, result.config], sort_keys=True)

@@ -5,11 +5,12 @@ import math
 import re
 from typing import Any
 
-from shoal.tuning.logs.summary import Candidate, ProblemSummary
+from shoal.tuning.logs.records import Failure, Result
+from shoal.tuning.logs.summary import ProblemSummary
 from shoal.wire.autotuning import ConvolutionProto, HloInstructionProto, MatmulProto
 from shoal.wire.text import SpelledPayload
 
-_FAILURES = {1: "redzone_modified", 2: "wrong_result", 3: "disqualified"}
+_FAILURES: dict[int, Failure] = {1: "redzone_modified", 2: "wrong_result", 3: "disqualified"}
 
 
 def summarise_log(log: Any) -> ProblemSummary:
@@ -54,7 +55,7 @@ def seconds_of(result: Any) -> float | None:
     return float((result.run_time.seconds * 10**9 + result.run_time.nanos) / 1e9)
 
 
-def _candidate(result: Any) -> Candidate:
+def _candidate(result: Any) -> Result:
     backend = result.WhichOneof("key")
     config = _plain(getattr(result, backend)) if backend else {}
     if backend == "other":
@@ -64,7 +65,7 @@ def _candidate(result: Any) -> Candidate:
         config = {"algo_id" if backend == "algorithm" else "algorithm": 0} | config
     # Kind 0 is a failure too, so only presence tells.
     failed = result.HasField("failure")
-    return Candidate(
+    return Result(
         backend=backend or "unnamed",
         config=config,
         # Writers give a zero time to whatever they did not run.

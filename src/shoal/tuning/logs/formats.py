@@ -8,6 +8,7 @@ every field in it is understood.
 import codecs
 import contextlib
 import re
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -175,8 +176,7 @@ def _is_plausible(message: Any) -> bool:
 
 
 def _has_unknown(message: Any) -> bool:
-    known = type(message)()
-    known.CopyFrom(message)
+    known = deepcopy(message)
     known.DiscardUnknownFields()
     return bool(known.ByteSize() != message.ByteSize())
 

@@ -17,13 +17,16 @@ Failure = Literal["wrong_result", "redzone_modified", "disqualified"]
 
 @dataclass(frozen=True)
 class Result:
-    """One candidate's outcome. `config` is JSON data; `seconds` is None if it was not timed."""
+    """One candidate's outcome. `config` is JSON data; `seconds` is None if it was not timed.
+
+    Only other programs' logs have a `failure` of unknown kind.
+    """
 
     backend: str
     config: dict[str, Any]
     seconds: float | None
     scratch_bytes: int = 0
-    failure: Failure | None = None
+    failure: Failure | Literal["unknown"] | None = None
     message: str = ""
 
 

@@ -3,19 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shoal.tuning.logs.records import Record
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """`failure` is one of the tuner's kinds, or "unknown" for a failure of no stated kind."""
-
-    backend: str
-    config: dict[str, Any]
-    seconds: float | None
-    scratch_bytes: int = 0
-    failure: str | None = None
-    message: str = ""
+from shoal.tuning.logs.records import Record, Result
 
 
 @dataclass(frozen=True)
@@ -27,7 +15,7 @@ class ProblemSummary:
     """
 
     name: str
-    results: tuple[Candidate, ...]
+    results: tuple[Result, ...]
     winner: int | None
     winner_is: Literal["recorded", "fastest"] = "recorded"
     problem: dict[str, Any] = field(default_factory=dict)
@@ -43,7 +31,7 @@ class ProblemSummary:
 def summarise(record: Record) -> ProblemSummary:
     return ProblemSummary(
         name=record.name,
-        results=tuple(Candidate(**vars(result)) for result in record.results),
+        results=record.results,
         winner=record.winner,
         problem=record.problem,
         count=record.count,
