@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shoal.tables.writers.extent import ByteRange
+from shoal.tables.writers.byte_range import ByteRange
 from shoal.tables.writers.parquet_file import JoiningParquetSink, ParquetSink
 
 

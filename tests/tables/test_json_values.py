@@ -66,7 +66,7 @@ def test_a_key_that_comes_twice_deep_inside_is_a_bad_row(tmp_path):
 @pytest.mark.parametrize("end", ["\r", "\r\n", "\r\r\n"])
 @pytest.mark.parametrize("size", [5, 1 << 18])
 def test_json_lines_may_end_in_any_way(tmp_path, monkeypatch, end, size):
-    monkeypatch.setattr("shoal.tables.readers.json_source._BLOCK_BYTES", size)
+    monkeypatch.setattr("shoal.tables.readers.json.json_source._BLOCK_BYTES", size)
     source = tolerant(save(tmp_path / "t.jsonl", end.join(['{"a": 1}', "", "oops", '{"a": 2}\n'])))
     assert read(source) == {"a": [1, None, 2]}
     assert end == "\r\r\n" or source.place(2).startswith("line 3 of")

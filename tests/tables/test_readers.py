@@ -56,7 +56,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_format_gives_the_same_table(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("shoal.tables.readers.json_source._BLOCK_BYTES", 5)
+    monkeypatch.setattr("shoal.tables.readers.json.json_source._BLOCK_BYTES", 5)
     path = save(tmp_path / name, FILES[name])
     source = open_source(path)
     assert source.files == [path]
@@ -185,7 +185,7 @@ def test_what_is_no_table_is_an_error(tmp_path):
 
 
 def test_json_types_hold_for_the_whole_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoal.tables.readers.json_source.BATCH_ROWS", 1)
+    monkeypatch.setattr("shoal.tables.readers.json.json_source.BATCH_ROWS", 1)
     rows = [
         {"number": 1, "mixed": 1, "huge": 2**70, "tags": [], "point": {"x": 1}, "bare": {}},
         {"number": 2.5, "mixed": "1", "tags": ["a"], "point": {"y": True}, "late": "2024-01-01"},

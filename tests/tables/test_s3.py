@@ -27,7 +27,7 @@ from tables.reading import read, save
 import shoal
 from shoal.errors import DataError
 from shoal.tables.formats import open_source
-from shoal.tables.readers import s3
+from shoal.tables.storage import s3
 
 __all__ = ["said"]
 

@@ -9,10 +9,11 @@ import onnx
 
 from shoal.analysis.inference import analyse
 from shoal.base.plurals import and_more, counted
-from shoal.editing import denotations, dimensions, opset, verification
-from shoal.editing.batch import free_batch
+from shoal.editing import denotations, dimensions, verification
+from shoal.editing.batch.freeing import free_batch
+from shoal.editing.batch.layouts import FixedBatch
 from shoal.editing.dimensions import DeclaredAxis, Target, set_size, shown
-from shoal.editing.layouts import FixedBatch
+from shoal.editing.opset import conversion
 from shoal.editing.output import staged
 from shoal.editing.running import Snapshot
 from shoal.editing.zipmap import replace_zipmaps
@@ -100,7 +101,7 @@ class _Editor:
     def convert(self, target: int) -> None:
         model = self._model
         old, old_ir = imports(model).get(""), model.ir_version
-        rewritten, caveats = opset.convert(model, target, self._folder)
+        rewritten, caveats = conversion.convert(model, target, self._folder)
         before, after = self._advance(may_outgrow_ort=target > (old or 0))
         changes = [f"operator set {old or 'none'} to {target}"]
         if rewritten:

@@ -10,8 +10,8 @@ import onnx
 
 from shoal.analysis.randomness import draws_random_numbers
 from shoal.base.plurals import counted
+from shoal.editing.batch.layouts import FixedBatch, RowLayout, shape_of
 from shoal.editing.dimensions import evaluate
-from shoal.editing.layouts import FixedBatch, RowLayout, shape_of
 from shoal.editing.running import Snapshot
 from shoal.editing.samples import Feed, Samples, Style
 from shoal.editing.zipmap import Labels

@@ -23,7 +23,7 @@ from shoal.job.resume.checkpoint import Checkpoint, Head, framed, from_arrow, to
 from shoal.job.resume.corrections import REVISION
 from shoal.job.resume.identity import differences
 from shoal.tables.formats import format_of
-from shoal.tables.writers.extent import ByteRange
+from shoal.tables.writers.byte_range import ByteRange
 from shoal.tables.writers.sink import Sink, hidden_beside, is_standard_output, writing
 from shoal.tasks.feeder import Reject
 from shoal.tasks.task import Identity

@@ -7,9 +7,11 @@ from typing import Any
 
 from shoal.base.threads import available_threads
 from shoal.errors import DataError
-from shoal.tables.json_types import JsonType
-from shoal.tables.readers.files import File
-from shoal.tables.readers.finding import (
+from shoal.tables.readers.json.types import JsonType
+from shoal.tables.readers.media_source import MediaSource
+from shoal.tables.source import ANYTHING, Form, Source, Wanted
+from shoal.tables.storage.files import File
+from shoal.tables.storage.finding import (
     detect_format,
     find_documents,
     find_files,
@@ -17,8 +19,6 @@ from shoal.tables.readers.finding import (
     is_plain_text,
     root_of,
 )
-from shoal.tables.readers.media_source import MediaSource
-from shoal.tables.source import ANYTHING, Form, Source, Wanted
 from shoal.tables.table_options import AS_SAVED, TableOptions
 from shoal.tables.writers.sink import Sink, spelled
 
@@ -110,7 +110,7 @@ def _open_file(
 
             return CsvSource(file, threads, options=options)
         case "json" | "jsonl":
-            from shoal.tables.readers.json_source import JsonSource
+            from shoal.tables.readers.json.json_source import JsonSource
 
             return JsonSource(file, kind == "json", json_types, options)
         case "parquet":

@@ -11,8 +11,8 @@ from typing import Any, Self
 from shoal.errors import DataError, UnsupportedError
 from shoal.model.reading.hub import find_beside
 from shoal.tables.readers.encoding import decode
-from shoal.tables.readers.files import File
 from shoal.tables.source import brief, listed
+from shoal.tables.storage.files import File
 
 # All that any task reads from beside a model. No command writes over one of them.
 NAMES = (

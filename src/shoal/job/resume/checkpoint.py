@@ -20,7 +20,7 @@ import pyarrow as pa
 import xxhash
 
 from shoal.errors import DataError
-from shoal.tables.writers.extent import ByteRange
+from shoal.tables.writers.byte_range import ByteRange
 from shoal.tables.writers.sink import hidden_beside, spelled, writing
 
 VERSION = 1

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from shoal.errors import DataError
-from shoal.tables.readers.json_source import to_array
+from shoal.tables.readers.json.json_source import to_array
 from shoal.tables.readers.numbers import Notation
 from shoal.tables.source import ZERO_IF_ABSENT, Form, Source
 

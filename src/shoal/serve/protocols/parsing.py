@@ -12,7 +12,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from shoal.serve.exchange import Invocation, Refused
 from shoal.serve.settings import MOST_VALUES
-from shoal.tables.readers.json_source import MAX_NESTING
+from shoal.tables.readers.json.json_source import MAX_NESTING
 from shoal.tables.source import brief
 
 Parameters = TypeVar("Parameters", bound=msgspec.Struct)

@@ -24,9 +24,9 @@ from shoal.serve.protocols.truncation import cut_header, reply_for
 from shoal.tables.media import MEDIA
 from shoal.tables.readers.arrow_source import TableSource
 from shoal.tables.readers.csv.csv_source import CsvSource
-from shoal.tables.readers.files import Content
-from shoal.tables.readers.json_source import MAX_KEYS, VALUES, JsonSource
+from shoal.tables.readers.json.json_source import MAX_KEYS, VALUES, JsonSource
 from shoal.tables.source import Source
+from shoal.tables.storage.files import Content
 from shoal.tables.writers.csv_file import CsvSink
 from shoal.tables.writers.jsonl_file import json_lines
 from shoal.tasks.tables.feeder import ColumnFeeder

@@ -24,7 +24,6 @@ from shoal.tables.conversions import (
     decoded_type,
     without_views,
 )
-from shoal.tables.readers.files import File, Spool
 from shoal.tables.readers.levels import merged_levels, with_enough_codes
 from shoal.tables.readers.numbers import Notation
 from shoal.tables.sizes import in_small_slices
@@ -38,6 +37,7 @@ from shoal.tables.source import (
     is_number,
     listed,
 )
+from shoal.tables.storage.files import File, Spool
 
 _FILE_MAGIC, _MESSAGE_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 

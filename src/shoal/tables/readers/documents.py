@@ -12,10 +12,10 @@ from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.arrays import from_strings
 from shoal.tables.readers.encoding import TextDecoder
-from shoal.tables.readers.files import File, omitted
 from shoal.tables.readers.media_source import PATH, shown_paths
 from shoal.tables.readers.text import MAX_RECORD_BYTES, TextSource
 from shoal.tables.source import BATCH_BYTES, BATCH_ROWS, Source
+from shoal.tables.storage.files import File, omitted
 
 TEXT = "text"
 

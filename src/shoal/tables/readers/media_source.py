@@ -11,8 +11,8 @@ from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.arrays import from_strings
 from shoal.tables.media import Medium
-from shoal.tables.readers.files import File, omitted
 from shoal.tables.source import BATCH_ROWS, Source
+from shoal.tables.storage.files import File, omitted
 
 PATH = "path"
 

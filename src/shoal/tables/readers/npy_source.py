@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from shoal.errors import DataError
 from shoal.tables.readers.arrow_source import TypedSource, read_as
-from shoal.tables.readers.files import File, Spool
 from shoal.tables.readers.text import MAX_RECORD_BYTES
 from shoal.tables.source import BATCH_BYTES
+from shoal.tables.storage.files import File, Spool
 
 _MAX_HEADER_BYTES = 1 << 17
 

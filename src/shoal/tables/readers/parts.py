@@ -13,10 +13,10 @@ from shoal.base.plurals import counted
 from shoal.errors import DataError
 from shoal.tables.arrays import from_strings
 from shoal.tables.conversions import by_leaves, cast, cast_exactly, decoded_type
-from shoal.tables.readers.files import REQUEST_BYTES
 from shoal.tables.readers.levels import merged_levels, with_enough_codes
 from shoal.tables.readers.numbers import Notation
 from shoal.tables.source import Form, Source, is_number
+from shoal.tables.storage.files import REQUEST_BYTES
 
 _PARTITION = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

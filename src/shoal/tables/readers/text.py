@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from shoal.errors import DataError
 from shoal.tables.readers.encoding import TextDecoder
-from shoal.tables.readers.files import File
 from shoal.tables.source import Source, brief
+from shoal.tables.storage.files import File
 
 # Bounds what an unclosed quote or a file without line breaks can pull into memory.
 MAX_RECORD_BYTES = 64 << 20

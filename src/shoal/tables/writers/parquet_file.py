@@ -12,7 +12,7 @@ from shoal.base.memory import release_freed
 from shoal.errors import UnsupportedError
 from shoal.tables import parquet_footer
 from shoal.tables.parquet_footer import ENDING, MAGIC
-from shoal.tables.writers.extent import ByteRange
+from shoal.tables.writers.byte_range import ByteRange
 from shoal.tables.writers.sink import Sink
 
 _ROW_GROUP_BYTES = 2 << 20

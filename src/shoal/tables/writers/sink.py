@@ -15,7 +15,7 @@ import pyarrow as pa
 from shoal.base.cache import digest
 from shoal.base.files import Replacement
 from shoal.errors import DataError
-from shoal.tables.writers.extent import ByteRange
+from shoal.tables.writers.byte_range import ByteRange
 
 # A file's path or descriptor.
 Readable = str | os.PathLike[str] | int
@@ -83,7 +83,7 @@ def replacing(
 
 
 def _upload(address: str, local: Path) -> None:
-    from shoal.tables.readers import s3
+    from shoal.tables.storage import s3
 
     s3.upload(local, address)
 
@@ -116,7 +116,7 @@ def local_place(path: Path) -> Path:
 def prepare_destination(path: Path, flag: str) -> None:
     """Fail now, and not after the work, if an address cannot be written."""
     if is_remote(path):
-        from shoal.tables.readers import s3
+        from shoal.tables.storage import s3
 
         s3.check_writable(spelled(path))
         with writing(path):

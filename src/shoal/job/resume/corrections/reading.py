@@ -15,7 +15,7 @@ from shoal.tables import json_text
 from shoal.tables.arrays import is_text
 from shoal.tables.formats import format_of
 from shoal.tables.readers.csv.csv_source import CsvSource
-from shoal.tables.readers.json_source import JsonSource
+from shoal.tables.readers.json.json_source import JsonSource
 from shoal.tables.readers.npy_source import NpySource
 from shoal.tables.readers.parquet.parquet_source import ParquetSource
 from shoal.tables.readers.parts import PartsSource

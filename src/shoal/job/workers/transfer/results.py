@@ -18,7 +18,7 @@ from shoal.job.output import PackedRows, pack
 from shoal.job.rejects import as_list
 from shoal.job.workers.messages import columns_body, columns_in, rejects_in, span_in
 from shoal.tables.formats import format_of
-from shoal.tables.writers.extent import ByteRange
+from shoal.tables.writers.byte_range import ByteRange
 from shoal.tables.writers.sink import writing
 
 # Fewer bytes are not worth a file, nor a row group, of their own.

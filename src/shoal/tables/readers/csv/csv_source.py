@@ -20,10 +20,10 @@ from shoal.tables.arrays import null_places
 from shoal.tables.readers.csv import csv_dialect, csv_quotes
 from shoal.tables.readers.csv.csv_arrow import WIDE_COLUMNS, Kinds, Parser
 from shoal.tables.readers.csv.csv_records import RecordBlock
-from shoal.tables.readers.files import File
 from shoal.tables.readers.numbers import Evidence, Notation, hints_at_thousands
 from shoal.tables.readers.text import MAX_RECORD_BYTES, TextSource
 from shoal.tables.source import BATCH_ROWS, batch_rows, in_even_slices, is_number
+from shoal.tables.storage.files import File
 from shoal.tables.table_options import AS_SAVED, TableOptions
 
 BLOCK_BYTES = 1 << 20

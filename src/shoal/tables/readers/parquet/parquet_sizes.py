@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shoal.tables.readers.files import File
 from shoal.tables.sizes import row_sizes
+from shoal.tables.storage.files import File
 
 STEP_BYTES = 4 << 20
 # Where a few long rows could hide among many short ones. Fewer would slow the short ones.

@@ -14,10 +14,10 @@ from shoal.errors import DataError
 from shoal.tables import parquet_footer
 from shoal.tables.conversions import by_leaves, cast, leaf_types
 from shoal.tables.readers.arrow_source import TypedSource, read_as, refuse_joined
-from shoal.tables.readers.files import File, Spool
 from shoal.tables.readers.parquet import int96
 from shoal.tables.readers.parquet.parquet_sizes import STEP_BYTES, fixed_width, group_size
 from shoal.tables.source import BATCH_BYTES, Form
+from shoal.tables.storage.files import File, Spool
 
 # The end of one file's footer, its size, and the start of the next file.
 _SEAM = rb"\0...\0PAR1PAR1\x15"

@@ -19,11 +19,11 @@ from shoal.base.notes import Omission
 from shoal.errors import DataError
 from shoal.tables.names import match_names
 from shoal.tables.readers.csv.csv_source import CsvSource
-from shoal.tables.readers.files import File, Spool, check_expansion
 from shoal.tables.readers.numbers import Notation
 from shoal.tables.readers.xlsx.xlsx_book import Book, Sheet
 from shoal.tables.readers.xlsx.xlsx_cells import SheetCell, cells
 from shoal.tables.source import is_number, listed
+from shoal.tables.storage.files import File, Spool, check_expansion
 from shoal.tables.table_options import AS_SAVED, TableOptions
 
 # All but the sheets' cells may be held in memory, the workbook's distinct texts above all.

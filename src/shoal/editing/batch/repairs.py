@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from shoal.editing.batch.layouts import FixedBatch, RowLayout, shape_of
 from shoal.editing.graphs import Array, Body, small_constants
-from shoal.editing.layouts import FixedBatch, RowLayout, shape_of
 from shoal.model.graph.nodes import attributes_of, op_of
 from shoal.model.graph.writer import Names, NodeWriter
 from shoal.model.reading.proto import subgraphs

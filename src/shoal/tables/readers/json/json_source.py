@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 from shoal.errors import DataError
 from shoal.tables import json_text
 from shoal.tables.arrays import from_numbers, from_strings
-from shoal.tables.json_numbers import Spelled, as_written, parse_float
-from shoal.tables.json_types import JsonType
-from shoal.tables.readers.files import File
+from shoal.tables.readers.json.numbers import Spelled, as_written, parse_float
+from shoal.tables.readers.json.types import JsonType
 from shoal.tables.readers.numbers import Notation
 from shoal.tables.readers.text import MAX_RECORD_BYTES, TextSource
 from shoal.tables.source import BATCH_BYTES, BATCH_ROWS, ZERO_IF_ABSENT, Form, brief, is_number
+from shoal.tables.storage.files import File
 from shoal.tables.table_options import AS_SAVED, TableOptions
 
 MAX_NESTING = 64

@@ -10,11 +10,11 @@ from onnx import helper, numpy_helper
 
 from shoal.analysis.rows import prove
 from shoal.editing import graphs
+from shoal.editing.batch.layouts import FixedBatch, RowLayout
+from shoal.editing.batch.repairs import Repair, RepairContext, loosen
+from shoal.editing.batch.walk import Remedy, rows_to_try, walk
 from shoal.editing.dimensions import DeclaredAxis, restate_nested, set_size
-from shoal.editing.layouts import FixedBatch, RowLayout
-from shoal.editing.repairs import Repair, RepairContext, loosen
 from shoal.editing.samples import Feed, Samples, Style
-from shoal.editing.walk import Remedy, rows_to_try, walk
 from shoal.model.graph.nodes import constant_tensor, fed_inputs, op_of
 from shoal.model.graph.opsets import imports
 from shoal.model.graph.value_types import dims_of

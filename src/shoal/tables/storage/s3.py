@@ -15,7 +15,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from shoal.errors import DataError, UnsupportedError
-from shoal.tables.readers.files import REQUEST_BYTES, Cursor, File
+from shoal.tables.storage.files import REQUEST_BYTES, Cursor, File
 
 _HINT = (
     "check the address, and AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and, "

@@ -15,8 +15,8 @@ from onnx import helper, numpy_helper, version_converter
 
 from shoal.analysis.inference import analyse
 from shoal.editing import graphs
-from shoal.editing.downgrades import DowngradeSite, Impossible, downgraded, expanded
 from shoal.editing.graphs import Array, Body, described, parts
+from shoal.editing.opset.downgrades import DowngradeSite, Impossible, downgraded, expanded
 from shoal.errors import UnsupportedError
 from shoal.model.graph.nodes import attributes_of, op_of
 from shoal.model.graph.opsets import domain_of, imports, normalise

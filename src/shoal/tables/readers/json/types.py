@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shoal.tables.json_numbers import Spelled
+from shoal.tables.readers.json.numbers import Spelled
 
 # Beyond these an object is a map or a tree rather than a record, and stays JSON.
 _MAX_MEMBERS = 256

@@ -17,10 +17,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from shoal.editing import repairs
+from shoal.editing.batch import repairs
+from shoal.editing.batch.layouts import FixedBatch, RowLayout, layout_of, possible_layouts, shape_of
+from shoal.editing.batch.repairs import Repair, RepairContext, SampledOperand
 from shoal.editing.graphs import described, parts
-from shoal.editing.layouts import FixedBatch, RowLayout, layout_of, possible_layouts, shape_of
-from shoal.editing.repairs import Repair, RepairContext, SampledOperand
 from shoal.editing.running import Snapshot
 from shoal.editing.samples import Feed
 from shoal.errors import InputError, ModelError

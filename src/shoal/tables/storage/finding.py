@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 from shoal.errors import DataError
 from shoal.tables.media import IMAGES, MEDIA, RECORDINGS, Medium
-from shoal.tables.readers.files import COMPRESSED_SUFFIXES, File, Spool, omitted
 from shoal.tables.source import Wanted
+from shoal.tables.storage.files import COMPRESSED_SUFFIXES, File, Spool, omitted
 
 _FORMATS = {
     "csv": (".csv", ".tsv", ".tab", ".psv", ".txt"),
@@ -131,7 +131,7 @@ def _is_url(address: str) -> bool:
 
 
 def _remote(address: str) -> list[File]:
-    from shoal.tables.readers import s3
+    from shoal.tables.storage import s3
 
     root, pattern = root_of(address), address.rstrip("/").split("/")
     files = s3.find(address, root)

@@ -1,0 +1,1 @@
+"""Frees a batch of fixed size."""

@@ -1,0 +1,1 @@
+"""Converts a model to another operator set."""
