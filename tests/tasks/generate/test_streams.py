@@ -87,12 +87,23 @@ def test_mistakes_are_raised_before_the_first_piece(folder):
         model.stream("a", max_tokens=3)
 
 
-def test_a_stop_string_may_be_a_special_token(folder):
-    following = reciting("abc")
+@pytest.mark.parametrize(
+    ("stop", "text", "tokens"),
+    [
+        ("<|user|>", "xa", 3),
+        ("a<|user|>", "x", 3),
+        ("<|user|>bc", "xa", 5),
+        ("a<|user|>b", "x", 4),
+        ("c<|end|>", "xab", 6),
+        ("<|user|>c", "xabc", 6),
+        ("a<|system|>", "xabc", 6),
+    ],
+)
+def test_a_stop_string_may_spell_special_tokens(folder, stop, text, tokens):
+    following = reciting("xabc")
     following[ord("a"), USER], following[USER, ord("b")] = 200, 100
     write_decoder(following)
-    model = shoal.load(folder)
-    assert model(">")["generated_text"] == ["abc"]
-    found = model(">", stop="<|user|>")
-    assert (found["generated_text"], found["finish_reason"]) == (["a"], ["stop"])
-    assert list(model.stream(">", stop="<|user|>")) == ["a"]
+    model = shoal.load(folder, stop=stop)
+    found = model(">")
+    assert (found["generated_text"], found["generated_tokens"].tolist()) == ([text], [tokens])
+    assert "".join(model.stream(">")) == text

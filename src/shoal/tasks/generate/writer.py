@@ -43,6 +43,7 @@ class Writer:
         self._matcher = rules.schema and rules.schema.matcher()
         cleans_spaces = recipe.cleans_spaces and not rules.schema
         self._text = AnswerText(prompter.tokenizer, rules.stops, cleans_spaces=cleans_spaces)
+        self._skipped = prompter.tokenizer.special.values()
         self._is_read = prompt.is_streamed or bool(rules.stops)
         self._has_ended = False
         self._fault: InputError | None = None
@@ -62,8 +63,8 @@ class Writer:
             raise self._fault
         tokens = self._tokens[self._start : self._length].tolist()
         # An end token need not be among those that the tokenizer skips.
-        words = tokens[:-1] if tokens[-1] in self._decoding.eos_token_id else tokens
-        text, has_stop = self._text.whole(words)
+        ends_in_word = tokens[-1] in self._decoding.eos_token_id and tokens[-1] not in self._skipped
+        text, has_stop = self._text.whole(tokens[:-1] if ends_in_word else tokens)
         reason = "stop" if self._has_ended or has_stop else "length"
         completion = Completion(text, len(tokens), reason, self._fields(text))
         return [np.fromiter([completion], object, 1)]

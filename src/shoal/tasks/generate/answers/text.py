@@ -10,31 +10,40 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 # transformers' `clean_up_tokenization_spaces` takes the spaces out of these, in this order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _MAY_BECOME_SPACED = " 'nvr"
+# No decoded text has a surrogate, so each can stand for a special token.
+_MARKS = range(0xD800, 0xE000)
+_UNMARKED = dict.fromkeys(_MARKS)
 
 
 class AnswerText:
-    """Only a few tokens are decoded at each step, after some that give them their context."""
+    """Only a few tokens are decoded at each step, after some that give them their context.
+
+    Decoding leaves special tokens out. Those that a stop string spells leave a mark behind.
+    """
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], *, cleans_spaces: bool) -> None:
-        self._tokenizer, self._stops, self._cleans_spaces = tokenizer, stops, cleans_spaces
-        # The text never has their spellings.
-        self._stop_tokens = {tokenizer.special[x] for x in stops if x in tokenizer.special}
+        self._tokenizer, self._cleans_spaces = tokenizer, cleans_spaces
+        self._marks: dict[int, str] = {}
+        marked = list(stops)
+        for spelling in sorted(tokenizer.special if stops else (), key=len, reverse=True):
+            if any(spelling in stop for stop in marked):
+                mark = self._marks[tokenizer.special[spelling]] = chr(_MARKS[len(self._marks)])
+                marked = [stop.replace(spelling, mark) for stop in marked]
+        self._stops = {*stops, *marked}
         self._context: list[int] = []
         self._pending: list[int] = []
         self._settled = self._context_text = ""
 
     def add(self, token: int) -> bool:
-        """Whether the text now has a stop string, or the token is the special one of that name."""
-        if token in self._stop_tokens:
-            return True
+        """Whether the text now has a stop string."""
         self._pending.append(token)
-        decode = self._tokenizer.decode
-        new = decode(self._context + self._pending)[len(self._context_text) :]
+        new = self._decoded(self._context + self._pending)[len(self._context_text) :]
         text = self._settled + new
         # A run of tokens that are single bytes is decoded as a whole, and a bad one spoils it.
-        if new and not new.endswith(_BROKEN) and not self._ends_in_byte():
+        is_open = new.endswith((_BROKEN, *self._marks.values())) or self._ends_in_byte()
+        if new and not is_open:
             self._settled, self._context, self._pending = text, self._pending, []
-            self._context_text = decode(self._context)
+            self._context_text = self._decoded(self._context)
         text = self._cleaned(text.rstrip(_BROKEN)) if self._stops else ""
         return any(stop in text for stop in self._stops)
 
@@ -46,13 +55,21 @@ class AnswerText:
             text = self._cleaned(text if space < 0 else text[:space])
         starts = (x[:n] for x in self._stops for n in range(1, min(len(x), len(text) + 1)))
         held = (len(start) for start in starts if text.endswith(start))
-        return text[: len(text) - max(held, default=0)]
+        return text[: len(text) - max(held, default=0)].translate(_UNMARKED)
 
     def whole(self, tokens: list[int]) -> tuple[str, bool]:
         """The text of a finished answer up to its first stop string, and whether it had one."""
-        text = self._cleaned(self._tokenizer.decode(tokens))
+        text = self._cleaned(self._decoded(tokens))
         end = min((text.index(stop) for stop in self._stops if stop in text), default=None)
-        return text[:end], end is not None
+        return text[:end].translate(_UNMARKED), end is not None
+
+    def _decoded(self, tokens: list[int]) -> str:
+        text = self._tokenizer.decode(tokens)
+        for i in reversed(range(len(tokens))):
+            if mark := self._marks.get(tokens[i]):
+                place = len(self._tokenizer.decode(tokens[:i]))
+                text = text[:place] + mark + text[place:]
+        return text
 
     def _ends_in_byte(self) -> bool:
         """Special tokens are skipped, so a run goes on past them."""
