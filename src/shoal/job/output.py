@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -126,7 +127,8 @@ class TableOutput:
 class FileOutput:
     """`rows` of the data have given `written` of the output, in this run and earlier ones.
 
-    Only an output that `joins` takes rows that are `PackedRows`.
+    The first of those runs `started` at this local time. Only an output that `joins` takes rows
+    that are `PackedRows`.
     """
 
     def __init__(
@@ -140,6 +142,7 @@ class FileOutput:
     ) -> None:
         self.schema = schema
         self.rows = self.written = 0
+        self.started = datetime.now().isoformat()
         self._path = path
         self._file = file
         self._checkpoint = checkpoint
@@ -177,8 +180,9 @@ class FileOutput:
             columns = [pa.nulls(0, field.type) for field in self.schema]
             empty = pa.RecordBatch.from_arrays(columns, schema=self.schema)
             head: Head = {"kind": "job", "job": identity, "revision": REVISION}
-            checkpoint.restart(head, to_arrow(empty))
+            checkpoint.restart(head | {"started": self.started}, to_arrow(empty))
             return []
+        self.started = first[0].get("started", self.started)
         saved: list[PartialResults] = []
         for head, body in records:
             rejects = [Reject(*each) for each in head["rejects"]]

@@ -233,6 +233,9 @@ class Task(ABC):
         general = TaskOptions(self.name), LabelOptions(self._labels.count, classes=classes)
         return Options.of(self._portable_options(), *general, self.request.options[OutputOptions])
 
+    def start_at(self, time: str) -> None:  # noqa: B027
+        """Take this local time, in ISO's form, for the present in all rows, as earlier runs did."""
+
     def check_table(self, source: Source) -> None:  # noqa: B027
         """Stop if another table, with the same columns, cannot be run as the first was."""
 

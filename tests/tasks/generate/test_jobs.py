@@ -135,6 +135,27 @@ def test_a_stopped_job_keeps_each_finished_row_and_resumes_with_the_same(folder,
     assert len(answered) == len(PROMPTS) + 1
 
 
+@pytest.mark.parametrize("workers", [None, pytest.param(1, marks=pytest.mark.long)])
+def test_a_chat_template_is_told_the_time_at_which_the_job_first_started(folder, data, workers):
+    Path("chat_template.jinja").write_text("{{ strftime_now('%f') }}")
+    outputs, answered = Writer.outputs, []
+
+    def counted(writer):
+        answered.append(writer)
+        if len(answered) == 3:
+            raise KeyboardInterrupt
+        return outputs(writer)
+
+    options = {"temperature": 1, "top_k": 1, "max_new_tokens": 8}  # Equal rows are all run.
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Writer, "outputs", counted)
+        patch.setattr(stream, "SAVE_SECONDS", 0)
+        shoal.run(folder, data, "out.parquet", **options)
+    shoal.run(folder, data, "out.parquet", workers=workers, **options)
+    first = greedy(answered[0]._prompt.tokens.tolist(), 8)
+    assert set(rows_of(pq.read_table("out.parquet").to_pydict())) == {first}
+
+
 def test_workers_give_the_same_rows_and_the_same_summary(folder, data):
     Path("chat_template.jinja").write_text(models.CHAT)
     write_json("schema.json", properties={"a": {"enum": ["x", "y"]}, "b": {"type": "string"}})

@@ -58,6 +58,10 @@ class GenerateTask(Task):
         prompter, inputs = self._prompter, self.engine.signature.inputs
         return decode(self.engine, take, lambda x: Writer(x.feed[PROMPT][0], prompter, inputs))
 
+    def start_at(self, time: str) -> None:
+        self._options = replace(self._options, now=time)
+        self.feeder.rules = replace(self.feeder.rules, now=time)
+
     def count_finished(self, columns: Sequence[pa.Array]) -> None:
         self.feeder.count_finished(columns)
 

@@ -57,7 +57,10 @@ def _schema(name: str, given: Any) -> Path | str:
 
 @dataclass(frozen=True)
 class GenerateOptions(OptionGroup):
-    """A `schema` is a file, or JSON. `recipe` is what the model's files say, once they are read."""
+    """A `schema` is a file, or JSON. `recipe` is what the model's files say, once they are read.
+
+    `now` is the time that a chat template is told, in ISO's form, if not the clock's.
+    """
 
     max_new_tokens: Annotated[
         int | None,
@@ -102,6 +105,7 @@ class GenerateOptions(OptionGroup):
         ),
     ] = None
     recipe: "GenerateRecipe | None" = None
+    now: str | None = None
 
     def __post_init__(self) -> None:
         if (self.min_new_tokens or 0) > (self.max_new_tokens or _MOST_TOKENS):

@@ -34,6 +34,7 @@ class Rules:
     decoding: Decoding
     chat: bool
     system: str | None
+    now: str | None
     seed: int
     stops: tuple[str, ...]
     schema: Schema | None
@@ -73,10 +74,10 @@ class Prompter:
             _ = self._encoder.chat_template  # Its faults are no row's.
         schema = self._schema(text) if (text := schema_text(options)) else None
         stops = () if schema else (*options.stop, *decoding.stop_strings)
-        return Rules(decoding, chat, options.system, options.seed or 0, stops, schema)
+        return Rules(decoding, chat, options.system, options.now, options.seed or 0, stops, schema)
 
     def encode(self, content: Content, rules: Rules) -> list[int]:
-        return self._encoder.encode(content, chat=rules.chat, system=rules.system)
+        return self._encoder.encode(content, chat=rules.chat, system=rules.system, now=rules.now)
 
     def prompt(self, tokens: Sequence[int], rules: Rules, row: int) -> Prompt:
         limit = self._limit(len(tokens), rules.decoding)

@@ -23,17 +23,22 @@ class ChatTemplate:
             extensions=[_Generation, "jinja2.ext.loopcontrols"],
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
+        environment.globals |= {"raise_exception": _refuse, **special_tokens}
         try:
             self._template = environment.from_string(source)
         except (jinja2.TemplateError, RecursionError) as error:
             raise DataError(f"cannot read the model's chat template: {error}", _HINT) from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], now: str | None = None) -> str:
         """The text up to where the assistant's answer starts."""
+        time = datetime.fromisoformat(now) if now else datetime.now()
         try:
             return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True
+                messages=messages,
+                tools=None,
+                documents=None,
+                add_generation_prompt=True,
+                strftime_now=time.strftime,
             )
         except InputError:
             raise
@@ -60,7 +65,3 @@ def _refuse(message: str) -> NoReturn:
     raise InputError(
         f"the model's chat template refuses it: {message}", hint="change the messages, or --system"
     )
-
-
-def _now(form: str) -> str:
-    return datetime.now().strftime(form)

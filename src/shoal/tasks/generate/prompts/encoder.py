@@ -43,13 +43,15 @@ class PromptEncoder:
             )
         return ChatTemplate(self._recipe.chat_template, dict(self._recipe.special_tokens))
 
-    def encode(self, content: Content, *, chat: bool, system: str | None) -> list[int]:
+    def encode(
+        self, content: Content, *, chat: bool, system: str | None, now: str | None = None
+    ) -> list[int]:
         if isinstance(content, Filled):
             content = self._marked(content)
         if isinstance(content, str) and not chat:
             text = content
         else:
-            text, chat = self.chat_template.render(_conversation(content, system)), True
+            text, chat = self.chat_template.render(_conversation(content, system), now), True
         try:
             text.encode()
         except UnicodeEncodeError:
