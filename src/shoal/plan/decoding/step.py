@@ -85,14 +85,24 @@ def past_in(g: Graph, tensor: Tensor, axis: int, length: Dim) -> Node:
     return g.slice(state, axis, 0, length)
 
 
+def unrounded(x: Node) -> Node:
+    """The float32 that it was before any conversions to float16 and back, if it was one."""
+    source = x
+    while source.op in ("cast", "halve") and source.inputs[0].dtype in ("float16", "float32"):
+        source = source.inputs[0]
+    return source if source.dtype == "float32" and x.dtype in ("float16", "float32") else x
+
+
 def grown_in_place(g: Graph, logits: Node, cache: Sequence[tuple[Node, Node]]) -> Node:
     """With each present, which must be a concat of its past and more, written behind that past.
 
-    The pasts are from `past_in`.
+    The pasts are from `past_in`. Whatever is read in place is not rounded to float16 on the way,
+    which would take a copy of it in every step.
     """
+    cache = [(unrounded(past), unrounded(present)) for past, present in cache]
     presents = {present for _, present in cache}
     for past, present in cache:
-        is_longer = present.op == "concat" and present.inputs[:-1] == (past,)
+        is_longer = present.op == "concat" and [*map(unrounded, present.inputs[:-1])] == [past]
         require(
             is_longer and present.attributes["axis"] == past.attributes["axis"],
             "its cache does not just grow",
@@ -100,12 +110,14 @@ def grown_in_place(g: Graph, logits: Node, cache: Sequence[tuple[Node, Node]]) -
     written: set[Node] = set()
 
     def visit(old: Node, inputs: list[Node]) -> Node:
-        if old not in presents:
-            return g.rebuild(old, inputs)
-        written.add(old)
-        state, axis = inputs[0].inputs[0], old.attributes["axis"]
-        assert old.shape == replaced(state.shape, axis, old.shape[axis])
-        return g.node("append", [state, inputs[1]], old.shape, old.dtype, axis=axis)
+        if old in presents:
+            written.add(old)
+            state, axis = unrounded(inputs[0]).inputs[0], old.attributes["axis"]
+            assert old.shape == replaced(state.shape, axis, old.shape[axis])
+            return g.node("append", [state, inputs[1]], old.shape, old.dtype, axis=axis)
+        new = g.rebuild(old, inputs)
+        is_in_place = new.dtype == "float32" and unrounded(new).op in ("input", "append")
+        return unrounded(new) if is_in_place else new
 
     [logits] = rewrite([logits], visit)
     require(written == presents, "a part of its cache is not read")

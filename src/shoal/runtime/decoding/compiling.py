@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,8 @@ def compile_decoder(
     """Raises `NoKernel` if its step cannot be one compiled region."""
     machine = Machine(host(), cache, shared_pool(threads, cache))
     key = key_of(list(files.digests.values()), "decoding")
+    # Kernels compute in float32, and attention reads the cache where it lies.
+    tensors = [replace(x, dtype="float32") if x.dtype == "float16" else x for x in tensors]
 
     def load(entry: dict[str, Any], constants: ConstantStore) -> CompiledDecoder:
         require("reason" not in entry, entry.get("reason", ""))

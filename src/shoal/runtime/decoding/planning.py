@@ -15,7 +15,7 @@ from shoal.model.reading.tensors import MappedData
 from shoal.model.signature import NodeArg, numpy_dtype
 from shoal.plan.decoding.last_tokens import last_tokens
 from shoal.plan.decoding.sharing import with_equal_slots
-from shoal.plan.decoding.step import Lowered, grown_in_place, past_in
+from shoal.plan.decoding.step import Lowered, grown_in_place, past_in, unrounded
 from shoal.plan.planner import Store
 from shoal.runtime.decoding import roles
 from shoal.runtime.decoding.files import DecoderFiles, GraphFile
@@ -45,7 +45,7 @@ def plan_cross(files: DecoderFiles, cache: Sequence[CacheTensor], store: Store) 
     """It gives cross-attention's cache, under the names of the pasts, from the encoder's output."""
     graph = files.first or files.step
     lowered = Lowered(*_read(graph), _given(graph, cache, has_past=False))
-    outputs = {each.past: lowered.output(each.present) for each in cache if each.is_cross}
+    outputs = {x.past: unrounded(lowered.output(x.present)) for x in cache if x.is_cross}
     region = lowered.region(outputs, store)
     from_encoder = {roles.ENCODED, roles.ENCODER_MASK}
     require(from_encoder.issuperset(x.name for x in region.inputs), "its cross-attention changes")
@@ -88,10 +88,13 @@ def _given(graph: GraphFile, cache: Sequence[CacheTensor], *, has_past: bool) ->
             width = arg.shape[2:]
             require(all(isinstance(x, int) for x in width), "the encoder's width is not stated")
             return g.node("input", (), (1, ENCODER_LENGTH, *width), dtype, name=name)  # type: ignore[arg-type]
-        each = tensors[name]
-        if each.is_cross:
-            return g.node("input", (), each.shape_at(ENCODER_LENGTH), dtype, name=name)
-        assert each.axis is not None
-        return past_in(g, Tensor(name, dtype, each.shape_at(CAPACITY)), each.axis, past)
+        kept = cached(tensors[name])
+        return kept if kept.dtype == dtype else g.map("halve", kept, dtype=dtype)
+
+    def cached(x: CacheTensor) -> Node:
+        if x.is_cross:
+            return g.node("input", (), x.shape_at(ENCODER_LENGTH), x.dtype, name=x.past)
+        assert x.axis is not None
+        return past_in(g, Tensor(x.past, x.dtype, x.shape_at(CAPACITY)), x.axis, past)
 
     return {arg.name: node(arg) for arg in graph.inputs}
