@@ -343,6 +343,8 @@ class Graph:
         """The sum, max or min along `axis`, which stays, with size 1."""
         if x.array is not None and x.array.size and x.array.dtype.kind in "if":
             return self.const(folding.reduced(kind, x.array, axis), x.dtype)
+        if kind != "sum" and x.scalar() is not None and at_most(1, x.shape[axis]):
+            return self.expand(unrepeated(x), replaced(x.shape, axis, 1))
         if kind == "sum" and x.dtype == "int64" and x.scalar() == 1:  # A mask that hides nothing.
             return self.expand(self.size(x.shape[axis]), replaced(x.shape, axis, 1))
         return self.node("reduce", [x], replaced(x.shape, axis, 1), x.dtype, kind=kind, axis=axis)

@@ -94,6 +94,11 @@ def quantise_by_range(g: Graph, x: Node) -> Quantised:
     """With the scale and zero point that spread the whole tensor, and 0, over a byte."""
     require(x.dtype == "float32", "element type")
     low, high = (g.reshape(g.slice(g.extremes(x), 0, i, 1), ()) for i in (0, 1))
+    return quantise_between(g, x, low, high)
+
+
+def quantise_between(g: Graph, x: Node, low: Node, high: Node) -> Quantised:
+    """The bounds broadcast to `x`, and have 0 between them."""
     spread = g.map("div", g.map("sub", high, low), 255)
     scale = g.map("where", g.map("eq", high, low), 1.0, spread)
     zero = floats(g, quantise(g, g.map("neg", low), scale, None))

@@ -155,6 +155,16 @@ def with_encoder(folder):
     return _save(folder / "decoder_with_past_model.onnx", inputs, present, body)
 
 
+def in_halves(folder, *, keeps_edges):
+    """As transformers.js publishes it."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    for path in folder.glob("*.onnx"):
+        model = convert_float_to_float16(onnx.load(path), keep_io_types=keeps_edges)
+        onnx.save(model, path)
+    return folder
+
+
 def compiled(model, **settings):
     return open_model(require_decoder(model, None), threads=2, **settings)
 

@@ -15,7 +15,7 @@ from shoal.ir.walks import in_order, rewrite
 from shoal.model.graph.view import OnnxGraph
 from shoal.model.reading.tensors import MappedData
 from shoal.plan import control
-from shoal.plan.lowering import Lowering
+from shoal.plan.decoding.ranges import RangeByToken
 from shoal.plan.partition import partition, summarise
 from shoal.plan.planner import Store, keep
 from shoal.plan.rounding import discerned_products, mark_rounding
@@ -26,14 +26,15 @@ from shoal.plan.survey import Setting, Survey
 class Lowered:
     """A whole model as primitives, over the nodes that are `given` for its inputs.
 
-    Raises `NoKernel` if any part of what is asked of it is not.
+    `tokens` is how many new ones they bring. Raises `NoKernel` if any part of what is asked of it
+    has no primitives.
     """
 
     def __init__(
-        self, model: onnx.ModelProto, external: MappedData, given: Mapping[str, Node]
+        self, model: onnx.ModelProto, external: MappedData, given: Mapping[str, Node], tokens: Dim
     ) -> None:
         graph = OnnxGraph(model).pruned()
-        survey = Survey(Setting(graph, Lowering(graph, external), parameters=given))
+        survey = Survey(Setting(graph, RangeByToken(graph, external, tokens), parameters=given))
         try:
             survey.run(lambda survey, node: control.host(survey, node, partition))
         except control.NeedsVersions as question:

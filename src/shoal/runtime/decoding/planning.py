@@ -27,7 +27,7 @@ def plan_step(files: DecoderFiles, cache: Sequence[CacheTensor], store: Store) -
     """It gives the wanted logits, and writes to its inputs. Raises `NoKernel` if there is none."""
     require(all(each.axis is not None for each in cache), "it has a recurrent state")
     given = _given(files.step, cache, has_past=True)
-    lowered = Lowered(*_read(files.step), given)
+    lowered = Lowered(*_read(files.step), given, NEW)
     g, logits = lowered.g, lowered.output(roles.LOGITS)
     require(logits.rank > 1 and product(logits.shape[:-1]) == NEW, "its logits are not by token")
     growing = [(given[x.past], lowered.output(x.present)) for x in cache if not x.is_cross]
@@ -44,7 +44,7 @@ def plan_step(files: DecoderFiles, cache: Sequence[CacheTensor], store: Store) -
 def plan_cross(files: DecoderFiles, cache: Sequence[CacheTensor], store: Store) -> CompiledRegion:
     """It gives cross-attention's cache, under the names of the pasts, from the encoder's output."""
     graph = files.first or files.step
-    lowered = Lowered(*_read(graph), _given(graph, cache, has_past=False))
+    lowered = Lowered(*_read(graph), _given(graph, cache, has_past=False), NEW)
     outputs = {x.past: unrounded(lowered.output(x.present)) for x in cache if x.is_cross}
     region = lowered.region(outputs, store)
     from_encoder = {roles.ENCODED, roles.ENCODER_MASK}

@@ -1,0 +1,38 @@
+"""Quantises each token by its own range, where the model takes the range of all that it is given.
+
+That is what the model does when it is given one token at a time. Tokens then round the same in any
+company, so products can be shared, and one token's outliers cost the others no digits.
+"""
+
+from collections.abc import Sequence
+
+from shoal.base.sizes import Dim, product
+from shoal.ir.graph import Graph, Node
+from shoal.ir.quantising import quantise_between
+from shoal.model.graph.view import OnnxGraph, OnnxNode
+from shoal.model.reading.tensors import ExternalData
+from shoal.plan.lowering import Lowering
+
+# These take a scale and a zero point for each row of their first input.
+_PRODUCTS = ("MatMulInteger", "MatMulIntegerToFloat")
+
+
+class RangeByToken(Lowering):
+    def __init__(self, graph: OnnxGraph, external: ExternalData, tokens: Dim) -> None:
+        super().__init__(graph, external)
+        self._tokens = tokens
+        self._read_otherwise = {
+            name for node in graph.all_nodes() for name in node.inputs[node.op_type in _PRODUCTS :]
+        }
+
+    def lower(self, g: Graph, node: OnnxNode, inputs: Sequence[Node | None]) -> dict[str, Node]:
+        x = inputs[0] if node.op == "DynamicQuantizeLinear" else None
+        if (
+            not x
+            or product(x.shape[:-1]) != self._tokens
+            or node.outputs[0] in self._read_otherwise
+        ):
+            return super().lower(g, node, inputs)
+        low, high = (g.map(kind, g.reduce(kind, x, x.rank - 1), 0) for kind in ("min", "max"))
+        y = quantise_between(g, x, low, high)
+        return dict(zip(node.outputs, (y.levels, y.scale, y.zero.inputs[0]), strict=True))
