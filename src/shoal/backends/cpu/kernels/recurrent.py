@@ -209,8 +209,8 @@ class _Layer:
                     for row, line in zip(rows, sums, strict=True):
                         state = row[p + step].vector()
                         for weight, parts in zip(weights, line, strict=True):
-                            total = parts[step % ways]
-                            total.value = k.fma(state, weight, total.value)
+                            part = parts[step % ways]
+                            part.value = k.fma(state, weight, part.value)
             for i, line in enumerate(sums):
                 for j, parts in enumerate(line):
                     bias = (right + (depth * _GROUP + offsets[j])).load()
