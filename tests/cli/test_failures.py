@@ -79,7 +79,7 @@ def test_version_and_help(capsys):
     assert invoke(["--version"]) == 0
     assert capsys.readouterr().out.startswith("shoal 0.")
     assert invoke(["run", "--help"]) == 0
-    assert "--max-length" in capsys.readouterr().out
+    assert "--max-length" in capsys.readouterr().out.partition("Text options:")[2]
 
 
 def test_an_existing_output_survives_a_failure(shoal, folder, monkeypatch):

@@ -22,6 +22,7 @@ from shoal.cli.commands.log import log
 from shoal.cli.commands.run import run
 from shoal.cli.commands.serve import serve
 from shoal.cli.commands.tune import tune
+from shoal.cli.data_flags import SectionedCommand
 from shoal.cli.display import WARNINGS, say, show_error
 from shoal.errors import ShoalError, lacks_memory
 
@@ -35,11 +36,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"max_content_width": 100},
 )
-app.command()(run)
-app.command()(serve)
+app.command(cls=SectionedCommand)(run)
+app.command(cls=SectionedCommand)(serve)
 app.command("exec", context_settings=CONTEXT)(execute)
-app.command()(tune)
-app.command()(bench)
+app.command(cls=SectionedCommand)(tune)
+app.command(cls=SectionedCommand)(bench)
 app.command()(inspect)
 app.command()(check)
 app.command()(edit)

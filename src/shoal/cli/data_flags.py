@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import StrEnum
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from shoal.base.options import Option, OptionGroup, Options, flag_of
+from shoal.base.options import OptionGroup, Options, flag_of
 from shoal.errors import InputError
 from shoal.tables.table_options import TableOptions
 from shoal.tasks import option_groups
@@ -19,6 +21,20 @@ from shoal.tasks import option_groups
 Command = Callable[..., None]
 
 _TYPES = {"list": list[str], "count": int, "switch": bool, "toggle": bool, "file": Path}
+
+
+class SectionedCommand(TyperCommand):
+    """Its help has a section for each group of flags, which typer makes only with rich."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections = defaultdict(list)
+        for each in self.get_params(ctx):
+            if record := each.get_help_record(ctx):
+                usual = f"{each.param_type_name.title()}s"
+                sections[getattr(each, "rich_help_panel", None) or usual].append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
 
 
 def with_data_flags(*more: type[OptionGroup]) -> Callable[[Command], Command]:
@@ -48,8 +64,8 @@ def with_data_flags(*more: type[OptionGroup]) -> Callable[[Command], Command]:
                 parameters.append(parameter)
             for group in flags.get(parameter.name, ()):
                 parameters += [
-                    parameter.replace(name=name, default=None, annotation=_annotation(name, option))
-                    for name, option in group.options().items()
+                    parameter.replace(name=name, default=None, annotation=_annotation(group, name))
+                    for name in group.options()
                 ]
         wrapped.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         wrapped.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -58,7 +74,9 @@ def with_data_flags(*more: type[OptionGroup]) -> Callable[[Command], Command]:
     return decorate
 
 
-def _annotation(name: str, option: Option) -> Any:
+def _annotation(group: type[OptionGroup], name: str) -> Any:
+    options = group.options()
+    option, section = options[name], group.__name__.replace("Options", " options")
     kind: Any = StrEnum(name, option.choices) if option.choices else _TYPES.get(option.kind, str)
     flag = flag_of(name)
     described = typer.Option(
@@ -67,6 +85,7 @@ def _annotation(name: str, option: Option) -> Any:
         help=option.help,
         min=1 if option.kind == "count" else None,
         max=option.most,
+        rich_help_panel=section if len(options) > 1 else None,
         readable=False,  # Files are left to shoal's own checks, which give a hint and exit with 1.
     )
     return Annotated[kind | None, described]
