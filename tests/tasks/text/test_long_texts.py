@@ -97,11 +97,17 @@ _BYTES = {
 }
 
 
+def replacing(pattern, content):
+    return {"normalizer": {"type": "Replace", "pattern": pattern, "content": content}}
+
+
 @pytest.mark.parametrize(
     ("parts", "text", "pieces"),
     [
         (_BERT, "É\u200bA 東京 e😀e,e", ["É", "A", "東", "京", "e😀e", ",", "e"]),
         (_UNIGRAM, "ﬁe\u0301 ﬁ😀😀é", ["ﬁ", "e\u0301", " ﬁ", "😀😀", "é"]),
+        (_BERT | replacing({"String": "''"}, ","), "e'' e", ["e", "''", "e"]),
+        (_BERT | replacing({"Regex": "[|.]"}, ""), "e. ea", ["e", "e", "a"]),
         (_BYTES, "é a", ["é", "é", "a"]),
         (_BYTES | {"pre_tokenizer": _LEVEL | {"add_prefix_space": True}}, "\n a", ["", "\n", "a"]),
     ],
@@ -114,8 +120,8 @@ def test_tokens_are_traced_to_their_characters(folder, parts, text, pieces):
 
 
 def test_a_text_that_cannot_be_traced_is_rejected(run, tagger, folder):
-    """A rule that rewrites several characters at once cannot be followed one at a time."""
-    rule = {"type": "Replace", "pattern": {"String": "gh"}, "content": "a"}
+    """A regular expression that rewrites several characters cannot be followed one at a time."""
+    rule = {"type": "Replace", "pattern": {"Regex": "gh"}, "content": "a"}
     write_tokenizer(folder / "tokenizer.json", normalizer=rule)
     found = run(["c", "d gh"], rejects="rejects.csv", workers=1, tolerance=0.01)["entities"]
     assert (found[0][0]["text"], found[1]) == ("c", None)

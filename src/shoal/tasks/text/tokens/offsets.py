@@ -25,8 +25,8 @@ _UNPRINTABLE = sorted({*range(256)} - {*_PRINTABLE})
 _AS_BYTES = {256 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
 # Jamo and half-width sound marks join the character before them, as combining marks do.
 _JOINING = re.compile("[\u1160-\u11ff\uff9e\uff9f]")
-# Between these, a character is neither at the start of a text nor at its end.
-_FRAME = "|"
+# Between these, a character is at neither end of a text. Some normalizers drop all punctuation.
+_FRAME = "0"
 _REMEMBERED = 1 << 16
 
 
@@ -56,6 +56,9 @@ class Tracer:
         self._normalizer = build(
             _spelling_bytes([x for x in normalizers if x["type"] != "ByteLevel"])
         )
+        # ALBERT's normalizer makes one quotation mark of two apostrophes.
+        replaced = (x["pattern"].get("String", "") for x in normalizers if x["type"] == "Replace")
+        self._runs = [re.escape(each) for each in replaced if len(each) > 1]
         self._normalised = functools.lru_cache(_REMEMBERED)(self._normalise)
         self._spelling = functools.lru_cache(_REMEMBERED)(self._spell)
 
@@ -74,11 +77,13 @@ class Tracer:
 
     def _pieces(self, text: str) -> Iterator[str]:
         """Single characters, but for those that the normalizer takes together."""
-        joins = {each for each in set(text) if _joins(each)}
-        if not joins:
+        joins = "".join(filter(_joins, set(text)))
+        if not (joins or self._runs):
             yield from text
             return
-        for cluster in re.findall(f"(?s).[{''.join(joins)}]*", text):
+        for cluster in re.findall(
+            "|".join([*self._runs, f".[{joins}]*" if joins else "."]), text, re.S
+        ):
             is_apart = self._normalised(cluster) == b"".join(map(self._normalised, cluster))
             yield from cluster if is_apart else [cluster]
 
