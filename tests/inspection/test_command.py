@@ -222,3 +222,12 @@ def test_names_stay_text(inspect):
     assert all(line.isprintable() for line in text.split("\n"))
     assert f"in{HOSTILE_SHOWN}" in text
     assert inspect("m.onnx", "--json")["inputs"][0]["name"] == f"in{HOSTILE}"
+
+
+def test_a_model_with_a_state_is_not_said_to_suit_a_table(inspect):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        step (float[n, 4] x, float[2, n, 4] state) => (float[2, n, 4] next) {
+            next = Add(x, state)
+        }""")
+    last = inspect(model).splitlines()[-1]
+    assert last == "  shoal.InferenceSession('m.onnx').run(None, {'x': ..., 'state': ...})"

@@ -47,6 +47,8 @@ class Option:
             return self.read(name, given)
         if self.kind == "count":
             check_count(name, given)
+        if self.kind in ("switch", "toggle") and given not in (True, False):
+            raise InputError(f"{name} is {given!r}", hint="give True or False")
         if self.choices and given not in self.choices:
             hint = f"give {_one_of(list(map(repr, self.choices)))}"
             raise InputError(f"{name} is {given!r}", hint)

@@ -31,7 +31,7 @@ def count_parameters(model: onnx.ModelProto) -> ParameterCount:
         counts[_ELEMENT_NAMES.get(tensor.data_type, "undefined")] += elements
         stored = byte_size(tensor.data_type, [elements])
         size += sum(map(len, tensor.string_data)) if tensor.data_type == tensor.STRING else stored
-        external += stored * is_external(tensor)
+        external += stored if is_external(tensor) else 0
     return ParameterCount(counts.total(), size, external, dict((+counts).most_common()))
 
 

@@ -187,7 +187,7 @@ def _term(term: WorkTerm) -> str:
     for size in dict.fromkeys(term.sizes):
         power = term.sizes.count(size)
         base = f"({size})" if any(sign in size for sign in " +-*/%") else size
-        factors.append(base + str(power).translate(_POWERS) * (power > 1))
+        factors.append(base + str(power).translate(_POWERS) if power > 1 else base)
     return "·".join(factors)
 
 

@@ -67,7 +67,7 @@ def bind_task(request: "Request") -> "Task":
 
 def suggest_run(
     model: str, inputs: "Sequence[NodeArg]", outputs: "Sequence[NodeArg]"
-) -> Suggestion:
+) -> Suggestion | None:
+    """None for a model that no job suits."""
     offers = (module.suggest(model, inputs, outputs) for module in task_modules())
-    suggestion: Suggestion = next(filter(None, offers))
-    return suggestion
+    return next(filter(None, offers), None)

@@ -23,6 +23,10 @@ def takes_tokens(inputs: Sequence[NodeArg]) -> bool:
     return names_token_ids(arg.name for arg in inputs)
 
 
+def takes_only_tokens(inputs: Sequence[NodeArg]) -> bool:
+    return all(map(_role, inputs))
+
+
 def names_token_ids(names: Iterable[str]) -> bool:
     return any(name.removesuffix(":0") in ID_NAMES for name in names)
 
@@ -34,6 +38,7 @@ def is_cache(name: str) -> bool:
 
 def token_roles(inputs: Sequence[NodeArg]) -> dict[str, str]:
     """What each input holds. A lone matrix of integers holds ids, whatever its name."""
+    refuse_texts_with_images(inputs)
     roles = {}
     for arg in inputs:
         role = _role(arg) or ("ids" if len(inputs) == 1 else None)
@@ -49,6 +54,18 @@ def token_roles(inputs: Sequence[NodeArg]) -> dict[str, str]:
     return roles
 
 
+def refuse_texts_with_images(inputs: Sequence[NodeArg]) -> None:
+    """optimum exports CLIP and SigLIP as one graph, of which each task needs half."""
+    if takes_tokens(inputs) and any(arg.name == "pixel_values" for arg in inputs):
+        tokens = [arg.name for arg in inputs if _role(arg)]
+        raise InputError(
+            "the model takes texts and images at once, and a job has one or the other",
+            hint="name a part, as publishers ship text_model.onnx and vision_model.onnx; "
+            "to cut one out, call onnx.utils.extract_model(MODEL, PART, INPUTS, OUTPUTS) with "
+            f"{tokens} and ['text_embeds'], or with ['pixel_values'] and ['image_embeds']",
+        )
+
+
 def _can_hold(arg: NodeArg, role: str) -> bool:
     dtype = numpy_dtype(arg)
     if dtype is None or role == "has cache":
@@ -61,7 +78,7 @@ def _can_hold(arg: NodeArg, role: str) -> bool:
 def mask_input(inputs: Sequence[NodeArg]) -> str | None:
     """The name of the one mask of a model that takes nothing but matrices of tokens."""
     masks = [arg.name for arg in inputs if _role(arg) == "mask"]
-    only_tokens = all(_role(arg) and len(arg.shape) == 2 for arg in inputs)
+    only_tokens = takes_only_tokens(inputs) and all(len(arg.shape) == 2 for arg in inputs)
     integers = all(arg.name in masks or arg.type in _INDICES for arg in inputs)
     return masks[0] if only_tokens and integers and len(masks) == 1 else None
 

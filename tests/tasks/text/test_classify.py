@@ -102,6 +102,36 @@ def test_a_kept_query_is_not_passed_over_by_a_reranker_that_is_not_marked(run):
     assert run(["a"])["label"] == ["x"]
 
 
+def test_a_kept_premise_is_not_passed_over(run):
+    write_classifier(2)
+    write_config(HEAD, ["ENTAILMENT", "NEUTRAL"])
+    with pytest.raises(ShoalError, match="--text premise --text claim"):
+        run({"premise": ["a"], "claim": ["b c d"]}, keep="premise")
+
+
+def test_an_encoders_vectors_are_not_taken_for_scores(run):
+    with pytest.raises(ShoalError, match="needs one output with the scores"):
+        run(TEXTS, task="entities")
+
+
+def test_a_head_with_no_task_is_named(run, caplog):
+    write_classifier(2)
+    write_config("MaskedLM", [])
+    assert list(run(TEXTS)) == ["logits"]
+    assert "shoal has none for BertForMaskedLM" in caplog.text
+
+
+def test_a_graph_for_texts_and_images_says_how_to_part_it(run):
+    inputs = [
+        ("input_ids", TensorProto.INT64, ["n", "s"]),
+        ("pixel_values", TensorProto.FLOAT, ["m", 3, 2, 2]),
+    ]
+    nodes = [helper.make_node("Identity", [name], [f"{name}_out"]) for name, *_ in inputs]
+    tiny.write_model("model.onnx", nodes, inputs, [(f"{x}_out", *rest) for x, *rest in inputs])
+    with pytest.raises(ShoalError, match=r"text_model\.onnx"):
+        run(TEXTS)
+
+
 def test_normalize_still_scales_a_classifiers_outputs(run):
     write_classifier(4)
     write_config(HEAD, "wxyz")
@@ -168,6 +198,10 @@ def test_the_column_of_text_is_found_only_where_it_is_clear(run):
         (lambda: None, "texts.csv -o vectors.parquet --pool mean"),
         (write_modules, "texts.csv -o vectors.parquet"),
         (lambda: write_classifier(1) or write_config(HEAD, "x"), "--text query --text passage"),
+        (
+            lambda: write_classifier(2) or write_config("QuestionAnswering", []),
+            "--text question --text context",
+        ),
     ],
 )
 def test_inspect_ends_with_a_command_that_suits_the_model(capsys, write, ending):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -143,6 +144,7 @@ def test_another_models_modules_above_are_not_taken(run, folder):
         ("sentence_bert_config.json", {"max_seq_length": "many"}, "max_seq_length"),
         ("sentence_bert_config.json", {"processing_kwargs": {"text": {}}}, "processing_kwargs"),
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "modality_config"),
+        ("tokenizer_config.json", {"split_special_tokens": True}, "split_special_tokens"),
         ("config_sentence_transformers.json", {"default_prompt_name": "x"}, "default_prompt_name"),
         ("modules.json", [{"path": "", "type": "custom_st.Transformer"}], "custom_st"),
         ("modules.json", {}, "not a list of modules"),
@@ -179,6 +181,43 @@ def test_a_graphs_own_vector_is_used(run):
         run(["a b"], normalize=False)
     write_modules("Normalize", pooling={"pooling_mode": "max"})
     np.testing.assert_allclose(run(["a b"], normalize=False)["embedding"], [most], rtol=1e-5)
+
+
+def write_own_mean(first):
+    """A graph with all of its modules, the first of which has the tokenizer."""
+    nodes = [
+        helper.make_node("Gather", ["vectors", "input_ids"], ["tokens"]),
+        helper.make_node("ReduceMean", ["tokens"], ["sentence_embedding"], axes=[1], keepdims=0),
+    ]
+    ends = [("input_ids", INT64, ["n", "s"])], [("sentence_embedding", FLOAT, ["n", 4])]
+    tiny.write_model("model.onnx", nodes, *ends, vectors=tiny.VECTORS)
+    Path("modules.json").write_text(json.dumps([{"path": "0_first", "type": first}]))
+    Path("0_first").mkdir()
+    shutil.copy("tokenizer.json", "0_first")
+
+
+def test_a_static_model_gets_no_special_tokens_and_no_limit(run):
+    write_own_mean("sentence_transformers.models.StaticEmbedding")
+    Path("tokenizer.json").unlink()
+    texts = ["a b", "c " * 600 + "d " * 600]
+    expected = [tiny.VECTORS[tiny.token_ids(text, 2000)[1:-1]].mean(0) for text in texts]
+    np.testing.assert_allclose(run(texts)["embedding"], expected, rtol=1e-4)
+
+
+def test_a_graphs_own_vector_needs_a_known_first_module(run):
+    write_own_mean("sentence_transformers.models.Router")
+    with pytest.raises(ShoalError, match="Router"):
+        run(["a"])
+
+
+def test_a_switch_takes_no_word(run):
+    with pytest.raises(ShoalError, match="normalize is 'no'"):
+        run(["a"], normalize="no")
+
+
+def test_nan_among_texts_is_a_null(folder):
+    write_modules()
+    assert shoal.run(folder, ["a", float("nan")])["embedding"].is_null().to_pylist() == [0, 1]
 
 
 def test_workers_are_sent_the_recipe_and_its_weights(run):

@@ -68,8 +68,14 @@ def _how_to_run(model: str, report: "ModelReport") -> str:
         for ports in (report.inputs, report.outputs)
     )
     try:
-        suggestion = suggest_run(model, inputs, outputs)
-        lines = [suggestion.remark, f"shoal run {shlex.quote(model)} {suggestion.arguments}"]
+        if suggestion := suggest_run(model, inputs, outputs):
+            lines = [suggestion.remark, f"shoal run {shlex.quote(model)} {suggestion.arguments}"]
+        else:
+            feed = ", ".join(f"{arg.name!r}: ..." for arg in inputs)
+            lines = [
+                "Its inputs do not all have an axis of rows, so call it from Python.",
+                f"shoal.InferenceSession({model!r}).run(None, {{{feed}}})",
+            ]
     except ShoalError as error:
         lines = [error.message, f"hint: {error.hint}"]
     return "\n  ".join(["Run", *map(visible, filter(None, lines))])

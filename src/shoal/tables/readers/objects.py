@@ -4,6 +4,7 @@ Other libraries are recognised only once they are imported, which they are if th
 """
 
 import io
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -202,6 +203,8 @@ def _column(cells: Any) -> pa.Array | pa.ChunkedArray:
     if hasattr(cells, "__array__") and (array := np.asarray(cells)).dtype.kind not in "OT":
         return as_column(array)
     cells = list(cells)
+    if any(isinstance(cell, str) for cell in cells):  # pandas has NaN for a missing text.
+        cells = [None if isinstance(x, float) and math.isnan(x) else x for x in cells]
     if all(cell is None or isinstance(cell, str) for cell in cells):
         starts = range(0, len(cells), BATCH_ROWS)
         return pa.chunked_array([from_strings(cells[a : a + BATCH_ROWS]) for a in starts], "string")

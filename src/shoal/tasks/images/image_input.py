@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shoal.errors import InputError, UnsupportedError
 from shoal.model.signature import NodeArg, numpy_dtype
 from shoal.tasks.images.recipe import Size
+from shoal.tasks.token_inputs import refuse_texts_with_images
 
 LAYOUTS = ("nchw", "nhwc")
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -67,6 +68,7 @@ def image_input(
     usual: str | None,
 ) -> ImageInput:
     """The layout is the one `asked` for, or shows in the model, or else is the `usual` one."""
+    refuse_texts_with_images(inputs)
     arg = inputs[0]
     spelled = "; ".join(f"{each.name!r}, {each.type} {each.shape}" for each in inputs[:4])
     if len(inputs) > 1 or not could_be_image(arg):

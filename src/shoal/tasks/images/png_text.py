@@ -36,5 +36,5 @@ def chunk(kind: bytes, data: bytes) -> bytes:
 def _text(kind: bytes, data: bytes) -> bytes:
     is_packed = kind == b"zTXt" or (kind == b"iTXt" and data.startswith(b"\1"))
     # After a method, or after a flag, a method, a language and a translated key.
-    text = data[2:].split(b"\0", 2)[-1] if kind == b"iTXt" else data[is_packed:]
+    text = data[2:].split(b"\0", 2)[-1] if kind == b"iTXt" else data[1 if is_packed else 0 :]
     return zlib.decompressobj().decompress(text, _MOST_KEPT) if is_packed else text[:_MOST_KEPT]

@@ -79,7 +79,7 @@ class ImageRecipe:
         else:
             steps.append("not resized")
         steps += [f"centre cropped to {spell_size(self.crop)}"] if self.crop else []
-        steps += ["sRGB made linear"] * self.linear
+        steps += ["sRGB made linear"] if self.linear else []
         steps.append("values from {:g} to {:g}".format(*self.pixel_range))
         if self.normalises:
             mean, std = (",".join(f"{x:g}" for x in each) for each in (self.mean, self.std))

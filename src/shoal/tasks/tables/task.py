@@ -40,8 +40,11 @@ _LIGHT_GROWTH = 4
 _NARROW_BYTES = 1 << 10
 
 
-def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion:
-    return Suggestion("table.csv -o scores.parquet")
+def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion | None:
+    """None if an input, such as a state or a setting, lacks the first axis that others share."""
+    firsts = [arg.shape[0] if arg.shape else 1 for arg in inputs if arg.type.startswith("tensor")]
+    fixed = {size if isinstance(size, int) and size > 0 else None for size in firsts}
+    return None if len(fixed) > 1 else Suggestion("table.csv -o scores.parquet")
 
 
 def bind(request: Request) -> Task:

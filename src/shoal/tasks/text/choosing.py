@@ -15,11 +15,12 @@ from shoal.base.plurals import counted
 from shoal.errors import InputError, ShoalError, UnsupportedError
 from shoal.model.signature import Signature
 from shoal.tables.source import listed
+from shoal.tasks.model_files import beside
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.outputs.label_options import LabelOptions
 from shoal.tasks.outputs.labels import read_classes
 from shoal.tasks.outputs.output_options import OutputOptions
-from shoal.tasks.text.options import TextOptions
+from shoal.tasks.text.options import MOST_TOKENS, TextOptions
 from shoal.tasks.text.recipe import (
     OWN_VECTOR,
     TOKEN_VECTORS,
@@ -53,13 +54,20 @@ class Chooser:
         self._model, self._options, self._text = model, options, options[TextOptions]
         self._modules = modules = find_modules(model)
         self._files = TransformersFiles(model, modules.tokenizer_settings if modules else {})
+        self._is_static = bool(modules and modules.is_static)
         self._warnings: list[str] = []
 
     @property
     def module_files(self) -> list[Path]:
         return self._modules.found if self._modules else []
 
+    def tokenizer_file(self) -> Path | None:
+        own = self._modules.static_tokenizer if self._modules else None
+        return self._text.tokenizer or own or beside(self._model, "tokenizer.json")
+
     def tokenizing(self) -> Tokenizing:
+        if self._is_static:
+            return Tokenizing(ends=(None, None))
         lower_case = bool(self._modules and self._modules.encoder.get("do_lower_case", bool))
         own = self._files.tokenizing(is_own=not self._text.tokenizer)
         return replace(own, lower_case=lower_case)
@@ -73,6 +81,8 @@ class Chooser:
         task, config = self._files.task, self._files.config
         # A classifier may have been exported without its head.
         if task is None or ("logits" not in outputs and set(TOKEN_VECTORS) & set(outputs)):
+            if head := self._files.other_head:
+                return "raw", f"as shoal has none for {head}"
             return "raw", "as the model's files name no other"
         if task == "classify" and self._files.labels == 1:
             is_marked = "sentence_transformers" in config or _OLD_ACTIVATION in config
@@ -87,9 +97,13 @@ class Chooser:
             names.append("pooler_output")
         return next((name for name in names if name in outputs), None)
 
+    def pair(self, task: str) -> tuple[str, str] | None:
+        return ("query", "passage") if task == "rerank" else self._files.pair
+
     def wants_pairs(self, graph: Signature, *, may_have_pairs: bool) -> bool:
         outputs = [arg.name for arg in graph.outputs]
-        return self._task(outputs, has_pairs=may_have_pairs)[0] == "rerank"
+        task, _ = self._task(outputs, has_pairs=may_have_pairs)
+        return task == "rerank" or (may_have_pairs and bool(self._files.pair))
 
     def recipe(
         self, graph: Signature, texts: int, saved_limit: int | None, note: Callable[[str], None]
@@ -186,6 +200,8 @@ class Chooser:
         # The file keeps whatever limit its tokenizer was last called with.
         if stated := stated or ((saved, "tokenizer.json") if saved else None):
             return stated[0], f"from {stated[1]}"
+        if self._is_static:
+            return MOST_TOKENS, None
         return _USUAL_LIMIT, "as no file beside the model gives a limit"
 
     def _stated_limit(self) -> tuple[int, str] | None:
@@ -194,7 +210,7 @@ class Chooser:
             # Some state the size of RoBERTa's table of positions, not all of which can be used.
             most = files.positions if files.after_pad is not None else None
             return min(stated, most or stated), encoder.path.name
-        return files.limit()
+        return None if self._is_static else files.limit()
 
     def _feeding(self, graph: Signature, limit: int, prefix: str) -> Feeding:
         """Only what shows in this graph's inputs is stated, as it is part of a job's identity."""
@@ -234,7 +250,7 @@ class Chooser:
 
     def _describe_feeding(self, recipe: TextRecipe) -> list[str]:
         feeding, prompts = recipe.feeding, self._modules.prompts if self._modules else {}
-        parts = ["lower case"] * recipe.tokenizing.lower_case
+        parts = ["lower case"] if recipe.tokenizing.lower_case else []
         if feeding.prefix:
             parts.append(f"prefix {feeding.prefix!r}")
         elif names := [name for name, words in prompts.items() if words]:
@@ -265,7 +281,8 @@ class Chooser:
         # The graph is not told how long the prefix is.
         skips_prefix = prefix and not modules.pooling().pools_prefix
         if OWN_VECTOR in outputs and not (undoes_normalising or skips_prefix):
-            return Embedding(layers=(Layer("normalise"),) * modules.normalises, **flags)
+            modules.check_first()
+            return Embedding(layers=(Layer("normalise"),) if modules.normalises else (), **flags)
         layers = modules.layers()
         return replace(
             modules.pooling(), layers=layers[: -1 if undoes_normalising else None], **flags

@@ -65,13 +65,13 @@ def _by_first_rows(request: Request, names: list[str], wants_pair: bool) -> str:
         )
     # Titles are often kept, but so is the text itself.
     free = [name for name in names if name not in columns.kept]
-    likeliest = "text" if free == ["text"] else max([*free, *names], key=columns.characters)
+    likeliest = "text" if "text" in free else max([*free, *names], key=columns.characters)
     if names[1:] and (free != [likeliest] or wants_pair):
         example = names[-2:] if wants_pair else [likeliest]
         flags = " ".join(f"--text {shlex.quote(name)}" for name in example)
         raise InputError(
             f"the text could be read from any of the columns {listed(names)}",
-            hint=f"choose {'the query and the passage ' if wants_pair else ''}with {flags}",
+            hint=f"choose {'the pair ' if wants_pair else ''}with {flags}",
         )
     columns.check_header()
     return likeliest

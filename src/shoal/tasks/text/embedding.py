@@ -122,7 +122,8 @@ def _step(layer: Layer, width: int) -> tuple[Step, int]:
     owner = "linear" if is_dense else "norm"
     weight = tensors.get(f"{owner}.weight", np.zeros(0))
     bias = tensors.get(f"{owner}.bias", np.zeros(weight.shape[:1], np.float32))
-    if weight.shape[is_dense:] != (width,) or bias.shape != weight.shape[:1]:
+    takes = weight.shape[1:] if is_dense else weight.shape
+    if takes != (width,) or bias.shape != weight.shape[:1]:
         raise DataError(
             f"{layer.weights} does not hold a {layer.kind} layer for vectors of {width} values",
             hint="check that the ONNX file is an export of this model, or fetch it again",

@@ -11,6 +11,7 @@ from shoal.base.plurals import counted
 from shoal.errors import InputError
 from shoal.model.signature import NodeArg, numpy_dtype
 from shoal.tasks.feeder import Prepared, Remark, Tensors
+from shoal.tasks.text.options import MOST_TOKENS
 from shoal.tasks.text.recipe import Feeding
 from shoal.tasks.text.tokens.tokenizer import Text, Tokenizer, Tokens
 from shoal.tasks.token_inputs import fixed_length, token_roles
@@ -155,7 +156,7 @@ class TextFeeder:
 
     def remarks(self) -> list[Remark]:
         cut = Remark("cut", f"cut at {self._limit} tokens", self._cut, is_omission=self._cut > 0)
-        return [cut, *self._lacking()]
+        return [cut, *self._lacking()] if self._limit < MOST_TOKENS else self._lacking()
 
     def _lacking(self) -> list[Remark]:
         empty = Remark("empty", "with empty text, run as the empty text", self._empty)

@@ -27,7 +27,7 @@ from shoal.tasks.text import entities
 from shoal.tasks.text.embedding import choose_output, embedded, is_token_vectors, normalized
 from shoal.tasks.text.feeder import TextFeeder
 from shoal.tasks.text.options import TextOptions
-from shoal.tasks.text.recipe import Feeding, TextRecipe
+from shoal.tasks.text.recipe import VECTORS, Feeding, TextRecipe
 from shoal.tasks.text.segments import CHUNK_FIELDS, ChunkFeeder, WindowFeeder
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
 from shoal.tasks.token_inputs import is_cache
@@ -85,7 +85,8 @@ class TokenTask(Task):
     def outputs(self, note: Note) -> list[ResultColumn]:
         results = self._tensors()
         is_asked = self.options.pool or TaskOptions in self.request.options
-        if not is_asked and (wide := list(filter(is_token_vectors, results))):
+        wide = [each for each in results if is_token_vectors(each) and each.name != "logits"]
+        if wide and not is_asked:
             flags = "--task embed" if self.recipe.own_vector else "--pool mean"
             note(
                 f"writing {wide[0].name!r} for every token; {flags} gives one vector a row, "
@@ -107,6 +108,7 @@ class TokenTask(Task):
     def _logits(self, fits: Callable[[ResultColumn], bool], of: str) -> ResultColumn:
         tensors = self._tensors()
         found = [each for each in tensors if each.dtype.kind == "f" and fits(each)]
+        found = [each for each in found if each.name not in VECTORS]
         found = [each for each in found if each.name == "logits"] or found
         if len(found) != 1:
             raise InputError(

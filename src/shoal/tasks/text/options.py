@@ -11,6 +11,8 @@ from shoal.errors import InputError
 if TYPE_CHECKING:
     from shoal.tasks.text.recipe import TextRecipe
 
+MOST_TOKENS = 2**31
+
 
 def _columns(name: str, given: Any) -> tuple[str, ...]:
     """A data frame's columns may be numbers."""
@@ -67,7 +69,7 @@ class TextOptions(OptionGroup):
             "N",
             "Cut each text to N tokens, special ones included. Default: the model's limit.",
             "count",
-            most=2**31,
+            most=MOST_TOKENS,
         ),
     ] = None
     tokenizer: Annotated[

@@ -28,9 +28,16 @@ from shoal.tasks.text.kinds import KINDS, StringTask, TokenTask
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.recipe import TOKEN_VECTORS
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
-from shoal.tasks.token_inputs import names_token_ids, takes_tokens, token_roles
+from shoal.tasks.token_inputs import (
+    names_token_ids,
+    refuse_texts_with_images,
+    takes_only_tokens,
+    takes_tokens,
+    token_roles,
+)
 
 _KNOWN_OPTIONS = (TextOptions, TaskOptions, LabelOptions, OutputOptions, ColumnOptions)
+_WRITTEN = {"embed": "vectors", "classify": "labels", "rerank": "scores", "entities": "entities"}
 # The chooser is None on a worker, which is sent the recipe.
 _Reading = tuple[Chooser | None, Tokenizer | None]
 
@@ -44,26 +51,23 @@ def takes_text(model: Any, options: Options, cache_dir: Path | None) -> bool:
 
 
 def suggest(model: str, inputs: Sequence[NodeArg], outputs: Sequence[NodeArg]) -> Suggestion | None:
-    if not takes_tokens(inputs):
+    refuse_texts_with_images(inputs)
+    if not takes_tokens(inputs) or not takes_only_tokens(inputs):
         return None
     names = [arg.name for arg in outputs]
     chooser = Chooser(model, NO_OPTIONS)
     task, origin = chooser.found_task(names, has_pairs=True)
-    token_roles(inputs)
-    flags = "" if beside(model, "tokenizer.json") else " --tokenizer tokenizer.json"
+    flags = "" if chooser.tokenizer_file() else " --tokenizer tokenizer.json"
     if task == "raw" and chooser.own_vector(names):
         return Suggestion(f"texts.csv -o vectors.parquet --task embed{flags}")
     if task == "raw" and set(TOKEN_VECTORS) & set(names):
         remark = "The model's files do not say how to make one vector a row. The mean is usual."
         return Suggestion(f"texts.csv -o vectors.parquet --pool mean{flags}", remark)
-    arguments = {
-        "embed": "texts.csv -o vectors.parquet",
-        "classify": "texts.csv -o labels.parquet",
-        "rerank": "pairs.csv -o scores.parquet --text query --text passage",
-        "entities": "texts.csv -o entities.parquet",
-        "raw": "texts.csv -o outputs.parquet",
-    }
-    return Suggestion(arguments[task] + flags, f"The task is {task}, {origin}.")
+    data = "texts.csv"
+    if pair := chooser.pair(task):
+        data, flags = "pairs.csv", f" --text {pair[0]} --text {pair[1]}{flags}"
+    arguments = f"{data} -o {_WRITTEN.get(task, 'outputs')}.parquet{flags}"
+    return Suggestion(arguments, f"The task is {task}, {origin}.")
 
 
 def bind(request: Request) -> Task | None:
@@ -145,13 +149,11 @@ def _start_reading(request: Request) -> Callable[[], _Reading]:
 
 def _read(request: Request) -> _Reading:
     options = request.options[TextOptions]
-    path = options.tokenizer or beside(request.model, "tokenizer.json")
-    if path is None:
-        return None, None
-    if options.recipe:
-        return None, Tokenizer(path, options.recipe.tokenizing, request.threads)
+    if options.recipe and options.tokenizer:
+        return None, Tokenizer(options.tokenizer, options.recipe.tokenizing, request.threads)
     chooser = Chooser(request.model, request.options)
-    return chooser, Tokenizer(path, chooser.tokenizing(), request.threads)
+    path = chooser.tokenizer_file()
+    return chooser, path and Tokenizer(path, chooser.tokenizing(), request.threads)
 
 
 def _string_task(request: Request) -> Task:

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 # What exporters call an encoder's vector for each token, and one for the whole text.
 TOKEN_VECTORS = ("last_hidden_state", "token_embeddings", "sequence_output")
 OWN_VECTOR = "sentence_embedding"
+VECTORS = (*TOKEN_VECTORS, OWN_VECTOR, "text_embeds", "pooler_output")
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ _POOLING_KEYS = {
 }
 _DENSE_ENDS = ("module_input_name", "module_output_name")
 _DENSE_KEYS = {"in_features", "out_features", "bias", "activation_function", *_DENSE_ENDS}
+_AS_IT_IS = "--task raw feeds the text as it is, and writes the graph's outputs"
 _EXPORT_ALL = (
     "export all of its modules with `optimum-cli export onnx --library sentence_transformers`, "
     "or go without them with --pool or --task raw"
@@ -99,6 +100,15 @@ class SentenceFiles:
         return "rerank" if self.config.get("model_type", str) == "CrossEncoder" else "embed"
 
     @property
+    def is_static(self) -> bool:
+        """Such a model takes the mean of its tokens' vectors, and has no encoder."""
+        return self._modules[0].name == "StaticEmbedding"
+
+    @property
+    def static_tokenizer(self) -> Path | None:
+        return self._find(self._modules[0], "tokenizer.json") if self.is_static else None
+
+    @property
     def normalises(self) -> bool:
         return self._modules[-1].name == "Normalize"
 
@@ -127,14 +137,28 @@ class SentenceFiles:
         return self.prompts.get(name, "")
 
     def check_feeding(self) -> None:
-        hint = "--task raw feeds the text as it is, and writes the graph's outputs"
-        _refuse_others(self.encoder, _ENCODER_KEYS, hint)
+        _refuse_others(self.encoder, _ENCODER_KEYS, _AS_IT_IS)
         ways = self.encoder.get("modality_config", dict) or {}
-        if "message" in ways or (ways and ways.get("text") not in _TEXT_ALONE):
+        if "message" in ways:
+            raise UnsupportedError(
+                f"the modality_config in {self.encoder.path} puts each text through the chat "
+                "template, which shoal does only to generate",
+                hint=_AS_IT_IS,
+            )
+        if ways and ways.get("text") not in _TEXT_ALONE:
             raise UnsupportedError(
                 f"{self.encoder.path} has a modality_config that shoal does not implement: "
                 f"{brief(ways)}",
-                hint=hint,
+                hint=_AS_IT_IS,
+            )
+
+    def check_first(self) -> None:
+        """A graph may hold every module, but the first also decides how a text is tokenized."""
+        if (name := self._modules[0].name) not in ("Transformer", "StaticEmbedding"):
+            raise UnsupportedError(
+                f"{self._file} starts with the module {brief(name)}, "
+                "whose way of tokenizing shoal does not know",
+                hint=_AS_IT_IS,
             )
 
     def check_encoder_alone(self) -> None:

@@ -51,8 +51,22 @@ class TransformersFiles:
         return next((task for head, task in _TASKS.items() if self.config.has_head(head)), None)
 
     @property
+    def other_head(self) -> str | None:
+        """A class such as BertForMaskedLM, whose pipeline is no task here."""
+        names = map(str, self.config.get("architectures", list) or ())
+        return None if self.task else next((name for name in names if "For" in name), None)
+
+    @property
     def labels(self) -> int:
         return len(self.config.part("id2label").values) or self.config.get("num_labels", int) or 2
+
+    @property
+    def pair(self) -> tuple[str, str] | None:
+        """What the two texts are, for a model whose class or labels show that it takes two."""
+        if self.config.has_head("ForQuestionAnswering"):
+            return "question", "context"
+        labels = map(str, self.config.part("id2label").values.values())
+        return ("premise", "hypothesis") if "entailment" in map(str.lower, labels) else None
 
     @property
     def pads_left(self) -> bool:
@@ -77,6 +91,7 @@ class TransformersFiles:
         )
 
     def feeding(self, limit: int, prefix: str) -> Feeding:
+        self._tokenizer.get("split_special_tokens", bool, among=["False"])
         # An input that the tokenizer does not make has the model's default.
         made = self._tokenizer.get("model_input_names", list)
         masks = not self.width if made is None else "attention_mask" in made

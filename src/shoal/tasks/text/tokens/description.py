@@ -57,7 +57,7 @@ class Description:
 
     @property
     def _has_template(self) -> bool:
-        return any(each.get("special_tokens") for each in self.steps("post_processor"))
+        return any(x.get("special_tokens") or "cls" in x for x in self.steps("post_processor"))
 
     def _template(self, first: str | None, last: str | None) -> dict[str, Any]:
         def around(text: str, kind: int) -> list[Any]:
