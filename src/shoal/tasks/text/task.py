@@ -153,7 +153,7 @@ def _read(request: Request) -> _Reading:
         return None, Tokenizer(options.tokenizer, options.recipe.tokenizing, request.threads)
     chooser = Chooser(request.model, request.options)
     path = chooser.tokenizer_file()
-    return chooser, path and Tokenizer(path, chooser.tokenizing(), request.threads)
+    return chooser, Tokenizer(path, chooser.tokenizing(), request.threads) if path else None
 
 
 def _string_task(request: Request) -> Task:
