@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from shoal.base.settings import importing
 from shoal.base.threads import available_threads
 from shoal.runtime.decoding.files import DecoderFiles, GraphFile
 from shoal.runtime.model import Model
@@ -39,6 +40,7 @@ def open_model(
         from shoal.sharding.remote import RemoteEngine
 
         return RemoteEngine(model, shards, ray=ray, device=device, **settings)
-    from shoal.runtime.devices import load_engine
+    with importing():
+        from shoal.runtime.devices import load_engine
 
     return load_engine(model, device=device, **settings)

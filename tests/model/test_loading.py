@@ -290,3 +290,12 @@ def test_a_mutated_file_gives_a_result_or_a_shoal_error(tmp_path):
         except ShoalError:
             outcomes.add(("refused", is_sound))
     assert outcomes == {("loads", True), ("loads", False), ("refused", False)}
+
+
+def test_a_file_is_hashed_again_once_it_changes(tmp_path, monkeypatch):
+    (path := tmp_path / "m.onnx").write_bytes(b"one")
+    fresh = ModelSource(path).digest
+    monkeypatch.setattr("shoal.model.reading.source._CLOCK_STEP", -1)
+    assert ModelSource(path).digest == ModelSource(path).digest == fresh
+    path.write_bytes(b"another")
+    assert ModelSource(path).digest == ModelSource(b"another").digest

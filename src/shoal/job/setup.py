@@ -29,7 +29,6 @@ from shoal.tasks.images.options import ImageOptions
 from shoal.tasks.images.task import takes_images
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.outputs.layout import Layout
-from shoal.tasks.tables.columns import Columns
 from shoal.tasks.tables.options import ColumnOptions
 from shoal.tasks.task import Request, Task
 from shoal.tasks.text.options import TextOptions
@@ -114,6 +113,8 @@ def wanted_by(job: Job) -> Wanted:
 
 
 def _try_binding(job: Job, source: Source) -> None:
+    from shoal.tasks.tables.columns import Columns  # A job on text starts sooner without it.
+
     plain = replace(job, device="cpu", tolerance=None, shards=None, ray=None)
     keep = [name for name in _kept_names(job.keep, source) if name in source.names]
     task = _bind(plain, source, keep, lambda _: None)

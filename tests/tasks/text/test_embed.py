@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -233,3 +235,12 @@ def test_a_modules_files_are_not_written_over(run, folder, file):
     with pytest.raises(ShoalError, match="also an input"):
         run(["a"], rejects=file)
     assert (folder / file).read_bytes() == before
+
+
+def test_a_start_on_text_imports_no_other_task():
+    write_modules()
+    program = "import sys, shoal; shoal.load('.', threads=1)('a'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    others = ("generate.recipe", "transcribe.recipe", "media.binding", "tables.columns")
+    assert not {f"shoal.tasks.{name}" for name in others} & set(loaded)
+    assert "shoal.runtime.decoding.decoder" not in loaded

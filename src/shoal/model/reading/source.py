@@ -1,6 +1,7 @@
 """A model's bytes, wherever they came from, identified by their content."""
 
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 from shoal.base.cache import digest, digest_of_pieces
 from shoal.base.memory import allocate
+from shoal.base.recent import Recent
 from shoal.base.settings import check_platform
 from shoal.errors import InputError, ModelError
 from shoal.model.reading.foreign import HEAD_BYTES, refuse_foreign
@@ -20,6 +22,9 @@ OWN_FILE = "#own file"
 _PIECE = 1 << 20
 # Every model starts with the tag of its IR version.
 _ONNX_HEAD = b"\x08"
+# Within so many seconds, a file could change again and keep its times.
+_CLOCK_STEP = 2
+_DIGESTS: Recent[str] = Recent()
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class ModelSource:
             status = os.fstat(self._file)
             self._refuse_past_limit(status.st_size)
             self._status, self.size = status, status.st_size
-            self.digest = digest_of_pieces(_pieces(self._file))
+            self.digest = _digest_of(self._file)
         else:
             self.name, self._content = "the model", _serialised(model)
             self.size = len(self._content)
@@ -165,6 +170,18 @@ def _open(path: Path) -> int:
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest_of(file: int) -> str:
+    """A job looks at its model several times before it loads it, and reads it only once."""
+    status = os.fstat(file)
+    if known := _DIGESTS.get(version := _version(status)):
+        return known
+    is_settled = time.time() - status.st_ctime > _CLOCK_STEP
+    found = digest_of_pieces(_pieces(file))
+    if is_settled:
+        _DIGESTS.put(version, found)
+    return found
 
 
 def _pieces(file: int) -> Iterator[bytes]:
