@@ -47,6 +47,14 @@ class OutOfMemoryError(ShoalError, MemoryError):
     """The work needs more memory than the process may have."""
 
 
+def error_named(name: str, message: str, hint: str) -> ShoalError:
+    """An error that another process has told of. A kind that is not one of these is a plain one."""
+    kind = globals().get(name)
+    if isinstance(kind, type) and issubclass(kind, ShoalError):
+        return kind(message, hint)
+    return ShoalError(message, hint)
+
+
 def lacks_memory(error: BaseException | None) -> bool:
     while error is not None:
         if isinstance(error, MemoryError) or any(x in str(error) for x in _NO_MEMORY):

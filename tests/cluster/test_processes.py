@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from shoal.cluster.messages import Message
+from shoal.cluster.messages import Message, error_in
 from shoal.cluster.pool import ChildPool
 from shoal.cluster.process import Process
+from shoal.errors import PromptTooLongError, ShoalError
 
 LARGE = {"numpy", "pyarrow", "onnx", "onnxruntime", "ray"}
 
@@ -70,3 +71,11 @@ def test_a_service_that_fails_says_why(pool):
 def test_a_child_that_cannot_start_leaves_its_last_words(pool):
     crash = answer(pool, pool.add(start("absent:service")), Message("say"))
     assert "No module named 'absent'" in crash["cause"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("PromptTooLongError", PromptTooLongError), ("lacks_memory", ShoalError)]
+)
+def test_a_childs_error_keeps_its_kind_if_that_is_one_of_ours(name, kind):
+    error = error_in(Message("failed", error=[name, "cause", "remedy"]))
+    assert (type(error), error.message, error.hint) == (kind, "cause", "remedy")

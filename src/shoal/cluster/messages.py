@@ -13,8 +13,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from shoal import errors
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, error_named
 
 # A message as it travels: its head, then its bodies.
 Frames = Sequence[Any]
@@ -42,9 +41,7 @@ def error_message(kind: str, error: ShoalError, **head: Any) -> Message:
 
 
 def error_in(message: Message) -> ShoalError:
-    name, text, hint = message["error"]
-    kind: type[ShoalError] = getattr(errors, name, ShoalError)
-    return kind(text, hint)
+    return error_named(*message["error"])
 
 
 def crash_message(what: str, error: BaseException) -> Message:

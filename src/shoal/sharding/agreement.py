@@ -11,8 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import xxhash
 
-from shoal import errors
-from shoal.errors import InputError, ShoalError
+from shoal.errors import InputError, ShoalError, error_named
 from shoal.group import Evicted, Group, MembershipChanged, arrays
 from shoal.group.errors import DifferentCalls
 
@@ -24,7 +23,6 @@ _HINTS = {
     "feed": "give every member the same feed, for instance with `g.broadcast`",
     "split": "install the same version of shoal for every member",
 }
-_KINDS = ("InputError", "ModelError", "DataError", "UnsupportedError")
 
 
 def together(
@@ -120,12 +118,6 @@ def _describe_error(error: Exception) -> dict[str, str]:
     return {"kind": "", "message": f"{type(error).__name__}: {error}", "hint": ""}
 
 
-def _error_from(description: Mapping[str, str], prefix: str) -> ShoalError:
-    kind = getattr(errors, description["kind"]) if description["kind"] in _KINDS else ShoalError
-    error: ShoalError = kind(prefix + description["message"], description["hint"])
-    return error
-
-
 def out_of_memory() -> ShoalError:
     return ShoalError("there is not enough memory", "give smaller batches, or add members")
 
@@ -144,7 +136,8 @@ def _raise_failure(reports: list[Any], own: Exception | None, *, is_own: bool = 
     if own and (is_own or not failures):
         raise own
     rank, failure = failures[0]
-    raise _error_from(failure, f"the member of rank {rank} failed: ")
+    message = f"the member of rank {rank} failed: {failure['message']}"
+    raise error_named(failure["kind"], message, failure["hint"])
 
 
 def _listed(ranks: list[int]) -> str:

@@ -1,12 +1,15 @@
 """Reading, changing and naming a node that stands in no `OnnxGraph`."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import AttributeProto, helper, numpy_helper
 
 from shoal.model.graph.opsets import domain_of
+from shoal.model.reading.tensors import is_external
 
 _LITERALS: dict[int, type] = {
     AttributeProto.FLOAT: np.float32,
@@ -50,6 +53,14 @@ def constant_tensor(node: onnx.NodeProto) -> onnx.TensorProto | None:
         if held.type in _LITERALS:
             value = helper.get_attribute_value(held)
             return numpy_helper.from_array(np.array(value, _LITERALS[held.type]))
+    return None
+
+
+def numbers_in(tensor: onnx.TensorProto | None) -> NDArray[Any] | None:
+    """None unless they are written in the model."""
+    with suppress(TypeError, ValueError, KeyError, IndexError):  # Those of a faulty model.
+        if tensor is not None and not is_external(tensor):
+            return numpy_helper.to_array(tensor)
     return None
 
 

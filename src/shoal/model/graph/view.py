@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -21,16 +20,21 @@ from typing import Any
 
 import onnx
 from numpy.typing import NDArray
-from onnx import numpy_helper
 
 from shoal.errors import ModelError
 from shoal.model.faults import EXPORT_AGAIN
-from shoal.model.graph.nodes import attribute, constant_tensor, fed_inputs, label_of, op_of
+from shoal.model.graph.nodes import (
+    attribute,
+    constant_tensor,
+    fed_inputs,
+    label_of,
+    numbers_in,
+    op_of,
+)
 from shoal.model.graph.opsets import domain_of, imports
 from shoal.model.graph.value_types import types_in
 from shoal.model.reading.nesting import named_subgraphs
 from shoal.model.reading.proto import all_nodes, names_read
-from shoal.model.reading.tensors import is_external
 from shoal.model.types import declared_shape
 
 # These may change nothing. An optimiser then removes them, and their neighbours meet.
@@ -71,10 +75,7 @@ class OnnxValue:
 
     def constant(self) -> NDArray[Any] | None:
         """None unless its numbers are written in the model."""
-        with suppress(TypeError, ValueError, KeyError, IndexError):  # Those of a faulty model.
-            if (tensor := self.tensor) is not None and not is_external(tensor):
-                return numpy_helper.to_array(tensor)
-        return None
+        return numbers_in(self.tensor)
 
     def branches(self) -> list[OnnxValue]:
         """For an output of an If, what each branch gives."""

@@ -10,9 +10,8 @@ FETCH_AGAIN = "download or export it again"
 _TORCH = "export it with `torch.onnx.export`, or with `optimum-cli export onnx`"
 _TENSORFLOW = "convert it with `python -m tf2onnx.convert`"
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
-# The first that matches counts.
-_KINDS = (
-    (rb"\s*\Z", "empty", f"a failed download leaves an empty file: {FETCH_AGAIN}"),
+# What a download may leave in place of any file.
+_PLACEHOLDERS = (
     (
         _TEXT_START + rb"version https://(?:git-lfs|hawser)\.",
         "a Git LFS pointer",
@@ -23,6 +22,11 @@ _KINDS = (
         "an HTML page (a saved web page)",
         "download the raw file, or name it as hf://OWNER/REPO/PATH",
     ),
+)
+# The first that matches counts.
+_KINDS = (
+    (rb"\s*\Z", "empty", f"a failed download leaves an empty file: {FETCH_AGAIN}"),
+    *_PLACEHOLDERS,
     (
         rb"PK\x03\x04.*(?:data\.pkl|/data/\d|/byteorder|/\.data/|/archive_format)",
         "a PyTorch checkpoint",
@@ -72,7 +76,7 @@ def refuse_foreign(name: str, head: bytes) -> None:
 
 def placeholder_kind(head: bytes) -> tuple[str, str] | None:
     """What took the place of a file that was not downloaded properly, and the remedy."""
-    found = (kind for kind in _KINDS[1:3] if re.match(kind[0], head, re.DOTALL))
+    found = (kind for kind in _PLACEHOLDERS if re.match(kind[0], head, re.DOTALL))
     return next(((kind, hint) for _, kind, hint in found), None)
 
 

@@ -10,17 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from shoal.base import sizes
-from shoal.base.sizes import (
-    Atom,
-    Dim,
-    Polynomial,
-    Shape,
-    atoms_in,
-)
-from shoal.model.graph.nodes import fed_inputs
+from shoal.base.sizes import Atom, Dim, Polynomial, Shape, atoms_in
+from shoal.model.graph.nodes import fed_inputs, numbers_in
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.inference.dimensions import is_known
 from shoal.model.inference.values import Analysis
@@ -109,12 +103,7 @@ class FlatGraph(OnnxGraph):
     def array(self, name: str) -> NDArray[Any] | None:
         """A constant's elements, unless they are too many or lie in another file."""
         tensor = self.weights.get(name) or self.value(name).tensor
-        if tensor is None or tensor.external_data or math.prod(tensor.dims) > _MOST_READ:
-            return None
-        try:
-            return numpy_helper.to_array(tensor)
-        except (ValueError, TypeError, KeyError):
-            return None
+        return numbers_in(tensor) if tensor and math.prod(tensor.dims) <= _MOST_READ else None
 
 
 class FlatNode(OnnxNode):

@@ -11,6 +11,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from shoal.errors import DataError
+from shoal.tables.arrays import from_numbers
 from shoal.tables.readers.arrow_source import TypedSource, read_as
 from shoal.tables.readers.text import MAX_RECORD_BYTES
 from shoal.tables.source import BATCH_BYTES
@@ -128,8 +129,7 @@ def as_column(values: NDArray[Any]) -> pa.Array:
     """A row for each entry of the first axis."""
     flat = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1)
     if flat.dtype.kind in "fiu":
-        kind = pa.from_numpy_dtype(flat.dtype)
-        array = pa.Array.from_buffers(kind, len(flat), [None, pa.py_buffer(flat)])
+        array = from_numbers(flat)
     elif flat.dtype.kind in "SU":  # From NumPy's own buffer, Arrow would cut a text at a zero.
         array = pa.array(flat.tolist(), pa.string())
     else:
