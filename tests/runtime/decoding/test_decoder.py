@@ -30,6 +30,7 @@ def grouped(tmp_path_factory):
     [
         (tiny.grouped, "any"),
         (partial(tiny.grouped, window=5), "any"),
+        (partial(tiny.grouped, keeps_last=True), "any"),
         (tiny.spelled_out, "any"),
         (partial(tiny.spelled_out, is_causal=False), "whole"),
         (partial(tiny.spelled_out, is_causal=False, keeps_all=False), None),
@@ -49,6 +50,17 @@ def test_sequences_get_what_they_get_alone(tmp_path, make, how):
         assert f"pieces: {how}" in decoder.explain() and not decoder.report.notes
     else:
         assert "its cache does not just grow" in decoder.report.notes[0]
+
+
+@pytest.mark.parametrize("load", [compiled, on_ort])
+def test_a_sequence_that_outgrows_its_angles_is_read_again(tmp_path, load):
+    decoder = load(tiny.grouped(tmp_path, short_length=12))
+    assert bool(decoder.report.notes) == (load is on_ort)
+    alone = on_ort(tmp_path).stepper()
+    for row in generate(decoder.scheduler(), random_prompts([3, 10, 12, 13, 300]), [6] * 5):
+        for i, logits in enumerate(row.choose.seen):
+            [expected] = alone.step([Piece(alone.open(0, None), 0, row.prompt + row.tokens[:i], 1)])
+            np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
 def products_are_shared(decoder):

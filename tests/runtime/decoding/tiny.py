@@ -45,13 +45,33 @@ def _cache(prefix, heads, length, depth=16):
     return ", ".join(f'float[batch, {heads}, {length}, {depth}] "{prefix}.{x}"' for x in "kv")
 
 
-def grouped(folder, window=None):
-    """As ORT GenAI's builder writes it."""
+def _table(rows, seed):
+    numbers = ", ".join(map(str, np.random.default_rng(seed).normal(0, 0.4, rows * 8).round(2)))
+    return f"Constant<value = float[{rows}, 8] {{{numbers}}}>()"
+
+
+def _angles(short_length):
+    def branch(rows):
+        body = f"c{rows} = {_table(rows, rows)} s{rows} = {_table(rows, rows + 1)}"
+        return f"g{rows} () => (float[{rows}, 8] c{rows}, float[{rows}, 8] s{rows}) {{ {body} }}"
+
+    return f"""
+        most = Constant<value = int64 {{{short_length}}}>()
+        is_long = Greater(size, most)
+        cosines, sines = If(is_long)
+            <then_branch = {branch(PLACES)}, else_branch = {branch(short_length)}>"""
+
+
+def grouped(folder, window=None, short_length=None, keeps_last=False):
+    """As ORT GenAI's builder writes it, or onnx-community's copy if it `keeps_last` logits."""
     inputs = "int64[batch, new] input_ids, int64[batch, total] attention_mask, "
     inputs += _cache(
         "past_key_values.0", 1, "past_sliding_length" if window else "past", "kv_cache_dim"
     )
     sliding = f", local_window_size = {window}, sliding_window_cache = 1" * bool(window)
+    inputs += ", int64 num_logits_to_keep" if keeps_last else ""
+    same_angles = "cosines = Identity(cos) sines = Identity(sin)"
+    last = "n = Neg(num_logits_to_keep) m = Unsqueeze(n, zero) kept = Slice(y, m, end, one)"
     body = f"""
         count = ReduceSum<keepdims = 0>(attention_mask, one)
         last = Sub(count, one)
@@ -59,16 +79,20 @@ def grouped(folder, window=None):
         shape = Shape(attention_mask)
         size = Gather(shape, o)
         total = Cast<to = 6>(size)
+        {_angles(short_length) if short_length else same_angles}
         x = Gather(words, input_ids)
         q = MatMul(x, wq)
         k = MatMul(x, wk1)
         v = MatMul(x, wv1)
         a, "present.0.k", "present.0.v" = com.microsoft.GroupQueryAttention
             <num_heads = 2, kv_num_heads = 1, do_rotary = 1 {sliding}>
-            (q, k, v, "past_key_values.0.k", "past_key_values.0.v", lengths, total, cos, sin)
+            (q, k, v, "past_key_values.0.k", "past_key_values.0.v", lengths, total, cosines, sines)
         y = Add(x, a)
-        logits = MatMul(y, head)"""
-    outputs = f"{_LOGITS}, {_cache('present.0', 1, 'total', 'kv_cache_dim')}"
+        {last if keeps_last else "kept = Identity(y)"}
+        logits = MatMul(kept, head)"""
+    outputs = (
+        f"float[batch, kept, {WORDS}] logits, {_cache('present.0', 1, 'total', 'kv_cache_dim')}"
+    )
     _save(folder / "model.onnx", inputs, outputs, body)
     settings = {"head_size": 16, "sliding_window": {"window_size": window}}
     (folder / "genai_config.json").write_text(json.dumps({"model": {"decoder": settings}}))

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from runtime.decoding import tiny
 from tasks.generate.models import ASSISTANT, CHAT, CONTEXT, END, SYSTEM, USER, greedy, write_json
 
 import shoal
@@ -124,8 +125,9 @@ def test_a_traced_graph_with_long_rope_takes_only_its_original_context(run):
     write_json("config.json", max_position_embeddings=CONTEXT, **rope)
     rows, options = ["a" * 8, "a" * 20], {"min_new_tokens": 5, "max_new_tokens": 5}
     assert run(rows, rejects="bad.csv", **options)["generated_tokens"] == [2, None]
-    write_json("genai_config.json", model={"decoder": {}})
-    assert run(rows, **options)["generated_tokens"] == [5, 5]
+    tiny.grouped(Path(), short_length=10)  # It has both sets of angles, and fewer tokens.
+    write_json("generation_config.json", eos_token_id=0)
+    assert run(["1" * 8, "1" * 20], **options)["generated_tokens"] == [5, 5]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,29 @@
 
 from shoal.base.sizes import Dim, product
 from shoal.ir.folding import ELEMENTWISE
-from shoal.ir.graph import Graph, Node, has_weights, replaced
+from shoal.ir.graph import Graph, Node, has_weights, replaced, require, source_of
 from shoal.ir.walks import in_order
+
+
+def every_token(g: Graph, logits: Node, tokens: Dim) -> Node:
+    """A row of logits for each token, even if the graph gives only the last one's."""
+
+    def rows(x: Node) -> Node:
+        shape, first = (tokens, *x.shape[-1:]), (*x.inputs, x)[0]
+        if source_of(x).op == "const":
+            return g.expand(g.reshape(x, shape[1:]), shape)
+        is_last = x.op == "slice" and x.attributes["start"] == tokens - 1
+        if is_last and first.shape[-1:] == shape[1:] and product(first.shape[:-1]) == tokens:
+            return g.reshape(first, shape)
+        if x.op in ELEMENTWISE:
+            return g.rebuild(x, list(map(rows, x.inputs)), shape)
+        is_same_row = x.op == "reshape" and first.shape[-1:] == shape[1:]
+        require(is_same_row or _is_by_row(x), "its logits are not by token")
+        return g.rebuild(x, [rows(first), *x.inputs[1:]], shape)
+
+    count = product(logits.shape[:-1])
+    require(logits.rank > 1 and count in (1, tokens), "its logits are not by token")
+    return rows(logits) if count == 1 else g.reshape(logits, (tokens, logits.shape[-1]))
 
 
 def last_tokens(g: Graph, logits: Node, axis: int, count: Dim) -> Node:
@@ -52,5 +73,10 @@ def _axes_of_inputs(node: Node, axis: int) -> list[int | None]:
     if node.op == "reshape" and node.shape[-1:] == node.inputs[0].shape[-1:]:
         shape, place = node.inputs[0].shape, (node.shape[axis], product(node.shape[:axis]))
         return [i for i, dim in enumerate(shape) if (dim, product(shape[:i])) == place]
-    is_by_row = node.op in ("norm", "softmax", "packed") or has_weights(node)
-    return [axis, *[None] * len(node.inputs[1:])] if is_by_row and axis < node.rank - 1 else []
+    if _is_by_row(node) and axis < node.rank - 1:
+        return [axis, *[None] * len(node.inputs[1:])]
+    return []
+
+
+def _is_by_row(node: Node) -> bool:
+    return node.op in ("norm", "softmax", "packed") or has_weights(node)

@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from shoal.base.sizes import Dim, symbols_of
-from shoal.ir.graph import Graph, Node, NoKernel, replaced, require
+from shoal.base.sizes import Dim, greatest, least, symbols_of
+from shoal.ir.graph import Graph, Node, replaced, require
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Tensor, symbols_in
 from shoal.ir.walks import in_order, rewrite
-from shoal.model.graph.view import OnnxGraph
+from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.reading.tensors import MappedData
 from shoal.plan import control
 from shoal.plan.decoding.ranges import RangeByToken
@@ -35,10 +36,7 @@ class Lowered:
     ) -> None:
         graph = OnnxGraph(model).pruned()
         survey = Survey(Setting(graph, RangeByToken(graph, external, tokens), parameters=given))
-        try:
-            survey.run(lambda survey, node: control.host(survey, node, partition))
-        except control.NeedsVersions as question:
-            raise NoKernel(f"it branches on whether {question.test}") from question
+        survey.run(_host)
         self._survey, self._given, self._external, self.g = survey, given, external, survey.g
         for name, i in survey.producer.items():
             if name in survey.values:
@@ -74,6 +72,27 @@ class Lowered:
 
     def _lacks(self) -> str:
         return summarise([self._survey]) or "its sizes or its branches depend on the data"
+
+
+def _host(survey: Survey, node: OnnxNode) -> bool:
+    """Tables that an If picks by the sequence's length lie end to end, and it picks a place."""
+    try:
+        return control.host(survey, node, partition)
+    except control.NeedsVersions as question:
+        test, g = question.test, survey.g
+    reason = f"a branch on whether {test}"
+    require(test.relation == "<=", reason)
+    holds = least(1, greatest(0, test.right - test.left + 1))
+    branches = node.graphs["else_branch"], node.graphs["then_branch"]
+    for i, name in enumerate(node.outputs):
+        tensors = [x.value(x.outputs[i]).tensor for x in branches]
+        tables = [survey.setting.lowering.array(x) for x in tensors if x and x.dims]
+        require(len(tables) == 2 and tables[0].shape[1:] == tables[1].shape[1:], reason)
+        first, second = map(len, tables)
+        both = g.const(np.concatenate(tables))
+        survey.values[name] = g.slice(both, 0, holds * first, first + holds * (second - first))
+    survey.add(node)
+    return True
 
 
 def _symbols_under(node: Node) -> set[str]:

@@ -28,8 +28,6 @@ from shoal.runtime.model import Model
 
 _LARGE_BYTES = 8 << 20
 _PROBE_TOKENS = 12
-# With these, the angles of all tokens change once a sequence has passed some length.
-_ROPES_BY_LENGTH = ("dynamic", "longrope", "su")
 
 
 def compile_decoder(
@@ -87,7 +85,7 @@ def _planned(
 ) -> dict[str, Any]:
     from shoal.runtime.decoding.planning import plan_cross, plan_step
 
-    plans = [plan_step, *[plan_cross] * any(each.is_cross for each in tensors)]
+    plans = [plan_step, plan_cross] if any(each.is_cross for each in tensors) else [plan_step]
     try:
         return {"regions": [codec.encode(plan(files, tensors, constants.store)) for plan in plans]}
     except NoKernel as reason:
@@ -101,8 +99,7 @@ def _pieces_for(decoder: CompiledDecoder, files: DecoderFiles) -> str:
     """
     if files.encoder:
         return "singly"
-    rope = files.settings.get("rope_scaling") or files.settings.get("rope_parameters") or {}
-    if any(name in rope.values() for name in _ROPES_BY_LENGTH):
+    if files.step.short_length:
         return "whole"
     with suppress(InputError):
         if _reads_in_pieces(decoder):

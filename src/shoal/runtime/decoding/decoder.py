@@ -94,7 +94,8 @@ class Decoder(Model):
 
     def scheduler(self, cache_bytes: int | None = None) -> Scheduler:
         """A new one, whose caches take at most half the memory that was free after loading."""
-        return Scheduler(self.stepper(), cache_bytes or self.cache_bytes, _free_bytes)
+        bound = cache_bytes or self.cache_bytes
+        return Scheduler(self.stepper(), bound, _free_bytes, self.files.step.short_length)
 
     def stepper(self) -> Stepper:
         """For one thread."""

@@ -34,12 +34,17 @@ def cache_name(name: str) -> str | None:
 
 @dataclass(frozen=True)
 class GraphFile:
-    """One ONNX file, of which no weights have been read."""
+    """One ONNX file, of which no weights have been read.
+
+    In a sequence that is longer than its `short_length`, it computes all tokens in another way.
+    LongRoPE turns them by other angles.
+    """
 
     source: ModelSource
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     external_files: list[str]
+    short_length: int | None = None
 
     @property
     def path(self) -> Path:
@@ -184,7 +189,7 @@ def _read_anew(path: Path, cache: Cache) -> GraphFile:
     if entry is None:
         cache.put_json("plans", key, entry := _ends(source))
     inputs, outputs = ([NodeArg(**arg) for arg in entry[part]] for part in ("inputs", "outputs"))
-    return GraphFile(source, inputs, outputs, entry["external"])
+    return GraphFile(source, inputs, outputs, entry["external"], entry["short_length"])
 
 
 def _ends(source: ModelSource) -> dict[str, Any]:
@@ -203,4 +208,17 @@ def _ends(source: ModelSource) -> dict[str, Any]:
         "inputs": [described(value) for value in graph.input if value.name not in weights],
         "outputs": [described(value) for value in graph.output],
         "external": [name for name in parsed.external_files if name != OWN_FILE],
+        "short_length": next(_compared_lengths(parsed.model), None),
     }
+
+
+def _compared_lengths(model: Any) -> Iterator[int]:
+    """The numbers that its length, or its last position, is tested for passing."""
+    from shoal.model.graph.view import OnnxGraph
+
+    measures = {"Greater": "Gather", "GreaterOrEqual": "ReduceMax"}
+    for node in OnnxGraph(model).nodes:
+        if node.op in measures and node.input(0).maker(measures[node.op]):
+            limit = node.input(1).constant()
+            if limit is not None and limit.size == 1 and limit.dtype.kind == "i" and limit > 1:
+                yield limit.item()

@@ -40,7 +40,7 @@ class PlainStepper(Stepper):
         self._cache, self._step, self._first, self._encoder = cache, step, first, encoder
 
     def open(self, capacity: int, encoder_feed: Feed | None) -> _State:
-        state = _State({each.past: np.zeros(each.shape, each.dtype) for each in self._cache})
+        state = _State()
         if self._encoder and encoder_feed:
             state.inputs |= from_encoder(encoder_feed, self._encoder.run(encoder_feed)[0])
         return state
@@ -58,6 +58,8 @@ class PlainStepper(Stepper):
 
     def _last_logits(self, state: _State, past: int, tokens: Sequence[int]) -> Array:
         model = self._step if past else self._first
+        if not past:
+            state.inputs |= {each.past: np.zeros(each.shape, each.dtype) for each in self._cache}
         args = model.signature.inputs
         feed = token_feed(args, past, tokens)
         for arg in args:

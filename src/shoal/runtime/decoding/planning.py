@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx
 
 from shoal.analysis.inference import analyse
-from shoal.base.sizes import Shape, product
+from shoal.base.sizes import Shape
 from shoal.ir.graph import Graph, Node, require
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Tensor, symbols_in
@@ -13,7 +13,7 @@ from shoal.model.graph import opsets
 from shoal.model.reading import proto
 from shoal.model.reading.tensors import MappedData
 from shoal.model.signature import NodeArg, numpy_dtype
-from shoal.plan.decoding.last_tokens import last_tokens
+from shoal.plan.decoding.last_tokens import every_token, last_tokens
 from shoal.plan.decoding.sharing import with_equal_slots
 from shoal.plan.decoding.step import Lowered, grown_in_place, past_in, unrounded
 from shoal.plan.planner import Store
@@ -28,10 +28,10 @@ def plan_step(files: DecoderFiles, cache: Sequence[CacheTensor], store: Store) -
     require(all(each.axis is not None for each in cache), "it has a recurrent state")
     given = _given(files.step, cache, has_past=True)
     lowered = Lowered(*_read(files.step), given, NEW)
-    g, logits = lowered.g, lowered.output(roles.LOGITS)
-    require(logits.rank > 1 and product(logits.shape[:-1]) == NEW, "its logits are not by token")
+    g = lowered.g
+    logits = every_token(g, lowered.output(roles.LOGITS), NEW)
     growing = [(given[x.past], lowered.output(x.present)) for x in cache if not x.is_cross]
-    logits = grown_in_place(g, g.reshape(logits, (NEW, logits.shape[-1])), growing)
+    logits = grown_in_place(g, logits, growing)
     logits = g.map("cast", last_tokens(g, logits, 0, WANTED), dtype="float32")
     region = lowered.region({roles.LOGITS: logits}, store)
     start = {str(NEW): 1, str(PAST): 0}
@@ -80,6 +80,8 @@ def _given(graph: GraphFile, cache: Sequence[CacheTensor], *, has_past: bool) ->
             return g.full((1, past + NEW), 1, dtype)
         if name == roles.BRANCH:
             return g.const([has_past])
+        if name in roles.KEPT_LOGITS:
+            return g.full((1,) * len(arg.shape), 1, dtype)
         if name == roles.ZEROS:
             return g.full(by_token, 0, dtype)
         if name in roles.TOKENS or name in roles.POSITIONS:

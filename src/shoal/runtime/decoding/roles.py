@@ -21,13 +21,14 @@ POSITIONS = ("position_ids", "cache_position")
 BRANCH = "use_cache_branch"
 ENCODED, ENCODER_MASK = "encoder_hidden_states", "encoder_attention_mask"
 ZEROS = "token_type_ids"
+KEPT_LOGITS = ("num_logits_to_keep", "logits_to_keep")
 LOGITS = "logits"
 
 # The sizes of a compiled step, for one sequence.
 NEW, PAST, WANTED = symbol("new", 1), symbol("past"), symbol("wanted")
 CAPACITY, ENCODER_LENGTH = symbol("capacity", 1), symbol("encoded", 1)
 
-_KNOWN = {*TOKENS, *MASKS, *POSITIONS, BRANCH, ENCODED, ENCODER_MASK, ZEROS}
+_KNOWN = {*TOKENS, *MASKS, *POSITIONS, *KEPT_LOGITS, BRANCH, ENCODED, ENCODER_MASK, ZEROS}
 _WINDOW = "past_sliding_length"
 # The sizes that a graph may leave open, and the settings that can tell them.
 _SETTINGS = {
@@ -115,6 +116,7 @@ def token_feed(args: Sequence[NodeArg], past: int, tokens: Sequence[int]) -> dic
         **dict.fromkeys(TOKENS, tokens),
         **dict.fromkeys(MASKS, np.ones(total)),
         **dict.fromkeys(POSITIONS, np.arange(past, total)),
+        **dict.fromkeys(KEPT_LOGITS, 1),
         ZEROS: np.zeros(len(tokens)),
         BRANCH: [past > 0],
     }

@@ -83,13 +83,19 @@ class Scheduler:
     """For one thread. If a step raises, as it does for a token that the model lacks, drop it.
 
     Its caches never exceed `cache_bytes`. Several also take no more than the `free_bytes` that they
-    leave, so the schedulers of one machine's workers cannot together fill its memory.
+    leave, so the schedulers of one machine's workers cannot together fill its memory. A sequence
+    that outgrows the graph's `short_length` is read again from its start.
     """
 
     def __init__(
-        self, stepper: Stepper, cache_bytes: int, free_bytes: Callable[[], int] | None = None
+        self,
+        stepper: Stepper,
+        cache_bytes: int,
+        free_bytes: Callable[[], int] | None = None,
+        short_length: int | None = None,
     ) -> None:
         self._stepper, self._free_bytes, self._steps = stepper, free_bytes, 0
+        self._short_length = short_length or sys.maxsize
         self._cache_bytes = self._bound = cache_bytes
         self._waiting: deque[Generation] = deque()
         self._running: list[_Running] = []
@@ -133,7 +139,8 @@ class Scheduler:
             if len(rows) and not self._extend(each, rows):
                 ended.append(each.generation)
                 self._running.remove(each)
-                self._ended += [each] * self._may_share(each)
+                if self._may_share(each):
+                    self._ended.append(each)
         return ended
 
     def _turns(self) -> dict[_Running, list[Piece]]:
@@ -146,7 +153,7 @@ class Scheduler:
         rows = sum(len(piece.tokens) for pieces in turns.values() for piece in pieces)
         spare = (self._stepper.cheap_tokens - rows) // max(1, len(turns))
         for each, pieces in turns.items():
-            most = min(spare, each.left - 1) * pieces[-1].wanted
+            most = min(spare, each.left - 1) if pieces[-1].wanted else 0
             each.guessed = each.guesser.guess(each.tokens, most) if most > 0 else ()
             if each.guessed:
                 count = len(each.guessed)
@@ -175,11 +182,14 @@ class Scheduler:
         """About so many of the tokens that its cache lacks."""
         state, tokens, start = running.state, running.tokens, running.cached
         stop, prompt = len(tokens), len(running.prompt)
+        if start <= self._short_length < stop:
+            return [Piece(state, 0, tokens, 1)]
         if start + room + _LEAST_PIECE <= prompt:
             return [Piece(state, start, tokens[start : start + room], 0)]
-        pieces = [Piece(state, start, tokens[start:prompt], int(stop == prompt))] * (start < prompt)
-        start = max(start, prompt)
-        return pieces + Piece(state, start, tokens[start:], 1).singly()
+        answer = Piece(state, max(start, prompt), tokens[max(start, prompt) :], 1).singly()
+        if start >= prompt:
+            return answer
+        return [Piece(state, start, tokens[start:prompt], int(not answer)), *answer]
 
     def _extend(self, running: _Running, rows: Array) -> bool:
         """Whether it goes on. A row of logits counts if the guess before it was right."""

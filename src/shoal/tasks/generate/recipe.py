@@ -51,7 +51,7 @@ class GenerateRecipe:
                 hint="put decoder_start_token_id in a generation_config.json beside it",
             )
         stated = (config.get(key, int) for key in ("context_length", *_POSITIONS))
-        context = _traced_context(model, config) or files.positions
+        context = _traced_context(graphs, config) or files.positions
         context = context or next(filter(None, stated), None)
         return cls(
             decoding,
@@ -81,14 +81,14 @@ def vocabulary_of(graphs: DecoderFiles, config: JsonSettings) -> int:
     return int(size)
 
 
-def _traced_context(model: Any, config: JsonSettings) -> int | None:
+def _traced_context(graphs: DecoderFiles, config: JsonSettings) -> int | None:
     """LongRoPE changes its angles past this length, and a traced graph has only the first ones.
 
     ORT GenAI's builder writes both.
     """
     rope = config.part("rope_scaling").updated(config.part("rope_parameters").values)
     kind = rope.get("rope_type", str) or rope.get("type", str)
-    if kind not in ("longrope", "su") or beside(model, "genai_config.json"):
+    if kind not in ("longrope", "su") or graphs.step.short_length:
         return None
     length: int | None = config.updated(rope.values).get("original_max_position_embeddings", int)
     return length
