@@ -78,7 +78,7 @@ def _decided(survey: Survey, condition: Node, reason: str) -> bool | None:
     """None if only a run can tell. Raises `NeedsVersions` if the inputs' sizes can."""
     if isinstance(known := condition.scalar(), bool) and set(condition.shape) <= {1}:
         return known
-    test, assumed = _on_sizes(condition, reason), survey.setting.assumed
+    test, assumed = as_comparison(condition, reason), survey.setting.assumed
     if test is None:
         return None
     for answer, guard in ((True, test), (False, test.opposite())):
@@ -93,12 +93,12 @@ def _decided(survey: Survey, condition: Node, reason: str) -> bool | None:
     return None
 
 
-def _on_sizes(x: Node, reason: str) -> Guard | None:
+def as_comparison(x: Node, reason: str) -> Guard | None:
     """The condition as a comparison of sizes, if it is one."""
     if not set(x.shape) <= {1}:
         return None
     if x.op in ("reshape", "not"):
-        inner = _on_sizes(x.inputs[0], reason)
+        inner = as_comparison(x.inputs[0], reason)
         return inner.opposite() if inner and x.op == "not" else inner
     sizes: list[Any] = [each.scalar() if "int" in each.dtype else None for each in x.inputs]
     if None in sizes:

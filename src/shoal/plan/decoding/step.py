@@ -76,11 +76,10 @@ class Lowered:
 
 def _host(survey: Survey, node: OnnxNode) -> bool:
     """Tables that an If picks by the sequence's length lie end to end, and it picks a place."""
-    try:
+    test = node.op == "If" and control.as_comparison(survey.value(node.inputs[0]), node.label)
+    if not test:
         return control.host(survey, node, partition)
-    except control.NeedsVersions as question:
-        test, g = question.test, survey.g
-    reason = f"a branch on whether {test}"
+    g, reason = survey.g, f"a branch on whether {test}"
     require(test.relation == "<=", reason)
     holds = least(1, greatest(0, test.right - test.left + 1))
     branches = node.graphs["else_branch"], node.graphs["then_branch"]
