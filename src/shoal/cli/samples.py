@@ -13,6 +13,7 @@ from shoal.job.destinations import check_against_findings
 from shoal.loader import open_model
 from shoal.model.signature import NodeArg, numpy_dtype
 from shoal.runtime.boundary.feeds import Feed
+from shoal.runtime.decoding.files import find_decoder
 from shoal.runtime.model import Model
 from shoal.tables.names import match_names
 
@@ -26,16 +27,23 @@ def load(job: Job, shapes: Sequence[Shapes], log: Path | None = None) -> tuple[M
     """`log` is a file that the command will write."""
     destinations = {"--log": log}
     if job.data is None:
+        encoder = _encoder_in(job)
         engine = open_model(
-            job.model,
+            encoder or job.model,
             threads=job.threads,
             cache_dir=job.cache_dir,
-            tolerance=job.tolerance,
+            tolerance=None if encoder else job.tolerance,
             device=job.device,
         )
         check_against_findings(destinations, job, engine, None)
         return engine, [_made_up(engine, given) for given in shapes or [{}]]
     return sample_feeds(job, note, destinations)
+
+
+def _encoder_in(job: Job) -> Path | None:
+    """Of the graphs in an encoder-decoder's folder, it alone runs as a single pass."""
+    graphs = None if str(job.model).endswith(".onnx") else find_decoder(job.model, job.cache_dir)
+    return graphs.encoder.path if graphs and graphs.encoder else None
 
 
 def _made_up(engine: Model, given: Shapes) -> Feed:

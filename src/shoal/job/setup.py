@@ -81,7 +81,7 @@ def sample_feeds(
     for window in read_windows(source, [], task.feeder, [], limits):
         if window.parts:
             samples = window.samples(task.tolerance_samples) if job.tolerance else window.samples()
-            return task.engine, list(samples)
+            return task.single_pass(samples)
         if window.rejects:
             hint = "check that the model is meant for these columns"
             raise DataError(describe(window.rejects[0], source), hint)

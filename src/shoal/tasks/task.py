@@ -27,6 +27,7 @@ from shoal.tasks.outputs.output_options import OutputOptions
 from shoal.tasks.outputs.results import ResultColumn, as_columns, check_writable, describe_tensors
 
 if TYPE_CHECKING:
+    from shoal.runtime.boundary.feeds import Feed
     from shoal.runtime.model import Model
 
 Note = Callable[[str], None]
@@ -196,6 +197,10 @@ class Task(ABC):
 
         for tensors in self.engine.run_batches(feeds(), outputs):
             yield Answer(running.popleft(), tensors)
+
+    def single_pass(self, feeds: Sequence[Tensors]) -> tuple[Model, list[Feed]]:
+        """The model that is tuned or timed for these feeds of the feeder's, with its own."""
+        return self.engine, list(feeds)
 
     @property
     def is_one_pass(self) -> bool:

@@ -162,3 +162,9 @@ def test_other_models_are_refused_in_plain_words(model):
     for data in ("calls", PATHS):
         with pytest.raises(shoal.ShoalError, match="by CTC"):
             run(other, data)
+
+
+@pytest.mark.parametrize("data", ["", "calls"])
+def test_tuning_takes_the_encoder(model, data):
+    told = in_shell(f"shoal tune {model} {data} --budget 20")
+    assert told.returncode == 0 and "input_features (1, 32, 40)" in told.stdout

@@ -25,7 +25,7 @@ from shoal.runtime.decoding.roles import LOGITS, TOKENS, cache_tensors
 from shoal.runtime.decoding.scheduler import Scheduler
 from shoal.runtime.decoding.stepper import Stepper
 from shoal.runtime.info import ModelInfo
-from shoal.runtime.model import Comparison, Model, RunReport
+from shoal.runtime.model import Model, RunReport
 
 if TYPE_CHECKING:
     from shoal.tuning.logs.records import Record
@@ -67,7 +67,7 @@ class Decoder(Model):
             self._models.append(load(graph))
             return self._models[-1]
 
-        encoder = loaded(files.encoder) if files.encoder else None
+        self._encoder = encoder = loaded(files.encoder) if files.encoder else None
         self._how: CompiledDecoder | PlainStepper
         try:
             require(threads, "it does not run on this machine's CPU alone")
@@ -106,6 +106,12 @@ class Decoder(Model):
         return CompiledStepper(self._how)
 
     @property
+    def encoder(self) -> Model:
+        if not self._encoder:
+            raise _no_single_pass()
+        return self._encoder
+
+    @property
     def batching(self) -> Batching:
         plan = Plan((), (), ("the steps that generate have kernels of their own",))
         return Batching(self.info, self._how.most_sequences, plan)
@@ -113,9 +119,6 @@ class Decoder(Model):
     def run(
         self, feed: Feed, outputs: Sequence[str] | None = None, options: Any = None
     ) -> list[Any]:
-        raise _no_single_pass()
-
-    def compare_with_ort(self, feeds: Sequence[Feed]) -> Iterator[Comparison]:
         raise _no_single_pass()
 
     def run_batches(
@@ -146,6 +149,6 @@ def _free_bytes() -> int:
 
 def _no_single_pass() -> UnsupportedError:
     return UnsupportedError(
-        "a model that generates has no single pass to run or time",
+        "a model that generates has no single pass to run, time or tune",
         hint="use `shoal run`, or name one of its graphs with --task raw",
     )

@@ -24,7 +24,7 @@ _FIELDS = (
 
 
 class PromptFeeder:
-    """A feed is one `Prompt`, since the scheduler decides which rows share a step."""
+    """A feed is one `Prompt`."""
 
     def __init__(self, columns: PromptColumns, prompter: Prompter, rules: Rules) -> None:
         self.reads = columns.fields

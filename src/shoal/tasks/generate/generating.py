@@ -1,6 +1,6 @@
 """The task `generate`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -12,10 +12,9 @@ import pyarrow as pa
 from shoal.base.cache import digest
 from shoal.base.options import Options, check_count, flag_of
 from shoal.errors import InputError
-from shoal.runtime.decoding.decoder import Decoder
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.tables.source import brief, listed
-from shoal.tasks.generate.decoding.loop import decode
+from shoal.tasks.generate.decoding.loop import DecodingTask
 from shoal.tasks.generate.feeder import PROMPT, PromptFeeder
 from shoal.tasks.generate.options import GenerateOptions
 from shoal.tasks.generate.prompter import USUAL_NEW_TOKENS, Prompt, Prompter, Rules, schema_text
@@ -26,7 +25,7 @@ from shoal.tasks.generate.writer import Writer
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.model_files import read_text, tokenizer_file
 from shoal.tasks.outputs.results import ResultColumn
-from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
+from shoal.tasks.task import Identity, Minibatch, Request
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
 
@@ -34,7 +33,7 @@ from shoal.tasks.text.tokens.tokenizer import Tokenizer
 _IN_USE: WeakValueDictionary[object, Prompter] = WeakValueDictionary()
 
 
-class GenerateTask(Task):
+class GenerateTask(DecodingTask):
     feeder: PromptFeeder
     remedy = "shorten or correct the prompt"
     # Workers get no more at a time, so that they finish together.
@@ -49,14 +48,6 @@ class GenerateTask(Task):
         super().__init__(replace(request, model=graphs), PromptFeeder(columns, prompter, rules))
         self.name, self.combined_fields = "generate", self.feeder.writes
         request.note(f"the task is generate: {_described(rules, prompter.recipe)}")
-
-    def outputs(self, note: Note) -> list[ResultColumn]:
-        return [ResultColumn("completion", "logits", np.dtype(object), ())]
-
-    def run(self, take: Callable[[], Minibatch | None], outputs: Sequence[str]) -> Iterator[Step]:
-        assert isinstance(self.engine, Decoder)
-        prompter, inputs = self._prompter, self.engine.signature.inputs
-        return decode(self.engine, take, lambda x: Writer(x.feed[PROMPT][0], prompter, inputs))
 
     def start_at(self, time: str) -> None:
         self._options = replace(self._options, now=time)
@@ -86,11 +77,11 @@ class GenerateTask(Task):
             raise InputError("the prompt is empty", hint="give it at least one token")
         return replace(self._prompter.prompt(tokens, rules, row), is_streamed=True)
 
-    def feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
-        """A sample depends on its row's number, so only greedy answers serve for equal rows."""
-        return self._feed_limits(results)
+    def _row(self, batch: Minibatch) -> Writer:
+        return Writer(batch.feed[PROMPT][0], self._prompter, self.engine.signature.inputs)
 
     def _feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
+        """A sample depends on its row's number, so only greedy answers serve for equal rows."""
         return FeedLimits(tokens=1, skips_copies=not self.feeder.rules.decoding.samples)
 
     def _identity(self) -> Identity:

@@ -20,7 +20,7 @@ ROWS_AT_ONCE = 16
 
 
 class AudioFeeder:
-    """A feed is one `Recording`, since the scheduler decides which rows share a step."""
+    """A feed is one `Recording`."""
 
     def __init__(self, column: MediaColumn, features: Features) -> None:
         self.reads, self.column, self._features = [column.field], column, features

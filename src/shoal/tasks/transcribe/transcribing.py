@@ -1,28 +1,26 @@
 """The task `transcribe`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from shoal.base.options import Options
 from shoal.errors import DataError, UnsupportedError
 from shoal.model.signature import NodeArg
-from shoal.runtime.decoding.decoder import Decoder
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.tables.media import RECORDINGS
 from shoal.tables.readers.media_source import MediaSource, stamp_files
 from shoal.tasks.generate.answers.text import without_spaces
-from shoal.tasks.generate.decoding.loop import decode
+from shoal.tasks.generate.decoding.loop import DecodingTask
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.media.binding import MediaBinder
 from shoal.tasks.media.linked_files import linked_media
 from shoal.tasks.model_files import tokenizer_file
 from shoal.tasks.outputs.results import ResultColumn
-from shoal.tasks.task import Identity, Minibatch, Note, Request, Step, Task
+from shoal.tasks.task import Identity, Minibatch, Request
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.text.recipe import Tokenizing
 from shoal.tasks.text.tokens.tokenizer import Tokenizer
@@ -37,7 +35,7 @@ _SEGMENT = pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.str
 _MOST_SENT_BYTES = 1 << 30
 
 
-class TranscribeTask(Task):
+class TranscribeTask(DecodingTask):
     feeder: AudioFeeder
     remedy = "replace or remove the recording"
     rows_at_once = ROWS_AT_ONCE
@@ -65,20 +63,10 @@ class TranscribeTask(Task):
         language = recipe.language_of(recipe.opening) or "detected in each recording"
         request.note(f"the task is transcribe: greedy, and the language is {language}")
 
-    def outputs(self, note: Note) -> list[ResultColumn]:
-        return [ResultColumn("transcript", "logits", np.dtype(object), ())]
-
-    def run(self, take: Callable[[], Minibatch | None], outputs: Sequence[str]) -> Iterator[Step]:
-        assert isinstance(self.engine, Decoder)
-        return decode(self.engine, take, self._transcriber)
-
-    def feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
-        return self._feed_limits(results)
-
     def portable_options(self) -> Options:
         return Options.of(TextOptions(tokenizer=self._tokenizer.path), self._portable_options())
 
-    def _transcriber(self, batch: Minibatch) -> Transcriber:
+    def _row(self, batch: Minibatch) -> Transcriber:
         return Transcriber(batch.feed[RECORDING][0], self._recipe, self._target, self._spell)
 
     def _spell(self, tokens: list[int]) -> str:

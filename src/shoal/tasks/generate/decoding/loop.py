@@ -1,12 +1,20 @@
-"""`Task.run` for a task that decodes: keeps a scheduler full, and answers rows as they end."""
+"""What tasks that decode have in common: a loop that keeps a scheduler full, and answers rows."""
 
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from shoal.errors import InputError
+from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.decoding.decoder import Decoder
 from shoal.runtime.decoding.scheduler import Generation
-from shoal.tasks.task import Answer, Draft, Minibatch, Refusal, Step
+from shoal.runtime.model import Model
+from shoal.tasks.feeder import Tensors
+from shoal.tasks.limits import FeedLimits
+from shoal.tasks.outputs.results import ResultColumn
+from shoal.tasks.task import Answer, Draft, Minibatch, Note, Refusal, Step, Task
 
 
 class Row(Protocol):
@@ -22,7 +30,29 @@ class Row(Protocol):
         """All that there is so far, if that has grown and somebody follows it. Otherwise None."""
 
 
-def decode(
+class DecodingTask(Task):
+    """A feed is one row, since the scheduler decides which rows share a step."""
+
+    engine: Decoder
+
+    def outputs(self, note: Note) -> list[ResultColumn]:
+        return [ResultColumn("answer", "logits", np.dtype(object), ())]
+
+    def run(self, take: Callable[[], Minibatch | None], outputs: Sequence[str]) -> Iterator[Step]:
+        return _decode(self.engine, take, self._row)
+
+    def single_pass(self, feeds: Sequence[Tensors]) -> tuple[Model, list[Feed]]:
+        generations = filter(None, (self._row(Minibatch(x)).next_generation() for x in feeds))
+        return self.engine.encoder, [each.encoder_feed or {} for each in generations]
+
+    def feed_limits(self, results: Sequence[ResultColumn]) -> FeedLimits:
+        return self._feed_limits(results)
+
+    @abstractmethod
+    def _row(self, batch: Minibatch) -> Row: ...
+
+
+def _decode(
     decoder: Decoder, take: Callable[[], Minibatch | None], start: Callable[[Minibatch], Row]
 ) -> Iterator[Step]:
     scheduler = decoder.scheduler()
