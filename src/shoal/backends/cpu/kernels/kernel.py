@@ -68,7 +68,7 @@ class Kernel(Function):
 
     def give_up_unless(self, sound: Value) -> None:
         """Unless every lane is true, have the caller run this feed some other way."""
-        with self.when((~sound).count() > 0 if sound.lanes > 1 else ~sound):
+        with self.when((~sound).count() > 0 if sound.lanes > 1 else ~sound, is_rare=True):
             self._frame[frame.GAVE_UP] = 1
 
     @contextmanager
@@ -181,7 +181,7 @@ class Kernel(Function):
             index = self.where(mask, index, 0)
         position = self.where(index < 0, index + size, index)
         wild = (position < 0) | (position >= size)
-        with self.when(self.across(Value.__or__, wild)):
+        with self.when(self.across(Value.__or__, wild), is_rare=True):
             with self.when((self._frame + frame.FAULTS).atomic("add", 1).equals(0)):
                 self._frame[frame.FAULT_STEP] = self._operands.address()
                 self._frame[frame.FAULT_INDEX] = self.across(

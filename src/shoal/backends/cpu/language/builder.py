@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from shoal.backends.cpu.language.compiler import Cpu
+from shoal.backends.cpu.language.listing import Listing
 from shoal.backends.cpu.language.values import Operand, Value, literal, type_name, type_suffix
 
 
@@ -50,56 +51,64 @@ class Function:
     def __init__(self, name: str, arguments: int, cpu: Cpu) -> None:
         self.name, self.cpu, self.lanes = name, cpu, cpu.lanes
         self.arguments = [Value(self, f"%argument{i}", "int64") for i in range(arguments)]
-        self._numbers = itertools.count()
         self._entry: list[str] = []
-        self._body: list[str] = []
+        self._body = Listing()
         self._declarations: set[str] = set()
 
     def __str__(self) -> str:
         # Without the width, LLVM would split 512-bit vectors on CPUs that prefer 256 bits.
         attributes = f'nounwind "min-legal-vector-width"="{self.lanes * 32}"'
         head = f"define i64 @{self.name}({', '.join(map(str, self.arguments))}) {attributes} {{"
-        return "\n".join([head, *self._entry, *self._body, "ret i64 0", "}", *self._declarations])
+        lines = [*self._entry, *self._body.lines, "ret i64 0"]
+        return "\n".join([head, *lines, "}", *self._declarations])
 
-    def statement(self, text: str) -> None:
-        self._body.append(text)
+    def statement(self, *lines: str) -> None:
+        self._body.lines.extend(lines)
 
     def emit(self, text: str, dtype: str, lanes: int = 1) -> Value:
-        name = f"%v{next(self._numbers)}"
-        self.statement(f"{name} = {text}")
-        return Value(self, name, dtype, lanes)
+        """An instruction that stays in its place, as one that touches memory must."""
+        return Value(self, self._body.define(text), dtype, lanes)
+
+    def pure(self, text: str, dtype: str, lanes: int = 1, *, may_trap: bool = False) -> Value:
+        """An instruction whose result depends on its operands alone."""
+        return Value(self, self._body.share(text, may_trap=may_trap), dtype, lanes)
 
     def reserve(self, of_type: str) -> str:
-        name = f"%slot{next(self._numbers)}"
+        name = self._body.name("%slot")
         self._entry.append(f"{name} = alloca {of_type}")
         return name
 
     def interleaved(self, values: Iterator[Value]) -> list[Value]:
         """Independent values, whose instructions take turns unless they branch."""
-        start, found, parts = len(self._body), [], []
-        for value in values:
+        found, parts = [], []
+        while True:
+            with self._body.scope() as lines:
+                value = next(values, None)
+            parts.append(lines)
+            if value is None:
+                break
             found.append(value)
-            parts.append(self._body[start:])
-            del self._body[start:]
         branches = any(line.endswith(":") for part in parts for line in part)
         order = parts if branches else itertools.zip_longest(*parts)
-        self._body += filter(None, itertools.chain(*order))
+        self.statement(*filter(None, itertools.chain(*order)))
         return found
 
     # Values
 
     def constant(self, number: float, dtype: str) -> Value:
-        return Value(self, literal(number, dtype), dtype)
+        known = int(number) if dtype in ("int64", "bool") else None
+        return Value(self, literal(number, dtype), dtype, known=known)
 
     def value(self, x: Operand, dtype: str = "int64") -> Value:
         return x if isinstance(x, Value) else self.constant(x, dtype)
 
     def alike(self, *operands: Operand) -> list[Value]:
         """The operands as values of one type: all vectors if any is one."""
-        given = [x for x in operands if isinstance(x, Value)]
-        plain = "float32" if isinstance(operands[0], float) else "int64"
-        values = [self.value(x, given[0].dtype if given else plain) for x in operands]
-        lanes = max(x.lanes for x in values)
+        dtype, lanes = "float32" if isinstance(operands[0], float) else "int64", 1
+        for x in reversed(operands):
+            if isinstance(x, Value):
+                dtype, lanes = x.dtype, max(lanes, x.lanes)
+        values = [self.value(x, dtype) for x in operands]
         return [x.vector(lanes) for x in values] if lanes > 1 else values
 
     def variable(self, initial: Operand) -> Variable:
@@ -118,9 +127,11 @@ class Function:
 
     def where(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
         a, b = self.alike(chosen, otherwise)
+        if condition.known is not None:
+            return a if condition.known else b
         if condition.lanes > 1:
             a, b = a.vector(condition.lanes), b.vector(condition.lanes)
-        return self.emit(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
+        return self.pure(f"select {condition}, {a}, {b}", a.dtype, a.lanes)
 
     def min(self, a: Operand, b: Operand) -> Value:
         """Gives `b` if either is NaN, which takes x86 one instruction."""
@@ -142,7 +153,8 @@ class Function:
     def math(self, intrinsic: str, *operands: Operand) -> Value:
         values = self.alike(*operands)
         dtype, lanes = values[0].dtype, values[0].lanes
-        return self.call(f"llvm.{intrinsic}.{type_suffix(dtype, lanes)}", values, dtype, lanes)
+        name = f"llvm.{intrinsic}.{type_suffix(dtype, lanes)}"
+        return self.call(name, values, dtype, lanes, is_pure=True)
 
     def across(self, combine: Callable[[Value, Value], Value], x: Value) -> Value:
         """Combine a vector's lanes pairwise into a scalar."""
@@ -178,16 +190,23 @@ class Function:
             index = self.math("uadd.sat", index, 0x70)
         repeated = table.shuffle(table, [i % 16 for i in range(width)])
         padded = index.shuffle(index, [i % index.lanes for i in range(width)])
-        found = self.call(name, [repeated, padded], "int8", width)
+        found = self.call(name, [repeated, padded], "int8", width, is_pure=True)
         return found.shuffle(found, range(index.lanes))
 
     # Calls
 
     def call(
-        self, name: str, arguments: Sequence[object], dtype: str = "int64", lanes: int = 1
+        self,
+        name: str,
+        arguments: Sequence[object],
+        dtype: str = "int64",
+        lanes: int = 1,
+        *,
+        is_pure: bool = False,
     ) -> Value:
         """Call an intrinsic, or a function of the C library."""
-        return self.emit(self._call_text(type_name(dtype, lanes), name, arguments), dtype, lanes)
+        text = self._call_text(type_name(dtype, lanes), name, arguments)
+        return (self.pure if is_pure else self.emit)(text, dtype, lanes)
 
     def call_void(self, name: str, arguments: Sequence[object]) -> None:
         self.statement(self._call_text("void", name, arguments))
@@ -221,24 +240,34 @@ class Function:
     # Control flow
 
     def leave(self, result: Operand) -> None:
-        self.statement(f"ret {self.value(result)}")
-        self.statement(f"{self._label()}:")
+        self.statement(f"ret {self.value(result)}", f"{self._label()}:")
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        inside, after = self._label(), self._label()
-        self.statement(f"br {condition}, label %{inside}, label %{after}")
-        self.statement(f"{inside}:")
-        yield
-        self._go(after, after)
+    def when(self, condition: Value, *, is_rare: bool = False) -> Iterator[None]:
+        """The loops in a branch that `is_rare` take no registers from those outside it."""
+        with self._body.scope() as lines:
+            yield
+        if condition.known is None:
+            inside, after = self._label(), self._label()
+            odds = ', !prof !{!"branch_weights", i32 1, i32 100000}' if is_rare else ""
+            self.statement(f"br {condition}, label %{inside}, label %{after}{odds}", f"{inside}:")
+            self.statement(*lines, f"br label %{after}", f"{after}:")
+        elif condition.known:
+            self.statement(*lines)
 
     @contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
-        top = self._label()
-        self._go(top, top)
-        with self.when(condition()):
+        with self._cycle() as top, self.when(condition()):
             yield
-            self._go(top, self._label())
+            self.statement(f"br label %{top}", f"{self._label()}:")
+
+    @contextmanager
+    def _cycle(self) -> Iterator[str]:
+        """The scope of a loop, and the label at its top."""
+        top = self._label()
+        with self._body.scope(is_loop=True) as lines:
+            yield top
+        self.statement(f"br label %{top}", f"{top}:", *lines)
 
     def spin_while(self, condition: Callable[[], Value]) -> None:
         spins = self.variable(0)
@@ -250,11 +279,18 @@ class Function:
 
     @contextmanager
     def loop(self, stop: Operand, *, start: Operand = 0, step: Operand = 1) -> Iterator[Value]:
-        counter = self.variable(start)
-        with self.while_(lambda: counter.value < stop):
-            i = counter.value
-            yield i
-            counter.value = self.emit(f"add nsw {i}, {self.value(step).name}", "int64")
+        """Its test is at the bottom, so that each pass takes one branch."""
+        start, stop, step = self.value(start), self.value(stop), self.value(step)
+        with self.when(start < stop):
+            if (start + step >= stop).known:
+                yield start
+                return
+            counter, after = self.variable(start), self._label()
+            with self._cycle() as top:
+                i = counter.value
+                yield i
+                counter.value = following = self.emit(f"add nsw {i}, {step.name}", "int64")
+                self.statement(f"br {following < stop}, label %{top}, label %{after}", f"{after}:")
 
     def each(self, stop: Operand, *, start: Operand = 0) -> Iterator[Value]:
         """`loop` as an iterator, for where it stands in for a `range`."""
@@ -283,16 +319,12 @@ class Function:
         labels = {option: self._label() for option in options}
         after = self._label()
         table = " ".join(f"i64 {option}, label %{label}" for option, label in labels.items())
-        self.statement(f"switch {selector}, label %{after} [{table}]")
+        cases: list[str] = []
         for option, label in labels.items():
-            self.statement(f"{label}:")
-            yield option
-            self.statement(f"br label %{after}")
-        self.statement(f"{after}:")
+            with self._body.scope() as lines:
+                yield option
+            cases += [f"{label}:", *lines, f"br label %{after}"]
+        self.statement(f"switch {selector}, label %{after} [{table}]", *cases, f"{after}:")
 
     def _label(self) -> str:
-        return f"block{next(self._numbers)}"
-
-    def _go(self, target: str, then: str) -> None:
-        self.statement(f"br label %{target}")
-        self.statement(f"{then}:")
+        return self._body.name("block")

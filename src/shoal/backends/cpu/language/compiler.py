@@ -7,11 +7,13 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
+from llvmlite.utils import get_library_name
 
 from shoal.base.memory import allocate
 
@@ -116,16 +118,13 @@ def _compile(source: str, cpu: Cpu, machine: Any, assembly: bool) -> bytes:
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = cpu.triple, str(machine.target_data)
         module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        # Kernels choose their own vectors and unrolling.
-        options.loop_vectorization = options.slp_vectorization = False
-        options.loop_unrolling = options.loop_interleaving = False
-        builder = llvm.create_pass_builder(machine, options)
-        # The passes over a whole module would take a third longer, and find nothing more.
-        for function in module.functions:
-            if not function.is_declaration:
-                with builder.getFunctionPassManager() as passes:
-                    _unlocked("RunNewFunctionPassManager")(passes, function, builder)
+        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+        # Kernels choose their own vectors and unrolling, and `Listing` has tidied their loops.
+        with llvm.create_new_module_pass_manager() as passes:
+            passes.add_sroa_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            _unlocked("RunNewModulePassManager")(passes, module, builder)
         with ffi.OutputString() as error:
             code = _unlocked("TargetMachineEmitToMemory")(machine, module, not assembly, error)
             if not code:
@@ -137,12 +136,16 @@ def _compile(source: str, cpu: Cpu, machine: Any, assembly: bool) -> bytes:
         ffi.lib.LLVMPY_DisposeMemoryBuffer(code)
 
 
+@functools.cache
 def _unlocked(name: str) -> Any:
     """A function of llvmlite's library, without the lock that it puts around every call.
 
     LLVM needs none where each thread has a context and a target machine of its own.
     """
-    return getattr(ffi.lib, f"LLVMPY_{name}")._cfn
+    library = ctypes.CDLL(str(Path(llvm.__file__).with_name(get_library_name())))
+    locked, function = (getattr(each, f"LLVMPY_{name}") for each in (ffi.lib, library))
+    function.argtypes, function.restype = locked.argtypes, locked.restype
+    return function
 
 
 def link(code: bytes, names: Sequence[str]) -> dict[str, int]:

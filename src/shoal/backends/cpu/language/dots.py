@@ -129,11 +129,13 @@ def dot_pair(
 
 
 def _x86(name: str, operands: list[Value], like: Value) -> Value:
-    return like.k.call(f"llvm.x86.{name}", operands, like.dtype, like.lanes)
+    return like.k.call(f"llvm.x86.{name}", operands, like.dtype, like.lanes, is_pure=True)
 
 
 def _arm(name: str, sums: Value, a: Value, b: Value) -> Value:
-    return sums.k.call(f"llvm.aarch64.neon.{name}.v4i32.v16i8", [sums, a, b], "int32", 4)
+    return sums.k.call(
+        f"llvm.aarch64.neon.{name}.v4i32.v16i8", [sums, a, b], "int32", 4, is_pure=True
+    )
 
 
 def _in_turn(x: Value) -> Value:

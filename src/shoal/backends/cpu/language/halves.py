@@ -13,9 +13,9 @@ _INFINITY = 0x7F800000
 def widen(bits: Value) -> Value:
     k = bits.k
     if _is_native(bits):
-        half = k.emit(f"bitcast {bits} to {_like(bits, 'half')}", "float16").name
+        half = k.pure(f"bitcast {bits} to {_like(bits, 'half')}", "float16").name
         text = f"fpext {_like(bits, 'half')} {half} to {_like(bits, 'float')}"
-        return k.emit(text, "float32", bits.lanes)
+        return k.pure(text, "float32", bits.lanes)
     word = bits.reinterpret("int16").cast("int32")
     size = (word & 0x7FFF) << 13
     finite = (size.reinterpret("float32") * 2.0**112).reinterpret("int32")
@@ -27,8 +27,8 @@ def narrow(x: Value) -> Value:
     """Rounds to even, and overflows to infinity."""
     k = x.k
     if _is_native(x):
-        half = k.emit(f"fptrunc {x} to {_like(x, 'half')}", "float16").name
-        return k.emit(f"bitcast {_like(x, 'half')} {half} to {_like(x, 'i16')}", "float16", x.lanes)
+        half = k.pure(f"fptrunc {x} to {_like(x, 'half')}", "float16").name
+        return k.pure(f"bitcast {_like(x, 'half')} {half} to {_like(x, 'i16')}", "float16", x.lanes)
     size = abs(x).reinterpret("int32")
     # Adding ½ leaves a subnormal's bits, rounded, at the end of the sum.
     tiny = (abs(x) + 0.5).reinterpret("int32") - 0x3F000000

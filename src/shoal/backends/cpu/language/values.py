@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,17 @@ _SUFFIXES = _TYPES | {"float32": "f32", "float64": "f64"}
 _BYTES = {"float32": 4, "int64": 8, "int32": 4, "int8": 1, "uint8": 1, "bool": 1}
 _BYTES |= {"int16": 2, "bfloat16": 2, "float16": 2, "float64": 8}
 _FLOATS = ("float32", "float64")
+# What is worked out at once where both operands are known.
+_FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_}
+_FOLDED |= {
+    "or": operator.or_,
+    "xor": operator.xor,
+    "sdiv": operator.floordiv,
+    "srem": operator.mod,
+}
+_FOLDED |= {"icmp slt": operator.lt, "icmp sle": operator.le, "icmp eq": operator.eq}
+_FOLDED |= {"icmp sgt": operator.gt, "icmp sge": operator.ge}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "sdiv": 1, "or": 0}
 
 
 def type_name(dtype: str, lanes: int = 1) -> str:
@@ -39,14 +51,18 @@ def literal(number: float, dtype: str) -> str:
     return str(bool(number)).lower() if dtype == "bool" else str(int(number))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
-    """A scalar or a vector. Integer division rounds toward zero."""
+    """A scalar or a vector. Integer division rounds toward zero.
+
+    `known` is the number in a constant scalar of type int64 or bool.
+    """
 
     k: Function
     name: str
     dtype: str
     lanes: int = 1
+    known: int | None = None
 
     @property
     def type(self) -> str:
@@ -58,7 +74,15 @@ class Value:
     def _binary(self, other: Operand, of_floats: str, of_integers: str, dtype: str = "") -> Value:
         a, b = self.k.alike(self, other)
         instruction = of_floats if a.dtype in _FLOATS else of_integers
-        return self.k.emit(f"{instruction} {a}, {b.name}", dtype or a.dtype, a.lanes)
+        may_trap = instruction in ("sdiv", "srem") and (b.known or 0) < 1
+        if _is_small(a) and _is_small(b) and instruction in _FOLDED and not may_trap:
+            return self.k.constant(_FOLDED[instruction](a.known, b.known), dtype or a.dtype)
+        if instruction in ("add", "mul") and a.known is not None:
+            a, b = b, a
+        if b.known is not None and b.known == _NEUTRAL.get(instruction):
+            return a
+        text = f"{instruction} {a}, {b.name}"
+        return self.k.pure(text, dtype or a.dtype, a.lanes, may_trap=may_trap)
 
     def __add__(self, other: Operand) -> Value:
         return self._binary(other, "fadd", "add")
@@ -119,7 +143,7 @@ class Value:
 
     def __neg__(self) -> Value:
         return (
-            self.k.emit(f"fneg {self}", self.dtype, self.lanes)
+            self.k.pure(f"fneg {self}", self.dtype, self.lanes)
             if self.dtype in _FLOATS
             else 0 - self
         )
@@ -145,10 +169,10 @@ class Value:
             return ~self.equals(0)
         if self.dtype in _FLOATS and dtype in _FLOATS:
             text = f"{'fpext' if dtype == 'float64' else 'fptrunc'} {self}"
-            return self.k.emit(f"{text} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
+            return self.k.pure(f"{text} to {type_name(dtype, self.lanes)}", dtype, self.lanes)
         if self.dtype in _FLOATS:  # The plain instruction is undefined out of range.
             types = f"{type_suffix(dtype, self.lanes)}.{type_suffix(self.dtype, self.lanes)}"
-            return self.k.call(f"llvm.fptosi.sat.{types}", [self], dtype, self.lanes)
+            return self.k.call(f"llvm.fptosi.sat.{types}", [self], dtype, self.lanes, is_pure=True)
         unsigned = self.dtype in ("bool", "uint8")
         if dtype not in _FLOATS and self.type == type_name(dtype, self.lanes):
             return self.reinterpret(dtype)
@@ -157,14 +181,14 @@ class Value:
         else:
             widen = "zext" if unsigned else "sext"
             instruction = "trunc" if _BYTES[dtype] < _BYTES[self.dtype] else widen
-        return self.k.emit(
+        return self.k.pure(
             f"{instruction} {self} to {type_name(dtype, self.lanes)}", dtype, self.lanes
         )
 
     def reinterpret(self, dtype: str) -> Value:
         """The same bits as another type, in as many lanes as they fill."""
         lanes = self.lanes * _BYTES[self.dtype] // _BYTES[dtype]
-        return self.k.emit(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
+        return self.k.pure(f"bitcast {self} to {type_name(dtype, lanes)}", dtype, lanes)
 
     def count(self) -> Value:
         """How many lanes are true."""
@@ -172,10 +196,10 @@ class Value:
 
     def bits(self) -> Value:
         """An integer with a bit for each lane that is true."""
-        bits = self.k.emit(f"bitcast {self} to i{self.lanes}", "int64")
+        bits = self.k.pure(f"bitcast {self} to i{self.lanes}", "int64")
         if self.lanes == 64:
             return bits
-        return self.k.emit(f"zext i{self.lanes} {bits.name} to i64", "int64")
+        return self.k.pure(f"zext i{self.lanes} {bits.name} to i64", "int64")
 
     def trailing_zeros(self) -> Value:
         """Of an int64 that is not 0."""
@@ -186,26 +210,33 @@ class Value:
         if self.lanes > 1:
             return self
         lanes = lanes or self.k.lanes
+        if not self.name.startswith("%"):
+            return Value(self.k, f"splat ({self})", self.dtype, lanes)
         empty = f"{type_name(self.dtype, lanes)} poison"
-        first = self.k.emit(f"insertelement {empty}, {self}, i32 0", self.dtype, lanes)
+        first = self.k.pure(f"insertelement {empty}, {self}, i32 0", self.dtype, lanes)
         return first.shuffle(first, [0] * lanes)
 
     def shuffle(self, other: Value, picks: Sequence[int]) -> Value:
         """Lanes chosen from this vector followed by the other."""
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        return self.k.emit(f"shufflevector {self}, {other}, {mask}", self.dtype, len(picks))
+        return self.k.pure(f"shufflevector {self}, {other}, {mask}", self.dtype, len(picks))
 
     def first(self) -> Value:
-        return self.k.emit(f"extractelement {self}, i32 0", self.dtype) if self.lanes > 1 else self
+        return self.k.pure(f"extractelement {self}, i32 0", self.dtype) if self.lanes > 1 else self
 
     def as_pointer(self, dtype: str) -> Pointer:
-        return Pointer(self.k, self.k.emit(f"inttoptr {self} to ptr", "int64").name, dtype)
+        return Pointer(self.k, self.k.pure(f"inttoptr {self} to ptr", "int64").name, dtype)
 
 
 Operand: TypeAlias = Value | float
 
 
-@dataclass(frozen=True, eq=False)
+def _is_small(x: Value) -> bool:
+    """Whether it is known, and in the range where Python's integers act as the processor's do."""
+    return x.known is not None and 0 <= x.known < 2**31
+
+
+@dataclass(eq=False, slots=True)
 class Pointer:
     """An address that moves in whole elements. A bool takes a byte."""
 
@@ -222,8 +253,10 @@ class Pointer:
 
     def __add__(self, offset: Operand) -> Pointer:
         step = self.k.value(offset)
+        if step.known == 0:
+            return self
         text = f"getelementptr {type_name(self._stored)}, {self}, {step}"
-        return Pointer(self.k, self.k.emit(text, "int64").name, self.dtype)
+        return Pointer(self.k, self.k.pure(text, "int64").name, self.dtype)
 
     def __getitem__(self, offset: Operand) -> Value:
         text = f"load {type_name(self._stored)}, {self + offset}"
@@ -235,7 +268,7 @@ class Pointer:
         )
 
     def address(self) -> Value:
-        return self.k.emit(f"ptrtoint {self} to i64", "int64")
+        return self.k.pure(f"ptrtoint {self} to i64", "int64")
 
     def view(self, dtype: str) -> Pointer:
         return Pointer(self.k, self.name, dtype)

@@ -151,7 +151,7 @@ def winograd(k: Kernel, op: steps.Conv, config: Winograd) -> None:
                 k, op, m, patch, products + i * patch_words, panel * width, width, meter
             )
             if arithmetic is FLOAT32:
-                with k.when(~is_sound):
+                with k.when(~is_sound, is_rare=True):
                     taps = weights + points * sweep.panel_words
                     _redo(k, op, Tile(m, config.vectors, 1), patch, taps, panel * width)
             elif not op.is_integer:
