@@ -38,3 +38,27 @@ def test_a_damaged_matrix_is_named_as_in_a_small_model(case, tmp_path):
     onnx.save(copy, tmp_path / "model.onnx")
     with pytest.raises(shoal.ShoalError, match="has 17,640,000 bytes, but its shape"):
         shoal.InferenceSession(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize(("ir_version", "as_inputs"), [(9, False), (9, True), (3, True)])
+def test_the_signature_is_orts_own(case, ir_version, as_inputs):
+    copy = onnx.ModelProto.FromString(case.proto.SerializeToString())
+    copy.ir_version = ir_version
+    for t in copy.graph.initializer if as_inputs else ():
+        copy.graph.input.append(onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims))
+
+    def signature(session):
+        parts = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
+        return [[(arg.name, arg.type, arg.shape) for arg in part] for part in parts]
+
+    ours = shoal.InferenceSession(copy.SerializeToString())
+    assert signature(ours) == signature(unoptimised(copy))
+
+
+@pytest.mark.parametrize("source", ["nowhere", None], ids=["unknown", "circular"])
+def test_a_faulty_node_is_named_although_planning_has_begun(case, source):
+    copy = onnx.ModelProto.FromString(case.proto.SerializeToString())
+    node = copy.graph.node[0]
+    node.name, node.input[0] = "first", source or node.output[0]
+    with pytest.raises(shoal.ShoalError, match=r"cannot be run: .*first"):
+        shoal.InferenceSession(copy.SerializeToString())

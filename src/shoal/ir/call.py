@@ -47,8 +47,11 @@ class Call:
     def parsed(self, parse: Callable[[onnx.NodeProto], T], name: str = "") -> T:
         """What `parse` makes of all the attributes, worked out once."""
         self.unread.clear()
+        return self.remembered(name, lambda: parse(self._node))
+
+    def remembered(self, name: str, make: Callable[[], T]) -> T:
         if name not in self._memo:
-            self._memo[name] = parse(self._node)
+            self._memo[name] = make()
         result: T = self._memo[name]
         return result
 

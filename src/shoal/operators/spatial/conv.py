@@ -73,12 +73,23 @@ def convolve(g: Graph, call: Call, x: Node, weights: Node, zero: Node | None = N
     g.assume_equal(x.shape[1], channels * groups)
     windows = windows_of(g, call, x.shape[2:], taps)
     x = g.slice(x if zero else _without_zero_padding(x, windows), 1, 0, channels * groups)
-    taps_first = g.transpose(weights, [*range(2, x.rank), 1, 0])
-    matrix = g.reshape(taps_first, (product(weights.shape[1:]), features))
+    matrix = _as_matrix(g, call, weights)
     if zero:
         sums = windows.apply(g, "conv", [x, matrix, zero], features, groups=groups)
         return less_zero(g, sums, zero, matrix)
     return filtered(g, windows, x, matrix, groups)
+
+
+def _as_matrix(g: Graph, call: Call, weights: Node) -> Node:
+    """Turned only once, which takes as long as the rest of planning a convolution."""
+
+    def turned() -> tuple[Node, Node]:
+        taps_first = g.transpose(weights, [*range(2, weights.rank), 1, 0])
+        # The weights are kept too, so that no others can get their id.
+        return g.reshape(taps_first, (product(weights.shape[1:]), weights.shape[0])), weights
+
+    matrix, _ = call.remembered(f"filters {id(weights.array)}", turned)
+    return g.const(matrix.array, matrix.dtype)
 
 
 def filtered(g: Graph, windows: Windows, x: Node, matrix: Node, groups: int) -> Node:

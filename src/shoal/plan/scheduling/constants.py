@@ -6,11 +6,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from shoal.base.side_threads import side_threads
 from shoal.ir.steps import Access, Buffer, Operation, Product, Term, parts_of, with_accesses
 from shoal.ir.storage import narrowest
 
 # Such weights are widened two vectors at a time, and a narrower product would waste much of them.
 _LEAST_COLUMNS = 64
+# Each holds a copy of one constant while it is stored.
+_MOST_THREADS = 4
 
 
 class Constants:
@@ -38,11 +41,16 @@ class Constants:
                     access in widening
                 )
         named, storages = list(buffers), dict[int | None, str]()
-        for i, buffer in enumerate(buffers):
-            if buffer.kind == "constant" and i in may_narrow:
-                array = self._arrays[buffer.name]
-                storage, array = narrowest(array) if may_narrow[i] else ("", array)
-                named[i] = replace(buffer, name=store(array))
+
+        def keep(i: int) -> tuple[str, str]:
+            array = self._arrays[buffers[i].name]
+            storage, array = narrowest(array) if may_narrow[i] else ("", array)
+            return storage, store(array)
+
+        read = [i for i, x in enumerate(buffers) if x.kind == "constant" and i in may_narrow]
+        with side_threads(_MOST_THREADS) as threads:
+            for i, (storage, name) in zip(read, threads.map(keep, read), strict=True):
+                named[i] = replace(buffers[i], name=name)
                 storages |= {i: storage} if storage else {}
 
         def marked(access: Access) -> Access:

@@ -15,6 +15,7 @@ from shoal.analysis.workarounds.departures import departures
 from shoal.analysis.workarounds.summing import inexact_sums
 from shoal.backends.ort import OrtSettings
 from shoal.backends.ort_options import options_probe
+from shoal.base.side_threads import side_threads
 from shoal.errors import ModelError
 from shoal.ir import codec
 from shoal.ir.regions import OrtRegion, Plan
@@ -24,11 +25,11 @@ from shoal.model.reading import proto, tensors
 from shoal.model.reading.foreign import refuse_foreign
 from shoal.model.reading.skeleton import skeleton_of
 from shoal.model.reading.source import OWN_FILE, ModelSource
-from shoal.model.signature import Edge
 from shoal.operators.registry import Trait
 from shoal.operators.spatial.exact_resize import inexact_resizes
 from shoal.plan.planner import make_plan
-from shoal.runtime.loading.fallback import core_of, fallback_session, normalised
+from shoal.runtime.loading.fallback import core_of, fallback_session
+from shoal.runtime.loading.soundness import Outline, judge
 
 Store = Callable[[memoryview | bytes], str]
 
@@ -63,8 +64,9 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
     entry["probe"] = store(options_probe(model))
     external = entry["external"] = {name: source.neighbour_digest(name) for name in files}
     mixed = opsets.normalise(model) or proto.functions_differ(model)
-    if strip_edges(model):
-        model, edges = _core(source)
+    has_functions, model = bool(model.functions), proto.inlined(model, source.name)
+    if edges := strip_edges(model):
+        stored.embed(model.graph.initializer)
         source, external, mixed = core_of(source, model.SerializeToString()), {}, False
         entry |= {"core": store(bytes(source.read())), "edges": list(map(asdict, edges))}
     departing = [each.node for each in departures(model)]
@@ -72,27 +74,33 @@ def prepare(source: ModelSource, store: Store, settings: OrtSettings) -> dict[st
     is_doubted = not all(operators.has(node, Trait.DEPARTS_IN_DIGITS) for node in departing)
     mixed = mixed or _has_narrow_edge(model) or is_doubted
 
-    if not mixed:
+    outline = None if mixed or has_functions else Outline.of(model)
+    with side_threads(1) as aside:
+        verdict = aside.submit(judge, original, source, external, outline, settings, mixed)
+        if not outline:  # The weights would be in memory twice.
+            verdict.result()
         try:
-            signature = fallback_session(source, external, settings, mixed).signature()
-        except ModelError:
-            mixed = True
-    if mixed:
-        _require_sound(original)
-        signature = fallback_session(source, external, settings, mixed).signature()
-    mixed = mixed or bool(departing)
-    if model.functions:
-        model = normalised(source)
+            entry |= _planned(model, store, stored)
+        finally:  # A faulty model may have made the planner fail, and the verdict says why.
+            signature, mixed = verdict.result()
+    mixed = mixed or entry["mixed"] or bool(departing)
+    return entry | {"mixed": mixed, "signature": asdict(signature)}
+
+
+def _planned(model: onnx.ModelProto, store: Store, stored: tensors.ExternalData) -> dict[str, Any]:
+    """The plan, and how the general back ends must run what it leaves to them."""
     weights = sum(tensors.byte_size(t.data_type, t.dims) for t in model.graph.initializer)
-    if inexact_resizes(model):
-        entry["respell"], mixed = True, mixed or weights > _MOST_MESSAGE_BYTES
-    elif weights <= _MOST_MESSAGE_BYTES and inexact_sums(model):
-        entry["respell"] = True
+    fits, resizes = weights <= _MOST_MESSAGE_BYTES, bool(inexact_resizes(model))
+    respell = resizes or (fits and bool(inexact_sums(model)))
     plan = make_plan(model, store, stored)
     # Few feeds of a wholly compiled model ever reach ONNX Runtime, whose session then finds them.
     needs_ort = not plan.regions or any(isinstance(each, OrtRegion) for each in plan.regions)
-    entry["rewrites_off"] = rewrites.to_turn_off(model) if needs_ort else None
-    return entry | {"mixed": mixed, "signature": asdict(signature), "plan": codec.encode(plan)}
+    return {
+        "plan": codec.encode(plan),
+        "mixed": resizes and not fits,
+        "respell": respell,
+        "rewrites_off": rewrites.to_turn_off(model) if needs_ort else None,
+    }
 
 
 def without_matrices(
@@ -120,26 +128,7 @@ def _is_large_matrix(tensor: TensorProto) -> bool:
     return is_large and len(tensor.dims) > 1 and tensor.data_type in _MATRIX_TYPES
 
 
-def _core(source: ModelSource) -> tuple[onnx.ModelProto, list[Edge]]:
-    model = normalised(source)
-    return model, strip_edges(model)
-
-
 def _has_narrow_edge(model: onnx.ModelProto) -> bool:
     weights = {tensor.name for tensor in model.graph.initializer}
     values = (*model.graph.input, *model.graph.output)
     return any(is_narrow(value.type) for value in values if value.name not in weights)
-
-
-def _require_sound(source: ModelSource) -> None:
-    """The reference evaluator would run nonsense that ONNX Runtime refuses."""
-    from shoal.analysis.check import faults
-
-    found = [fault for fault in faults(source) if not fault.is_warning]
-    if found:
-        others = f"; `shoal check` lists all {len(found)} faults" if len(found) > 1 else ""
-        first = found[0]
-        place = f"node {first.node!r} ({first.operator}): " if first.node else ""
-        raise ModelError(
-            f"{source.name} cannot be run: {place}{first.cause}", first.remedy + others
-        )

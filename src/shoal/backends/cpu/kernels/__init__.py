@@ -10,6 +10,7 @@ from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products import linear, matmul, packed, toom_cook, winograd
 from shoal.backends.cpu.kernels.products.blocking import Blocking
 from shoal.backends.cpu.language import Cpu
+from shoal.base.sizes import Dim
 from shoal.ir import steps
 
 Config = Blocking | matmul.Tile | sliding.Strip | forest.Traversal | None
@@ -86,6 +87,14 @@ def distinct_candidates(
             effect = linear.effect(operation, config, sizes, threads)
         distinct.setdefault(effect, config)
     return list(distinct.values())
+
+
+def opened(
+    operation: steps.Operation, config: Config, symbol_for: Callable[[Dim, str], Dim]
+) -> steps.Operation:
+    """With a symbol for each fixed size that this kernel takes as an argument at no cost."""
+    is_toom_cook = isinstance(config, toom_cook.ToomCook)
+    return toom_cook.opened(operation, symbol_for) if is_toom_cook else operation
 
 
 def describe(config: Config) -> dict[str, int]:

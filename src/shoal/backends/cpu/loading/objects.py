@@ -2,14 +2,11 @@
 
 import json
 import math
-import resource
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from shoal.backends.cpu import kernels
-from shoal.backends.cpu.kernels.products.toom_cook import ToomCook
 from shoal.backends.cpu.language import (
     MOST_AT_ONCE,
     Cpu,
@@ -29,9 +26,7 @@ from shoal.base.sizes import (
     symbol,
     with_atoms,
 )
-from shoal.base.threads import available_threads
 from shoal.ir import codec
-from shoal.ir.attributes import Span
 from shoal.ir.steps import Operation, symbols_in, with_parts
 
 Wanted = tuple[Operation, kernels.Config]
@@ -85,21 +80,16 @@ class KernelLoader:
         """Meanwhile, other threads compile those of these kernels that the cache lacks."""
         general = dict.fromkeys((self._general(op, config)[0], config) for op, config in wanted)
         missing = [each for each in general if not self._is_at_hand(each)]
-        # LLVM aborts where it finds no memory, and threads would take each other's.
-        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-        if len(missing) < 2 or is_limited:
+        if len(missing) < 2:
             yield
             return
-        from concurrent.futures import ThreadPoolExecutor
+        from shoal.base.side_threads import side_threads  # A warm start has no use for it.
 
-        compilers = ThreadPoolExecutor(min(available_threads(), MOST_AT_ONCE))
-        try:
+        with side_threads(MOST_AT_ONCE) as compilers:
             # Those with a config are the longest, and should not be left to one thread at the end.
             done = compilers.map(self._compile, sorted(missing, key=lambda each: not each[1]))
             yield
             list(done)
-        finally:
-            compilers.shutdown(cancel_futures=True)
 
     def _general(
         self, operation: Operation, config: kernels.Config
@@ -150,12 +140,5 @@ def generalised(operation: Operation, config: kernels.Config) -> tuple[Operation
         return result
 
     operation = with_parts(operation, Polynomial, general)
-    if isinstance(config, ToomCook):  # Its windows' places are worked out once for many products.
-
-        def opened(span: Span) -> Span:
-            names = ("dilation", "pad") if span.taps > 1 and isinstance(span.pad, int) else ()
-            given: dict[str, Any] = {name: symbol_for(getattr(span, name), name) for name in names}
-            return replace(span, **given)
-
-        operation = with_parts(operation, Span, opened)
+    operation = kernels.opened(operation, config, symbol_for)
     return operation, sizes

@@ -6,8 +6,9 @@ point's product. With a stride, each section takes the taps of one phase. As in 
 whose products dwarf one of its outputs is redone the direct way.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,9 +21,9 @@ from shoal.backends.cpu.kernels.products.number_formats import FLOAT32
 from shoal.backends.cpu.kernels.products.winograd import LEAST_CHANNELS
 from shoal.backends.cpu.kernels.windows import gather_window, is_inside, origin
 from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
-from shoal.base.sizes import Shape, floor_divide, product
+from shoal.base.sizes import Dim, Shape, floor_divide, product
 from shoal.ir import steps
-from shoal.ir.attributes import LONGEST_SUM
+from shoal.ir.attributes import LONGEST_SUM, Span
 
 _POINTS = (6, 8, 10)
 # The transform, and then each two more points, must save this share of the work to be worth their
@@ -125,6 +126,17 @@ def blockings(op: steps.Conv, count: int, cpu: Cpu) -> Iterator[ToomCook]:
     yield from (default, replace(default, block_rows=24), replace(default, block_rows=96), rival)
 
 
+def opened(op: steps.Operation, symbol_for: Callable[[Dim, str], Dim]) -> steps.Operation:
+    """Layers that differ in these share a kernel, as a patch's place serves many products."""
+
+    def open_span(span: Span) -> Span:
+        names = ("dilation", "pad") if span.taps > 1 and isinstance(span.pad, int) else ()
+        given: dict[str, Any] = {name: symbol_for(getattr(span, name), name) for name in names}
+        return replace(span, **given)
+
+    return steps.with_parts(op, Span, open_span)
+
+
 def toom_cook(k: Kernel, op: steps.Conv, config: ToomCook) -> None:
     """A task is a block of patches times a range of panels.
 
@@ -156,7 +168,7 @@ class _Convolution:
         self.patch_words = (config.points * self.line // LINE | 1) * LINE
         self.left = k.scratch(config.points * self.matrix)
         self.products = k.scratch(rows * self.patch_words)
-        self.dilation = k.size(self.span.dilation)  # Layers that differ only in it share a kernel.
+        self.dilation = k.size(self.span.dilation)
         reach = self.scheme.outputs * self.span.dilation
         runs = floor_divide(op.shape[1 + self.axis] + reach - 1, reach)
         self.grid: Shape = (op.shape[0], op.shape[2 - self.axis], runs, self.span.dilation)
@@ -178,7 +190,7 @@ class _Convolution:
                 outputs = k.min(k.ceil_divide(rest, self.dilation), self.scheme.outputs)
                 with k.loop(count) as panel:
                     part = results + panel * self.width
-                    with k.when(~self._inverse(part, outputs)):
+                    with k.when(~self._inverse(part, outputs), is_rare=True):
                         taps = weights + panel * self.panel_words
                         self._redo(patch, share.group, taps, part)
                 columns = k.min(count * self.width, -first * self.width + op.columns)
