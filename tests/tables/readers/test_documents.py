@@ -75,3 +75,8 @@ def test_a_file_that_is_no_text_is_one_bad_row():
         rows(source)
     source.tolerant = True
     assert ([text for _, text in rows(source)], list(source.bad_rows)) == (["a", None, "c"], [2])
+
+
+def test_a_stray_zero_does_not_make_a_text_utf_16():
+    write({"a.txt": b"Hello there\0\nnext line\n\n"})
+    assert rows(open_source("a.txt", wanted=TEXT))[1] == ("next line",)

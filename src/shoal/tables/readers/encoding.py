@@ -13,8 +13,9 @@ Blocks = Iterator[bytes]
 
 _WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _WINDOWS = "cp1252"
-# No other text starts with these bytes, or has a zero in its first line.
+# No other text starts with these bytes, and hardly any has a zero in its first line.
 _WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|[^\r\n]*[\r\n]?\0")
+_TWO_WORDS = re.compile(rb"[A-Za-z]{2}[ ,][A-Za-z]{2}")
 _WHOLE_CHARACTERS = re.compile(rb"(?:....)*..[^\xd8-\xdb]{2}", re.DOTALL)
 _FIRST_ACCENTED = 0xC0
 _WORD = re.compile(rb"[A-Za-z\x80-\xff]+")
@@ -28,7 +29,7 @@ class TextDecoder:
         self, name: str, head: bytes, encoding: str | None, note: Callable[[str], None]
     ) -> None:
         self._name, self._note = name, note
-        if not encoding and _WIDE_START.match(head):
+        if not encoding and _is_wide(head):
             # However much punctuation a table has, it is in one of these.
             sample = _WHOLE_CHARACTERS.match(head)
             encoding = self._detect(sample[0] if sample else head, _WIDE, math.inf)
@@ -106,8 +107,19 @@ class TextDecoder:
         return best.encoding
 
 
+def _is_wide(head: bytes) -> bool:
+    """Words in UTF-8 show that a zero is a stray one."""
+    if not _WIDE_START.match(head):
+        return False
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return True
+    return not _TWO_WORDS.search(head)
+
+
 def decode(content: bytes, name: str) -> str:
     """The text of a whole file in some form of Unicode."""
-    encoding = None if _WIDE_START.match(content[:4096]) else "utf-8"
+    encoding = None if _is_wide(content[:4096]) else "utf-8"
     decoder = TextDecoder(name, content[:4096], encoding, lambda note: None)
     return b"".join(decoder.decoded(iter([content]), iter)).decode()
