@@ -215,6 +215,8 @@ def test_neighbours_come_from_the_commit_of_the_model(requests):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
+        ("acme/tiny", "as hf://acme/tiny"),
+        ("https://huggingface.co/acme/tiny", "as hf://acme/tiny"),
         ("hf://acme", "does not name a model"),
         ("hf://acme/tiny/../other/model.onnx", "does not name a model"),
         ("hf://acme/tinny", "does not exist on the Hub"),

@@ -117,7 +117,7 @@ def test_the_graphs_outputs_are_still_to_be_had(run, options):
 def test_no_recipe_is_invented(run, caplog):
     assert list(run(TEXTS)) == ["last_hidden_state"]
     assert "--pool mean gives one vector a row" in caplog.text
-    for options in ({"task": "embed"}, {"dimensions": 2}):
+    for options in ({"task": "embed"}, {"dimensions": 2}, {"task": "embed", "pool": "none"}):
         with pytest.raises(ShoalError, match="--pool"):
             run(TEXTS, **options)
 

@@ -7,6 +7,7 @@ A folder with several graphs that belong together has no such file. `onnx_files`
 
 import os
 import posixpath
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +30,8 @@ from shoal.model.reading.hub_files import (
 
 # Exporters write the first, and publishers add the second. This is sentence-transformers' order.
 _USUAL_FILES = ("model.onnx", "onnx/model.onnx")
+# As other libraries and a browser name one.
+_REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w-]*/[\w.-]+)(?<!\.onnx)")
 _EXPORT = "optimum-cli export onnx --model"
 
 
@@ -45,9 +48,10 @@ def locate(model: str | os.PathLike[str]) -> Path:
     if remote := parse_address(name):
         return require(_remote_model(remote))
     if not os.path.exists(name):
+        address = f"hf://{repo[1]}" if (repo := _REPOSITORY.fullmatch(name)) else FORM
         raise ModelError(
             f"model {name!r} does not exist",
-            hint=f"give an .onnx file or its folder, or a model on the Hub as {FORM}",
+            hint=f"give an .onnx file or its folder, or a model on the Hub as {address}",
         )
     return _local_model(Path(name))
 

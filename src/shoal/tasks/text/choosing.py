@@ -168,7 +168,7 @@ class Chooser:
     def _check_options(self, task: str, origin: str, texts: int) -> None:
         text = self._text
         wrong = [flag_of(name) for name in text.given if task not in _ONLY_FOR.get(name, [task])]
-        if task == "raw" and text.pooling:
+        if (task, text.pool) == ("embed", "none") or (task == "raw" and text.pooling):
             wrong.append("--pool")
         if task in ("rerank", "entities") and self._options[LabelOptions].top:
             wrong.append("--top")
