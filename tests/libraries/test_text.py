@@ -5,6 +5,7 @@ import random
 import shutil
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -160,6 +161,44 @@ def test_siglip_is_padded_as_it_was_trained(tmp_path):
     expected = model(torch.tensor(feed["input_ids"])).pooler_output
     assert_same(run(tmp_path)["pooler_output"], expected)
     assert_same(run(tmp_path, task="embed")["embedding"], expected)
+
+
+def test_a_static_model_has_no_special_tokens_and_no_limit(tmp_path):
+    static = modules.StaticEmbedding(transformers.AutoTokenizer.from_pretrained(MINILM), None, 8)
+    static.tokenizer.no_truncation()
+    model = SentenceTransformer(modules=[static], device="cpu")
+    model.save(str(tmp_path), create_model_card=False)
+    graph = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        mean (int64[rows, length] input_ids) => (float[rows, 8] sentence_embedding) {
+            tokens = Gather(vectors, input_ids)
+            sentence_embedding = ReduceMean <axes = [1], keepdims = 0> (tokens)
+        }""")
+    vectors = static.embedding.weight.detach().numpy()
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(vectors, "vectors"))
+    onnx.save(graph, tmp_path / "model.onnx")
+    texts = list(filter(None, TEXTS))
+    assert_same(run(tmp_path, texts)["embedding"], model.encode(texts))
+
+
+@pytest.mark.parametrize(
+    "repository",
+    ["albert/albert-base-v2", "FacebookAI/xlm-roberta-base", "answerdotai/ModernBERT-base"],
+)
+def test_other_families_score_pairs_with_three_labels(repository, tmp_path):
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository, model_max_length=64)
+    config = transformers.AutoConfig.from_pretrained(
+        repository, num_labels=3, initializer_range=0.5, reference_compile=False, **TINY
+    )
+    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    pairs = [("Who met José?", text) for text in TEXTS]
+    expected = CrossEncoder(str(tmp_path), device="cpu").predict(pairs)
+    onnx_export_from_model(
+        model, tmp_path / "onnx", task="text-classification", do_validation=False
+    )
+    assert_same(shoal.load(tmp_path, task="rerank")(pairs)["score"], expected)
 
 
 @pytest.mark.parametrize("problem", [None, "multi_label_classification", "regression"])

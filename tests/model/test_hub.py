@@ -128,6 +128,17 @@ def test_a_folder_takes_no_files_from_above(tmp_path):
     assert find_beside(tmp_path / "tiny", "config.json") is None
 
 
+def test_a_named_folders_own_files_go_before_its_exports_copies(tmp_path, monkeypatch):
+    files = {"onnx/model.onnx": b"", "onnx/config.json": b"stale", "config.json": b"own"}
+    (tmp_path / "onnx").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    assert find_beside(tmp_path, "config.json").read_bytes() == b"own"
+    assert find_beside(tmp_path / "onnx", "config.json").read_bytes() == b"stale"
+    with serving({"acme/both": files}, monkeypatch, tmp_path / ".hub"):
+        assert find_beside("hf://acme/both", "config.json").read_bytes() == b"own"
+
+
 def test_a_missing_file_is_not_a_model(tmp_path):
     with pytest.raises(ModelError, match="does not exist"):
         locate(tmp_path / "other.onnx")

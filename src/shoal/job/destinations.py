@@ -86,7 +86,8 @@ def _model_files(job: Job, engine: Model) -> Iterator[Path]:
         return
     graphs = list(engine.files.digests) if isinstance(engine, Decoder) else []
     yield (model := graphs[0] if graphs else locate(job.model))
-    yield from filter(None, (find_beside(model, name) for name in model_files.NAMES))
+    for place in (model, job.model) if os.path.isdir(job.model) else (model,):
+        yield from filter(None, (find_beside(place, name) for name in model_files.NAMES))
     yield from graphs
     if not graphs and len(engine.info.digests) > 1:
         source = ModelSource(model)

@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
@@ -73,18 +73,24 @@ def onnx_files(folder: str | os.PathLike[str]) -> list[str]:
 def find_beside(model: str | os.PathLike[str], filename: str) -> Path | None:
     """The nearest file of this name in the model's folder or above it.
 
-    On disk the search ends at the folder's parent; on the Hub, at the repository's root. A failed
-    download is an error, never a sign that there is no such file. Offline, only the cache counts.
+    A folder that is named as the model goes before its onnx/, whose copies the model's own library
+    does not read. On disk the search ends at the folder's parent; on the Hub, at the repository's
+    root. A failed download is an error, never a sign that there is no such file. Offline, only the
+    cache counts.
     """
     remote = parse_address(os.fspath(model))
     if remote is None:
         return next(filter(os.path.isfile, (x / filename for x in _local_folders(model))), None)
+    named = PurePosixPath(remote.path)
     try:
         remote = _remote_model(remote)
     except _NoPlainFileError:
         remote = _inside(remote, _USUAL_FILES[-1])
     is_unknown = False
-    for parent in PurePosixPath(remote.path).parents:
+    parents = list(PurePosixPath(remote.path).parents)
+    if parents[0] == named / "onnx":
+        parents[:2] = named, named / "onnx"
+    for parent in parents:
         candidate = remote.neighbour(str(parent / filename))
         # An onnx/ folder holds an export of the model above it, so that one's copy will do.
         if parent.name == "onnx" and not candidate.cached():
@@ -125,16 +131,16 @@ def _local_model(path: Path) -> Path:
     return usual or path / _plain_file(str(path), onnx_files(path), export)
 
 
-def _local_folders(model: str | os.PathLike[str]) -> Iterator[Path]:
+def _local_folders(model: str | os.PathLike[str]) -> list[Path]:
     given = Path(os.path.abspath(model))
     try:
         folder = _local_model(given).parent
     except _NoPlainFileError:
         folder = given / "onnx"
-    yield folder
+    if folder == given / "onnx":
+        return [given, folder]
     # A folder that is named as the model is all of it, unless it is only the export.
-    if folder != given or folder.name == "onnx":
-        yield folder.parent
+    return [folder] if folder == given and folder.name != "onnx" else [folder, folder.parent]
 
 
 def _remote_model(remote: HubFile) -> HubFile:
