@@ -9,7 +9,7 @@ found, and is neither. `shoal --help` imports every group, so none may import Nu
 """
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -71,6 +71,10 @@ class OptionGroup:
         own = cls.options().items()
         return {name: arguments[name] for name, each in own if each.is_given(arguments.get(name))}
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return self.given_in(vars(self))
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
         """Those of other groups are passed over."""
@@ -107,6 +111,10 @@ class Options:
         """A group that is not given has its defaults."""
         return next((group for group in self.groups if isinstance(group, kind)), kind())
 
+    def flags_beyond(self, *names: str) -> list[str]:
+        """Those that are given, other than the options of these names."""
+        return [flag_of(name) for each in self.groups for name in each.given if name not in names]
+
     def updated(self, other: "Options") -> Self:
         """With all that the `other` options give in place of what these do."""
         groups = {type(group): group for group in self.groups}
@@ -133,6 +141,12 @@ def read_text(name: str, given: Any) -> str:
     if not isinstance(given, str):
         raise InputError(f"{name} is {given!r}", hint="give a string")
     return given
+
+
+def as_names(given: Any) -> tuple[str, ...]:
+    """One name or several. A data frame's columns may be numbers."""
+    is_one = isinstance(given, str) or not isinstance(given, Iterable)
+    return tuple(map(str, [given] if is_one else given))
 
 
 def flag_of(name: str) -> str:

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from shoal.base.options import as_names
 from shoal.job.keywords import (
     Columns,
     File,
     Logged,
-    as_names,
     as_path,
     check_counts,
     lists_options,

@@ -36,11 +36,6 @@ def as_path(file: File | None) -> Path | None:
     return None if file is None else Path(file)
 
 
-def as_names(columns: Columns) -> tuple[str, ...]:
-    """A data frame's columns may be numbers."""
-    return (columns,) if isinstance(columns, str) else tuple(map(str, columns))
-
-
 def task_options(caller: str, keywords: Mapping[str, Any], *others: type[OptionGroup]) -> Options:
     """`others` are groups whose keywords the caller reads for itself."""
     groups = _groups()

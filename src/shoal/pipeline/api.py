@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
-from shoal.base.options import Options
+from shoal.base.options import Options, as_names
 from shoal.errors import InputError
 from shoal.job.keywords import (
     Columns,
     File,
     Logged,
-    as_names,
     as_path,
     check_counts,
     lists_options,

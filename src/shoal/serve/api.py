@@ -4,12 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from shoal.base.options import as_names
 from shoal.base.settings import check_device, check_tolerance
 from shoal.job.keywords import (
     Columns,
     File,
     Logged,
-    as_names,
     as_path,
     check_counts,
     lists_options,

@@ -62,6 +62,14 @@ class JsonSettings:
             )
         return value
 
+    def refuse_others(self, known: Collection[str], hint: str) -> None:
+        """A key that is switched off, or starts with an underscore, asks for nothing."""
+        asked = (key for key, value in self.values.items() if value and key[:1] != "_")
+        if unknown := [key for key in asked if key not in known]:
+            raise UnsupportedError(
+                f"{self.path} asks for {listed(unknown)}, which shoal does not do", hint=hint
+            )
+
     def part(self, key: str) -> Self:
         return replace(self, values=self.get(key, dict) or {})
 

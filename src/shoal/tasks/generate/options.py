@@ -117,10 +117,6 @@ class GenerateOptions(OptionGroup):
                 "--stop would cut short the JSON that --schema asks for", hint="leave out --stop"
             )
 
-    @property
-    def given(self) -> dict[str, Any]:
-        return self.given_in(vars(self))
-
     def files(self) -> dict[str, Path]:
         return super().files() if isinstance(self.schema, Path) else {}
 

@@ -1,7 +1,7 @@
 """Takes on the requests to run a model that has a cache and gives logits."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,14 @@ from shoal.tasks.text.options import TextOptions
 from shoal.tasks.token_inputs import takes_tokens
 
 _HEADS = ("CausalLM", "LMHead", "ConditionalGeneration", "MTModel", "EncoderDecoderModel")
-_TEXT_OPTIONS = ("text", "tokenizer")
 
 
 def generating_graphs(model: Any, options: Options, cache_dir: Path | None) -> DecoderFiles | None:
     """The model's graphs, if these options have it generate. It is not loaded."""
     if _is_asked(options):
         return require_decoder(model, cache_dir)
-    is_other = options[TaskOptions].task or options[TextOptions].pool or any(_others(options))
+    others = options.flags_beyond(*GenerateOptions.options(), *TextOptions.options())
+    is_other = others or options[TextOptions].pool
     if is_other or not _may_generate(model) or not (graphs := find_decoder(model, cache_dir)):
         return None
     has_logits = any(arg.name == "logits" for arg in graphs.step.outputs)
@@ -82,16 +82,9 @@ def _is_asked(options: Options) -> bool:
     return task == "generate" or (task is None and GenerateOptions in options)
 
 
-def _others(options: Options) -> Iterator[str]:
-    """The flags that belong to other kinds of rows or of outputs."""
-    for group in options.groups:
-        if not isinstance(group, GenerateOptions | TaskOptions | TextOptions):
-            yield from map(flag_of, group.given_in(vars(group)))
-
-
 def _check(options: Options) -> None:
-    of_text = (flag_of(name) for name in options[TextOptions].given if name not in _TEXT_OPTIONS)
-    if flag := next(of_text, None) or next(_others(options), None):
+    if others := options.flags_beyond("task", "text", "tokenizer", *GenerateOptions.options()):
+        flag = others[0]
         instead = {"--max-length": "--max-new-tokens", "--prefix": "--template"}.get(flag)
         raise InputError(
             f"{flag} does not go with generating text",

@@ -50,7 +50,7 @@ def choose_preprocessing(
     flags, assumed = _flags(options), ""
     if file:
         recipe, rules = read_processor(
-            _image_settings(file), str(file), lambda: model_config(model).get("model_type", str)
+            _image_settings(file), file, lambda: model_config(model).get("model_type", str)
         )
         recipe, origins = replace(_adapted(recipe, target), **flags), [f"{file} ({rules})"]
     else:

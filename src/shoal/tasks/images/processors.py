@@ -5,11 +5,13 @@ known processors are read, and a key that is not understood is refused.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from shoal.errors import DataError, UnsupportedError
-from shoal.tables.source import brief, listed
+from shoal.tables.source import brief
 from shoal.tasks.images.recipe import FILTERS, LONGEST_SIDE, ImageRecipe, Size
+from shoal.tasks.model_files import JsonSettings
 
 Config = dict[str, Any]
 
@@ -76,18 +78,14 @@ _USE_FLAGS = (
 
 
 def read_processor(
-    config: Config, name: str, model_type: Callable[[], Any]
+    config: Config, file: Path, model_type: Callable[[], Any]
 ) -> tuple[ImageRecipe, str]:
-    """The recipe in the file called `name`, and which processor's rules it was read by."""
+    """The recipe in this file, and which processor's rules it was read by."""
     config = {key: value for key, value in config.items() if value is not None}
-    family, reason = _family(config, name, model_type)
+    family, reason = _family(config, str(file), model_type)
     defaults = _COMMON | _DEFAULTS[family]
-    known = defaults.keys() | _WITHOUT_EFFECT
-    if unknown := [k for k, v in config.items() if v and k not in known and k[:1] != "_"]:
-        raise UnsupportedError(
-            f"{name} asks for {listed(unknown)}, which shoal does not do", hint=_USE_FLAGS
-        )
-    return _Settings(defaults | config, name).recipe(family), f"{family}'s processor{reason}"
+    JsonSettings(file, config).refuse_others(defaults.keys() | _WITHOUT_EFFECT, _USE_FLAGS)
+    return _Settings(defaults | config, str(file)).recipe(family), f"{family}'s processor{reason}"
 
 
 def _family(config: Config, name: str, model_type: Callable[[], Any]) -> tuple[str, str]:

@@ -1,14 +1,9 @@
 """The option that chooses among a graph's outputs, in any task."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from shoal.base.options import Option, OptionGroup
-
-
-def _names(_: str, given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(map(str, given))
+from shoal.base.options import Option, OptionGroup, as_names
 
 
 @dataclass(frozen=True)
@@ -17,5 +12,10 @@ class OutputOptions(OptionGroup):
 
     outputs: Annotated[
         tuple[str, ...],
-        Option("NAME,NAME", "The model's outputs to use. Default: all.", "list", read=_names),
+        Option(
+            "NAME,NAME",
+            "The model's outputs to use. Default: all.",
+            "list",
+            read=lambda _, names: as_names(names),
+        ),
     ] = ()

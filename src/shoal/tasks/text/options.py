@@ -1,11 +1,11 @@
 """How a column of text reaches the model, and what becomes of the token vectors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from shoal.base.options import Option, OptionGroup, read_text
+from shoal.base.options import Option, OptionGroup, as_names, read_text
 from shoal.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,10 +15,7 @@ MOST_TOKENS = 2**31
 
 
 def _columns(name: str, given: Any) -> tuple[str, ...]:
-    """A data frame's columns may be numbers."""
-    is_one = isinstance(given, str) or not isinstance(given, Sequence)
-    columns = (str(given),) if is_one else tuple(map(str, given))
-    if len(columns) > 2:
+    if len(columns := as_names(given)) > 2:
         raise InputError(
             f"{len(columns)} columns are named with --text, but a model takes a text or a pair",
             hint="name one or two",
@@ -85,9 +82,9 @@ class TextOptions(OptionGroup):
             )
 
     @property
-    def given(self) -> list[str]:
-        """The options that only a task on text can follow."""
-        return [name for name in self.options() if getattr(self, name) not in (None, False, ())]
+    def given(self) -> dict[str, Any]:
+        """Those that only a task on text can follow. Any task can leave its outputs unscaled."""
+        return {name: value for name, value in super().given.items() if value is not False}
 
     @property
     def pooling(self) -> str | None:

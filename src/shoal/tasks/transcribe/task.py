@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shoal.base.options import NO_OPTIONS, Options, flag_of
+from shoal.base.options import NO_OPTIONS, Options
 from shoal.errors import InputError, UnsupportedError
 from shoal.model.signature import NodeArg
 from shoal.runtime.decoding.files import DecoderFiles, find_decoder
@@ -20,8 +20,6 @@ from shoal.tasks.model_files import readable_config
 from shoal.tasks.options import TaskOptions
 from shoal.tasks.task import Request, Task
 from shoal.tasks.transcribe.options import AudioOptions
-
-_OWN_OPTIONS = ("task", "tokenizer", *AudioOptions.options())
 
 
 def takes_audio(model: Any, options: Options) -> bool:
@@ -56,10 +54,9 @@ def bind(request: Request) -> Task | None:
     if not (graphs or _has_recordings(request)):
         return None
     graphs = graphs or _required_graphs(model, request.cache_dir)
-    given = (name for group in options.groups for name in group.given_in(vars(group)))
-    if other := next((name for name in given if name not in _OWN_OPTIONS), None):
+    if others := options.flags_beyond("task", "tokenizer", *AudioOptions.options()):
         raise InputError(
-            f"{flag_of(other)} does not go with transcribing",
+            f"{others[0]} does not go with transcribing",
             hint="leave it out; --audio COLUMN says where a table has its recordings",
         )
     if importlib.util.find_spec("av") is None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from shoal.errors import DataError, InputError, UnsupportedError
 from shoal.model.reading.hub import find_relative, locate
-from shoal.tables.source import brief, listed
+from shoal.tables.source import brief
 from shoal.tasks.model_files import JsonSettings, beside, read_json
 from shoal.tasks.outputs.activations import ACTIVATIONS
 from shoal.tasks.text.recipe import Embedding, Layer
@@ -137,7 +137,7 @@ class SentenceFiles:
         return self.prompts.get(name, "")
 
     def check_feeding(self) -> None:
-        _refuse_others(self.encoder, _ENCODER_KEYS, _AS_IT_IS)
+        self.encoder.refuse_others(_ENCODER_KEYS, _AS_IT_IS)
         ways = self.encoder.get("modality_config", dict) or {}
         if "message" in ways:
             raise UnsupportedError(
@@ -216,7 +216,8 @@ class SentenceFiles:
                 f"but there is no {posixpath.join(module.folder, 'config.json')}",
                 hint="copy the module's folder along with the model",
             )
-        _refuse_others(settings := JsonSettings.read(file), known, _EXPORT_ALL)
+        settings = JsonSettings.read(file)
+        settings.refuse_others(known, _EXPORT_ALL)
         return settings
 
     def _find(self, module: _Module, name: str) -> Path | None:
@@ -249,10 +250,3 @@ def read_activation(settings: JsonSettings, key: str) -> str | None:
 
 def _is_module(entry: Any) -> bool:
     return isinstance(entry, dict) and all(isinstance(entry.get(k), str) for k in ("type", "path"))
-
-
-def _refuse_others(settings: JsonSettings, known: Collection[str], hint: str) -> None:
-    if unknown := [key for key, value in settings.values.items() if value and key not in known]:
-        raise UnsupportedError(
-            f"{settings.path} asks for {listed(unknown)}, which shoal does not do", hint=hint
-        )
