@@ -182,16 +182,28 @@ def test_a_tolerance_narrows_what_fits(grouped):
     assert_same(generate(strict.scheduler(), prompts, COUNTS), exact, tolerance=0)
 
 
-def test_after_a_failed_check_all_is_exact(grouped):
+def test_tokens_whose_logits_are_small_beside_the_noise_are_exact(grouped):
+    decoder, [prompt] = compiled(grouped, tolerance=0.01), random_prompts([20])
+    fast, exact = decoder.stepper(), compiled(grouped).stepper()
+    expected = exact.step([Piece(exact.open(20, None), 0, prompt, 20)])
+    sizes = np.linalg.norm(expected, axis=1)
+    decoder._narrowed.noise = 0.01 * np.median(sizes)
+    found = fast.step([Piece(fast.open(20, None), 0, prompt, 20)])
+    is_exact = np.linalg.norm(found - expected, axis=1) < 5e-6 * sizes
+    assert is_exact.tolist() == (sizes < np.median(sizes)).tolist()
+
+
+@pytest.mark.parametrize(("noise", "note"), [(0, "a check found"), (1, "too many tokens")])
+def test_after_a_failed_check_or_many_doubts_all_is_exact(grouped, noise, note):
     decoder, prompts = compiled(grouped, tolerance=0.01), random_prompts([3, 20])
     scheduler, rows = decoder.scheduler(), [Generation(x, 90, tiny.Greedy()) for x in prompts]
     for row in rows:
         scheduler.add(row)
     scheduler.step()
-    decoder._narrowed.tolerance = 1e-7
+    decoder._narrowed.tolerance, decoder._narrowed.noise = 1e-7, noise
     while len(scheduler):
         scheduler.step()
-    assert "the rest is exact" in decoder.report.notes[-1]
+    assert decoder.report.notes[-1].startswith(note)
     for row in rows:
         [again] = generate(compiled(grouped).scheduler(), [row.prompt + row.tokens[:-1]], [1])
         np.testing.assert_allclose(row.choose.seen[-1], again.choose.seen[0], rtol=0, atol=1e-5)

@@ -1,7 +1,8 @@
 """Computes a decoder's products in narrower numbers, as far as a tolerance on its logits allows.
 
 The error is measured on text that the model writes itself, since that needs no tokenizer, and is
-the same for every job and worker. Real sequences are checked as they run.
+the same for every job and worker. Its size hardly varies from token to token, but that of the
+logits does. So a token whose logits are small is doubtful, and is computed exactly.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,18 +30,27 @@ _SAMPLES, _SAMPLE_TOKENS = 6, 48
 _ON_SAMPLES, _ON_CHECKS = 0.5, 0.85
 # For each token that is computed exactly as well, so many are not.
 _TOKENS_PER_CHECKED = 32
+# Real text has shown up to 1.1 times the largest error of the samples.
+_MARGIN = 1.5
+# Beyond a first few, narrowing does not pay if more than one token in so many is computed again.
+_FIRST_REDONE, _TOKENS_PER_REDONE = 1024, 4
 _LEAST_COLUMNS = 16
 
 
 @dataclass
 class Narrowed:
-    """All steppers give `decoder` up for good once it `has_failed` a check."""
+    """`noise` is the largest norm that the error of a token's logits is expected to have.
+
+    All steppers give `decoder` up for good once it `has_failed`.
+    """
 
     decoder: CompiledDecoder
     tolerance: float
+    noise: float
     description: str
     has_failed: bool = False
     tokens_to_check: int = 0
+    tokens_to_redo: float = _FIRST_REDONE
 
 
 def narrowed(exact: CompiledDecoder, digests: Sequence[str], tolerance: float) -> Narrowed | None:
@@ -53,9 +63,9 @@ def narrowed(exact: CompiledDecoder, digests: Sequence[str], tolerance: float) -
         cache.put_json("tuning", key, entry := {"errors": list(_errors(exact, tolerance))})
     if not (errors := entry["errors"]):
         return None
-    inner, last = _LADDER[len(errors) - 1]
-    words = f"layers in {inner}, the output layer in {last}, worst error {errors[-1]:.1e}"
-    return Narrowed(_computed_in(exact, inner, last), tolerance, words)
+    (inner, last), (error, noise) = _LADDER[len(errors) - 1], errors[-1]
+    words = f"layers in {inner}, the output layer in {last}, worst error {error:.1e}"
+    return Narrowed(_computed_in(exact, inner, last), tolerance, _MARGIN * noise, words)
 
 
 def _layers(region: CompiledRegion) -> list[tuple[int, int]]:
@@ -76,8 +86,8 @@ def _computed_in(exact: CompiledDecoder, inner: str, last: str) -> CompiledDecod
     return exact.with_step(program.under(Choices.default(region, program.machine.cpu), region))
 
 
-def _errors(exact: CompiledDecoder, tolerance: float) -> Iterator[float]:
-    """The worst token's for each rung of the ladder, for as long as that fits."""
+def _errors(exact: CompiledDecoder, tolerance: float) -> Iterator[tuple[float, float]]:
+    """The worst relative and absolute one for each rung of the ladder, while the former fits."""
     stepper, random = CompiledStepper(exact), np.random.default_rng(0)
     states = [stepper.open(_SAMPLE_TOKENS, None) for _ in range(_SAMPLES)]
     texts = random.integers(exact.vocabulary, size=(_SAMPLES, 1)).tolist()
@@ -86,12 +96,17 @@ def _errors(exact: CompiledDecoder, tolerance: float) -> Iterator[float]:
         for text, logits in zip(texts, stepper.step(pieces), strict=True):
             text.append(int((logits + random.gumbel(size=len(logits))).argmax()))
     pieces = [Piece(states[0], 0, text, len(text)) for text in texts]
+
+    def compared(trial: Stepper, piece: Piece) -> tuple[Array, Array]:
+        found, expected = trial.step([piece]), stepper.step([piece])
+        return _norms(found - expected), _norms(expected)
+
     for inner, last in _LADDER:
         trial = CompiledStepper(_computed_in(exact, inner, last))
-        error = max(worst_error([trial.step([x])], [stepper.step([x])]) for x in pieces)
-        if not error <= _ON_SAMPLES * tolerance:
+        noises, sizes = np.concatenate([compared(trial, piece) for piece in pieces], axis=1)
+        if not (noises < _ON_SAMPLES * tolerance * sizes).all():
             return
-        yield error
+        yield float((noises / sizes).max()), float(noises.max())
 
 
 @dataclass
@@ -104,9 +119,10 @@ class _State:
 
 
 class CheckedStepper(Stepper):
-    """Runs narrowed, and now and then computes a sequence's logits exactly too, from its start.
+    """Runs narrowed, but computes doubtful tokens exactly, and now and then another as a check.
 
-    If they differ by too much, that step and all later ones are exact, with their caches made anew.
+    That takes the whole sequence. If doubts are too many or a check fails, that step and all later
+    ones are exact, with their caches made anew.
     """
 
     def __init__(self, exact: CompiledDecoder, narrowed: Narrowed, report: RunReport) -> None:
@@ -143,22 +159,41 @@ class CheckedStepper(Stepper):
         return self._exact.step(plain)
 
     def _passes(self, pieces: Sequence[Piece], logits: Array) -> bool:
-        report, narrowed = self._report, self._narrowed
-        narrowed.tokens_to_check -= sum(len(piece.tokens) for piece in pieces)
-        if narrowed.tokens_to_check > 0 or not len(logits):
+        """Doubtful rows are replaced."""
+        narrowed, tokens = self._narrowed, sum(len(piece.tokens) for piece in pieces)
+        narrowed.tokens_to_check -= tokens
+        narrowed.tokens_to_redo += tokens / _TOKENS_PER_REDONE
+        ends = [
+            (x.state, x.past + len(x.tokens) - i) for x in pieces for i in reversed(range(x.wanted))
+        ]
+        for row in np.flatnonzero(~(narrowed.noise <= narrowed.tolerance * _norms(logits))):
+            narrowed.tokens_to_redo -= ends[row][1]
+            if narrowed.tokens_to_redo < 0:
+                return self._give_up("too many tokens were doubtful, so the rest is exact")
+            logits[row] = self._exactly(*ends[row])
+        if narrowed.tokens_to_check > 0 or not ends:
             return True
-        ends = [(x, x.past + len(x.tokens) - i) for x in pieces for i in reversed(range(x.wanted))]
         row, self._checks = self._checks % len(ends), self._checks + 1
-        piece, length = ends[row]
-        again = Piece(self._exact.open(length, None), 0, piece.state.tokens[:length], 1)
-        error = worst_error([logits[row : row + 1]], [self._exact.step([again])])
-        narrowed.tokens_to_check = _TOKENS_PER_CHECKED * length
+        error = worst_error([logits[row : row + 1]], [self._exactly(*ends[row])])
+        narrowed.tokens_to_check = _TOKENS_PER_CHECKED * ends[row][1]
         if error <= _ON_CHECKS * narrowed.tolerance:
-            report.error_seen = max(error, report.error_seen or 0.0)
+            self._report.error_seen = max(error, self._report.error_seen or 0.0)
             return True
-        narrowed.has_failed = True
-        report.notes.append(
+        return self._give_up(
             f"a check found an error of {error:.1e} in the logits, so the rest is exact; "
             "tokens since the check before it may have been chosen past the tolerance"
         )
+
+    def _exactly(self, state: _State, length: int) -> Array:
+        return self._exact.step(
+            [Piece(self._exact.open(length, None), 0, state.tokens[:length], 1)]
+        )
+
+    def _give_up(self, note: str) -> bool:
+        self._narrowed.has_failed = True
+        self._report.notes.append(note)
         return False
+
+
+def _norms(rows: Array) -> Array:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows))
