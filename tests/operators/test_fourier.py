@@ -1,4 +1,4 @@
-"""STFT, against NumPy's transform in float64."""
+"""DFT and STFT, against NumPy's transform in float64."""
 
 import numpy as np
 import pytest
@@ -23,6 +23,23 @@ def test_is_the_transform_of_each_frame(frame, step, onesided, has_window):
         (ours,) = on_plan(engine, feed)
         np.testing.assert_allclose(
             ours[..., 0] + 1j * ours[..., 1], expected, atol=1e-7 * frame + 2e-6
+        )
+
+
+@pytest.mark.parametrize("length", [6, 9, 16])
+def test_a_signal_is_cut_or_filled_to_the_length_of_its_transform(length):
+    c = Case()
+    real, pairs = c.given("n", 9, 3, 1), c.given("n", 9, 3, 2)
+    ways = [(real, 0, 1), (real, 0, 0), (pairs, 0, 0), (pairs, 1, 0), (pairs, 1, 1)]
+    results = [c.DFT(x, length, 1, inverse=back, onesided=half) for x, back, half in ways]
+    feed, fft = c.feed(n=2), np.fft
+    x, z = feed["x0"][..., 0], feed["x1"] @ [1, 1j]
+    calls = [(fft.rfft, x), (fft.fft, x), (fft.fft, z), (fft.ifft, z), (fft.irfft, z)]
+    engine = Engine(c.giving(*results), threads=1)
+    assert not engine.plan.notes
+    for y, (transform, signal) in zip(on_plan(engine, feed), calls, strict=True):
+        np.testing.assert_allclose(
+            y @ [1, 1j][: y.shape[-1]], transform(signal, length, 1), 0, 1e-5
         )
 
 

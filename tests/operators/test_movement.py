@@ -185,3 +185,18 @@ def test_a_scatter_checks_its_indices():
     y = c.ScatterND(c.given(4, 3), c.given(2, 1, dtype="int64", values=[4]), c.given(2, 3))
     with pytest.raises(ShoalError, match="index 4 is out of range"):
         Engine(c.giving(y), threads=1).run(c.feed())
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_one_hot(axis):
+    c = Case()
+    c.check(
+        c.OneHot(c.given("n", 3, dtype="int64"), 7, np.float32([-1, 5]), axis=axis), at=[{"n": 9}]
+    )
+
+
+@pytest.mark.parametrize("time", [0, 1])
+def test_each_sequence_is_reversed_up_to_its_length(time):
+    c = Case()
+    x, lengths = c.given("n", "n", 3), c.given("n", dtype="int64", values=range(1, 6))
+    c.check(c.ReverseSequence(x, lengths, time_axis=time, batch_axis=1 - time), at=[{"n": 5}])

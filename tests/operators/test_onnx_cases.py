@@ -24,8 +24,10 @@ WITHOUT_EXAMPLE = {
     "LayerNormalization",
     "NonZero",
     "Not",
+    "OneHot",
     "Range",
     "SimplifiedLayerNormalization",
+    "Upsample",
 }
 CONSTANT_OPERANDS = {"Conv", "ConvTranspose", "Resize", "ConvInteger", "QLinearConv"}
 CONSTANT_OPERANDS |= {"GRU", "LSTM", "RNN"}

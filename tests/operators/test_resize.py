@@ -128,9 +128,14 @@ def test_exact_wherever_the_node_runs(place):
     elif place == "reference":  # A cast to 4 bits runs there, and takes the whole branch along.
         y = in_a_branch(c, lambda: c.Add(resize(c, x, sizes, *how), _zero_on_the_reference(c)))
     else:
-        y = resize(c, c.Celu(c.MatMul(x, np.eye(size))) if place == "region" else x, sizes, *how)
-    # Celu changes no pixel, and having no kernel it keeps light work beside it on ONNX Runtime.
-    model = c.giving(y if place == "kernel" else c.Celu(y))
+        y = resize(
+            c,
+            c.Shrink(c.MatMul(x, np.eye(size)), lambd=0.0) if place == "region" else x,
+            sizes,
+            *how,
+        )
+    # This changes no pixel, and having no kernel it keeps light work beside it on ONNX Runtime.
+    model = c.giving(y if place == "kernel" else c.Shrink(y, lambd=0.0))
     if place == "noted sizes":  # Exporters give an output the input's sizes, true or not.
         model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
     if place == "unknown rank":

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from plan.support import Case, assert_same, kinds, plan_of, unoptimised
 
+from shoal.ir.steps import Access, parts_of
 from shoal.runtime.engine import Engine
 
-SIZES = [{"n": 1, "h": 9, "w": 10}, {"n": 3, "h": 14, "w": 31}]
+SIZES = [{"n": 1, "d": 8, "h": 9, "w": 10}, {"n": 3, "d": 11, "h": 14, "w": 31}]
 
 
 def filters(c, features, *rest):
@@ -28,10 +29,10 @@ def random_geometry(random, rank, *, pooling=False):
 @pytest.mark.long
 def test_random_convolutions(seed):
     c = Case(seed=seed)
-    rank, groups = 1 + (seed % 3 > 0), int(c.random.choice([1, 1, 2, 3, 9]))
+    rank, groups = 1 + seed % 3, int(c.random.choice([1, 1, 2, 3, 9]))
     channels, features = (int(c.random.choice([1, 1, 2, 5, 8, 19])) for _ in range(2))
     taps, attributes = random_geometry(c.random, rank)
-    x = c.given("n", channels * groups, *(["h", "w"] if seed % 2 else [11, 13])[-rank:])
+    x = c.given("n", channels * groups, *(["d", "h", "w"] if seed % 2 else [9, 11, 13])[-rank:])
     weights = filters(c, features * groups, channels, *taps)
     y = c.Conv(x, weights, c.normal(features * groups), group=groups, **attributes)
     c.check(c.Relu(y), at=SIZES)
@@ -40,11 +41,11 @@ def test_random_convolutions(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_random_pooling(seed):
     c = Case(seed=seed)
-    rank, is_fixed = 1 + (seed % 3 > 0), seed % 4 < 2
+    rank, is_fixed = 1 + seed % 3, seed % 4 < 2
     taps, attributes = random_geometry(c.random, rank, pooling=True)
     if is_fixed and "pads" in attributes:
         attributes["ceil_mode"] = int(c.random.integers(2))
-    x = c.given("n", 11, *([11, 23] if is_fixed else ["h", "w"])[-rank:])
+    x = c.given("n", 11, *([9, 11, 23] if is_fixed else ["d", "h", "w"])[-rank:])
     if seed % 2:
         y = c.MaxPool(x, kernel_shape=taps, **attributes)
     else:
@@ -154,13 +155,80 @@ def test_filters_that_are_computed_from_constants():
     )
 
 
-@pytest.mark.parametrize("pixels", [["t"], ["h", "w"]])
-def test_an_instance_norm_between_convolutions_keeps_channels_last(pixels):
-    c, taps = Case(), [1] * len(pixels)
-    x = c.Conv(c.given("n", 8, *pixels), filters(c, 40, 8, *taps), *[np.ones(40)] * (len(taps) - 1))
-    y = c.Conv(c.InstanceNormalization(x, c.normal(40), c.normal(40)), filters(c, 8, 40, *taps))
-    engine = c.check(y, at=[SIZES[0] | {"t": 7}, SIZES[1] | {"t": 9000}])
-    assert "Norm" not in kinds(engine.plan)
+def _exported_group_norm(c, x):
+    y = c.InstanceNormalization(c.Reshape(x, [0, 5, -1]), c.normal(5), c.normal(5))
+    return c.Reshape(y, c.Shape(x))
+
+
+@pytest.mark.parametrize("pixels", [["w"], ["h", "w"]])
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda c, x: c.InstanceNormalization(x, c.normal(40), c.normal(40)),
+        lambda c, x: c.GroupNormalization(x, c.normal(40), c.normal(40), num_groups=5),
+        _exported_group_norm,
+    ],
+)
+def test_channels_stay_last_between_convolutions(pixels, between):
+    c, taps = Case(21), [1] * len(pixels)
+    x = c.Conv(c.given("n", 8, *pixels), filters(c, 40, 8, *taps), np.ones(40))
+    y = c.Conv(between(c, x), filters(c, 8, 40, *taps))
+    engine = c.check(y, at=[SIZES[0], {"n": 2, "h": 1, "w": 9000}])
+    assert transposing_steps(engine.plan) == 2  # At the network's two ends.
+
+
+def transposing_steps(plan):
+    (region,) = plan.regions
+    operations = (region.operations[step.operation] for step in region.steps)
+    return sum(any(x.strides[-1] not in (0, 1) for x in parts_of(op, Access)) for op in operations)
+
+
+def test_tokens_are_resized_and_joined_as_images_where_they_lie():
+    c = Case()
+    tokens = c.MatMul(c.given("n", 36, 8), c.normal(8, 16))
+    image = c.Reshape(c.Transpose(tokens, perm=[0, 2, 1]), [0, 16, 6, 6])
+    scales = np.float32([1, 1, 2, 2])
+    x = c.Concat(*(c.Resize(image, "", scales, mode=m) for m in ("linear", "nearest")), axis=1)
+    y = c.Transpose(c.Conv(x, filters(c, 8, 32, 1, 1)), perm=[0, 2, 3, 1])
+    assert transposing_steps(c.check(y, at=SIZES).plan) == 0
+
+
+def test_a_window_over_whole_rows_is_one_along_a_line():
+    c = Case()
+    y = c.Conv(c.given("n", 2, "h", 10), filters(c, 6, 2, 3, 10), pads=[1, 0, 2, 0])
+    assert "of 20 channels" in c.check(y, at=SIZES).explain()
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_volumes(groups):
+    c = Case()
+    x, how = c.given("n", 4, "d", "h", "w"), {"group": groups, "strides": [2, 1, 2]}
+    y = c.Conv(x, filters(c, 4, 4 // groups, 3, 2, 3), c.normal(4), pads=[1] * 6, **how)
+    c.check(y, c.ConvTranspose(y, filters(c, 4, 1, 3, 1, 2), **how), at=SIZES)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_sampling_at_given_places(mode, padding):
+    c, how = Case(), {"mode": mode, "padding_mode": padding}
+    x, grid = c.given("n", 5, "h", "w"), c.given("n", 7, "d", 2)
+    volume = c.GridSample(c.given("n", 2, 3, "h", 4), c.given("n", 2, 3, 5, 3), **how)
+    c.check(c.GridSample(x, grid, align_corners=1, **how), volume, at=SIZES)
+
+
+@pytest.mark.parametrize("is_aligned", [0, 1])
+def test_an_affine_grid(is_aligned):
+    c = Case()
+    size = c.Shape(c.given("n", 1, "h", "w"))
+    c.check(c.AffineGrid(c.given("n", 2, 3), size, align_corners=is_aligned), at=SIZES)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize(("op_type", "opset"), [("Upsample", 9), ("Resize", 10)])
+def test_resizing_in_early_opsets(op_type, opset, mode):
+    c = Case(opset)
+    y = getattr(c, op_type)(c.given("n", 3, "h", "w"), np.float32([1, 1, 2, 1.5]), mode=mode)
+    c.check(y, at=SIZES)
 
 
 def test_norms_shuffles_and_activations():
@@ -169,6 +237,8 @@ def test_norms_shuffles_and_activations():
     c.check(
         c.InstanceNormalization(x, c.normal(8), c.normal(8)),
         *(c.DepthToSpace(x, blocksize=2, mode=mode) for mode in ("DCR", "CRD")),
+        c.SpaceToDepth(c.given("n", 3, 4, 6), blocksize=2),
+        c.LRN(x, size=3, alpha=0.5),
         c.PRelu(x, c.normal(8, 1, 1)),
         c.HardSwish(x),
         c.HardSigmoid(x, alpha=0.5),
@@ -231,5 +301,5 @@ def test_a_wild_pixel_spoils_only_its_own_windows(value, place):
 
 def test_what_has_no_kernel_says_why():
     c = Case()
-    y = c.Conv(c.given(1, 2, 4, 4, 4), filters(c, 2, 2, 1, 1, 1))
-    assert "one or two spatial axes" in plan_of(c.giving(y)).notes[0]
+    y = c.Conv(c.given(1, 2, 4, 4, 4, 4), filters(c, 2, 2, 1, 1, 1, 1))
+    assert "over three spatial axes" in plan_of(c.giving(y)).notes[0]

@@ -152,20 +152,20 @@ def _unary(g, x):
 def _function(g, x):
     if g.dtype(x) not in ("float32", "bool"):
         return g.op("Mod", x, np.array(g.r.randint(1, 5), g.dtype(x)), fmod=g.r.randrange(2))
-    names = ["Softplus", "Elu", "Selu", "Mish", "Atan", "Sin", "Cos"]
+    names = ["Softplus", "Elu", "Selu", "Mish", "Atan", "Sin", "Cos", "Softsign", "Celu"]
     return g.op(g.r.choice(names + ["Round"] * (x not in g.inexact)), g.as_float(x))
 
 
 def _signal(g, x):
-    """Something done to batch × channels × time, or to images."""
+    """Something done to batch × channels × time, or to images or volumes."""
     x, shape = g.as_float(x), g.shape(x)
-    g.need(len(shape) in (3, 4) and shape[1])
+    g.need(len(shape) in (3, 4, 5) and shape[1])
     channels, rank = shape[1], len(shape) - 2
 
     def each_axis(low, high):
         return [g.r.randint(low, high) for _ in range(rank)]
 
-    match g.r.randrange(5):
+    match g.r.randrange(10):
         case 0:
             groups = g.r.choice([1, channels])
             filters = g.numbers([channels, g.r.randint(1, 3), *each_axis(1, 5)], "float32") / 4
@@ -183,9 +183,39 @@ def _signal(g, x):
         case 3:
             y = g.op("Conv", x, g.numbers([4, channels, *[1] * rank], "float32"))
             return g.op("InstanceNormalization", y, *g.numbers([2, 4], "float32"), epsilon=0.5)
+        case 4:
+            y = g.op("Conv", x, g.numbers([4, channels, *[1] * rank], "float32"))
+            grouped, parameters = g.op("Reshape", y, [0, 2, -1]), g.numbers([2, 2], "float32")
+            grouped = g.op("InstanceNormalization", grouped, *parameters, epsilon=0.5)
+            return g.op("Reshape", grouped, g.op("Shape", y))
+        case 5:
+            how = {"kernel_shape": each_axis(2, 3), "strides": each_axis(1, 2)}
+            return g.op(g.r.choice(["MaxPool", "AveragePool"]), x, pads=[1] * 2 * rank, **how)
+        case 6:
+            grid = g.op("Expand", g.normal(*each_axis(1, 4), rank), _one_per_row(g, x))
+            padding = g.r.choice(["zeros", "border", "reflection"])
+            return g.op("GridSample", x, grid, padding_mode=padding)
+        case 7:
+            y = g.op("Conv", x, g.numbers([8, channels, *[1] * rank], "float32") / 4)
+            return g.op(g.r.choice(["DepthToSpace", "SpaceToDepth"]), y, blocksize=2)
+        case 8:
+            return g.op("LRN", x, size=3, alpha=0.5)
     frame = g.r.choice([2, 4])
     g.need(g.arrays[x][0][0].size >= frame)
     return g.op("STFT", g.op("Flatten", x), g.r.randint(1, 3), g.numbers([frame], "float32"))
+
+
+def _one_per_row(g, x):
+    return g.op("Concat", g.size(x, 0), [1] * (len(g.shape(x)) - 1), axis=0)
+
+
+def _image(g, x):
+    """A convolution's result, whose channels lie last for the moves that follow."""
+    shape = g.shape(x)
+    g.need(0 < len(shape) < 4)
+    x = g.op("Unsqueeze", g.as_float(x), [1])
+    x = g.op("Unsqueeze", x, [1]) if g.r.random() < 0.5 else x
+    return g.op("Conv", x, g.numbers([g.r.choice([2, 6]), *[1] * (len(g.shape(x)) - 1)], "float32"))
 
 
 def _binary(g, x):
@@ -384,7 +414,7 @@ def _foreign(g, x):
             g.need(x not in g.inexact)
             y = g.op("Compress", x, g.numbers([3], "bool"), axis=g.axis(x))
         case _:
-            y = g.op(g.r.choice(["Softsign", "Celu", "Asinh"]), x)
+            y = g.op(g.r.choice(["Asinh", "Shrink"]) if x not in g.inexact else "Asinh", x)
     return _linear(g, y) if g.shape(y)[-1:] not in ([], [None]) else y
 
 
@@ -485,7 +515,7 @@ def _repeated(g, x):
 
 
 _MOVES = [
-    *(_function, _signal, _signal),
+    *(_function, _image, _image, _signal, _signal, _signal),
     *(_unary, _binary, _binary, _binary, _scale, _select, _cast, _transpose, _transpose),
     *(_reshape, _reshape, _reshape, _slice, _slice, _split, _concat, _repeat, _gather, _gather),
     *(_sizes, _reduce, _along, _along, _spelled_out, _linear, _linear, _product, _product),

@@ -73,7 +73,7 @@ def test_nested_branches_may_use_the_same_names():
     check_plan(c.giving(y, "again"), feeds)
 
 
-@pytest.mark.parametrize("last", ["Neg", "Celu"])
+@pytest.mark.parametrize("last", ["Neg", "Shrink"])
 def test_a_long_chain_of_else_ifs_is_planned_or_given_up(last):
     c = Case()
     choice, x = c.given(dtype="int64"), c.given(3)
@@ -91,7 +91,7 @@ def test_a_condition_that_planning_knows_folds_away():
     x = c.given("n", 16, 1)
     is_one = c.Equal(c.Gather(c.Shape(x), [-1]), [1])
     for _ in range(2):
-        (y,) = c.branch(is_one, lambda: [c.Squeeze(x, [2])], lambda: [c.Softsign(x)])
+        (y,) = c.branch(is_one, lambda: [c.Squeeze(x, [2])], lambda: [c.Asinh(x)])
     assert check_plan(c.giving(layer(c, y)), [c.feed(n=3)], "own").plan.rows_independent
 
 
@@ -119,8 +119,8 @@ def test_a_branch_may_hold_nodes_without_kernels():
     size = c.Shape(x)
     (y,) = c.branch(
         test,
-        lambda: [c.Softsign(layer(c, x))],
-        lambda: [c.Celu(c.Add(x, c.CastLike(c.Mod(25, c.Gather(size, 1)), x)))],
+        lambda: [c.Asinh(layer(c, x))],
+        lambda: [c.Shrink(c.Add(x, c.CastLike(c.Mod(25, c.Gather(size, 1)), x)))],
     )
     check_plan(c.giving(layer(c, y)), both_ways(c, n=3), "if own ort ort own")
 

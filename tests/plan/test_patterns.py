@@ -183,3 +183,10 @@ def test_projections_of_one_tensor_are_joined():
     activated = c.Relu(c.MatMul(x, c.normal(7, 3)))
     (region,) = c.check(*map(c.Transpose, biased + bare), activated, at=SIZES).plan.regions
     assert sorted(op.shape[-1] for op in region.operations if isinstance(op, Linear)) == [3, 6, 24]
+
+
+def test_a_projection_of_a_normalised_table_is_worked_out_once():
+    c = Case()
+    table = c.LayerNormalization(c.normal(12, 8), c.normal(8), c.normal(8))
+    y = c.Add(c.given("n", 12, 6), c.MatMul(table, c.normal(8, 6)))
+    assert kinds(c.check(y, at=[{"n": 2}]).plan) == ["Map"]

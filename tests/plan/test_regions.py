@@ -35,7 +35,7 @@ def branch(c, x, noted):
         output = helper.make_tensor_value_info(op, TensorProto.FLOAT, None)
         return helper.make_graph([helper.make_node(op, [x], [op])], op, [], [output])
 
-    y = c.If(c.given(dtype="bool"), then_branch=body("Celu"), else_branch=body("Softsign"))
+    y = c.If(c.given(dtype="bool"), then_branch=body("Shrink"), else_branch=body("Asinh"))
     model = c.giving(layer(c, y))
     model.graph.value_info.append(helper.make_tensor_value_info(y, TensorProto.FLOAT, noted))
     return model
@@ -43,15 +43,15 @@ def branch(c, x, noted):
 
 def test_regions_alternate_and_pass_values_over_each_other():
     c = Case()
-    first = layer(c, c.Softsign(c.given("n", 16)))
-    foreign = c.Celu(first)
+    first = layer(c, c.Asinh(c.given("n", 16)))
+    foreign = c.Shrink(first)
     y = c.Add(layer(c, foreign), first)
     check(c.giving(c.Asinh(y), foreign, first), c.feed(n=5), "ort own ort own ort")
 
 
 def test_work_too_small_to_repay_a_region_stays_on_onnx_runtime():
     c = Case()
-    y = c.Celu(c.Neg(c.Celu(layer(c, c.given("n", 16)))))
+    y = c.Shrink(c.Neg(c.Shrink(layer(c, c.given("n", 16)))))
     check(c.giving(y), c.feed(n=5), "own ort")
 
 
@@ -130,6 +130,6 @@ def test_a_guard_holds_for_a_size_that_only_onnx_runtime_uses(between):
 
 
 def test_a_plan_survives_json():
-    plan = plan_of(encoder(between=lambda b, x: b.Softsign(x)))
+    plan = plan_of(encoder(between=lambda b, x: b.Asinh(x)))
     assert layout(plan) == "own ort own ort"
     assert codec.decode(json.loads(json.dumps(codec.encode(plan)))) == plan

@@ -20,12 +20,12 @@ def backends(session):
 
 def test_only_the_refused_node_leaves_ort_even_between_compiled_regions():
     def through_bfloat16(b, x):
-        narrow = b.Cast(b.Softsign(x), to=TensorProto.BFLOAT16)
+        narrow = b.Cast(b.Asinh(x), to=TensorProto.BFLOAT16)
         return b.Cast(b.Cos(narrow), to=TensorProto.FLOAT)
 
     model = encoder("attention", layers=1, between=through_bfloat16)
     (states,) = on_ort(
-        encoder("attention", layers=1, between=lambda b, x: b.Softsign(x)), tokens(2, 5)
+        encoder("attention", layers=1, between=lambda b, x: b.Asinh(x)), tokens(2, 5)
     )
     expected = np.cos(states.astype(ml_dtypes.bfloat16)).astype(np.float32)
     for _ in ("cold", "warm"):
@@ -41,20 +41,20 @@ def test_only_the_refused_node_leaves_ort_even_between_compiled_regions():
 
 def test_an_operator_set_newer_than_orts_needs_no_slow_back_end():
     b = Builder(onnx.defs.onnx_opset_version())
-    model = b.model(y=b.Softsign(b.input("x", ["n"])))
+    model = b.model(y=b.Asinh(b.input("x", ["n"])))
     model.ir_version = onnx.IR_VERSION
     session = shoal.InferenceSession(model)
     assert backends(session) == ["ONNX Runtime"]
-    assert session.run(None, {"x": [1, 3]})[0].tolist() == [0.5, 0.75]
+    assert session.run(None, {"x": [1, 3]})[0] == pytest.approx(np.arcsinh([1, 3]))
 
 
 def test_of_duplicate_imports_the_highest_counts():
     b = Builder(13)
-    model = b.model(y=b.Softsign(b.Softmax(b.input("x", ["n", 2, 2]))))
+    model = b.model(y=b.Asinh(b.Softmax(b.input("x", ["n", 2, 2]))))
     model.opset_import.append(helper.make_opsetid("", 11))
     feed = {"x": np.zeros((1, 2, 2), np.float32)}
-    assert on_ort(model, feed)[0].max() == pytest.approx(0.25 / 1.25)
-    assert shoal.InferenceSession(model).run(None, feed)[0].max() == pytest.approx(0.5 / 1.5)
+    assert on_ort(model, feed)[0].max() == pytest.approx(np.arcsinh(0.25))
+    assert shoal.InferenceSession(model).run(None, feed)[0].max() == pytest.approx(np.arcsinh(0.5))
 
 
 @pytest.mark.parametrize("length", [7, "n"])
@@ -83,11 +83,13 @@ def test_a_departure_inside_a_branch_is_corrected():
 def test_narrow_types_are_checked_and_exchanged():
     b = Builder(23)
     x = b.input("x", ["n"], TensorProto.FLOAT8E4M3FN)
-    model = b.model(y=b.Cast(b.Softsign(b.Cast(x, to=TensorProto.FLOAT)), to=TensorProto.BFLOAT16))
+    model = b.model(
+        y=b.Cast(b.Shrink(b.Cast(x, to=TensorProto.FLOAT), bias=0.5), to=TensorProto.BFLOAT16)
+    )
     session = shoal.InferenceSession(model)
     assert backends(session) == ["reference evaluator", "ONNX Runtime", "reference evaluator"]
     (y,) = session.run(None, {"x": np.array([1, 3], ml_dtypes.float8_e4m3fn)})
-    assert (y.dtype, y.tolist()) == (ml_dtypes.bfloat16, [0.5, 0.75])
+    assert (y.dtype, y.tolist()) == (ml_dtypes.bfloat16, [0.5, 2.5])
     with pytest.raises(shoal.ShoalError, match="takes float8_e4m3fn"):
         session.run(None, {"x": np.ones(2, np.uint8)})
 
@@ -128,10 +130,10 @@ def test_a_model_above_two_gigabytes(tmp_path):
     table.data_location = TensorProto.EXTERNAL
     table.external_data.add(key="location", value="table")
     b.weights.append(table)
-    model = b.model(y=b.Softsign(b.Gather("table", b.input("i", ["n"], TensorProto.INT64))))
+    model = b.model(y=b.Asinh(b.Gather("table", b.input("i", ["n"], TensorProto.INT64))))
     onnx.save(model, tmp_path / "large.onnx")
     (y,) = shoal.InferenceSession(tmp_path / "large.onnx").run(None, {"i": [0, rows - 1]})
-    assert_close(y, np.float32([np.zeros(width), np.arange(width) / (1 + np.arange(width))]))
+    assert_close(y, np.float32([np.zeros(width), np.arcsinh(np.arange(width))]))
 
 
 def test_the_backend_runs_models_and_single_nodes():

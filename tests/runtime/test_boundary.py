@@ -157,7 +157,7 @@ def test_a_repeated_small_call_is_checked_like_the_first(model, without_ort):
 
 def test_an_array_from_another_process_goes_straight_to_onnx_runtime():
     b = Builder()
-    session = shoal.InferenceSession(b.model(y=b.Softsign(b.input("x", [2]))))
+    session = shoal.InferenceSession(b.model(y=b.Asinh(b.input("x", [2]))))
     x, suits_ort = np.ones(2, np.float32), session._engine.info.boundary.suits_ort
     assert suits_ort({"x": pickle.loads(pickle.dumps(x))}, None)
     assert not suits_ort({"x": x.astype(x.dtype.newbyteorder())}, None)

@@ -39,7 +39,7 @@ def norm(keep=1, power="two", centre="Sub(x, m)", add="Add(v, half)", divide="Di
 
 def branch(nodes):
     return f"""y = If<then_branch = a() => (inner) {{ {nodes.replace("y =", "inner =")} }},
-        else_branch = b() => (other) {{ other = Celu(x) }}>(go)"""
+        else_branch = b() => (other) {{ other = Shrink(x) }}>(go)"""
 
 
 # The inputs, the nodes that give `y`, and perhaps the operator set and declared values.

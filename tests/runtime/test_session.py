@@ -128,7 +128,7 @@ def test_a_feed_may_replace_an_overridable_weight():
 
 
 def test_nodes_without_a_kernel_run_on_ort_between_compiled_regions():
-    model = encoder(between=lambda b, x: b.Softsign(x))
+    model = encoder(between=lambda b, x: b.Asinh(x))
     session = shoal.InferenceSession(model)
     regions = [line for line in session.explain().splitlines() if line.startswith("region")]
     assert [line.endswith("ONNX Runtime") for line in regions] == [False, True, False, True]

@@ -67,10 +67,10 @@ def test_a_long_softmax(tmp_path, operator, opset):
 def test_a_long_sum_before_a_node_without_a_kernel(tmp_path, beside):
     model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": 18]>
         g (float[n, 4] x) => (y) <{WEIGHTS}, float big = {{20000}}> {{
-            t = ReduceSum(x, first) d = Div(t, big) s = Softsign(d) {beside} }}""")
+            t = ReduceSum(x, first) d = Div(t, big) s = Asinh(d) {beside} }}""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(4, 64, dtype="f"), "w"))
     for y in answers(model, tmp_path, x=np.full((N, 4), 0.1, np.float32)):
-        np.testing.assert_allclose(y[:, :4], 0.5, rtol=1e-6)
+        np.testing.assert_allclose(y[:, :4], np.arcsinh(1), rtol=1e-6)
 
 
 def test_only_constant_weights_are_added_in_blocks():

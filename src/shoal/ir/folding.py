@@ -139,6 +139,13 @@ def reduced(kind: str, array: NDArray[Any], axis: int) -> NDArray[Any]:
         return np.asarray(total).astype(array.dtype)
 
 
+def normalised(array: NDArray[Any], axis: int, *, center: bool, epsilon: float) -> NDArray[Any]:
+    x = array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        x -= x.mean(axis, keepdims=True) if center else 0
+        return np.asarray(x / np.sqrt(np.square(x).mean(axis, keepdims=True) + epsilon))
+
+
 def fold(op: str, arrays: Sequence[NDArray[Any]], dtype: str) -> NDArray[Any] | None:
     """The result, or None if it cannot be known before the model runs."""
     if any(array.dtype == object for array in arrays):

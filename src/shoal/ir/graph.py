@@ -47,7 +47,7 @@ _ON_DOUBLES = VIEWS | {"input", "concat", "take", "reduce", "forest", *folding.P
 _ON_DOUBLES |= {"add", "sub", "mul", "div", "pow", "min", "max", "neg", "abs", "floor", "ceil"}
 _ON_DOUBLES |= {"sqrt", "exp", "log", "sigmoid", "where", "cast"}
 _MOST_POSITIONS = 1 << 16
-_MOST_FOLDED_PRODUCTS = 1 << 25
+_MOST_FOLDED = 1 << 24
 
 
 class NoKernel(Exception):
@@ -163,6 +163,9 @@ class Graph:
 
     def size(self, dim: Dim) -> Node:
         return self.const(np.array(dim, object))
+
+    def float_size(self, dim: Dim) -> Node:
+        return self.map("cast", self.size(dim), dtype="float32")
 
     def positions(self, count: Dim) -> Node:
         """0, 1, 2 and so on: a constant where it can be, so that what follows from it folds."""
@@ -356,6 +359,8 @@ class Graph:
 
     def along(self, op: str, x: Node, axis: int, **attributes: Any) -> Node:
         """A cumsum, norm or softmax along any axis."""
+        if op == "norm" and x.array is not None and x.array.size:
+            return self.const(folding.normalised(x.array, axis, **attributes), x.dtype)
         x = self.move_axis(x, axis, -1)
         return self.move_axis(self.node(op, [x], x.shape, x.dtype, **attributes), -1, axis)
 
@@ -365,11 +370,10 @@ class Graph:
         is_weights = b.array is not None and b.rank == 2
         is_integer = is_weights and a.dtype == "uint8" and b.dtype in ("int8", "int16")
         require(is_integer or a.dtype == b.dtype == "float32", "element type")
-        is_small = at_most(product(a.shape) * columns, _MOST_FOLDED_PRODUCTS) and not is_integer
+        is_small = at_most(product(a.shape[:-1]) * columns, _MOST_FOLDED) and not is_integer
         if is_weights and is_small and a.array is not None and b.array is not None:
-            # As in a filter under spectral norm. Not `@`, whose threads would go on spinning.
-            sums = np.einsum("...k,kn->...n", a.array, b.array, dtype=np.float64)
-            return self.const(sums, "float32")
+            with np.errstate(all="ignore"):  # As for the keys of relative positions.
+                return self.const(np.matmul(a.array, b.array, dtype=np.float64), "float32")
         batch = self.broadcast(a.shape[:-2], b.shape[:-2])
         a = self.expand(a, (*batch, a.shape[-2], depth))
         b = b if is_weights else self.expand(b, (*batch, depth, columns))

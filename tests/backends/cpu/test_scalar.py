@@ -37,6 +37,7 @@ FUNCTIONS = {
     "atan": ("Atan", {}, np.arctan, 3e-7, relative),
     "sin": ("Sin", {}, np.sin, 2e-7, relative),
     "cos": ("Cos", {}, np.cos, 2e-7, relative),
+    "log": ("Log", {}, np.log, 6e-8, relative),
     "round": ("Round", {}, np.rint, 0, relative),
     "tan": ("Tan", {}, np.tan, 5e-7, relative),
     "asin": ("Asin", {}, np.arcsin, 5e-7, relative),
@@ -64,6 +65,20 @@ def test_stays_within_its_bound(name):
         np.testing.assert_array_equal(y[~finite], expected[~finite].astype(np.float32))
         excess = abs(y - expected) - bound * scale(x, expected)
     assert excess[finite].max() <= TINY, x[finite][excess[finite].argmax()]
+
+
+def test_a_power_is_rounded_correctly():
+    b = Builder()
+    session = shoal.InferenceSession(b.model(y=b.Pow(b.input("x", ["n", 1]), b.input("p", ["m"]))))
+    assert "generated" in session.explain()
+    odd = [0, -2, np.inf, -np.inf, np.nan]
+    x = np.float32([*range(1, 200), *np.geomspace(1e-44, 3e38, 500), 1.0000001, *odd])[:, None]
+    p = np.float32([*range(-3, 11), 0.5, -0.5, 0.75, 2.4, 77.7, 1e7, 3e38, *odd])
+    with np.errstate(all="ignore"):
+        expected = np.float32(np.float64(x) ** np.float64(p))
+    (y,) = session.run(None, {"x": x, "p": p})
+    np.testing.assert_allclose(y, expected, 1.2e-7, 2e-45)
+    np.testing.assert_array_equal(y[:199, 3:7], expected[:199, 3:7])
 
 
 def test_the_exponential_of_doubles_stays_within_its_bound():

@@ -46,6 +46,18 @@ def exponential_unit(g: Graph, call: Call) -> Node:
     return g.map("mul", y, call.attribute("gamma", 1.05070102214813232421875)) if is_scaled else y
 
 
+@lowers("Celu")
+def continuous_exponential_unit(g: Graph, call: Call) -> Node:
+    x, alpha = call[0], call.attribute("alpha", 1.0)
+    below = g.map("mul", g.map("expm1", g.map("div", x, alpha)), alpha)
+    return g.map("where", g.map("lt", x, 0), below, x)
+
+
+@lowers("Softsign")
+def softsign(g: Graph, call: Call) -> Node:
+    return g.map("div", call[0], g.map("add", g.map("abs", call[0]), 1))
+
+
 @lowers("Mish")
 def mish(g: Graph, call: Call) -> Node:
     return g.map("mul", call[0], g.map("tanh", g.map("softplus", call[0])))

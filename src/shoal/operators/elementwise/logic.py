@@ -1,7 +1,9 @@
 """Comparisons, and operators on truths and bits."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node
@@ -36,6 +38,13 @@ SIGN_TESTS: dict[str, Callable[[float], bool]] = {
 def comparison(g: Graph, call: Call) -> Node:
     op = "eq" if call.op_type == "Equal" else "le" if call.op_type.endswith("Equal") else "lt"
     return g.map(op, *call.all()[:: -1 if call.op_type.startswith("Greater") else 1])
+
+
+@lowers("IsInf")
+def is_infinite(g: Graph, call: Call) -> Node:
+    signs = {"detect_negative": -math.inf, "detect_positive": math.inf}
+    tests = [g.map("eq", call[0], x) for name, x in signs.items() if call.attribute(name, 1)]
+    return reduce(partial(g.map, "or"), tests) if tests else g.full(call[0].shape, False, "bool")
 
 
 def _compared(test: Callable[[float], bool]) -> ContentsRule:
@@ -75,3 +84,4 @@ define("Not", contents=simply(operator.not_), bounds=of_first(lambda x: b.add(b.
 define("Where", bounds=lambda flow, values: b.select(*values), traits=Trait.MOVES)
 define("IsNaN", bounds=of_first(lambda x: b.ZERO if x else b.EITHER))
 define("IsInf", bounds=of_first(lambda x: b.ZERO if x and x.finite else b.EITHER))
+define("IsInf", traits=Trait.SEES_HALVES)

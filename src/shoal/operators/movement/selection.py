@@ -41,6 +41,20 @@ def _as_int32(g: Graph, x: Node) -> Node:
     return g.checked(g.map("eq", g.map("cast", narrow, dtype="int64"), x), narrow)
 
 
+@lowers("OneHot", versions=range(11, 29))
+def one_hot(g: Graph, call: Call) -> Node:
+    indices, (depth,), values = call[0], call.sizes(1) or [], call[2]
+    require(indices.dtype in ("int32", "int64") and values.shape == (2,), "element type or values")
+    g.assume_at_most(1, depth)
+    indices = g.reshape(g.map("cast", indices, dtype="int64"), (*indices.shape, 1))
+    from_end = g.map("add", indices, g.size(depth))
+    is_hot = g.map(
+        "eq", g.map("where", g.map("lt", indices, 0), from_end, indices), g.positions(depth)
+    )
+    y = g.map("where", is_hot, g.slice(values, 0, 1, 1), g.slice(values, 0, 0, 1))
+    return g.move_axis(y, -1, call.axis(y.rank, -1))
+
+
 @lowers("NonZero")
 def nonzero(g: Graph, call: Call) -> Node:
     """Of a constant. The planner makes a `Selection` of any other."""

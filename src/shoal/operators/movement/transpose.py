@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from shoal.base.sizes import floor_divide
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require, static
 from shoal.model.inference.denotations import OutputAxes, kept_axes
@@ -31,13 +32,27 @@ def transpose(g: Graph, call: Call) -> Node:
 def depth_to_space(g: Graph, call: Call) -> Node:
     x, block, mode = call[0], call.attribute("blocksize", 0), call.attribute("mode", "DCR")
     require(x.rank == 4 and block > 0 and mode in ("DCR", "CRD"), "rank, size or mode")
-    batch, height, width, _ = (x := g.move_axis(x, 1, -1)).shape
-    channels = static(x.shape[-1:])[0] // block**2
+    batch, _, height, width = x.shape
+    channels = static(x.shape[1:2])[0] // block**2
     if mode == "DCR":
-        x = g.transpose(g.reshape(x, (*x.shape[:3], block, block, channels)), (0, 1, 3, 2, 4, 5))
-    else:
-        x = g.transpose(g.reshape(x, (*x.shape[:3], channels, block, block)), (0, 1, 4, 2, 5, 3))
-    return g.move_axis(g.reshape(x, (batch, height * block, width * block, channels)), -1, 1)
+        x = g.move_axis(g.reshape(x, (batch, block, block, channels, height, width)), 3, 1)
+    x = g.reshape(x, (batch, channels, block, block, height, width))
+    x = g.transpose(x, (0, 1, 4, 2, 5, 3))
+    return g.reshape(x, (batch, channels, height * block, width * block))
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(g: Graph, call: Call) -> Node:
+    x, block = call[0], call.attribute("blocksize", 0)
+    require(x.rank == 4 and block > 0, "rank or size")
+    batch, channels = x.shape[:2]
+    height, width = (floor_divide(size, block) for size in x.shape[2:])
+    g.assume_equal(x.shape[2], height * block)
+    g.assume_equal(x.shape[3], width * block)
+    x = g.slice(g.slice(x, 2, 0, height * block), 3, 0, width * block)
+    x = g.reshape(x, (batch, channels, height, block, width, block))
+    x = g.transpose(x, (0, 3, 5, 1, 2, 4))
+    return g.reshape(x, (batch, block * block * channels, height, width))
 
 
 def _permutation(call: ShapeCall) -> list[int]:
@@ -75,5 +90,5 @@ def _transpose_cuts(site: ShardSite, cut: Cut) -> Takes:
     return [replace(cut, axis=order[cut.axis])]
 
 
-define("Transpose", "DepthToSpace", traits=Trait.MOVES)
+define("Transpose", "DepthToSpace", "SpaceToDepth", traits=Trait.MOVES)
 define("DepthToSpace", "SpaceToDepth", denotations=kept_axes, rows=by_first_axis)

@@ -1,7 +1,11 @@
 """Normalisations."""
 
+from functools import partial, reduce
+
+from shoal.base.sizes import Dim, Shape, divide, product
+from shoal.ir.attributes import Span
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node, require
+from shoal.ir.graph import Graph, Node, NoKernel, require
 from shoal.model import types
 from shoal.model.inference.denotations import OutputAxes, expect, image_layout
 from shoal.model.inference.facts import Fact, ShapeCall
@@ -23,6 +27,7 @@ from shoal.operators.registry import (
     lowers,
     shards,
 )
+from shoal.operators.spatial.windows import taps_along
 
 
 @lowers("BatchNormalization")
@@ -40,10 +45,67 @@ def batch_normalization(g: Graph, call: Call) -> Node:
 @lowers("InstanceNormalization")
 def instance_normalization(g: Graph, call: Call) -> Node:
     x = call[0]
-    require(x.dtype == "float32" and x.rank > 2, "element type or rank")
-    epsilon = call.attribute("epsilon", 1e-5)
-    y = g.reshape(g.along("norm", flatten_from(g, x, 2), -1, center=True, epsilon=epsilon), x.shape)
-    return g.map("add", g.map("mul", y, _by_channel(g, call[1], x)), _by_channel(g, call[2], x))
+    require(x.rank > 2, "too few axes")
+    groups, channels = x.shape[1], _channels_before_reshape(x)
+    y = g.reshape(x, (x.shape[0], *channels))
+    return g.reshape(_group_norm(g, call, y, groups, groups), x.shape)
+
+
+def _channels_before_reshape(x: Node) -> Shape:
+    """Exporters spell a group norm as an instance norm of a reshape, which would mix the axes."""
+    source, total = x.inputs[0].shape if x.op == "reshape" else (), product(x.shape[1:])
+    for count in (product(source[1:end]) for end in range(2, len(source))):
+        if isinstance(count, int) and divide(count, x.shape[1]) and (rest := divide(total, count)):
+            return count, rest
+    return x.shape[1:]
+
+
+@lowers("GroupNormalization")
+def group_normalization(g: Graph, call: Call) -> Node:
+    x, groups = call[0], call.attribute("num_groups", 0)
+    require(x.rank > 1 and call.attribute("stash_type", 1) == 1, "rank or element type")
+    return _group_norm(g, call, x, groups, x.shape[1] if call.opset >= 21 else groups)
+
+
+def _group_norm(g: Graph, call: Call, x: Node, groups: Dim, gains: Dim) -> Node:
+    """Sums run over the pixels first, which suits channels that lie first or last."""
+    y = flatten_from(g, x, 2)
+    batch, channels, pixels = y.shape
+    each = _share(channels, groups)
+    require(x.dtype == "float32", "element type")
+
+    def by_channel(values: Node) -> Node:
+        repeated = g.expand(values, (*values.shape[:-1], _share(channels, values.shape[-2])))
+        return g.reshape(repeated, (*values.shape[:-2], channels, 1))
+
+    def mean(terms: Node) -> Node:
+        sums = g.reshape(g.reduce("sum", terms, 2), (batch, groups, each))
+        sums = sums if each == 1 else g.reduce("sum", sums, 2)
+        return g.map("div", sums, g.float_size(each * pixels))
+
+    for _ in range(2):  # The second time takes off what rounding left of a large mean.
+        y = g.map("sub", y, by_channel(mean(y)))
+    variance = g.map("add", mean(g.map("mul", y, y)), call.attribute("epsilon", 1e-5))
+    y = g.map("mul", y, by_channel(g.map("div", 1, g.map("sqrt", variance))))
+    gain, bias = (by_channel(g.reshape(call[i], (gains, 1))) for i in (1, 2))
+    return g.reshape(g.map("add", g.map("mul", y, gain), bias), x.shape)
+
+
+def _share(channels: Dim, groups: Dim) -> Dim:
+    if not (each := divide(channels, groups)):
+        raise NoKernel("unequal groups")
+    return each
+
+
+@lowers("LRN")
+def local_response_normalization(g: Graph, call: Call) -> Node:
+    x, size = call[0], call.attribute("size", 0)
+    require(x.dtype == "float32" and x.rank > 2 and size > 0, "element type, rank or size")
+    span = Span(x.shape[1], size, 1, 1, (size - 1) // 2)
+    total = reduce(partial(g.map, "add"), taps_along(g, g.map("mul", x, x), 1, span, x.shape[1], 0))
+    base = g.map("mul", total, call.attribute("alpha", 1e-4) / size)
+    base = g.map("add", base, call.attribute("bias", 1.0))
+    return g.map("div", x, g.map("pow", base, call.attribute("beta", 0.75)))
 
 
 def _by_channel(g: Graph, values: Node, x: Node) -> Node:

@@ -65,7 +65,7 @@ def _axes(g: Graph, call: Call) -> list[tuple[Span, Dim]]:
     """Along each spatial axis, the geometry with what is cut off the start, and the length."""
     sizes, taps = call[0].shape[2:], list(static(call[1].shape[2:]))
     rank = len(taps)
-    require(rank == len(sizes) in (1, 2), "only one or two spatial axes")
+    require(rank == len(sizes) in (1, 2, 3), "over three spatial axes")
     require(call.attribute("kernel_shape", taps) == taps, "shapes differ")
     strides, dilations = (call.attribute(name) or [1] * rank for name in ("strides", "dilations"))
     pads = call.attribute("pads") or [0] * 2 * rank

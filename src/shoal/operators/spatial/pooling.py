@@ -93,7 +93,7 @@ def global_pool(g: Graph, call: Call) -> Node:
         y = g.reduce("max" if call.op_type == "GlobalMaxPool" else "sum", y, axis)
     if call.op_type == "GlobalMaxPool":
         return y
-    return g.map("div", y, g.map("cast", g.size(product(x.shape[2:])), dtype="float32"))
+    return g.map("div", y, g.float_size(product(x.shape[2:])))
 
 
 @infers_shapes(*_POOLS)

@@ -15,7 +15,7 @@ from shoal.model.inference.facts import Fact, ShapeCall, Undecided, contents_or_
 from shoal.model.inference.shapes import or_unknown
 from shoal.model.rows.flow import Flow
 from shoal.model.rows.graph import NoRule
-from shoal.model.rows.rules import OutputSite, spelled
+from shoal.model.rows.rules import OutputSite
 from shoal.operators.registry import define, departs, follows_rows, infers_shapes, lowers
 from shoal.operators.spatial.exact_resize import ROUNDINGS, line
 
@@ -25,11 +25,15 @@ _MOST_DENOMINATOR = 4096
 _MOST_EXACT = 1 << 23
 
 
-@lowers("Resize", versions=range(11, 29))
+@lowers("Resize", "Upsample", versions=range(7, 29))
 def resize(g: Graph, call: Call) -> Node:
     x, mode = call[0], call.attribute("mode", "nearest")
     transform = call.attribute("coordinate_transformation_mode", "half_pixel")
     rounding = call.attribute("nearest_mode", "round_prefer_floor")
+    if call.opset < 11:  # The scales came second then, and shrinking rounded another way.
+        scales = call.optional(1) or g.const(call.attribute("scales", []), "float32")
+        require(scales.array is not None and scales.array.min() >= 1, "scales that may shrink")
+        call, transform, rounding = call.on([x, None, scales], 11), "asymmetric", "floor"
     sharpness = call.attribute("cubic_coeff_a", -0.75)
     call.attribute("extrapolation_value")  # It concerns a transform that is refused.
     require(x.dtype == "float32" and mode in ("nearest", "linear", "cubic"), "type or mode")
@@ -121,7 +125,7 @@ def _exact_positions(
         top = g.map("min", g.map("max", top, g.size(2 * half)), g.size(2 * half * size))
     whole = g.map("div", top, g.size(2 * half))
     rest = g.map("sub", top, g.map("mul", whole, g.size(2 * half)))
-    past = g.map("div", g.map("cast", rest, dtype="float32"), _float(g, 2 * half))
+    past = g.map("div", g.map("cast", rest, dtype="float32"), g.float_size(2 * half))
     return g.map("sub", whole, 1), past
 
 
@@ -135,12 +139,12 @@ def _float_positions(
     if transform == "asymmetric":
         source = g.map("div", i, scale)
     elif transform == "align_corners":
-        last = g.map("max", _float(g, count - 1), 1)
-        source = g.map("div", g.map("mul", i, _float(g, size - 1)), last)
+        last = g.map("max", g.float_size(count - 1), 1)
+        source = g.map("div", g.map("mul", i, g.float_size(size - 1)), last)
     else:
         source = g.map("sub", g.map("div", g.map("add", i, 0.5), scale), 0.5)
     if mode == "linear":
-        source = g.map("min", g.map("max", source, 0), _float(g, size - 1))
+        source = g.map("min", g.map("max", source, 0), g.float_size(size - 1))
     floor = _rounded(g, source, rounding if mode == "nearest" else "floor")
     return floor, g.map("sub", source, floor)
 
@@ -178,10 +182,6 @@ def _along(g: Graph, x: Node, axis: int, positions: Node) -> Node:
 
 def _on_axis(g: Graph, line: Node, x: Node, axis: int) -> Node:
     return g.reshape(line, (*line.shape, *[1] * (x.rank - 1 - axis)))
-
-
-def _float(g: Graph, size: Dim) -> Node:
-    return g.map("cast", g.size(size), dtype="float32")
 
 
 @infers_shapes("Resize", "Upsample")
@@ -239,4 +239,3 @@ def _resize_departure(node: TypedNode) -> str | None:
 
 
 define("Resize", "Upsample", denotations=kept_axes)
-define("GridSample", rows=spelled("b~ b~", "b~"))

@@ -1,16 +1,23 @@
-"""The windows of convolutions and pools, in one and two dimensions, with channels last."""
+"""The windows of convolutions and pools, in up to three dimensions, with channels last."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
 
-from shoal.base.sizes import Dim, floor_divide
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.base.sizes import Dim, floor_divide, greatest, product
 from shoal.ir.attributes import Span
 from shoal.ir.call import Call
-from shoal.ir.graph import Graph, Node, require, static
+from shoal.ir.graph import Graph, Node, replaced, require, static
 
 _NO_SPAN = Span(1, 1, 1, 1, 0)
 # Kernels count positions within a window in 32 bits.
 LARGEST_WINDOW = 1 << 15
+_MOST_VIEWS = 64
 
 
 @dataclass
@@ -23,24 +30,67 @@ class Windows:
     rounds_up: bool = False
 
     def apply(
-        self, g: Graph, op: str, inputs: Sequence[Node], features: Dim, **attributes: object
+        self, g: Graph, op: str, inputs: Sequence[Node], features: Dim, **attributes: Any
     ) -> Node:
         """The primitive on an input with channels first, whose result has them last."""
         x, *others = inputs
-        x, extra = g.move_axis(x, 1, -1), 2 - len(self.spans)
-        x = g.reshape(x, (x.shape[0], *[1] * extra, *x.shape[1:]))
-        shape = (x.shape[0], *[1] * extra, *self.counts, features)
-        spans = (*[_NO_SPAN] * extra, *self.spans)
-        for span in spans:
+        x = g.move_axis(x, 1, -1)
+        for span in self.spans:
             g.assume_at_most(1, span.size)
-        dtype = "int32" if x.dtype == "uint8" else "float32"
-        y = g.node(op, [x, *others], shape, dtype, spans=spans, **attributes)
-        return g.reshape(y, (x.shape[0], *self.counts, features))
+
+        def on_planes(x: Node, *others: Node) -> Node:
+            """Over the last two spatial axes. Any before them count as more images."""
+            down, across = [_NO_SPAN, *self.spans][-2:]
+            counts, channels = [1, *self.counts][-2:], x.shape[-1]
+            is_whole_row = across == Span(across.taps, across.taps, across.stride, 1, 0)
+            if is_whole_row and counts[1] == 1 == attributes.get("groups"):  # As over embeddings.
+                down, across, channels = _NO_SPAN, down, across.size * channels
+                counts.reverse()
+            images = product(x.shape[:-3] or x.shape[:1])
+            planes = g.reshape(x, (images, down.size, across.size, channels))
+            shape, dtype = (images, *counts, features), "int32" if x.dtype == "uint8" else "float32"
+            y = g.node(op, [planes, *others], shape, dtype, spans=(down, across), **attributes)
+            return g.reshape(y, (x.shape[0], *self.counts, features))
+
+        if len(self.spans) < 3:
+            return on_planes(x, *others)
+        # Kernels know two axes, so each tap along the first of three is a view of its own.
+        require(x.dtype == "float32", "element type")
+        is_max = attributes.get("kind") == "max"
+        taps = taps_along(g, x, 1, self.spans[0], self.counts[0], -math.inf if is_max else 0)
+        if not others:
+            x = reduce(partial(g.map, "max" if is_max else "add"), taps)
+            is_done = all(span == replace(_NO_SPAN, size=span.size) for span in self.spans[1:])
+            return x if is_done else on_planes(x)
+        filters = np.split(np.asarray(others[0].array), len(taps))
+        if op == "sliding":
+            return reduce(partial(g.map, "add"), map(on_planes, taps, map(g.const, filters)))
+        return on_planes(*_as_channels(g, taps, filters, attributes["groups"]))
+
+
+def _as_channels(
+    g: Graph, taps: Sequence[Node], filters: Sequence[NDArray[Any]], groups: int
+) -> tuple[Node, Node]:
+    """The images and the filters of one convolution that adds up those of all the taps."""
+    pixels, (channels,) = taps[0].shape[:-1], static(taps[0].shape[-1:])
+    each, features = channels // groups, filters[0].shape[1]
+    joined = g.concat([g.reshape(x, (*pixels, groups, each)) for x in taps], len(pixels) + 1)
+    matrix = np.concatenate([x.reshape(-1, each, features) for x in filters], 1)
+    return g.reshape(joined, (*pixels, len(taps) * channels)), g.const(matrix.reshape(-1, features))
+
+
+def taps_along(g: Graph, x: Node, axis: int, span: Span, count: Dim, fill: float) -> list[Node]:
+    """What each tap of `count` windows reads, with `fill` as the padding."""
+    require(span.taps <= _MOST_VIEWS, "a long window")
+    end = greatest(0, (count - 1) * span.stride + span.reach - span.pad - span.size)
+    before, after = (g.full(replaced(x.shape, axis, n), fill, x.dtype) for n in (span.pad, end))
+    x = g.concat([before, x, after], axis)
+    return [g.slice(x, axis, tap * span.dilation, count, span.stride) for tap in range(span.taps)]
 
 
 def windows_of(g: Graph, call: Call, sizes: Sequence[Dim], taps: Sequence[int]) -> Windows:
     rank = len(sizes)
-    require(rank in (1, 2) and len(taps) == rank, "only one or two spatial axes")
+    require(rank in (1, 2, 3) and len(taps) == rank, "over three spatial axes")
     strides = call.attribute("strides") or [1] * rank
     dilations = call.attribute("dilations") or [1] * rank
     mode, pads = call.attribute("auto_pad") or "NOTSET", call.attribute("pads") or [0] * 2 * rank

@@ -1,86 +1,155 @@
-"""Keeps channels last through a whole convolutional network.
+"""Computes in the order in which the data lies, so that channels stay last through a network.
 
 Each convolution is lowered between two transposes. The one after it is moved down past whatever
 treats the axes alike, until it meets the next one's and they cancel. Data is then converted only
-where the network starts and ends.
+where the network starts and ends. Other transposes move too, unless another operand is in the way.
 """
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
 
+from shoal.base.sizes import Shape, divide, product
 from shoal.ir.folding import ELEMENTWISE
-from shoal.ir.graph import Graph, Node
+from shoal.ir.graph import Graph, Node, has_weights
 from shoal.ir.walks import in_order, rewrite
 
+Order = tuple[int, ...]
 
-def keep_channels_last(g: Graph, outputs: Sequence[Node]) -> list[Node]:
-    # What follows from a convolution, short of any matrix product. Attention's transposes stay.
-    after_windows: set[Node] = set()
-    for node in in_order(outputs):
-        inherits = node.op != "matmul" and not after_windows.isdisjoint(node.inputs)
-        if inherits or node.op in ("conv", "sliding"):
-            after_windows.add(node)
+_WINDOWS = ("conv", "sliding")
+
+
+class _Laid(NamedTuple):
+    """A tensor, as `data` whose axis i is the tensor's axis `order[i]`."""
+
+    data: Node
+    order: Order
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether the tensor's rows run across those of the data."""
+        long = [axis for axis, size in zip(self.order, self.data.shape, strict=True) if size != 1]
+        return bool(long) and long[-1] != max(long)
+
+
+def sink_transposes(g: Graph, outputs: Sequence[Node]) -> list[Node]:
+    after_windows = _after_windows(outputs)
+    laid: dict[Node, _Laid] = {}
+
+    def operand(old: Node, new: Node, order: Order) -> Node:
+        data, own = laid.get(old) or (new, _unmoved(new))
+        return _transposed(g, data, tuple(map(own.index, order)))
+
+    def moved(old: Node, inputs: list[Node]) -> _Laid | None:
+        if old.op == "transpose":
+            data, own = laid.get(old.inputs[0]) or (inputs[0], _unmoved(old))
+            return _Laid(data, tuple(map(old.attributes["perm"].index, own)))
+        if old.op == "reshape" and old.inputs[0] in laid:
+            return _reshaped(g, laid[old.inputs[0]], old.shape, old in after_windows)
+        order = _order_of(old, laid, old in after_windows)
+        if order is None:
+            return None
+        operands = [operand(*pair, order) for pair in zip(old.inputs, inputs, strict=True)]
+        return _Laid(_computed(g, old, operands, order), order)
 
     def visit(old: Node, inputs: list[Node]) -> Node:
-        is_due = old in after_windows and any(map(_is_channels_first, inputs))
-        moved = _with_channels_last(g, old, inputs) if is_due else None
-        return g.move_axis(moved, -1, 1) if moved else g.rebuild(old, inputs)
+        found = moved(old, inputs)
+        if found is None:
+            return g.rebuild(old, inputs)
+        if found.order != _unmoved(old):
+            laid[old] = found
+        found.data.origins |= old.origins  # A view may cancel, and its ONNX nodes must not vanish.
+        return g.transpose(found.data, _inverse(found.order))
 
-    def note(old: Node, inputs: list[Node]) -> Node:
-        node = visit(old, inputs)
-        if _is_channels_first(node):  # The view may cancel, and its ONNX nodes must not vanish.
-            node.inputs[0].origins |= old.origins
-        return node
-
-    return rewrite(outputs, note) if after_windows else list(outputs)
+    return rewrite(outputs, visit)
 
 
-def _is_channels_first(node: Node) -> bool:
-    if node.op == "reshape" and node.rank == 3:  # A signal's transpose moves inside its reshape.
-        (x,) = node.inputs
-        is_line = x.shape == (node.shape[0], 1, *node.shape[1:])
-        return is_line and x.op == "transpose" and x.attributes["perm"] == (0, 1, 3, 2)
-    return node.op == "transpose" and node.attributes["perm"] in ((0, 2, 1), (0, 3, 1, 2))
+def _after_windows(outputs: Sequence[Node]) -> set[Node]:
+    """What follows from a convolution, short of a matrix product or a sum with a projection."""
+    found, projected = set[Node](), set[Node]()
+    for node in in_order(outputs):
+        if has_weights(node) or (node.op in ELEMENTWISE and not projected.isdisjoint(node.inputs)):
+            projected.add(node)
+        elif node.op in _WINDOWS or (node.op != "matmul" and not found.isdisjoint(node.inputs)):
+            found.add(node)
+    return found
 
 
-def _with_channels_last(g: Graph, node: Node, inputs: Sequence[Node]) -> Node | None:
-    """The node's result with its channels last, computed from inputs that have them so."""
-    order = [0, *range(2, node.rank), 1]
-    shape = tuple(node.shape[axis] for axis in order) if node.rank > 2 else ()
-    attributes = dict(node.attributes)
-    if node.op == "reshape":  # It may only join or split the pixels' axes.
-        keeps_channels = node.rank in (3, 4) and node.shape[:2] == inputs[0].shape[:2]
-        return g.reshape(_moved(g, inputs[0]), shape) if keeps_channels else None
-    if node.op == "norm":
-        return _normalised(g, _moved(g, inputs[0]), **attributes) if node.rank == 3 else None
-    if node.op in ("concat", "slice", "reduce"):
-        attributes["axis"] = order.index(attributes["axis"])
-    elif node.op == "take" and inputs[0].rank == node.rank and _is_channels_first(inputs[0]):
-        axes = (attributes["axes"][axis] for axis in order)
-        attributes["axes"] = tuple(None if axis is None else order.index(axis) for axis in axes)
-        if len(inputs) > 2:  # The indices would have to change places too.
-            return None
-    elif node.op not in ELEMENTWISE and node.op != "expand":
+def _order_of(node: Node, laid: dict[Node, _Laid], insists: bool) -> Order | None:
+    """An operand's order that it pays to compute in. If it `insists`, the others have no say."""
+    if node.op not in (*ELEMENTWISE, "expand", "concat", "slice", "reduce", "take"):
         return None
-    moved = [_moved(g, x) for x in inputs]
+    operands = node.inputs[:1] if node.op == "take" else node.inputs
+    whole = [x for x in operands if x.op != "expand" and x.array is None] or operands
+    found = [laid[x] for x in whole if x in laid and x.rank == node.rank]
+    if insists:
+        return found[0].order if found else None
+    agree = len(found) == len(whole) and all(x.is_strided for x in found)
+    return found[0].order if agree else None
+
+
+def _computed(g: Graph, node: Node, operands: Sequence[Node], order: Order) -> Node:
+    """The node's result in this order, from operands that are in it too."""
+    shape, attributes = tuple(node.shape[axis] for axis in order), dict(node.attributes)
     if node.op == "expand":
-        return g.expand(moved[0], shape)
-    return g.node(node.op, moved, shape, node.dtype, **attributes)
+        return g.expand(operands[0], shape)
+    if node.op == "take":
+        axes = attributes["axes"]
+        indices = dict(zip((i for i, x in enumerate(axes) if x is None), operands[1:], strict=True))
+        return g.take(operands[0], shape, [indices.get(i) or order.index(axes[i]) for i in order])
+    if "axis" in attributes:
+        attributes["axis"] = order.index(attributes["axis"])
+    return g.node(node.op, operands, shape, node.dtype, **attributes)
 
 
-def _normalised(g: Graph, x: Node, *, center: bool, epsilon: float) -> Node:
-    """An instance norm of batch × pixels × channels, with vectors along the channels."""
+def _reshaped(g: Graph, x: _Laid, shape: Shape, is_image: bool) -> _Laid | None:
+    """Axes that are joined or split stay together, where the first of them in the data lay.
 
-    def mean(terms: Node) -> Node:
-        count = g.map("cast", g.size(x.shape[1]), dtype="float32")
-        return g.map("div", g.reduce("sum", terms, 1), count)
+    The data's rows stay whole, as when heads are joined, unless channels are turned into pixels.
+    """
+    groups = _groups(tuple(x.data.shape[i] for i in _inverse(x.order)), shape)
+    if groups is None:
+        return None
 
-    for _ in range(2 * center):  # The second time takes off what rounding left of a large mean.
-        x = g.map("sub", x, mean(x))
-    deviation = g.map("sqrt", g.map("add", mean(g.map("mul", x, x)), epsilon))
-    return g.map("mul", x, g.map("div", 1, deviation))
+    def place(group: tuple[list[int], list[int]]) -> int:
+        places = [x.order.index(axis) for axis in group[0]]
+        long = [i for i in places if x.data.shape[i] != 1] or places or [0]
+        return max(long) if max(long) == x.data.rank - 1 and not is_image else min(long)
+
+    before, after = (tuple(chain(*axes)) for axes in zip(*sorted(groups, key=place), strict=True))
+    data = _transposed(g, x.data, tuple(map(x.order.index, before)))
+    return _Laid(g.reshape(data, tuple(shape[axis] for axis in after)), after)
 
 
-def _moved(g: Graph, x: Node) -> Node:
-    if x.op != "expand":
-        return g.move_axis(x, 1, -1)
-    return g.expand(g.move_axis(x.inputs[0], 1, -1), (x.shape[0], *x.shape[2:], x.shape[1]))
+def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]] | None:
+    """The shortest runs of the two shapes' axes that hold equally many elements."""
+    groups: list[tuple[list[int], list[int]]] = []
+    left = [list(range(len(old))), list(range(len(new)))]
+    while any(left):
+        runs = [[axes.pop(0)] if axes else [] for axes in left]
+        while True:
+            a, b = (product(s[i] for i in run) for s, run in zip((old, new), runs, strict=True))
+            if a == b:
+                break
+            side = int(divide(a, b) is not None)  # The run that holds fewer grows.
+            if not left[side]:
+                return None
+            runs[side].append(left[side].pop(0))
+        groups.append((runs[0], runs[1]))
+    return groups
+
+
+def _transposed(g: Graph, x: Node, perm: Order) -> Node:
+    """What is repeated stays so, and axes of size 1 move by a reshape, which an epilogue allows."""
+    shape, long = tuple(x.shape[axis] for axis in perm), [i for i in perm if x.shape[i] != 1]
+    if x.op == "expand":
+        return g.expand(_transposed(g, x.inputs[0], perm), shape)
+    return g.reshape(x, shape) if long == sorted(long) else g.transpose(x, perm)
+
+
+def _unmoved(x: Node) -> Order:
+    return tuple(range(x.rank))
+
+
+def _inverse(order: Order) -> Order:
+    return tuple(map(order.index, range(len(order))))

@@ -11,7 +11,7 @@ from shoal.ir.graph import Graph, Node
 from shoal.ir.regions import CompiledRegion
 from shoal.ir.steps import Access, Buffer, Map, Operation, Step, Tensor, parts_of, with_accesses
 from shoal.plan.passes.categories import look_up_categories
-from shoal.plan.passes.layouts import keep_channels_last
+from shoal.plan.passes.layouts import sink_transposes
 from shoal.plan.passes.narrowing import narrow
 from shoal.plan.passes.patterns import recognise, share_heads
 from shoal.plan.passes.scales import fold_scales
@@ -37,7 +37,7 @@ def schedule(
     joins = (join_concats, join_projections, join_integer_projections)
     for improve in (
         look_up_categories,
-        keep_channels_last,
+        sink_transposes,
         fold_scales,
         recognise,
         share_heads,

@@ -41,6 +41,7 @@ _HALF_PI = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
 _LARGEST_ANGLE = 2.0**17
 # Adding this rounds to an integer, and leaves it, plus the exponent's bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
+_BITS_OF_ROOT_HALF = 0x3F3504F3
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058277e-4
 
 
@@ -96,9 +97,9 @@ def _exp_of_doubles(x: Value) -> Value:
 
 def _normal_tail(x: Value) -> Value:
     """Φ(−x) for x ≥ 0, within 1e-7 absolute, and exactly 0 far out."""
-    power = x.k.max(-127.0, _polynomial(x, _LOG2_TAIL))
-    rounded = power + _ROUNDER
-    return _polynomial(power - (rounded - _ROUNDER), (1.0, *_EXP2)) * _power_of_two(rounded)
+    exponent = x.k.max(-127.0, _polynomial(x, _LOG2_TAIL))
+    rounded = exponent + _ROUNDER
+    return _polynomial(exponent - (rounded - _ROUNDER), (1.0, *_EXP2)) * _power_of_two(rounded)
 
 
 def gelu(x: Value) -> Value:
@@ -175,7 +176,7 @@ def cos(x: Value) -> Value:
 
 
 def _wave(name: str, x: Value) -> Value:
-    """Takes off whole quarter turns. The C library, which is far slower, gets huge angles."""
+    """Takes off whole quarter turns, unless the angle is huge."""
     k, rounder, rest = x.k, _ROUNDER - 127, abs(x)
     is_huge, rounded = rest > _LARGEST_ANGLE, k.fma(rest, 2 / math.pi, rounder)
     for part in _HALF_PI:
@@ -184,10 +185,45 @@ def _wave(name: str, x: Value) -> Value:
     sine = k.fma(rest * square, _polynomial(square, _SIN[1:]), rest)
     size = k.where((quarters & 1).equals(0), sine, _polynomial(square, _COS))
     sign = (quarters << 30) ^ (x.reinterpret("int32") if name == "sin" else 0)
-    y = k.variable((size.reinterpret("int32") ^ (sign & -(2**31))).reinterpret("float32"))
-    with k.when(is_huge.count() > 0 if x.lanes > 1 else is_huge):
-        y.value = k.where(is_huge, k.math(name, x), y.value)
+    y = (size.reinterpret("int32") ^ (sign & -(2**31))).reinterpret("float32")
+    return _by_library_where(is_huge, y, name, x)
+
+
+def _by_library_where(is_hard: Value, easy: Value, name: str, *operands: Value) -> Value:
+    """The C library takes one number at a time, so it gets only vectors with a hard case."""
+    k, y = easy.k, easy.k.variable(easy)
+    with k.when(is_hard.count() > 0 if is_hard.lanes > 1 else is_hard):
+        y.value = k.where(is_hard, k.math(name, *operands), easy)
     return y.value
+
+
+def log(x: Value) -> Value:
+    """Within 6e-8 relative. Models round logarithms into buckets, so the last digit counts."""
+    if x.dtype == "float64":
+        return x.k.math("log", x)
+    return _by_library_where(~((x > 0) & (x < math.inf)), _wide_log(x).cast("float32"), "log", x)
+
+
+def power(x: Value, exponent: Value) -> Value:
+    """Within 6e-8 relative, and so exact where a float holds the power."""
+    if x.dtype == "float64":
+        return x.k.math("pow", x, exponent)
+    y = _exp_of_doubles(_wide_log(x) * exponent.cast("float64")).cast("float32")
+    is_easy = (x > 0) & (x < math.inf) & (abs(exponent) < math.inf)
+    return _by_library_where(~is_easy, y, "pow", x, exponent)
+
+
+def _wide_log(x: Value) -> Value:
+    """Of a positive float32, as a double within 2e-12 relative.
+
+    For x = m·2ⁿ with m between √½ and √2, it is n·ln 2 + 2 atanh((m − 1) / (m + 1)).
+    """
+    k, is_tiny = x.k, x < 2.0**-100
+    bits = k.where(is_tiny, x * 2.0**64, x).reinterpret("int32")
+    n = (bits - _BITS_OF_ROOT_HALF) >> 23
+    m = (bits - (n << 23)).reinterpret("float32").cast("float64")
+    ratio, n = (m - 1) / (m + 1), k.where(is_tiny, n - 64, n).cast("float64")
+    return k.fma(ratio + ratio, _polynomial(ratio * ratio, _ATANH), n * math.log(2))
 
 
 def probit(p: Value) -> Value:
@@ -230,9 +266,10 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
         name: getattr(operator, name)
         for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")
     },
-    **{name: _intrinsic(name) for name in ("pow", "floor", "ceil", "sqrt", "log")},
+    **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt")},
     **{f.__name__: f for f in (exp, tanh, erf, sigmoid, gelu, gelu_tanh, probit, quantise)},
-    **{f.__name__: f for f in (expm1, softplus, atan, sin, cos)},
+    **{f.__name__: f for f in (expm1, softplus, atan, sin, cos, log)},
+    "pow": power,
     "round": _intrinsic("rint"),
     "fmod": operator.mod,
     "div": operator.truediv,
