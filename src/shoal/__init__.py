@@ -62,11 +62,8 @@ _FROM_ORT = (
 def __getattr__(name: str) -> Any:
     """Everything loads on first use, so that importing shoal costs nothing."""
     if name in __all__:
-        from shoal.base.settings import check_platform, importing
-
-        check_platform()
-        with importing():
-            return getattr(importlib.import_module(_HOMES[name]), name)
+        importlib.import_module("shoal.base.settings").check_platform()
+        return getattr(importlib.import_module(_HOMES[name]), name)
     if name in ("backend", "group", "wire"):
         return importlib.import_module(f"shoal.{name}")
     if name in _FROM_ORT:

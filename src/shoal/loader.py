@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from shoal.base.settings import importing
 from shoal.base.threads import available_threads
 from shoal.runtime.decoding.files import DecoderFiles, GraphFile
 from shoal.runtime.model import Model
@@ -40,7 +39,6 @@ def open_model(
         from shoal.sharding.remote import RemoteEngine
 
         return RemoteEngine(model, shards, ray=ray, device=device, **settings)
-    with importing():
-        from shoal.runtime.devices import load_engine
+    from shoal.runtime.devices import load_engine
 
     return load_engine(model, device=device, **settings)

@@ -4,8 +4,6 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Real
 
 from shoal.errors import InputError, UnsupportedError
@@ -49,15 +47,3 @@ def check_tolerance(tolerance: object) -> None:
             f"the tolerance is {tolerance!r}",
             hint="give a relative error from 0 up to 1, such as 1e-2",
         )
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Imports make many objects and no garbage, so collecting would only slow a start."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
