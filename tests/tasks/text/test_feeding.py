@@ -1,5 +1,6 @@
 """Each model is fed as its library feeds it."""
 
+import io
 import json
 from pathlib import Path
 
@@ -158,6 +159,16 @@ def test_a_job_is_another_only_if_the_models_files_change_its_rows(write, option
 def test_a_table_of_token_ids_still_feeds_the_model_itself(run):
     write_mirror("input_ids")
     assert run({"text": ["a"], "input_ids": [[5, 6]]})["fed_input_ids"] == [[5, 6]]
+
+
+def test_piped_lines_keep_their_first(folder, monkeypatch):
+    def rows(first, **options):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(first + b"\ndogs bark\n")))
+        return len(shoal.run(folder, "-", pool="mean", **options))
+
+    with pytest.raises(shoal.ShoalError, match="--no-header"):
+        rows(b"hello")
+    assert [rows(b"hello", header=False), rows(b"body", header=True), rows(b"text")] == [2, 1, 1]
 
 
 @pytest.mark.parametrize("first", ["the cat sat", "Rain.", "東京は首都です。"])

@@ -39,6 +39,7 @@ _READS = (
     "shoal reads .csv, .tsv, .txt, .jsonl, .json, .parquet, .arrow, .npy and .xlsx files, "
     "local images and recordings, and .txt and .md documents for a model of text"
 )
+STANDARD_INPUT = "standard input"
 
 
 def find_files(address: str) -> tuple[list[File], list[str]]:
@@ -46,7 +47,7 @@ def find_files(address: str) -> tuple[list[File], list[str]]:
     if address == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise DataError("nothing is piped to standard input", hint="pipe a table, or name one")
-        return [_spooled("standard input", sys.stdin.buffer)], []
+        return [_spooled(STANDARD_INPUT, sys.stdin.buffer)], []
     address = _with_both_slashes(address)
     root = root_of(address)
     if address.startswith("s3://"):

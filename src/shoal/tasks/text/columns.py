@@ -9,6 +9,7 @@ from shoal.errors import InputError, MissingColumnError
 from shoal.tables.arrays import is_text
 from shoal.tables.names import column_named
 from shoal.tables.source import Source, listed
+from shoal.tables.storage.finding import STANDARD_INPUT
 from shoal.tasks.task import Request
 from shoal.tasks.text.options import TextOptions
 from shoal.tasks.token_inputs import ID_NAMES, names_token_ids
@@ -44,7 +45,9 @@ def _found(request: Request, wants_pair: bool) -> list[str]:
     is_alone = len(source.names) == 1
     if not is_plain or source.has_weak_header or not (is_alone or names == ["text"]):
         names = [_by_first_rows(request, names, wants_pair)]
-    if source.guessed_header and not request.keep and _PHRASE.search(names[0]):
+    # No extension says that what is piped is a table, and plain lines have no header.
+    may_be_lines = source.path == STANDARD_INPUT and is_alone and names[0].lower() != "text"
+    if source.guessed_header and not request.keep and (may_be_lines or _PHRASE.search(names[0])):
         raise source.guessed_header
     if source.names != ["text"] and (source.guessed_header or not is_alone):
         request.note(f"the text is read from the column {names[0]!r}")
