@@ -1,6 +1,6 @@
 """A function's instructions, each computed once and outside the loops that do not change it.
 
-LLVM could see to both, but its passes take twice as long as all the rest of compiling.
+LLVM could see to both, but those passes take as long as generating the code does.
 """
 
 import itertools
@@ -58,6 +58,11 @@ class Listing:
             depth = next((i for i in range(least, depth) if scopes[i + 1].is_loop), depth)
         name = scopes[depth].known[expression] = self._define(expression, depth)
         return name
+
+    def varies_beside(self, name: str, other: str) -> bool:
+        """Whether the first is computed in a loop that does not change the other."""
+        between = self._scopes[self._depths.get(other, 0) + 1 : self._depths.get(name, 0) + 1]
+        return any(scope.is_loop for scope in between)
 
     def _define(self, expression: str, depth: int) -> str:
         name = self.name("%v")

@@ -255,7 +255,8 @@ class Pointer:
         step = self.k.value(offset)
         if step.known == 0:
             return self
-        text = f"getelementptr {type_name(self._stored)}, {self}, {step}"
+        base = self.k.base_for(self.name, step)
+        text = f"getelementptr {type_name(self._stored)}, ptr {base}, {step}"
         return Pointer(self.k, self.k.pure(text, "int64").name, self.dtype)
 
     def __getitem__(self, offset: Operand) -> Value:
