@@ -15,6 +15,7 @@ from shoal.errors import ModelError, UnsupportedError
 from shoal.model.reading.source import ModelSource
 from shoal.runtime.devices import load_engine
 from shoal.runtime.engine import Engine
+from shoal.runtime.loading.session_options import needs_options
 
 # A pool may unpickle one session for every task, so the last few keep their engines.
 _MOST_KEPT = 4
@@ -50,7 +51,7 @@ class EngineRecipe:
                 hint="make the session again, from the model as it is now",
             )
         self.digests = engine.info.digests
-        self.needs_options = any("session options" in note for note in engine.plan.notes)
+        self.needs_options = needs_options(engine.plan)
         is_profiled = options and options.enable_profiling
         is_foreign = self.needs_options or is_profiled or engine.info.source.is_in_orts_format()
         self.only_ort = engine.plan.notes[0] if is_foreign else ""

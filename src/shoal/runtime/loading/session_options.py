@@ -11,11 +11,20 @@ from shoal.backends.ort import OrtSession, OrtSettings
 from shoal.backends.ort_options import Probed, own_options, try_on_probe
 from shoal.base.cache import Cache
 from shoal.errors import ModelError
+from shoal.ir.regions import Plan
 from shoal.model.reading.source import ModelSource
 from shoal.model.signature import NodeArg, Signature
 from shoal.runtime.loading.fallback import Fallback, fallback_session
 from shoal.runtime.loading.loaded import Loaded, as_it_stands, left_to_ort, load
 from shoal.runtime.loading.seed import would_ignore_seed
+
+_OPTIONS_COMPLETE = "it needs the session options"
+_OPTIONS_REPLACE = "the session options replace weights"
+
+
+def needs_options(plan: Plan) -> bool:
+    """Whether the model was left to ONNX Runtime for what only the options hold."""
+    return plan in (left_to_ort(_OPTIONS_COMPLETE), left_to_ort(_OPTIONS_REPLACE))
 
 
 def load_under_options(
@@ -49,7 +58,7 @@ def load_under_options(
             raise
         # The options may bring the operators or the weights that are missing.
         try:
-            fallback = use(as_it_stands(source, original, cache, "it needs the session options"))
+            fallback = use(as_it_stands(source, original, cache, _OPTIONS_COMPLETE))
         except ModelError:
             raise refusal from None
     if options and options.optimized_model_filepath and fallback.original is not fallback.session:
@@ -83,5 +92,5 @@ def _why_only_ort(options: Any, loaded: Loaded, probed: Probed) -> str | None:
             )
         return "ONNX Runtime's profiler was asked for"
     if probed.replaces_weights:
-        return "the session options replace weights"
+        return _OPTIONS_REPLACE
     return None
