@@ -12,9 +12,12 @@ _CLASSES = {
     for name, value in (vars(steps) | vars(regions)).items()
     if isinstance(value, type) and dataclasses.is_dataclass(value)
 }
+_FIELDS = {name: [x.name for x in dataclasses.fields(kind)] for name, kind in _CLASSES.items()}
 
 
 def encode(value: Any) -> Any:
+    if type(value) in steps.LEAVES:
+        return value
     if isinstance(value, tuple):
         return [encode(item) for item in value]
     if isinstance(value, Polynomial):
@@ -28,11 +31,10 @@ def encode(value: Any) -> Any:
 
 def decode(data: Any) -> Any:
     if isinstance(data, list):
-        return tuple(map(decode, data))
+        return tuple([item if type(item) in steps.LEAVES else decode(item) for item in data])
     if isinstance(data, dict):
         ((name, fields),) = data.items()
         if name in _SIZES:
-            return _SIZES[name](*map(decode, fields))
-        names = (field.name for field in dataclasses.fields(_CLASSES[name]))
-        return _CLASSES[name](**dict(zip(names, map(decode, fields), strict=True)))
+            return _SIZES[name](*decode(fields))
+        return _CLASSES[name](**dict(zip(_FIELDS[name], decode(fields), strict=True)))
     return data

@@ -410,11 +410,17 @@ def _sum_lengths(op: Operation) -> Shape:
     return ()
 
 
+# Most of a plan's parts are of these types, which hold no others.
+LEAVES = frozenset({int, str, bool, float, type(None)})
+
+
 def parts_of(value: object, kind: type[T]) -> Iterator[T]:
     """Everything of a given class inside a piece of a plan."""
     waiting = [value]
     while waiting:
         part = waiting.pop()
+        if type(part) in LEAVES:
+            continue
         if isinstance(part, kind):
             yield part
         elif isinstance(part, tuple):
@@ -425,6 +431,8 @@ def parts_of(value: object, kind: type[T]) -> Iterator[T]:
 
 def with_parts(value: T, kind: type[Part], change: Callable[[Part], Any]) -> T:
     """A piece of a plan with everything of a given class in it changed."""
+    if type(value) in LEAVES:
+        return value
     changed: Any = value
     if isinstance(value, kind):
         changed = change(value)

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.polynomial import polynomial
 from numpy.typing import NDArray
 
 from shoal.backends.cpu.language import Value
@@ -22,6 +21,11 @@ def _finite(count: int) -> list[float]:
     return [0.0, *(x for p in _PAIRS[count] for x in (p, -p))]
 
 
+def _with_roots(roots: Sequence[float]) -> NDArray[np.float64]:
+    """The polynomial's factors, from the constant up."""
+    return np.atleast_1d(np.poly(roots))[::-1]
+
+
 def filter_transform(count: int, taps: int) -> NDArray[np.float32]:
     """Points × taps."""
     points = _finite(count)
@@ -32,12 +36,12 @@ def filter_transform(count: int, taps: int) -> NDArray[np.float32]:
 def evaluate(d: Sequence[Value]) -> list[Value]:
     """The transform of as many pixels as there are points."""
     k, squares = d[0].k, [p * p for p in _PAIRS[len(d)]]
-    results = [weighted(polynomial.polyfromroots(squares), d[::2])]
+    results = [weighted(_with_roots(squares), d[::2])]
     for p in _PAIRS[len(d)]:
-        others = polynomial.polyfromroots([square for square in squares if square != p * p])
+        others = _with_roots([square for square in squares if square != p * p])
         even, odd = weighted(others, d[2::2]), weighted(others, d[1::2])
         results += [k.fma(odd, p, even), k.fma(odd, -p, even)]
-    return [*results, weighted(polynomial.polyfromroots(squares), d[1::2])]
+    return [*results, weighted(_with_roots(squares), d[1::2])]
 
 
 def interpolate(products: Sequence[Value], m: int) -> list[Value]:
