@@ -120,7 +120,7 @@ def _start_session(
         journal.note(self._model_path, self._model_bytes, Calls(f"ONNX Runtime ({reason})"))
     else:
         self._provider_names = names
-        if not (reason := self._handover.only_ort):
+        if not (reason := self._recipe.only_ort):
             return
     name = self._model_path or "a model"
     warnings.warn(f"shoal leaves {name} to ONNX Runtime: {reason}", stacklevel=2)
