@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from optimum.exporters.onnx import onnx_export_from_model
-from runtime.decoding.tiny import compiled, generate, random_prompts
+from runtime.decoding.tiny import compiled, generate, products_are_shared, random_prompts
 
 WORDS = 96
 LLAMA = {
@@ -31,6 +31,8 @@ DECODERS = {
 MORE_DECODERS = {
     "gemma": LLAMA | {"head_dim": 8},
     "gemma2": LLAMA | {"head_dim": 8, "sliding_window": 7},
+    "gemma3_text": LLAMA | {"head_dim": 8, "sliding_window": 7},
+    "cohere": LLAMA,
     "qwen3": LLAMA | {"head_dim": 8},
     "phi": LLAMA | {"num_key_value_heads": 4},
     "phi3": LLAMA,
@@ -70,10 +72,7 @@ def check(decoder, logits_of, prompts, feeds=None):
             ].numpy()
         errors = np.linalg.norm(row.choose.seen - expected, axis=1)
         assert (errors < 1e-4 * np.linalg.norm(expected, axis=1)).all()
-    step = decoder._how.step
-    region = step.program.region
-    apart = (x for x, is_shared in zip(region.steps, step.is_shared, strict=True) if not is_shared)
-    assert all(type(region.operations[x.operation]).__name__ != "Linear" for x in apart)
+    assert products_are_shared(decoder)
 
 
 @pytest.mark.parametrize(

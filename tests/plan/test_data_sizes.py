@@ -204,3 +204,11 @@ def test_int64_is_ranked_on_kernels_unless_it_needs_more_than_32_bits():
     engine = check_plan(model, [c.feed(n=20)])
     large = {x: np.array([3, 2**32, -(2**31) - 1, 7])}
     assert_same(engine.run(large), unoptimised(model).run(None, large))
+
+
+def test_the_greatest_of_a_repeated_number_needs_no_run():
+    """PyTorch exports `repeat_interleave` so."""
+    c = Case()
+    count = c.ReduceMax(c.Expand(np.array([2]), [16]), keepdims=0)
+    repeated = c.Tile(c.given("n", 8), c.Concat([1], c.Unsqueeze(count, [0]), axis=0))
+    check_plan(c.model(y=layer(c, repeated)), [c.feed(n=3)], "own")

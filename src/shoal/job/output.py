@@ -106,6 +106,7 @@ class TableOutput:
     def __init__(self, schema: pa.Schema) -> None:
         self.schema = schema
         self.rows = self.written = self.guarded_cells = 0
+        self.started = datetime.now().isoformat()
         self.origins: list[int] = []
         self._batches: list[pa.RecordBatch] = []
 

@@ -123,7 +123,7 @@ def _run(job: Job, checkpoint: Checkpoint | None, reporter: Reporter) -> Summary
             saved = output.resume(
                 identity, partial(corrected_since, job=job, setup=setup), rejects.add, reporter.note
             )
-            setup.task.start_at(output.started)
+        setup.task.start_at(output.started)
         resumed = output.rows
         rows: Rows
         if pool:

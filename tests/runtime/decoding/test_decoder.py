@@ -12,7 +12,6 @@ from runtime.decoding import tiny
 from runtime.decoding.tiny import assert_same, compiled, generate, on_ort, random_prompts
 
 from shoal.errors import InputError, ModelError, UnsupportedError
-from shoal.ir.steps import Linear
 from shoal.runtime.decoding.files import find_decoder, require_decoder
 from shoal.runtime.decoding.scheduler import Generation
 from shoal.runtime.decoding.stepper import Piece
@@ -63,13 +62,6 @@ def test_a_sequence_that_outgrows_its_angles_is_read_again(tmp_path, load):
             np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
-def products_are_shared(decoder):
-    step = decoder._how.step
-    region = step.program.region
-    apart = (x for x, is_shared in zip(region.steps, step.is_shared, strict=True) if not is_shared)
-    return not any(isinstance(region.operations[x.operation], Linear) for x in apart)
-
-
 @pytest.mark.parametrize("keeps_edges", [False, True])
 @pytest.mark.parametrize("make", [tiny.grouped, tiny.spelled_out, tiny.with_encoder])
 def test_a_model_in_float16_shares_its_steps_and_copies_no_cache(tmp_path, make, keeps_edges):
@@ -79,7 +71,7 @@ def test_a_model_in_float16_shares_its_steps_and_copies_no_cache(tmp_path, make,
         feeds = [{"input_ids": np.array([x])} for x in prompts]
     rows, expected = (generate(x.scheduler(), prompts, [3] * 3, feeds) for x in (decoder, exact))
     assert_same(rows, expected, tolerance=0.05)
-    assert products_are_shared(decoder)
+    assert tiny.products_are_shared(decoder)
     assert decoder._how.step.program.region.slots == exact._how.step.program.region.slots
 
 
@@ -89,7 +81,7 @@ def test_dynamic_quantisation_takes_each_tokens_own_range(tmp_path):
     path = tiny.spelled_out(tmp_path) / "model.onnx"
     quantize_dynamic(path, path, op_types_to_quantize=["MatMul"], reduce_range=True)
     decoder, prompts = compiled(tmp_path), random_prompts([1, 4, 30])
-    assert products_are_shared(decoder) and "pieces: any" in decoder.explain()
+    assert tiny.products_are_shared(decoder) and "pieces: any" in decoder.explain()
     stepper = on_ort(tmp_path).stepper()
     for row in generate(decoder.scheduler(), prompts, [1] * 3):
         [expected] = stepper.step(Piece(stepper.open(30, None), 0, row.prompt, 1).singly())

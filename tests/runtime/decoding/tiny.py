@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from shoal.ir.steps import Linear
 from shoal.loader import open_model
 from shoal.runtime.decoding.decoder import Decoder
 from shoal.runtime.decoding.files import require_decoder
@@ -191,6 +192,13 @@ def in_halves(folder, *, keeps_edges):
 
 def compiled(model, **settings):
     return open_model(require_decoder(model, None), threads=2, **settings)
+
+
+def products_are_shared(decoder):
+    step = decoder._how.step
+    region = step.program.region
+    apart = (x for x, is_shared in zip(region.steps, step.is_shared, strict=True) if not is_shared)
+    return not any(isinstance(region.operations[x.operation], Linear) for x in apart)
 
 
 class _OnOrt:

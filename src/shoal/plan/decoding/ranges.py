@@ -21,17 +21,15 @@ class RangeByToken(Lowering):
     def __init__(self, graph: OnnxGraph, external: ExternalData, tokens: Dim) -> None:
         super().__init__(graph, external)
         self._tokens = tokens
-        self._read_otherwise = {
-            name for node in graph.all_nodes() for name in node.inputs[node.op_type in _PRODUCTS :]
-        }
+        self._read_otherwise: set[str] = set()
+        for node in graph.all_nodes():
+            self._read_otherwise.update(
+                node.inputs[1:] if node.op_type in _PRODUCTS else node.inputs
+            )
 
     def lower(self, g: Graph, node: OnnxNode, inputs: Sequence[Node | None]) -> dict[str, Node]:
-        x = inputs[0] if node.op == "DynamicQuantizeLinear" else None
-        if (
-            not x
-            or product(x.shape[:-1]) != self._tokens
-            or node.outputs[0] in self._read_otherwise
-        ):
+        suits = node.op == "DynamicQuantizeLinear" and node.outputs[0] not in self._read_otherwise
+        if not (suits and (x := inputs[0]) and product(x.shape[:-1]) == self._tokens):
             return super().lower(g, node, inputs)
         low, high = (g.map(kind, g.reduce(kind, x, x.rank - 1), 0) for kind in ("min", "max"))
         y = quantise_between(g, x, low, high)

@@ -127,7 +127,7 @@ def _filled(template: Template, given: Any) -> Any:
 
 def _described(rules: Rules, recipe: GenerateRecipe) -> str:
     d = rules.decoding
-    steps = ["with the chat template"] * rules.chat
+    steps = ["with the chat template"] if rules.chat else []
     if d.samples:
         cuts = f"top-k {d.top_k or 'off'}, top-p {d.top_p:g}"
         steps.append(f"sampled at temperature {d.temperature:g}, {cuts}, seed {rules.seed}")

@@ -140,5 +140,6 @@ def _stated_seconds(file: BinaryIO, container: InputContainer, stream: av.AudioS
     if stream.duration and stream.time_base:
         return float(stream.duration * stream.time_base)
     # Matroska states when its longest stream ends.
-    is_alone = len(container.streams) == 1
-    return is_alone * ((container.duration or 0) - (container.start_time or 0)) / av.time_base
+    if len(container.streams) != 1:
+        return 0
+    return ((container.duration or 0) - (container.start_time or 0)) / av.time_base
