@@ -166,7 +166,8 @@ class CheckedStepper(Stepper):
         ends = [
             (x.state, x.past + len(x.tokens) - i) for x in pieces for i in reversed(range(x.wanted))
         ]
-        for row in np.flatnonzero(~(narrowed.noise <= narrowed.tolerance * _norms(logits))):
+        is_sure = narrowed.noise <= narrowed.tolerance * _norms(logits)
+        for row in np.flatnonzero(~is_sure).tolist():
             narrowed.tokens_to_redo -= ends[row][1]
             if narrowed.tokens_to_redo < 0:
                 return self._give_up("too many tokens were doubtful, so the rest is exact")
@@ -196,4 +197,5 @@ class CheckedStepper(Stepper):
 
 
 def _norms(rows: Array) -> Array:
-    return np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    norms: Array = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    return norms
