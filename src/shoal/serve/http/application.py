@@ -19,6 +19,7 @@ from shoal.serve.http.access import AccessControl
 from shoal.serve.http.catalog import Catalog, InfoRoute
 from shoal.serve.http.conversation import Conversation, Memory
 from shoal.serve.http.metrics import Metrics
+from shoal.serve.http.watchdog import Watchdog
 from shoal.serve.protocols.completions import event
 from shoal.serve.protocols.endpoints import ENDPOINTS, error_content
 from shoal.serve.protocols.inference import HEADER_LENGTH
@@ -57,7 +58,7 @@ class AsgiApplication:
     ) -> None:
         self._limits, self._access = settings.limits, access
         self._queued, self._garbage = Counter[str](), GarbageCollector()
-        self._memory = Memory(settings.limits.reply)
+        self._memory, self._watchdog = Memory(settings.limits.reply), Watchdog()
         self._metrics = metrics = Metrics([name for name, _ in settings.models], self._queued)
         self.backend: ServingBackend = (
             Dispatcher(settings, note, metrics.count_batch, metrics.lost_workers.inc)
@@ -79,7 +80,8 @@ class AsgiApplication:
         if scope["type"] != "http":
             await self._router(scope, receive, send)
             return
-        start, talk = time.perf_counter(), Conversation(scope, receive, send, self._memory)
+        start = time.perf_counter()
+        talk = Conversation(scope, receive, send, self._memory, self._watchdog)
         headers = {name: talk.headers[name] for name in _PASSED_HEADERS if name in talk.headers}
         call = Invocation("", "", b"", headers, random.getrandbits(63))
         try:

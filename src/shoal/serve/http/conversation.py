@@ -1,6 +1,7 @@
 """One request's traffic with its client, who may be slow, send too much, or go away."""
 
 import asyncio
+import time
 import zlib
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from starlette.types import Receive, Scope, Send
 
 from shoal.serve.exchange import Refused, Reply
+from shoal.serve.http.watchdog import Watchdog
 
 # The longest that a client may leave its request unfinished, or its reply unread, with no progress.
 PATIENCE_SECONDS = 30.0
@@ -18,8 +20,6 @@ GONE = 499
 _FREE_BYTES = 64 << 10
 _PIECE_BYTES = 256 << 10
 _SLOWEST_BYTES_A_SECOND = 8 << 10
-# Most requests are answered sooner, and so spared a task that listens for their client.
-_UNWATCHED_SECONDS = 0.02
 _STREAM = Reply(b"", "text/event-stream", headers={"cache-control": "no-cache"})
 
 
@@ -31,10 +31,17 @@ class Memory:
 
 
 class Conversation:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, memory: Memory) -> None:
-        self._receive, self._send, self._memory = receive, send, memory
+    """It belongs to the task that makes it."""
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, memory: Memory, watchdog: Watchdog
+    ) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._receive, self._send, self._task = receive, send, task
+        self._memory, self._watchdog = memory, watchdog
         self.headers = {k.decode("latin-1"): v.decode("latin-1") for k, v in scope["headers"]}
-        self._held = 0
+        self._held, self._deadline = 0, time.monotonic() + PATIENCE_SECONDS
         self._parts: asyncio.Queue[bytes | None] | None = None
         self._speaker: asyncio.Task[None] | None = None
 
@@ -47,55 +54,16 @@ class Conversation:
         declared = self.headers.get("content-length", "")
         if declared.isdecimal() and (len(declared) > 18 or int(declared) > most):
             raise _too_large(most)
-        loop, pieces, size = asyncio.get_running_loop(), [], 0
-        deadline, has_more = loop.time() + PATIENCE_SECONDS, True
-        while has_more:
-            try:
-                async with asyncio.timeout_at(deadline):
-                    message = await self._receive()
-            except TimeoutError:
-                raise Refused(408, "the body came too slowly") from None
-            if message["type"] == "http.disconnect":
-                raise Refused(GONE, "the client went away")
-            piece, has_more = message.get("body", b""), message.get("more_body", False)
-            if (size := size + len(piece)) > most:
-                raise _too_large(most)
-            self._hold(size)
-            pieces.append(piece)
-            earned = deadline + len(piece) / _SLOWEST_BYTES_A_SECOND
-            deadline = min(earned, loop.time() + PATIENCE_SECONDS)
-        body = b"".join(pieces)
+        body = await self._watchdog.over(self._task, self._body(most), self._until_late)
         if (encoding := self.headers.get("content-encoding", "identity").lower()) != "identity":
             self._hold(most)
             body = await asyncio.to_thread(_decompressed, body, encoding, most)
             self._hold(len(body))
         return body
 
-    async def while_there(self, work: Awaitable[Reply]) -> Reply:
+    def while_there(self, work: Awaitable[Reply]) -> Awaitable[Reply]:
         """Cancels the work if the client goes away."""
-        task, listener = asyncio.current_task(), None
-        assert task
-
-        async def listen() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            task.cancel()
-
-        def start() -> None:
-            nonlocal listener
-            listener = asyncio.create_task(listen())
-
-        timer = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, start)
-        try:
-            return await work
-        except asyncio.CancelledError:
-            if listener and listener.done() and not task.uncancel():
-                raise Refused(GONE, "the client went away") from None
-            raise
-        finally:
-            timer.cancel()
-            if listener:
-                listener.cancel()
+        return self._watchdog.over(self._task, work, self._until_gone)
 
     def emit(self, part: bytes) -> None:
         """Parts wait here for a slow client, so that no model does."""
@@ -124,9 +92,33 @@ class Conversation:
             pass  # The server closes a connection whose reply is unfinished.
 
     def close(self) -> None:
-        self._hold(0)
+        self._memory.left += self._held
         if self._speaker:
             self._speaker.cancel()
+
+    async def _body(self, most: int) -> bytes:
+        pieces, size = [], 0
+        while (message := await self._receive())["type"] != "http.disconnect":
+            pieces.append(piece := message.get("body", b""))
+            if (size := size + len(piece)) > most:
+                raise _too_large(most)
+            if size > _FREE_BYTES:
+                self._hold(size)
+            if not message.get("more_body"):
+                return b"".join(pieces)
+            earned = self._deadline + len(piece) / _SLOWEST_BYTES_A_SECOND
+            self._deadline = min(earned, time.monotonic() + PATIENCE_SECONDS)
+        raise _gone()
+
+    async def _until_late(self) -> Refused:
+        while (seconds := self._deadline - time.monotonic()) > 0:
+            await asyncio.sleep(seconds)
+        return Refused(408, "the body came too slowly")
+
+    async def _until_gone(self) -> Refused:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        return _gone()
 
     async def _speak(self, parts: asyncio.Queue[bytes | None]) -> None:
         await self._start(_STREAM, [])
@@ -134,10 +126,11 @@ class Conversation:
             await self._write(part, has_more=True)
         await self._write(b"", has_more=False)
 
-    async def _start(self, reply: Reply, headers: list[tuple[bytes, bytes]]) -> None:
+    def _start(self, reply: Reply, headers: list[tuple[bytes, bytes]]) -> Awaitable[None]:
         headers.append((b"content-type", reply.media_type.encode()))
-        headers += [(name.encode(), value.encode()) for name, value in reply.headers.items()]
-        await self._send(
+        for name, value in reply.headers.items():
+            headers.append((name.encode(), value.encode()))
+        return self._send(
             {"type": "http.response.start", "status": reply.status, "headers": headers}
         )
 
@@ -151,6 +144,10 @@ class Conversation:
             raise Refused(429, "the server holds too many large requests; try again shortly")
         self._memory.left -= more
         self._held += more
+
+
+def _gone() -> Refused:
+    return Refused(GONE, "the client went away")
 
 
 def _too_large(most: int) -> Refused:
