@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +15,7 @@ from shoal.batching import windows
 from shoal.job import Job
 from shoal.job.setup import open_data, set_up
 from shoal.pipeline.live_queue import LiveQueue
+from shoal.pipeline.turns import Turns
 from shoal.runtime.engine import Engine
 from shoal.tasks.limits import FeedLimits
 from shoal.tasks.tables.task import TableTask
@@ -52,7 +52,7 @@ def seen(folder, monkeypatch):
 def follow(seen):
     job = Job("count.onnx", {"x": [1]}, None)
     setup = set_up(job, open_data(job, print), print)
-    queue = LiveQueue(setup, nullcontext())
+    queue = LiveQueue(setup, Turns(is_needed=False))
 
     def follow(*counts):
         source = open_data(replace(job, data={"x": counts}), print)

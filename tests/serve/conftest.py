@@ -17,9 +17,9 @@ def paths(tmp_path_factory):
 
 
 @contextmanager
-def hosted(*models, **options):
+def hosted(*models, threads=1, **options):
     """The client has the server's `models`, for a test to hold them up."""
-    application = shoal.serve.application(*models, threads=1, **options)
+    application = shoal.serve.application(*models, threads=threads, **options)
     host = uvicorn.Server(uvicorn.Config(application, log_config=None, ws="none", lifespan="on"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=host.run, args=[[listener]], daemon=True)

@@ -113,6 +113,13 @@ def test_nesting_is_limited(server, path):
     assert (reply.status, b"nesting" in reply.body) == (400, True)
 
 
+def test_a_parameter_in_the_address_is_not_ignored(server):
+    reply = server.ask("/v1/embeddings?dimensions=2", {"input": "a"})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "dimensions")
+    assert server.ask("/v1/embeddings?api-version=1", {"input": "a"}).status == 200
+    assert server.ask("/health?probe=1").status == 200
+
+
 def test_only_marks_outside_strings_count():
     check_json(json.dumps(['\\"[' * 100, "\\", "{," * (1 << 22)]).encode())
     with pytest.raises(Refused, match="values"):

@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from serve.clients import answer_on, until
+from serve.conftest import Gate, hosted
 from serve.models import vector
 
 LOOKUP = "/models/lookup/predict"
@@ -28,16 +29,42 @@ def tensor(rows):
 
 
 def test_texts_of_several_lengths_share_a_feed(server, gate):
-    texts = ["a b c", "b c d e", "d e f", "a b c d e"]
+    texts = ["a b c", "b c", "a b c d e", "d e f", "a"]
     before = server.metric("shoal_batch_size_sum", model="embedder")
     bodies = [{"input": text} for text in texts]
     answers, rows = behind(server, gate, "embedder", "/v1/embeddings", {"input": "h"}, bodies)
-    assert rows == [4]
-    assert server.metric("shoal_batch_size_sum", model="embedder") == before + 6
+    assert rows == [4, 1]  # The text that is cut goes another way.
+    assert server.metric("shoal_batch_size_sum", model="embedder") == before + 7
     for text, answer in zip(texts, answers, strict=True):
         np.testing.assert_allclose(answer.json["data"][0]["embedding"], vector(text), atol=1e-5)
-    assert [answer.json.get("truncated") for answer in answers] == [None, None, None, [0]]
-    assert [answer.json["usage"]["total_tokens"] for answer in answers] == [5, 6, 5, 6]
+    assert [answer.json.get("truncated") for answer in answers] == [None, None, [0], None, None]
+    assert [answer.json["usage"]["total_tokens"] for answer in answers] == [5, 4, 6, 5, 3]
+
+
+def test_texts_of_like_lengths_run_side_by_side(paths, monkeypatch):
+    texts, shapes, both = ["a", "a b c", "b", "d e f", "c", "b c d"], [], threading.Barrier(2)
+    monkeypatch.setattr("shoal.serve.models.lanes._QUICK_SECONDS", 0)
+    with hosted(paths["embedder"], threads=2) as server:
+        engine = server.models["embedder"].engine
+        run_beside, held = engine.run_beside, Gate(engine.run_batches)
+
+        def meet(feed, outputs):
+            shapes.append(feed["input_ids"].shape)
+            both.wait(120)
+            return run_beside(feed, outputs)
+
+        monkeypatch.setattr(engine, "run_batches", held)
+        monkeypatch.setattr(engine, "run_beside", meet)
+        first = server.send("/v1/embeddings", {"input": "h"})
+        held.reached.wait()
+        connections = []
+        for text in texts:
+            connections.append(server.send("/v1/embeddings", {"input": text}))
+            server.wait_for_queue("embedder", 1 + len(connections))
+        held.opened.set()
+        _, *found = (answer_on(x).json["data"][0]["embedding"] for x in [first, *connections])
+    np.testing.assert_allclose(found, list(map(vector, texts)), atol=1e-5)
+    assert sorted(shapes) == [(3, 3), (3, 5)]
 
 
 def test_a_padded_feed_that_is_divided_is_pooled_without_its_padding(server, monkeypatch):
@@ -100,6 +127,22 @@ def test_a_large_request_does_not_starve_a_small_one(server, gate):
     assert answer_on(small).status == 200
     steps.release(1000)
     assert len(answer_on(large).json["rows"]) == 500
+
+
+def test_under_a_tolerance_a_large_request_gives_up_its_turn(paths, monkeypatch):
+    with hosted(paths["centred"], tolerance=0.01) as server:
+        model, steps = server.models["centred"], threading.Semaphore(0)
+        held = Gate(model.engine.run_batches)
+        held.opened.wait = lambda _: steps.acquire(timeout=120)
+        monkeypatch.setattr(model.engine, "run_batches", held)
+        large = many_rows(server)
+        held.reached.wait()
+        small = server.send("/v2/models/centred/infer", tensor([[0, 1]]))
+        until(lambda: model._turn.is_awaited)
+        steps.release(2)
+        assert answer_on(small).status == 200
+        steps.release(1000)
+        assert len(answer_on(large).json["rows"]) == 500
 
 
 def test_the_rows_of_a_client_that_left_are_not_run(server, gate):

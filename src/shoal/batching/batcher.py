@@ -100,7 +100,7 @@ class Batcher:
                 if joining.are_alike(feeds[0], feed, pads=part.width != parts[0].width):
                     feeds.append(feed)
                     shares.append((each, part))
-        batch = Minibatch(joining.joined(feeds) if len(feeds) > 1 else feeds[0])
+        batch = Minibatch(joining.joined(feeds))
         for each, _ in shares:
             each.parts.popleft()
             each.running += 1

@@ -1,5 +1,6 @@
 """Makes one feed of several small ones, so that the model's weights are read once for them all."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,31 +14,33 @@ from shoal.tasks.limits import FeedLimits
 # A feed of its own costs about as much as this many more tokens in another.
 _MOST_PADDING = 16
 # Less, where there are other feeds to run beside it.
-_MOST_PADDING_IN_WINDOW = 4
+_MOST_PADDING_BESIDE = 4
 
 
-def is_worth_joining(
-    parts: Sequence[Part],
-    other: Part,
-    limits: FeedLimits,
-    most: float,
-    most_padding: int = _MOST_PADDING,
-) -> bool:
+def is_worth_joining(parts: Sequence[Part], other: Part, limits: FeedLimits, most: float) -> bool:
     """Whether their feed would be within `most` work, with little padding or none."""
-    size, width = sum(part.size for part in parts), max(part.width for part in parts)
-    work = (size + other.size) * max(width, other.width)
-    padding = work - size * width - other.work
-    if limits.rows or work > min(limits.tokens, most) or padding > most_padding:
-        return False
-    return not padding or limits.may_pad()
+    own = sum(part.size for part in parts), max(part.width for part in parts)
+    return _fit(own, (other.size, other.width), limits, most, _MOST_PADDING)
+
+
+def nearest_in_length(lengths: Sequence[int], limits: FeedLimits) -> set[int]:
+    """Of texts that wait, the places of the first and of those that are to share its feed."""
+    first, *others = sorted(range(len(lengths)), key=lambda at: abs(lengths[at] - lengths[0]))
+    places, width = {first}, lengths[first]
+    for at in others:
+        if _fit((len(places), width), (1, lengths[at]), limits):
+            places.add(at)
+            width = max(width, lengths[at])
+    return places
 
 
 def with_padding(window: Window, limits: FeedLimits) -> Window:
     """A few texts have hardly a length in common, so neighbouring lengths share a feed."""
     parts: list[Part] = []
     for part in window.parts:
-        last, most = parts[-1:], (limits.tokens, _MOST_PADDING_IN_WINDOW)
-        if last and is_worth_joining(last, part, limits, *most) and limits.may_pad():
+        last = parts[-1:]
+        is_near = last and _fit((last[0].size, last[0].width), (part.size, part.width), limits)
+        if is_near and limits.may_pad():
             size, width = last[0].size + part.size, max(last[0].width, part.width)
             parts[-1] = Part(np.concatenate([last[0].segments, part.segments]), size, size * width)
         else:
@@ -51,7 +54,24 @@ def are_alike(first: Tensors, other: Tensors, *, pads: bool) -> bool:
 
 def joined(feeds: Sequence[Tensors]) -> Tensors:
     """Feeds that `are_alike`, end to end. Short rows of tokens get zeros, and so do their masks."""
+    if len(feeds) == 1:
+        return feeds[0]
     return {name: _joined([feed[name] for feed in feeds]) for name in feeds[0]}
+
+
+def _fit(
+    first: tuple[int, int],
+    second: tuple[int, int],
+    limits: FeedLimits,
+    most: float = math.inf,
+    most_padding: int = _MOST_PADDING_BESIDE,
+) -> bool:
+    """Whether two feeds, of so many rows and such a width, are better as one."""
+    work = (first[0] + second[0]) * max(first[1], second[1])
+    padding = work - math.prod(first) - math.prod(second)
+    if limits.rows or work > min(limits.tokens, most) or padding > most_padding:
+        return False
+    return not padding or limits.may_pad()
 
 
 def _form(tensor: Any, pads: bool) -> object:

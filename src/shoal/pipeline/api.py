@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Hashable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +27,7 @@ from shoal.job.options import Job, is_path
 from shoal.job.setup import loader_of, open_data, set_up, wanted_by
 from shoal.model.reading.hub import locate
 from shoal.pipeline.binding import Binding
+from shoal.pipeline.turns import Turns
 from shoal.tables.arrays import is_text
 from shoal.tables.readers.objects import NoRows, is_one_row, open_objects
 from shoal.tables.source import Source
@@ -101,11 +101,9 @@ class Pipeline:
         self._of_texts: Binding | None = None
         self._binding = threading.Lock()
         self._variants: dict[Options, Pipeline] = {}
-        # Shards, and the watch on a tolerance, follow one stream of feeds at a time. A decoder
-        # sees to its own turns, as its caller may pause in the middle of an answer.
-        takes_turns = (job.shards or job.tolerance) and not self.generates
-        turn = threading.Lock() if takes_turns else nullcontext()
-        self._turn: AbstractContextManager[object] = owner._turn if owner else turn
+        # A decoder sees to its own turns, as its caller may pause in the middle of an answer.
+        takes_turns = bool(job.shards or job.tolerance) and not self.generates
+        self._turn: Turns = owner._turn if owner else Turns(is_needed=takes_turns)
 
     def __call__(self, rows: Any, **options: Any) -> dict[str, Any]:
         """Numbers and vectors are NumPy arrays with a row for each input, and the rest are lists.

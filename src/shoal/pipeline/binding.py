@@ -1,7 +1,7 @@
 """A loaded task, for rows that have one set of columns."""
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shoal.batching import joining
 from shoal.batching.answers import Answers
 from shoal.batching.windows import Window
 from shoal.errors import DataError, InputError
@@ -16,6 +17,7 @@ from shoal.job.keywords import Logged
 from shoal.job.rejects import describe
 from shoal.job.setup import Setup
 from shoal.pipeline.live_queue import LiveQueue, ReadWindows
+from shoal.pipeline.turns import Turns
 from shoal.pipeline.values import as_values
 from shoal.tables.source import Source
 from shoal.tasks.feeder import Tensors
@@ -25,9 +27,14 @@ from shoal.tasks.text.feeder import TextFeeder
 _FIRST = np.zeros(1, np.intp)
 
 
+def length_of(feed: Tensors) -> int:
+    """The tokens in a feed of one text. Some inputs, such as an empty cache, have none."""
+    return max(int(tensor.shape[1]) for tensor in feed.values() if tensor.ndim == 2)
+
+
 class Binding:
-    def __init__(self, setup: Setup, turn: AbstractContextManager[object]) -> None:
-        self.setup, self.queue = setup, LiveQueue(setup, turn)
+    def __init__(self, setup: Setup, turn: Turns) -> None:
+        self.setup, self.queue, self._turn = setup, LiveQueue(setup, turn), turn
         self._warned: set[str] = set()
         layout = setup.layout
         self._outputs = [result.output for result in layout.results]
@@ -65,7 +72,9 @@ class Binding:
         The model drives all else out of the processor's caches, so each step here is a slow one.
         """
         feed = self.feed_of(text)
-        return self.answer(feed) if feed else None
+        values = self.queue.if_idle(partial(self._lone_feed, feed)) if feed else None
+        self._tell_notes()
+        return values
 
     def feed_of(self, text: str) -> Tensors | None:
         feeder = self.setup.feeder
@@ -73,15 +82,29 @@ class Binding:
             return feeder.lone_feed(text)
         return None
 
-    def answer(self, feed: Tensors, rows: int = 1) -> dict[str, Any] | None:
-        """The `values` for a feed with no padding. None if its rows have to join the queue."""
-        if not self._has_short_way or rows > (
-            self.setup.feed_limits.rows or self.setup.feed_limits.tokens
-        ):
+    def answer(self, feed: Tensors, rows: int) -> dict[str, Any] | None:
+        """The `values` for a feed with no padding, ahead of the queue. None if it must join it."""
+        limits = self.setup.feed_limits
+        if not self._has_short_way or rows > (limits.rows or limits.tokens):
             return None
-        values = self.queue.if_idle(partial(self._lone_feed, feed, rows=rows))
+        with self._turn:
+            tensors = self._run(feed, rows)
         self._tell_notes()
-        return values
+        return self._values(tensors) if tensors else None
+
+    def answer_texts(
+        self, feeds: Sequence[Tensors], *, is_beside: bool
+    ) -> list[dict[str, Any]] | None:
+        """The same for each of some texts from `feed_of`, which may share a feed."""
+        lengths = list(map(length_of, feeds))
+        with self._turn:
+            tensors = self._run(joining.joined(feeds), len(feeds), is_beside=is_beside)
+        self._tell_notes()
+        if not tensors:
+            return None
+        width = max(lengths)
+        rows = ([tensor[at : at + 1] for tensor in tensors] for at in range(len(feeds)))
+        return [self._values(own, length, width) for own, length in zip(rows, lengths, strict=True)]
 
     def follow(
         self,
@@ -111,16 +134,30 @@ class Binding:
         return self._lone_feed(prepared.feed(_FIRST), tokens, int(prepared.work[0]))
 
     def _lone_feed(
-        self, feed: Tensors, tokens: int | None = None, width: int = 0, rows: int = 1
+        self, feed: Tensors, tokens: int | None = None, width: int = 0
     ) -> dict[str, Any] | None:
-        """If the row was padded, it was from so many `tokens` to this `width`."""
+        tensors = self._run(feed, 1)
+        return self._values(tensors, tokens, width) if tensors else None
+
+    def _run(self, feed: Tensors, rows: int, *, is_beside: bool = False) -> list[Any] | None:
+        """A tensor for each result, or None if the model refuses the feed."""
+        engine = self.setup.engine
         try:
-            [outputs] = self.setup.engine.run_batches([feed], self._outputs)
+            if is_beside:
+                outputs = engine.run_beside(feed, self._outputs)
+            else:
+                [outputs] = engine.run_batches([feed], self._outputs)
         except InputError:
             return None
+        pairs = zip(self._results.values(), outputs, strict=True)
+        return [result.by_rows(output, rows) for result, output in pairs]
+
+    def _values(
+        self, tensors: Sequence[Any], tokens: int | None = None, width: int = 0
+    ) -> dict[str, Any]:
+        """If the rows were padded, it was from so many `tokens` to this `width`."""
         values = {}
-        for (name, result), output in zip(self._results.items(), outputs, strict=True):
-            tensor = result.by_rows(output, rows)
+        for (name, result), tensor in zip(self._results.items(), tensors, strict=True):
             x = result.reduce(tensor, tokens if tensor.shape[1:2] == (width,) else None)
             values[name] = x.tolist() if x.dtype.hasobject else list(x) if result.per_token else x
         return values

@@ -9,7 +9,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -17,6 +16,7 @@ from shoal.batching.answers import Answers
 from shoal.batching.windows import Window
 from shoal.job.setup import Setup
 from shoal.job.stream import new_batcher, steps
+from shoal.pipeline.turns import Turns
 from shoal.tasks.task import Draft, Minibatch
 
 T = TypeVar("T")
@@ -37,12 +37,12 @@ class _Call:
 
 
 class LiveQueue:
-    """`turn` is held for as long as the task runs, and may be released by another thread.
+    """The task runs while it has the `turn`, which it gives up after a feed if another waits.
 
     `watch` is told how many rows each pass of the model had, or each step of a decoding loop.
     """
 
-    def __init__(self, setup: Setup, turn: AbstractContextManager[object]) -> None:
+    def __init__(self, setup: Setup, turn: Turns) -> None:
         self._setup, self._turn, self._batcher = setup, turn, new_batcher(setup)
         self._changed = threading.Condition(threading.Lock())
         self.watch: Callable[[int], None] | None = None
@@ -140,8 +140,13 @@ class LiveQueue:
         self._deliver()
 
     def _run(self) -> Generator[list[Draft] | None, None, None]:
+        def take() -> Minibatch | None:
+            has_had_share = self._turn.is_awaited and self._batcher.taken > taken
+            return None if has_had_share else self._take()
+
         with self._turn:
-            yield from steps(self._setup, self._batcher, self._take)
+            taken = self._batcher.taken
+            yield from steps(self._setup, self._batcher, take)
 
     def _stop(self) -> None:
         running, self._steps = self._steps, None

@@ -198,6 +198,13 @@ class Engine(Model):
         for each in results:
             yield self.info.edges.from_core(names, each, dicts=False)
 
+    def run_beside(self, feed: Feed, outputs: Sequence[str]) -> list[Any]:
+        if self._arithmetic.applies:
+            return super().run_beside(feed, outputs)
+        feed = self.info.checked(feed)
+        results = self._run(self._execution_for(feed), feed, outputs, alone=True)
+        return self.info.edges.from_core(outputs, results, dicts=False)
+
     def _run_lone(self, feed: Feed, names: list[str]) -> list[Any]:
         edges = self.info.edges
         if not (edges.inputs or edges.outputs):

@@ -88,6 +88,11 @@ class Model(Protocol):
         Maps come and may go as `MapColumns`. The caller answers for whether rows may share a feed.
         """
 
+    def run_beside(self, feed: Feed, outputs: Sequence[str]) -> list[Any]:
+        """As `run_batches` for one feed, which leaves the other threads to other callers."""
+        [results] = self.run_batches([feed], outputs)
+        return results
+
     def is_tuned(self, feed: Feed) -> bool:
         """Whether tuning has nothing to add for feeds of about this size."""
 

@@ -3,8 +3,9 @@
 import logging
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Protocol
+
+import msgspec
 
 from shoal.errors import PromptTooLongError, ShoalError, lacks_memory
 
@@ -16,8 +17,7 @@ Emit = Callable[[bytes], None]
 Card = dict[str, Any]
 
 
-@dataclass
-class Invocation:
+class Invocation(msgspec.Struct):
     """`number` is random. With the parts already `sent`, another worker can go on with a stream."""
 
     endpoint: str
@@ -25,17 +25,16 @@ class Invocation:
     body: bytes
     headers: dict[str, str]
     number: int = 0
-    sent: list[bytes] = field(default_factory=list)
+    sent: list[bytes] = []
 
 
-@dataclass
-class Reply:
+class Reply(msgspec.Struct):
     """After any parts that were emitted, the `body` is the last."""
 
     body: bytes
     media_type: str = JSON
     status: int = 200
-    headers: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = {}
     prompt_tokens: int = 0
     generated_tokens: int = 0
 

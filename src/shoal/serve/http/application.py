@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from urllib.parse import parse_qsl
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -22,14 +23,12 @@ from shoal.serve.http.metrics import Metrics
 from shoal.serve.http.watchdog import Watchdog
 from shoal.serve.protocols.completions import event
 from shoal.serve.protocols.endpoints import ENDPOINTS, error_content
-from shoal.serve.protocols.inference import HEADER_LENGTH
-from shoal.serve.protocols.parsing import check_json, read_form
+from shoal.serve.protocols.parsing import check_json, not_implemented, read_form
 from shoal.serve.service import Service
 from shoal.serve.settings import ServerSettings
 from shoal.serve.workers.dispatcher import Dispatcher
+from shoal.tables.source import brief
 
-# All that a handler sees. So no key reaches a worker.
-_PASSED_HEADERS = ("content-type", "accept", HEADER_LENGTH)
 _EXTRA_HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -46,7 +45,7 @@ class _Target:
     """What a route leads to. Starlette would wrap a function in requests and responses."""
 
     def __init__(self, name: str, view: InfoRoute | None = None) -> None:
-        self.name, self.view = name, view
+        self.name, self.view, self.is_open = name, view, bool(view and view.is_open)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["shoal.target"] = self
@@ -61,7 +60,7 @@ class AsgiApplication:
         self._memory, self._watchdog = Memory(settings.limits.reply), Watchdog()
         self._metrics = metrics = Metrics([name for name, _ in settings.models], self._queued)
         self.backend: ServingBackend = (
-            Dispatcher(settings, note, metrics.count_batch, metrics.lost_workers.inc)
+            Dispatcher(settings, note, metrics.count_batch, metrics.count_lost_worker)
             if settings.job.workers
             else Service(settings, note, metrics.count_batch)
         )
@@ -82,12 +81,16 @@ class AsgiApplication:
             return
         start = time.perf_counter()
         talk = Conversation(scope, receive, send, self._memory, self._watchdog)
-        headers = {name: talk.headers[name] for name in _PASSED_HEADERS if name in talk.headers}
-        call = Invocation("", "", b"", headers, random.getrandbits(63))
+        call = Invocation("", "", b"", talk.headers, random.getrandbits(63))
+        key = scope["method"], scope["path"], scope.get("root_path")
         try:
             try:
                 self._access.check_sender(talk.headers, (scope.get("client") or [None])[0])
-                reply = await self._answer(*await self._route(scope, receive, send), talk, call)
+                if not (route := self._routes.get(key)):
+                    route = self._routes.put(key, await self._route(scope, receive, send))
+                if scope["query_string"] and not route[0].is_open:
+                    _check_query(scope["query_string"])
+                reply = await self._answer(*route, talk, call)
             except Exception as error:
                 reply = _error_reply(scope, error, is_streaming=talk.is_streaming)
             if call.endpoint or reply.status in (401, 403):
@@ -110,19 +113,14 @@ class AsgiApplication:
         self, scope: Scope, receive: Receive, send: Send
     ) -> tuple[_Target, str | None]:
         """With the model that the path names."""
-        key = scope["method"], scope["path"], scope.get("root_path")
-        if not (found := self._routes.get(key)):
-            await self._router(scope, receive, send)
-            found = self._routes.put(
-                key, (scope["shoal.target"], scope["path_params"].get("model"))
-            )
-        return found
+        await self._router(scope, receive, send)
+        return scope["shoal.target"], scope["path_params"].get("model")
 
     async def _answer(
         self, target: _Target, named: str | None, talk: Conversation, call: Invocation
     ) -> Reply:
         """Fills in the call as it goes."""
-        if not (target.view and target.view.is_open):
+        if not target.is_open:
             self._access.check_key(talk.headers)
         if target.view:
             return target.view.show(named)
@@ -149,6 +147,13 @@ class AsgiApplication:
         if self._queued[model] >= self._limits.queue:
             message = f"the queue of {model!r} is full; try again shortly"
             raise Refused(429, message, code="rate_limit_exceeded")
+
+
+def _check_query(query: bytes) -> None:
+    """Azure's clients add their version to every address."""
+    for name, _ in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
+        if name != "api-version":
+            raise not_implemented(name, f"the parameter {brief(name)} in the address")
 
 
 async def _named_in(body: bytes) -> str | None:

@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import uvicorn
@@ -20,6 +21,7 @@ MOST_HEAD_BYTES = 64 << 10
 # Longer than clients and load balancers keep a connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
 _DRAIN_SECONDS = 600
+_MOST_HELD_BYTES = 16 << 10
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -39,7 +41,7 @@ def serve(
     """Returns once a signal has come and all that was accepted is answered."""
     config = uvicorn.Config(
         application,
-        http=_Protocol,
+        http=cast(type[asyncio.Protocol], partial(_Protocol, _Outbox())),
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -87,32 +89,52 @@ class _Server(uvicorn.Server):
                 signal.signal(number, handler)
 
 
-class _Corked:
-    """Sends a reply's head and body in one system call, and so wakes its client once."""
+class _Outbox:
+    """Has all connections send at once, as the loop's turn ends.
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._soon = transport, asyncio.get_running_loop().call_soon
-        self._held: list[bytes] = []
+    A reply's head and body then take one system call, and a client is woken once for many replies.
+    """
+
+    def __init__(self) -> None:
+        self._flushes: list[Callable[[], None]] = []
+
+    def add(self, flush: Callable[[], None]) -> None:
+        if not self._flushes:
+            asyncio.get_running_loop().call_soon(self._send)
+        self._flushes.append(flush)
+
+    def _send(self) -> None:
+        flushes, self._flushes = self._flushes, []
+        for flush in flushes:
+            flush()
+
+
+class _Corked:
+    """A transport that holds what is written until its outbox is sent."""
+
+    def __init__(self, transport: asyncio.Transport, outbox: _Outbox) -> None:
+        self._transport, self._outbox, self._held = transport, outbox, b""
         self.is_closing = transport.is_closing
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
 
     def write(self, data: bytes) -> None:
-        self._held.append(data)
-        if len(self._held) > 1:
+        if not self._held:
+            self._outbox.add(self._flush)
+        self._held += data
+        # Only the transport can make a writer wait for a slow client.
+        if len(self._held) > _MOST_HELD_BYTES:
             self._flush()
-        else:
-            self._soon(self._flush)
 
     def close(self) -> None:
         self._flush()
         self._transport.close()
 
     def _flush(self) -> None:
-        if self._held and not self.is_closing():
-            self._transport.write(b"".join(self._held))
-        self._held.clear()
+        held, self._held = self._held, b""
+        if held and not self.is_closing():
+            self._transport.write(held)
 
 
 class _Protocol(HttpToolsProtocol):
@@ -121,8 +143,12 @@ class _Protocol(HttpToolsProtocol):
     _head_bytes: int | None = 0
     _deadline: asyncio.TimerHandle | None = None
 
+    def __init__(self, outbox: _Outbox, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._outbox = outbox
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, _Corked(transport)))
+        super().connection_made(cast(asyncio.Transport, _Corked(transport, self._outbox)))
         self._deadline = self.loop.call_later(PATIENCE_SECONDS, transport.abort)
 
     def data_received(self, data: bytes) -> None:

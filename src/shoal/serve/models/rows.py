@@ -1,12 +1,13 @@
 """Runs a request's rows as a job would, and says which were cut and how many tokens they had."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -15,59 +16,64 @@ from shoal.batching.answers import Answers
 from shoal.batching.windows import Window
 from shoal.errors import DataError
 from shoal.job.rejects import describe
-from shoal.pipeline.binding import Binding
+from shoal.pipeline.binding import Binding, length_of
 from shoal.serve.exchange import Refused
-from shoal.serve.models.lanes import SMALL_BYTES, SMALL_ROWS
+from shoal.serve.models.lanes import SMALL_BYTES, SMALL_ROWS, Work
 from shoal.serve.models.records import Record, Records
 from shoal.serve.models.served import ServedModel
 from shoal.serve.settings import MOST_TEXT_BYTES
 from shoal.tables.sizes import row_sizes
 from shoal.tables.source import Source
-from shoal.tasks.feeder import Reject
+from shoal.tasks.feeder import Reject, Tensors
 from shoal.tasks.tables.feeder import ColumnFeeder
 from shoal.tasks.text.feeder import TextFeeder
 
 # Gives what a reply needs of each row in a window's output. It serves a whole group at once.
 Render = Callable[[pa.RecordBatch, Window], Sequence[Any]]
+# The same from arrays, by their column.
+RenderValues = Callable[[dict[str, Any]], list[Any]]
 
 
-@dataclass
-class Scored:
+class Scored(msgspec.Struct):
     """`tokens` has a count for each row of a task on text, and `cut` the places of rows."""
 
-    rows: list[Any] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    cut: list[int] = field(default_factory=list)
-    rejects: list[Reject] = field(default_factory=list)
+    rows: list[Any] = []
+    tokens: list[int] = []
+    cut: list[int] = []
+    rejects: list[Reject] = []
 
 
-async def score_records(work: "RowScorer", records: list[Record], size: int) -> Scored:
-    """`size` is the request's, in bytes."""
-    model = work.model
-    model.check_rows(len(records))
-    if size <= SMALL_BYTES and len(records) <= SMALL_ROWS and model.can_gather:
-        scored: Scored = await model.lanes.together(work, records, size)
-        return scored
-    source = Records(records, has_ids=work.cells == "ids")
-    return await model.lanes.alone(partial(work.alone, source, size))
+class RowScorer(Work, frozen=True):
+    """`cells` is what all records hold.
 
-
-@dataclass(frozen=True)
-class RowScorer:
-    """`render_values` is for arrays by their column. `cells` is what all records hold."""
+    Arrow would cost a lone text, or a few rows of numbers, more than some models do. So they go
+    without it if there is a way to `render_values`.
+    """
 
     model: ServedModel
     binding: Binding
     render: Render
-    render_values: Callable[[dict[str, Any]], list[Any]] | None = None
+    render_values: RenderValues | None = None
     cells: Literal["texts", "ids", "numbers"] | None = None
 
-    def __call__(self, requests: list[list[Record]]) -> list[Scored | Exception]:
-        records = [record for request in requests for record in request]
+    async def score(self, records: list[Record], size: int) -> Scored:
+        """`size` is the request's, in bytes."""
+        model, scored = self.model, None
+        model.check_rows(len(records))
+        if size > SMALL_BYTES or len(records) > SMALL_ROWS or not model.can_gather:
+            source = Records(records, has_ids=self.cells == "ids")
+            return await model.lanes.alone(partial(self.alone, source, size))
+        if self.cells == "texts" and self.render_values and (feed := self._lone_text(records)):
+            work = _LoneTexts(model, self.binding, self.render_values)
+            scored = await model.lanes.together(work, feed, size)
+        return scored or await model.lanes.together(self, records, size)
+
+    def run(self, items: list[list[Record]], *, is_beside: bool) -> list[Scored | Exception]:
+        records = [record for request in items for record in request]
         source = Records(records, has_ids=self.cells == "ids")
         source.tolerant = True
-        whole = self._short(records) or self._score(source, lambda: True)
-        edges = accumulate(map(len, requests), initial=0)
+        whole = self._plain_numbers(records) or self._score(source, lambda: True)
+        edges = accumulate(map(len, items), initial=0)
         return [self._share(whole, start, stop, source) for start, stop in pairwise(edges)]
 
     def alone(self, source: Source, size: int, is_wanted: Callable[[], bool]) -> Scored:
@@ -78,20 +84,20 @@ class RowScorer:
             raise self._error(scored.rejects[0], source)
         return scored
 
-    def _short(self, records: list[Record]) -> Scored | None:
-        """Arrow would cost a lone text, or a few rows of numbers, more than some models do."""
-        binding, feeder = self.binding, self.binding.setup.feeder
-        if self.cells == "numbers" and isinstance(feeder, ColumnFeeder):
-            feed = feeder.plain_feed(records)
-        elif self.cells == "texts" and len(records) == len(feeder.reads) == 1:
-            feed = binding.feed_of(records[0][feeder.reads[0].name])
-        else:
+    def _lone_text(self, records: list[Record]) -> Tensors | None:
+        reads = self.binding.setup.feeder.reads
+        is_lone = len(records) == len(reads) == 1
+        return self.binding.feed_of(records[0][reads[0].name]) if is_lone else None
+
+    def _plain_numbers(self, records: list[Record]) -> Scored | None:
+        feeder = self.binding.setup.feeder
+        if self.cells != "numbers" or not (self.render_values and isinstance(feeder, ColumnFeeder)):
             return None
-        if not (feed and self.render_values and (values := binding.answer(feed, len(records)))):
+        feed = feeder.plain_feed(records)
+        if not (feed and (values := self.binding.answer(feed, len(records)))):
             return None
         self.model.count_batch(len(records))
-        tokens = [next(iter(feed.values())).shape[1]] if self.cells == "texts" else []
-        return Scored(self.render_values(values), tokens)
+        return Scored(self.render_values(values))
 
     def _score(self, source: Source, is_wanted: Callable[[], bool]) -> Scored:
         binding, scored, room = self.binding, Scored(), self.model.limits.reply
@@ -120,7 +126,7 @@ class RowScorer:
         for reject in whole.rejects:
             if start < reject.row <= stop:
                 return self._error(replace(reject, row=reject.row - start), source)
-        cut = [row - start for row in whole.cut if start <= row < stop]
+        cut = [row - start for row in whole.cut if start <= row < stop] if whole.cut else []
         return Scored(whole.rows[start:stop], whole.tokens[start:stop], cut)
 
     def _error(self, reject: Reject, source: Source) -> DataError:
@@ -130,6 +136,25 @@ class RowScorer:
         for columns in source.batches(self.binding.setup.feeder.reads):
             if max(np.max(row_sizes(column)) for column in columns) > MOST_TEXT_BYTES:
                 raise Refused(413, f"a text is longer than the limit of {MOST_TEXT_BYTES:,} bytes")
+
+
+class _LoneTexts(Work, frozen=True):
+    """Requests for one text each. Those that the model refuses get None, to be asked why."""
+
+    can_run_beside: ClassVar[bool] = True
+    model: ServedModel
+    binding: Binding
+    render_values: RenderValues
+
+    def group_among(self, items: list[Tensors]) -> Collection[int]:
+        return joining.nearest_in_length([*map(length_of, items)], self.binding.setup.feed_limits)
+
+    def run(self, items: list[Tensors], *, is_beside: bool) -> list[Scored | None]:
+        if not (answers := self.binding.answer_texts(items, is_beside=is_beside)):
+            return [None] * len(items)
+        self.model.count_batch(len(items))
+        pairs = zip(answers, items, strict=True)
+        return [Scored(self.render_values(values), [length_of(feed)]) for values, feed in pairs]
 
 
 def _count_tokens(window: Window, scored: Scored) -> None:

@@ -17,6 +17,7 @@ from shoal.runtime.boundary.feeds import Feed
 from shoal.serve.exchange import Refused
 from shoal.serve.models.column_traits import column_traits
 from shoal.serve.models.lanes import RequestLanes
+from shoal.serve.models.records import Record
 from shoal.serve.settings import Limits
 from shoal.tables.readers.objects import NoRows
 from shoal.tables.source import Source
@@ -37,6 +38,11 @@ class Bound(NamedTuple):
     size: int
     cells_chose: bool = False
 
+    def has_only_codes(self, records: list[Record]) -> bool:
+        """Any others get a binding of their own, to be judged as a job on them would be."""
+        feeder = self.binding.setup.feeder
+        return not isinstance(feeder, ColumnFeeder) or feeder.has_only_codes(records)
+
 
 class ServedModel(Pipeline):
     """`usual` is the binding of a task that needs no rows to be set up, such as any on text."""
@@ -52,21 +58,18 @@ class ServedModel(Pipeline):
         self.loaded()
         assert self._engine
         self.engine = self._engine
-        self.lanes = RequestLanes(is_steady=self.engine.batching.rows_independent)
+        batching = self.engine.batching
+        has_lanes = batching.rows_independent and job.device == "cpu" and not self._turn.is_needed
+        width = batching.feeds_at_once if has_lanes else 1
+        self.lanes = RequestLanes(width, is_steady=batching.rows_independent)
         self.task = self.usual.setup.task.name if self.usual else "table"
         if not self.usual and self._wanted.images():
             self.task = "images"
+        self.is_one_pass = self.usual is None or self.usual.setup.task.is_one_pass
+        # Whether a request of few bytes is little work.
+        self.can_gather = self.is_one_pass and self.task != "images"
         # Else the first requests to meet would wait for the proofs.
         self.proofs = self.engine.info.proofs if self.is_one_pass else {}
-
-    @property
-    def is_one_pass(self) -> bool:
-        return self.usual is None or self.usual.setup.task.is_one_pass
-
-    @property
-    def can_gather(self) -> bool:
-        """Whether a request of few bytes is little work."""
-        return self.is_one_pass and self.task != "images"
 
     @property
     def media_column(self) -> str:
@@ -91,7 +94,7 @@ class ServedModel(Pipeline):
     def require(self, task: str) -> Binding:
         if not self.usual or self.task != task:
             message = f"the model {self.name!r} cannot {task}, as its task is {self.task}"
-            pooled = "serve it with --pool, or " * ((task, self.task) == ("embed", "raw"))
+            pooled = "serve it with --pool, or " if (task, self.task) == ("embed", "raw") else ""
             raise Refused(400, f"{message}; {pooled}use /models/{self.name}/predict", "model")
         return self.usual
 

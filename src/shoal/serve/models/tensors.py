@@ -1,6 +1,5 @@
 """Runs a request's own tensors through the graph, beside others' where rows are independent."""
 
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -8,7 +7,7 @@ from numpy.typing import NDArray
 
 from shoal.batching import joining
 from shoal.runtime.boundary.maps import MapColumns
-from shoal.serve.models.lanes import SMALL_BYTES, SMALL_ROWS
+from shoal.serve.models.lanes import SMALL_BYTES, SMALL_ROWS, Work
 from shoal.serve.models.served import ServedModel
 from shoal.tasks.feeder import Tensors, fixed_batch
 
@@ -23,27 +22,26 @@ async def run_tensors(
     if size <= SMALL_BYTES and 0 < rows <= SMALL_ROWS and model.can_gather:
         tensors: list[NDArray[Any]] = await model.lanes.together(work, feed, size)
         return tensors
-    return await model.lanes.alone(lambda _: work.run(feed, rows or 1))
+    return await model.lanes.alone(lambda _: work.whole(feed, rows or 1))
 
 
-@dataclass(frozen=True)
-class _Pass:
+class _Pass(Work, frozen=True):
     """Only feeds of the same `forms` can be joined."""
 
     model: ServedModel
     outputs: tuple[str, ...]
     forms: object
 
-    def __call__(self, feeds: list[Tensors]) -> list[list[NDArray[Any]]]:
-        edges = list(accumulate((len(next(iter(feed.values()))) for feed in feeds), initial=0))
-        if len(feeds) == 1:
-            return [self.run(feeds[0], edges[-1])]
-        tensors = self.run(joining.joined(feeds), edges[-1])
+    def run(self, items: list[Tensors], *, is_beside: bool) -> list[list[NDArray[Any]]]:
+        edges = list(accumulate((len(next(iter(feed.values()))) for feed in items), initial=0))
+        tensors = self.whole(joining.joined(items), edges[-1])
+        if len(items) == 1:
+            return [tensors]
         # A failure here has each feed run by itself.
         assert all(tensor.shape[:1] == (edges[-1],) for tensor in tensors)
         return [[tensor[start:stop] for tensor in tensors] for start, stop in pairwise(edges)]
 
-    def run(self, feed: Tensors, rows: int) -> list[NDArray[Any]]:
+    def whole(self, feed: Tensors, rows: int) -> list[NDArray[Any]]:
         outputs: list[Any] = self.model.run(feed, list(self.outputs), rows)
         return [each.values if isinstance(each, MapColumns) else each for each in outputs]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shoal.base.options import Options
 from shoal.batching.windows import Window
 from shoal.serve.exchange import Emit, Invocation, Refused, Reply
-from shoal.serve.models.rows import RowScorer, score_records
+from shoal.serve.models.rows import RowScorer
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.parsing import ANY, Count, TokenId, parameters, read_object
 from shoal.serve.protocols.truncation import reply_for
@@ -40,7 +40,7 @@ async def embed(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
     work = RowScorer(
         model, binding, *_RENDERS[form], "ids" if isinstance(inputs[0], list) else "texts"
     )
-    scored = await score_records(work, [{column: each} for each in inputs], len(call.body))
+    scored = await work.score([{column: each} for each in inputs], len(call.body))
     if 0 in scored.tokens:
         raise Refused(400, f"input {scored.tokens.index(0)} has no tokens", "input")
     data = [

@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Callable, Hashable
-from functools import lru_cache
 from typing import Any, Literal
 
 import msgspec
@@ -16,7 +15,7 @@ from shoal.batching.windows import Window
 from shoal.serve.exchange import JSON, Emit, Invocation, Refused, Reply
 from shoal.serve.models.lanes import SMALL_BYTES
 from shoal.serve.models.records import REQUEST, Record
-from shoal.serve.models.rows import RowScorer, Scored, score_records
+from shoal.serve.models.rows import RowScorer, Scored
 from shoal.serve.models.served import Bound, ServedModel
 from shoal.serve.protocols.arrow_body import FILE_MAGIC, STREAM_MAGIC, read_arrow
 from shoal.serve.protocols.parsing import check_json, check_values, not_implemented
@@ -29,7 +28,6 @@ from shoal.tables.source import Source
 from shoal.tables.storage.files import Content
 from shoal.tables.writers.csv_file import CsvSink
 from shoal.tables.writers.jsonl_file import json_lines
-from shoal.tasks.tables.feeder import ColumnFeeder
 from shoal.tasks.text.options import TextOptions
 
 ARROW, CSV = "application/vnd.apache.arrow.stream", "text/csv"
@@ -38,8 +36,10 @@ _JSON_START = re.compile(rb"\s*[\[{]")
 _WRAPPER = re.compile(rb'\s*\{\s*"rows"\s*:\s*(?=\[)')
 # A number may be whole in one row, and missing in the next.
 _KINDS = {float: "number", int: "number", type(None): "number", str: "text", bool: "truth"}
+_NUMBER_TYPES = frozenset(kind for kind, name in _KINDS.items() if name == "number")
 
-# For each sort of row, the names of its cells and their kinds.
+# For each sort of row, the names of its cells and their kinds. One kind may stand for all.
+_NUMBERS = ("number",)
 _Form = tuple[tuple[tuple[str, ...], tuple[Hashable, ...]], ...]
 
 
@@ -51,9 +51,9 @@ async def predict(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
     if records == []:
         return reply_for(Scored(), {"rows": []})
     key = _form_of(records) if records else None
-    if records and key and (bound := model.known(key)) and _has_only_codes(bound, records):
+    if records and key and (bound := model.known(key)) and bound.has_only_codes(records):
         work = RowScorer(model, bound.binding, render, _as_objects, _cells_in(key))
-        return _json_reply(bound.warnings, await score_records(work, records, len(call.body)))
+        return _json_reply(bound.warnings, await work.score(records, len(call.body)))
 
     def run(is_wanted: Callable[[], bool]) -> Reply:
         source, size = _open(model, call), len(call.body)
@@ -66,7 +66,7 @@ async def predict(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
         scored = RowScorer(model, bound.binding, render).alone(source, size, is_wanted)
         # A column with no value yet does not show how others of this form would be bound.
         is_full = not any(None in x.values() for x in records or ())
-        if key and is_full and _takes_records(bound) and _has_only_codes(bound, records or []):
+        if key and is_full and _takes_records(bound) and bound.has_only_codes(records or []):
             model.remember(key, bound)
         if form == JSON:
             skipped = [str(note) for note in source.notes if isinstance(note, Omission)]
@@ -109,7 +109,7 @@ def _options_for(model: ServedModel, source: Source) -> Options:
 
 def _unwrapped(body: bytes) -> bytes:
     """The array of {"rows": [...]}. Beside it, any other member would pass for a row's cell."""
-    if b'"rows"' not in body:
+    if body.startswith(b"[") or b'"rows"' not in body:
         return body
     try:
         members = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
@@ -132,29 +132,28 @@ def _few_records(model: ServedModel, call: Invocation) -> list[Record] | None:
     body = call.body
     if len(body) > SMALL_BYTES or not model.can_gather or model.table_options.decimal:
         return None
-    check_json(body)
     try:
         given = msgspec.json.decode(_unwrapped(body))
-    except (ValueError, msgspec.DecodeError):
+    except (ValueError, msgspec.DecodeError, RecursionError):
         return None
     if not isinstance(given, list):
         return [given] if isinstance(given, dict) else None
-    if all(isinstance(each, dict) for each in given):
+    if (kinds := set(map(type, given))) == {dict}:
         return given
-    return None if any(isinstance(x, dict) for x in given) else [{VALUES: x} for x in given]
+    return None if dict in kinds else [{VALUES: each} for each in given]
 
 
 def _form_of(records: list[Record]) -> _Form | None:
     """All that their binding depends on. None if their cells are nested too far to say."""
     forms = []
     for record in records:
-        kinds: tuple[Any, ...] = tuple(map(_KINDS.get, map(type, record.values())))
+        cells = record.values()
+        are_numbers = _NUMBER_TYPES.issuperset(map(type, cells))
+        kinds = _NUMBERS if are_numbers else tuple(map(_kind_of, cells))
         if None in kinds:
-            kinds = tuple(map(_kind_of, record.values()))
-            if None in kinds:
-                return None
+            return None
         forms.append((tuple(record), kinds))
-    return tuple(dict.fromkeys(forms))
+    return tuple(dict.fromkeys(forms) if forms[1:] else forms)
 
 
 def _kind_of(cell: object) -> Hashable:
@@ -164,8 +163,9 @@ def _kind_of(cell: object) -> Hashable:
     return inner if inner <= _KINDS.keys() else None
 
 
-@lru_cache(256)
 def _cells_in(form: _Form) -> Literal["texts", "numbers"] | None:
+    if len(form) == 1 and form[0][1] is _NUMBERS:
+        return "numbers"
     kinds = {kind for _, own in form for kind in own}
     inner = {_KINDS[each] for kind in kinds if isinstance(kind, frozenset) for each in kind}
     if inner | {kind for kind in kinds if isinstance(kind, str)} == {"number"}:
@@ -179,12 +179,6 @@ def _takes_records(bound: Bound) -> bool:
     has_types = not any(pa.types.is_null(field.type) for field in setup.feeder.reads)
     is_plain = not (setup.kept or setup.layout.combines or setup.task.rows_at_once)
     return has_types and is_plain and not bound.cells_chose
-
-
-def _has_only_codes(bound: Bound, records: list[Record]) -> bool:
-    """Any others get a binding of their own, to be judged as a job on them would be."""
-    feeder = bound.binding.setup.feeder
-    return not isinstance(feeder, ColumnFeeder) or feeder.has_only_codes(records)
 
 
 def _as_lines(batch: pa.RecordBatch, window: Window) -> list[msgspec.Raw]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shoal.base.options import Options
 from shoal.batching.windows import Window
 from shoal.serve.exchange import Emit, Invocation, Refused, Reply
-from shoal.serve.models.rows import RowScorer, score_records
+from shoal.serve.models.rows import RowScorer
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.parsing import ANY, Count, parameters, read_object
 from shoal.serve.protocols.truncation import reply_for
@@ -52,7 +52,7 @@ async def rerank(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
         raise Refused(413, "the query is too long for so many documents")
     first, second = (field.name for field in setup.feeder.reads)
     records = [{first: asked.query, second: text} for text in texts]
-    scored = await score_records(RowScorer(model, binding, _scores), records, size)
+    scored = await RowScorer(model, binding, _scores).score(records, size)
     results, cut = [], set(scored.cut)
     for index in sorted(range(len(texts)), key=lambda at: -scored.rows[at])[: asked.top_n]:
         result = {"index": index, "relevance_score": scored.rows[index]}

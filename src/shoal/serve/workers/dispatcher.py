@@ -19,9 +19,12 @@ from shoal.errors import ShoalError
 from shoal.job.workers.launchers import LocalLauncher
 from shoal.job.workers.messages import plain
 from shoal.serve.exchange import Card, Emit, Invocation, Refused, Reply
+from shoal.serve.protocols.inference import HEADER_LENGTH
 from shoal.serve.settings import ServerSettings
 
 _ENTRY_POINT = "shoal.serve.workers.worker:ServingWorker"
+# All that a handler reads. So no key reaches a worker.
+_PASSED_HEADERS = {"content-type", "accept", HEADER_LENGTH}
 _DEATHS_IN_COMPANY = 2
 _RESTART_SECONDS = 1.0
 _MOST_FAILED_STARTS = 3
@@ -210,7 +213,8 @@ class Dispatcher:
 
 def _call_message(ticket: _Ticket) -> Message:
     call = ticket.call
-    head = {name: getattr(call, name) for name in ("endpoint", "model", "headers", "number")}
+    head = {name: getattr(call, name) for name in ("endpoint", "model", "number")}
+    head["headers"] = {name: call.headers[name] for name in _PASSED_HEADERS & call.headers.keys()}
     return Message("call", [call.body, *call.sent], ticket=ticket.number, call=head)
 
 
@@ -218,4 +222,4 @@ def _settle(reply: asyncio.Future[Reply], message: Message) -> None:
     if "refusal" in message.head:
         reply.set_exception(Refused(*message["refusal"]))
     else:
-        reply.set_result(Reply(**message["reply"] | {"body": bytes(message.bodies[0])}))
+        reply.set_result(Reply(bytes(message.bodies[0]), **message["reply"]))

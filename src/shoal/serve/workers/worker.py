@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 
+import msgspec
 import uvloop
 
 from shoal.base.notes import Omission
@@ -59,9 +60,8 @@ class ServingWorker(logging.Handler):
             reply = await service.answer(
                 call, lambda x: self._send(Message("part", [x], ticket=ticket))
             )
-            self._send(
-                Message("done", [reply.body], ticket=ticket, reply=vars(reply) | {"body": None})
-            )
+            head = msgspec.structs.asdict(reply)
+            self._send(Message("done", [head.pop("body")], ticket=ticket, reply=head))
         except Refused as refusal:
             self._send(Message("done", ticket=ticket, refusal=refusal.args))
         del self._running[ticket]
