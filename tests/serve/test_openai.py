@@ -6,6 +6,7 @@ import numpy as np
 import openai
 import pytest
 from cli.tiny import token_ids
+from serve.conftest import hosted
 from serve.models import NAMES, vector
 from tasks.generate.models import ASSISTANT, END, USER, greedy
 from tasks.transcribe.sounds import chirp, encoded
@@ -90,6 +91,15 @@ def test_a_stop_is_left_out(client):
     assert (choice.text, choice.finish_reason) == ("h", "stop")
 
 
+def test_no_stops_take_back_those_of_the_loaded_model(paths):
+    with hosted(paths["reciter"], stop="é") as server:
+        asked = [{"prompt": ">"} | stop for stop in ({}, {"stop": None}, {"stop": []})]
+        texts = [server.ask("/v1/completions", x).json["choices"][0]["text"] for x in asked]
+    assert texts == ["h", "h", "hére!"]
+    model = shoal.load(paths["reciter"], stop="é", chat=False)
+    assert [model(">", stop=x)["generated_text"] for x in (None, [])] == [["h"], ["hére!"]]
+
+
 def test_a_seed_gives_the_samples_of_a_job(client, paths):
     def sampled(**seed):
         asked = {"model": "writer", "prompt": "a", "temperature": 1.5, "max_tokens": 20, "n": 3}
@@ -127,6 +137,7 @@ def test_a_schema_shapes_the_answer_and_is_never_a_path(client, tmp_path):
         {"temperature": -1},
         {"max_tokens": "9"},
         {"n": 1000},
+        {"stream_options": {"continuous_usage_stats": True}},
         {"model": "churn"},
         {"messages": [{"role": "tool", "content": "a"}]},
     ],

@@ -81,6 +81,12 @@ class OptionGroup:
         options, given = cls.options(), cls.given_in(keywords)
         return cls(**{name: options[name].value_of(name, value) for name, value in given.items()})
 
+    def with_keywords(self, keywords: Mapping[str, Any]) -> Self:
+        """None leaves an option as it is, whereas an empty list or False takes it back."""
+        names = [name for name in self.options() if keywords.get(name) is not None]
+        given = self.from_keywords(keywords)
+        return replace(self, **{name: getattr(given, name) for name in names})
+
     def files(self) -> dict[str, Path]:
         """By the option that names each."""
         names = [name for name, each in self.options().items() if each.kind.startswith("file")]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal.base.notes import Omission
-from shoal.base.options import OptionGroup, Options, check_count
+from shoal.base.options import NO_OPTIONS, OptionGroup, Options, check_count
 from shoal.tasks import option_groups
 from shoal.tasks.outputs.label_options import LabelOptions
 from shoal.tasks.outputs.output_options import OutputOptions
@@ -36,13 +36,15 @@ def as_path(file: File | None) -> Path | None:
     return None if file is None else Path(file)
 
 
-def task_options(caller: str, keywords: Mapping[str, Any], *others: type[OptionGroup]) -> Options:
+def task_options(
+    caller: str, keywords: Mapping[str, Any], *others: type[OptionGroup], over: Options = NO_OPTIONS
+) -> Options:
     """`others` are groups whose keywords the caller reads for itself."""
     groups = _groups()
     known = {name for group in (*groups, *others) for name in group.options()}
     if unknown := [name for name in keywords if name not in known]:
         raise TypeError(f"{caller}() got an unexpected keyword argument {unknown[0]!r}")
-    return Options.of(*(group.from_keywords(keywords) for group in groups))
+    return Options.of(*(over[group].with_keywords(keywords) for group in groups))
 
 
 def lists_options(*others: type[OptionGroup]) -> Callable[[Function], Function]:

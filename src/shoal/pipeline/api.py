@@ -113,7 +113,7 @@ class Pipeline:
         in place of those that were given to `load`.
         """
         if options:
-            return self._with(task_options("Pipeline", options))(rows)
+            return self._with(task_options("Pipeline", options, over=self._job.options))(rows)
         lone = rows[0] if type(rows) is list and len(rows) == 1 else rows
         if type(lone) is str and self._of_texts and (values := self._of_texts.query(lone)):
             return values
@@ -187,8 +187,7 @@ class Pipeline:
     def _with(self, options: Options) -> Pipeline:
         with self._binding:
             if not (variant := self._variants.pop(options, None)):
-                job = replace(self._job, options=self._job.options.updated(options))
-                variant = Pipeline(job, self)
+                variant = Pipeline(replace(self._job, options=options), self)
             self._variants[options] = variant
             if len(self._variants) > _MOST_BINDINGS:
                 del self._variants[next(iter(self._variants))]

@@ -46,8 +46,11 @@ _INERT_IN_CHAT = _INERT | {
 _Stop = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 
-class StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+    """Obfuscation only pads a chunk, and no client reads it."""
+
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None
 
 
 class Sampling(msgspec.Struct, kw_only=True):

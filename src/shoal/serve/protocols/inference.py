@@ -38,7 +38,7 @@ _LONG_BYTES = 64 << 10
 _MOST_AXES = 32
 
 
-class InputTensor(msgspec.Struct):
+class InputTensor(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     shape: list[TokenId]
     datatype: str
@@ -46,7 +46,7 @@ class InputTensor(msgspec.Struct):
     data: Any = None
 
 
-class WantedOutput(msgspec.Struct):
+class WantedOutput(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     parameters: dict[str, Any] | None = None
 

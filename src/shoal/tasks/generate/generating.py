@@ -61,7 +61,7 @@ class GenerateTask(DecodingTask):
         if unknown := keywords.keys() - GenerateOptions.options().keys():
             raise TypeError(f"stream() got an unexpected keyword argument {min(unknown)!r}")
         check_count("row", row)
-        options = replace(self._options, **GenerateOptions.from_keywords(keywords).given)
+        options = self._options.with_keywords(keywords)
         given = given.tolist() if isinstance(given, np.ndarray) else given
         is_list = isinstance(given, list | tuple)
         are_tokens = is_list and all(isinstance(each, Integral) for each in given)
