@@ -120,7 +120,7 @@ def test_a_large_request_does_not_starve_a_small_one(server, gate):
     held.opened.wait = lambda _: steps.acquire()
     large = many_rows(server)
     held.reached.wait()
-    small = server.send("/models/centred/predict", [[0, 1]])
+    small = server.send("/models/centred/predict", [[0, 1]], accept="text/csv")
     bound = server.models["centred"]._by_form.values()
     until(lambda: sum(len(x.queue._calls) for x in {each.binding for each in bound}) == 2)
     steps.release(10)

@@ -1,6 +1,8 @@
 """Through OpenAI's own client."""
 
 import json
+import shutil
+from functools import partial
 
 import numpy as np
 import openai
@@ -10,6 +12,7 @@ from serve.conftest import hosted
 from serve.models import NAMES, vector
 from tasks.generate.models import ASSISTANT, END, USER, greedy
 from tasks.transcribe.sounds import chirp, encoded
+from tasks.transcribe.test_jobs import change
 
 import shoal
 
@@ -184,3 +187,19 @@ def test_transcriptions_are_those_of_a_job(client, paths):
     ):
         with pytest.raises(openai.BadRequestError):
             heard(**wrong)
+
+
+def test_a_recording_past_the_limit_is_refused(client, monkeypatch):
+    monkeypatch.setattr("shoal.tasks.transcribe.feeder._MOST_SERVED_SECONDS", 1)
+    with pytest.raises(openai.BadRequestError, match="longer than the limit of 1 s"):
+        client.audio.transcriptions.create(model="whisper", file=encoded(chirp(2)))
+
+
+def test_a_transcript_that_was_cut_says_so(paths, tmp_path):
+    folder, sound = shutil.copytree(paths["whisper"], tmp_path / "whisper"), encoded(chirp(2))
+    change(folder / "generation_config.json", suppress_tokens=list(range(22, 50)), max_length=8)
+    with hosted(folder) as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="a") as own:
+        create = partial(own.audio.with_raw_response.transcriptions.create, model="whisper")
+        assert create(file=sound).parse().truncated == [0]
+        assert create(file=sound, response_format="srt").headers["shoal-truncated"] == "1"
+        assert server.ask("/models/whisper/predict", sound).json["truncated"] == [0]

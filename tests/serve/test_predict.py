@@ -13,7 +13,7 @@ from tasks.images.pictures import save
 from tasks.transcribe.sounds import chirp, encoded
 
 import shoal
-from shoal.serve.protocols.predict import ARROW
+from shoal.serve.protocols.predict import ARROW, _warnings_header
 
 CHURN = "/models/churn/predict"
 ROWS = [{"a": 1, "b": 2.5, "c": 3}, {"a": 0, "b": 0, "c": "1"}]
@@ -88,8 +88,18 @@ def test_a_parameter_beside_the_rows_is_not_taken_for_a_cell(server):
 
 
 def test_a_line_that_was_skipped_is_told_of(server):
-    reply = server.ask(CHURN, "Report for May\na,b,c\n1,2.5,3\n0,0,1\n").json
-    assert "skipped the line" in reply["warnings"][0]
+    body = "Réport\x7f for May\na,b,c\n1,2.5,3\n0,0,1\n".encode()
+    warnings = server.ask(CHURN, body).json["warnings"]
+    assert "skipped the line" in warnings[0]
+    for form in ("text/csv", ARROW):
+        headers = server.ask(CHURN, body, accept=form).headers
+        assert json.loads(headers["shoal-warnings"]) == warnings
+
+
+def test_long_warnings_fit_in_a_header():
+    [text] = _warnings_header(["é" * 5000, "short"]).values()
+    assert len(text) <= 3000
+    assert [each[-5:] for each in json.loads(text)] == ["éé...", "short"]
 
 
 def test_one_clients_order_of_columns_is_not_anothers(server):
@@ -99,6 +109,7 @@ def test_one_clients_order_of_columns_is_not_anothers(server):
 
 def test_the_answer_is_in_the_form_that_is_accepted(server):
     assert server.ask(CHURN, ROWS, accept="text/csv").body.split() == [b"risk", b"326", b"100"]
+    assert server.ask(CHURN, ROWS, accept="application/json, text/csv").json["rows"]
     reply = server.ask(CHURN, gzip.compress(as_arrow(TABLE)), accept=ARROW, content_encoding="gzip")
     assert pa.ipc.open_stream(reply.body).read_all().to_pydict() == {"risk": [326, 100]}
 

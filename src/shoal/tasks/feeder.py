@@ -58,7 +58,7 @@ class Prepared:
     rejects: Sequence[Reject] = ()
     counts: NDArray[np.int64] | None = None
     combine: Callable[[int, list[list[NDArray[Any]]]], Sequence[Any]] | None = None
-    # The rows whose text was cut short.
+    # The rows whose text was cut short. A transcript's is added as it is combined.
     cut: Sequence[int] = ()
 
     @property

@@ -117,8 +117,9 @@ class RowScorer(Work, frozen=True):
                 if (room := room - batch.get_total_buffer_size()) < 0:
                     raise Refused(413, "the answer is too large; send fewer rows at a time")
                 scored.rows += self.render(batch, answers.window)
+                scored.cut += _cut_rows(answers.window)
                 if isinstance(setup.feeder, TextFeeder):
-                    _count_tokens(answers.window, scored)
+                    scored.tokens += _tokens(answers.window)
         self.model.warn_of_omissions(binding)
         return scored
 
@@ -157,7 +158,11 @@ class _LoneTexts(Work, frozen=True):
         return [Scored(self.render_values(values), [length_of(feed)]) for values, feed in pairs]
 
 
-def _count_tokens(window: Window, scored: Scored) -> None:
-    prepared, start, stop = window.prepared, window.start, window.start + window.size
-    scored.tokens += prepared.kind[prepared.segments_of(start, stop)].tolist()
-    scored.cut += [window.first - 1 + row - start for row in prepared.cut if start <= row < stop]
+def _tokens(window: Window) -> list[int]:
+    segments = window.prepared.segments_of(window.start, window.start + window.size)
+    return list(window.prepared.kind[segments].tolist())
+
+
+def _cut_rows(window: Window) -> list[int]:
+    places = (row - window.start for row in sorted(window.prepared.cut))
+    return [window.first - 1 + place for place in places if 0 <= place < window.size]

@@ -1,6 +1,7 @@
 """`predict`: a table in, and the table that a job would write out."""
 
 import io
+import json
 import re
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
@@ -32,6 +33,10 @@ from shoal.tasks.text.options import TextOptions
 
 ARROW, CSV = "application/vnd.apache.arrow.stream", "text/csv"
 
+_ANSWER_FORMS = {JSON: JSON, CSV: CSV, "arrow": ARROW}
+_ANSWER_FORM = re.compile("|".join(_ANSWER_FORMS))
+# Proxies refuse a reply whose headers pass 4 KiB or so.
+_MOST_WARNINGS_BYTES = 3000
 _JSON_START = re.compile(rb"\s*[\[{]")
 _WRAPPER = re.compile(rb'\s*\{\s*"rows"\s*:\s*(?=\[)')
 # A number may be whole in one row, and missing in the next.
@@ -44,8 +49,8 @@ _Form = tuple[tuple[tuple[str, ...], tuple[Hashable, ...]], ...]
 
 
 async def predict(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
-    accepted = call.headers.get("accept", "")
-    form = ARROW if "arrow" in accepted else CSV if CSV in accepted else JSON
+    accepted = _ANSWER_FORM.search(call.headers.get("accept", ""))
+    form = _ANSWER_FORMS[accepted[0]] if accepted else JSON
     render = _as_lines if form == JSON else _as_batch
     records = _few_records(model, call) if form == JSON else None
     if records == []:
@@ -68,11 +73,13 @@ async def predict(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
         is_full = not any(None in x.values() for x in records or ())
         if key and is_full and _takes_records(bound) and bound.has_only_codes(records or []):
             model.remember(key, bound)
+        skipped = [str(note) for note in source.notes if isinstance(note, Omission)]
+        warnings = [*skipped, *bound.warnings]
         if form == JSON:
-            skipped = [str(note) for note in source.notes if isinstance(note, Omission)]
-            return _json_reply([*skipped, *bound.warnings], scored)
+            return _json_reply(warnings, scored)
         body = _written(form, bound.binding.on(source).schema, scored.rows)
-        return Reply(body, form, headers=cut_header(scored), prompt_tokens=sum(scored.tokens))
+        headers = cut_header(scored) | _warnings_header(warnings)
+        return Reply(body, form, headers=headers, prompt_tokens=sum(scored.tokens))
 
     return await model.lanes.alone(run)
 
@@ -201,6 +208,15 @@ def _as_batch(batch: pa.RecordBatch, window: Window) -> list[pa.RecordBatch]:
 
 def _json_reply(warnings: list[str], scored: Scored) -> Reply:
     return reply_for(scored, {"rows": scored.rows} | ({"warnings": warnings} if warnings else {}))
+
+
+def _warnings_header(warnings: list[str]) -> dict[str, str]:
+    """As JSON in ASCII, so that a column's name stays text there."""
+    most = _MOST_WARNINGS_BYTES
+    while len(text := json.dumps(warnings)) > _MOST_WARNINGS_BYTES:
+        most //= 2
+        warnings = [x if len(x) <= most else f"{x[:most]}..." for x in warnings[:most]]
+    return {"shoal-warnings": text} if warnings else {}
 
 
 def _written(form: str, schema: pa.Schema, batches: list[pa.RecordBatch]) -> bytes:

@@ -15,6 +15,7 @@ from shoal.serve.models.records import REQUEST
 from shoal.serve.models.rows import RowScorer, Scored
 from shoal.serve.models.served import ServedModel
 from shoal.serve.protocols.parsing import not_implemented, parameters, read_form
+from shoal.serve.protocols.truncation import cut_header, reply_for
 from shoal.tables.readers.arrow_source import TableSource
 from shoal.tasks.transcribe.feeder import RECORDING
 from shoal.tasks.transcribe.options import AudioOptions
@@ -46,22 +47,23 @@ async def transcribe(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
         binding = model.bound_to(empty, 0, options).binding
         return RowScorer(model, binding, _transcripts).alone(source, 0, is_wanted)
 
-    [row] = (await model.lanes.alone(run)).rows
-    usage = {"type": "duration", "seconds": row["duration"]}
-    match asked.response_format:
-        case "text":
-            return Reply(f"{row['text']}\n".encode(), _TEXT)
-        case "srt":
-            cues = (f"{at}\n{_cue(each, ',')}" for at, each in enumerate(row["segments"], 1))
-            return Reply("".join(cues).encode(), _TEXT)
-        case "vtt":
-            cues = (_cue(each, ".") for each in row["segments"])
-            return Reply("".join(["WEBVTT\n\n", *cues]).encode(), _TEXT)
-        case "verbose_json":
-            segments = [{"id": at, **each} for at, each in enumerate(row["segments"])]
-            content = {"task": "transcribe", **row, "segments": segments, "usage": usage}
-            return Reply(msgspec.json.encode(content))
-    return Reply(msgspec.json.encode({"text": row["text"], "usage": usage}))
+    scored = await model.lanes.alone(run)
+    [row], form = scored.rows, asked.response_format
+    if form not in ("json", "verbose_json"):
+        return Reply(_as_text(row, form).encode(), _TEXT, headers=cut_header(scored))
+    content = {"text": row["text"], "usage": {"type": "duration", "seconds": row["duration"]}}
+    if form == "verbose_json":
+        segments = [{"id": at, **each} for at, each in enumerate(row["segments"])]
+        content |= {"task": "transcribe", **row, "segments": segments}
+    return reply_for(scored, content)
+
+
+def _as_text(row: dict[str, Any], form: str) -> str:
+    if form == "srt":
+        return "".join(f"{at}\n{_cue(each, ',')}" for at, each in enumerate(row["segments"], 1))
+    if form == "vtt":
+        return "WEBVTT\n\n" + "".join(_cue(each, ".") for each in row["segments"])
+    return f"{row['text']}\n"
 
 
 async def _request(call: Invocation) -> TranscriptionRequest:

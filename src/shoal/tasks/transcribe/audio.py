@@ -1,6 +1,7 @@
 """Decodes a recording with FFmpeg, a piece at a time, to one channel at the model's rate."""
 
 import gc
+import math
 from collections.abc import Iterator
 from itertools import count, groupby
 from typing import BinaryIO
@@ -38,8 +39,8 @@ class Sound:
     Afterwards, `samples` has their number, and `tracks` that of the file's tracks of sound.
     """
 
-    def __init__(self, file: str | bytes, rate: int) -> None:
-        self._file, self._rate = file, rate
+    def __init__(self, file: str | bytes, rate: int, most_seconds: float = math.inf) -> None:
+        self._file, self._rate, self._most_seconds = file, rate, most_seconds
         self.samples = self.tracks = 0
         self._reached = 0.0
 
@@ -64,6 +65,8 @@ class Sound:
                 raise Unusable("sound in an encoding that shoal does not read")
             for piece in _resampled(self._frames(container, stream), self._rate):
                 self.samples += len(piece)
+                if self.samples > self._most_seconds * self._rate:
+                    raise Unusable(f"longer than the limit of {self._most_seconds:,.0f} s")
                 yield piece
             stated, found = _stated_seconds(file, container, stream), self.samples / self._rate
             if container.format.name.startswith("mov"):  # A film's sound may have gaps.

@@ -1,6 +1,8 @@
 """Reads each row's recording once through, and makes the row's cells of its `Transcript`."""
 
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from shoal.tasks.transcribe.transcriber import Recording, Transcript
 RECORDING = "recording"
 # Enough to keep the decoder's steps full, and few enough that it need not wait long for them.
 ROWS_AT_ONCE = 16
+# For a server's clients, since a few megabytes can hold days of silence.
+_MOST_SERVED_SECONDS = 2 * 3600
 
 
 class AudioFeeder:
@@ -36,8 +40,14 @@ class AudioFeeder:
                 rejects.append(Reject(first_row + row, self.reads[0].name, cell.shown, str(reason)))
             else:
                 windows[row] = -(-recording.extent.frames // self._features.window_frames)
+        cut: list[int] = []
         return Prepared(
-            windows, windows, lambda at: {RECORDING: recordings[at]}, rejects, combine=self._cells
+            windows,
+            windows,
+            lambda at: {RECORDING: recordings[at]},
+            rejects,
+            combine=partial(self._cells, cut),
+            cut=cut,
         )
 
     def prepare_ahead(
@@ -64,13 +74,16 @@ class AudioFeeder:
     def _measured(self, cell: Cell) -> Recording:
         if cell.file is None:
             raise Unusable(cell.fault)
-        sound = Sound(cell.file, self._features.rate)
+        most_seconds = _MOST_SERVED_SECONDS if self.column.is_inline else math.inf
+        sound = Sound(cell.file, self._features.rate, most_seconds)
         extent = self._features.measure(sound)
         self._with_tracks += sound.tracks > 1
         return Recording(sound, extent, sound.samples / self._features.rate)
 
-    def _cells(self, row: int, values: list[list[NDArray[Any]]]) -> Sequence[Any]:
+    def _cells(self, cut: list[int], row: int, values: list[list[NDArray[Any]]]) -> Sequence[Any]:
         transcript: Any = values[0][0]
         assert isinstance(transcript, Transcript)
-        self._cut += transcript.is_cut
+        if transcript.is_cut:
+            self._cut += 1
+            cut.append(row)
         return transcript.text, transcript.language, transcript.segments
