@@ -58,15 +58,18 @@ class RowScorer(Work, frozen=True):
 
     async def score(self, records: list[Record], size: int) -> Scored:
         """`size` is the request's, in bytes."""
-        model, scored = self.model, None
+        model = self.model
         model.check_rows(len(records))
         if size > SMALL_BYTES or len(records) > SMALL_ROWS or not model.can_gather:
             source = Records(records, has_ids=self.cells == "ids")
             return await model.lanes.alone(partial(self.alone, source, size))
+        scored: Scored | None = None
         if self.cells == "texts" and self.render_values and (feed := self._lone_text(records)):
             work = _LoneTexts(model, self.binding, self.render_values)
             scored = await model.lanes.together(work, feed, size)
-        return scored or await model.lanes.together(self, records, size)
+        if scored is None:
+            scored = await model.lanes.together(self, records, size)
+        return scored
 
     def run(self, items: list[list[Record]], *, is_beside: bool) -> list[Scored | Exception]:
         records = [record for request in items for record in request]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import AsyncGenerator, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -25,6 +26,8 @@ ANY = object()
 _NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = np.array([(x in b"[{") - (x in b"]}") for x in range(256)], np.int8)
 _MOST_FIELDS = 32
+# As msgspec ends its message: with a path, or with the name of a field that is missing.
+_FIELD_AT_FAULT = re.compile(r"`(?:\$\.)?(\w+)[^`]*`$")
 
 # It warns of each malformed form, and quotes its bytes.
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
@@ -79,11 +82,8 @@ def parameters(
     try:
         return msgspec.convert(own, kind, strict=strict)
     except msgspec.ValidationError as error:
-        text = str(error)
-        named = next(
-            (x for x in kind.__struct_fields__ if f"`$.{x}" in text or f"`{x}`" in text), None
-        )
-        raise Refused(400, text, named) from None
+        named = _FIELD_AT_FAULT.search(str(error))
+        raise Refused(400, str(error), named and named[1]) from None
 
 
 def not_implemented(name: str, what: str = "") -> Refused:
