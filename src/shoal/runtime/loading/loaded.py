@@ -33,11 +33,15 @@ class ConstantStore:
     def __init__(self, cache: Cache, *, hold: bool = False) -> None:
         self.cache, self._hold = cache, hold
         self._fresh: dict[str, NDArray[np.uint8]] = {}
+        self._stored: set[str] = set()
 
     def store(self, content: memoryview | bytes) -> str:
         name = digest(content)
+        if name in self._stored:  # Renaming over a file makes some systems wait for the disk.
+            return name
         if not self.cache.put("constants", name, content) or self._hold:
             self._fresh[name] = np.frombuffer(content, np.uint8)
+        self._stored.add(name)
         return name
 
     def read(self, name: str, *, mapped: bool = False) -> NDArray[np.uint8]:
