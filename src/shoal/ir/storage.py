@@ -4,6 +4,7 @@ Many models are trained or published in bfloat16 or float16, and exported as flo
 the upper half of a float32. Both formats are held as `uint16`, since NumPy lacks the first.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,33 @@ def widened(content: NDArray[Any], storage: str) -> NDArray[Any]:
     if storage == "bfloat16":
         return np.left_shift(content.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     return content.view(np.float16).astype(np.float32) if storage else content
+
+
+def float16_scale(content: NDArray[Any]) -> float | None:
+    """A power of two by which bfloat16's values all become float16's, if there is one.
+
+    They are given as bits or as float32, and are finite and not all 0.
+    """
+    unsigned = content.view(f"u{content.itemsize}") << 1
+    most = int(unsigned.max())
+    unsigned -= 1  # Zeros wrap around, out of the way.
+    high, low = (x >> 8 * (content.itemsize - 1) for x in (most, int(unsigned.min()) + 1))
+    # The largest gets float16's top exponent. Its subnormals reach 32 lower with all eight bits.
+    return 2.0 ** (127 + 15 - high) if high - low <= 32 else None
+
+
+def float16_table(content: Bits) -> Bits:
+    """For any bfloat16's bits, those of the float16 that it becomes under the content's scale."""
+    scale = float16_scale(content)
+    assert scale
+    return _scaled_table(scale)
+
+
+@cache
+def _scaled_table(scale: float) -> Bits:
+    with np.errstate(all="ignore"):
+        values = widened(np.arange(1 << 16, dtype=np.uint16), "bfloat16") * np.float32(scale)
+        return values.astype(np.float16).view(np.uint16)
 
 
 def storages_of(region: CompiledRegion) -> dict[int, str]:

@@ -5,6 +5,7 @@ import pytest
 from backends.cpu.programs import load, run
 from backends.cpu.test_products import linear, x86
 from encoders import Builder
+from ml_dtypes import bfloat16
 from plan.support import plan_of
 
 from shoal.backends.cpu import kernels
@@ -48,7 +49,12 @@ def awkward_rows(depth):
 @needs_x86
 @pytest.mark.parametrize(
     ("depth", "dtype"),
-    [(DEPTH, "float32"), (DEPTH, "float16"), pytest.param(6200, "float32", marks=pytest.mark.long)],
+    [
+        (DEPTH, "float32"),
+        (DEPTH, "float16"),
+        (DEPTH, bfloat16),
+        pytest.param(6200, "float32", marks=pytest.mark.long),
+    ],
 )
 def test_each_row_is_right_whatever_its_neighbours(depth, dtype):
     weights = normal(depth, COLUMNS) * np.geomspace(0.01, 0.1, COLUMNS)
@@ -112,6 +118,16 @@ def with_column(column):
     ids=["whole", "signs", "small", "large", "selector", "sparse", "twins", "infinite", "tiny"],
 )
 def test_unsuited_weights_get_no_table(weights):
+    assert not has_table(linear(weights))
+
+
+@needs_x86
+def test_bfloat16_weights_keep_every_bit_or_get_no_table():
+    weights = normal(DEPTH, COLUMNS).astype(bfloat16).astype(np.float32)
+    weights[0, :3] = 255 / 32, -255 / 32 * 2**-32, 0
+    paired, _ = paired_and_plain(linear(weights), host())
+    assert np.array_equal(run(paired, {"x": np.eye(DEPTH, dtype=np.float32)}), weights)
+    weights[0, 1] /= 2
     assert not has_table(linear(weights))
 
 

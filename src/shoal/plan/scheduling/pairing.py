@@ -7,9 +7,12 @@ first or the second by its *phase*, and with alternate signs, so that the terms 
 not pile up. The error follows the sizes of a whole row and column, not of each product, so only
 dense columns of like size will do. The table holds:
 
-    1              the root mean square of the weights, which rows are scaled to
     depth          each channel's mean square, relative to that of all
     2 × columns    by phase, each column's sum of ±b₁b₂
+    1              the root mean square of the weights, which rows are scaled to
+    1              the power of two that turns them from bfloat16 into float16
+
+Widening bfloat16 would keep the adders busy, whereas float16 is widened by other units.
 """
 
 from typing import Any
@@ -19,7 +22,7 @@ from numpy.typing import NDArray
 
 from shoal.ir.attributes import PERIOD, SIGNS
 from shoal.ir.graph import Graph, Node
-from shoal.ir.storage import narrowest
+from shoal.ir.storage import float16_scale, narrowest
 from shoal.plan.rounding import is_made_by_hand
 
 # In a smaller product, scaling the rows and correcting the sums cost what is saved.
@@ -35,8 +38,7 @@ def pairing_table(product: Node) -> Node | None:
     depth, columns = weights.shape
     if depth < _LEAST_DEPTH or columns < _LEAST_COLUMNS or depth % PERIOD:
         return None
-    # Widening bfloat16 keeps the adders busy as it is.
-    if "rounding_shows" in product.attributes or narrowest(weights[:128])[0] == "bfloat16":
+    if "rounding_shows" in product.attributes:
         return None
     with np.errstate(all="ignore"):
         sizes = np.sqrt(np.einsum("ij,ij->j", weights, weights) / depth)
@@ -44,13 +46,16 @@ def pairing_table(product: Node) -> Node | None:
     # Within this range no square or product of scaled values overflows, or loses digits.
     if not (1e-10 < size < 1e10 and _are_alike(weights, sizes, size)) or is_made_by_hand(weights):
         return None
+    scale = float16_scale(weights) if narrowest(weights[:128])[0] == "bfloat16" else 1
+    if scale is None:
+        return None
     channels = np.einsum("ij,ij->i", weights, weights) / (columns * size**2)
 
     def products(pair: int) -> Any:
         return weights[2 * pair :: PERIOD] * weights[2 * pair + 1 :: PERIOD]
 
     corrections = [(products(x.index(1)) - products(x.index(-1))).sum(0) for x in SIGNS]
-    return Graph().const(np.concatenate([[size], channels, *corrections]), "float32")
+    return Graph().const(np.concatenate([channels, *corrections, [size, scale]]), "float32")
 
 
 def _are_alike(weights: NDArray[np.float32], sizes: NDArray[np.float32], size: float) -> bool:

@@ -23,7 +23,7 @@ from shoal.base.memory import allocate
 from shoal.ir import steps
 from shoal.ir.graph import static
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.storage import widened
+from shoal.ir.storage import float16_table, widened
 from shoal.plan.narrowed import NarrowedRegion, is_narrowed
 
 Reader = Callable[[str], NDArray[np.uint8]]
@@ -49,7 +49,7 @@ class _Layout:
     scheme: toom_cook.Scheme | None
     planes: int  # channels, where they lead the depth instead of ending it
     storage: str  # of the plan's matrix, if it has 16 bits
-    is_halved: bool  # whether the panels have 16 bits too
+    panel_storage: str  # likewise
 
     @classmethod
     def of(cls, op: steps.Product, blocking: Blocking, cpu: Cpu) -> _Layout:
@@ -67,7 +67,7 @@ class _Layout:
             scheme,
             op.channels if isinstance(op, steps.Conv) and op.is_planar else 0,
             op.weights.storage,
-            bool(storage_of(op)) and not (scheme or isinstance(blocking, Winograd)),
+            "" if scheme or isinstance(blocking, Winograd) else storage_of(op, blocking.pairs),
         )
 
     @property
@@ -92,18 +92,21 @@ class _Layout:
         if self.planes:
             matrix = matrix.reshape(-1, self.planes, matrix.shape[1]).swapaxes(0, 1)
         matrix = matrix.reshape(self.depth, self.groups, self.columns)
+        converted = None if self.panel_storage in ("", self.storage) else float16_table(matrix)
         divisors = self.scales(shifts)[..., None]
         count = max(1, _PIECE // (self.depth * self.width))
         for group, first in np.ndindex(self.groups, -(-packed.shape[1] // count)):
             panels = packed[group, first * count : (first + 1) * count]
             piece = matrix[:, group, first * count * self.width :][:, : len(panels) * self.width]
-            if not self.is_halved:
+            if not self.panel_storage:
                 piece = widened(piece, self.storage)
+            elif converted is not None:
+                piece = converted.take(piece)
             if shifts:
                 piece = piece / divisors[group]
             if missing := len(panels) * self.width - piece.shape[1]:
                 piece = np.pad(piece, ((0, 0), (0, missing)))
-            points = (arranged(piece, self.storage, cpu.lanes) if self.is_halved else piece)[None]
+            points = arranged(piece, self.panel_storage, cpu.lanes)[None]
             if self.winograd:
                 points = transformed_filter(piece, self.winograd, self.arithmetic)
             elif self.scheme:
@@ -117,7 +120,7 @@ class _Table:
     """Weights of a few bits, which the plan has laid out already."""
 
     shape: tuple[int, ...]
-    is_halved = False
+    panel_storage = ""
 
     def pack(
         self, content: NDArray[np.uint8], shifts: bytes, packed: NDArray[Any], cpu: Cpu
@@ -186,7 +189,7 @@ class Weights:
         elif missing:
             # Matrices of one layout lie in one block, so that they can share huge pages.
             shape = (len(missing), *layout.shape)
-            dtype = np.dtype(np.uint16 if layout.is_halved else np.float32)
+            dtype = np.dtype(np.uint16 if layout.panel_storage else np.float32)
             block = allocate(dtype.itemsize * math.prod(shape)).view(dtype).reshape(shape)
             for name, packed in zip(missing, block, strict=True):
                 layout.pack(self.read(name[0]), name[1], packed, cpu)

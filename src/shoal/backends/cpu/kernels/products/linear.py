@@ -195,7 +195,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
         for index, result in zip(indices, results, strict=True):
             k.write(op.out, index, j, result)
 
-    table = k.pointer(op.weights, (), storage_of(op) or "float32")
+    table = k.pointer(op.weights, (), storage_of(op, blocking.pairs) or "float32")
     table += share.group * panels * sweep.panel_words
 
     def expect(top: Value, column: Value, rows: int, span: int) -> None:

@@ -12,6 +12,7 @@ from functools import reduce
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products.matmul import Matrix
 from shoal.backends.cpu.kernels.products.number_formats import FLOAT32, Arithmetic
+from shoal.backends.cpu.kernels.products.panels import storage_of
 from shoal.backends.cpu.language import Lanes, Pointer, Value, dots
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD, SIGNS
@@ -27,7 +28,7 @@ _MOST_CORRECTION = 1 / 6
 _LEAST_SQUARES, _MOST_SQUARES = 1e-20, 1e20
 _EXPONENT = 0x7F800000
 # A row's notes: its corrections by phase, then these.
-_UNSCALE, _IS_PAIRED, _NUMBER, _NOTES = range(2, 6)
+_UNSCALE, _COLUMN_FACTOR, _NUMBER, _NOTES = range(2, 6)
 
 
 class _Pairs(Arithmetic):
@@ -66,10 +67,10 @@ class PairedRows:
     ) -> "PairedRows":
         pitch, count = FLOAT32.pitch(op.depth), k.variable(0)
         tiles, all_notes = k.scratch((room + ROWS) * pitch), k.scratch(room * _NOTES)
-        plain = tiles + ROWS * pitch
+        plain, gain = tiles + ROWS * pitch, _gain(k, op)
         with k.loop(height) as i:
             line = source + i * k.size(op.a.strides[-2])
-            is_paired, scale, corrections = _measure(k, op, line)
+            is_paired, scale, corrections = _measure(k, op, line, gain)
             place = k.where(is_paired, count.value, height - 1 - i + count.value)
             count.value += is_paired.cast("int64")
             row = tiles + k.where(is_paired, _start_of(op, place), (place + ROWS) * pitch)
@@ -79,7 +80,8 @@ class PairedRows:
             notes = all_notes + place * _NOTES
             for phase, correction in enumerate(corrections):
                 notes[phase] = k.where(is_paired, correction * scale * scale, 0.0)
-            notes[_UNSCALE], notes[_IS_PAIRED] = 1 / scale, is_paired
+            notes[_UNSCALE] = 1 / (scale * gain)
+            notes[_COLUMN_FACTOR] = k.where(is_paired, gain * gain, 0.0)
             notes.view("int32")[_NUMBER] = i
         return cls(op, tiles, Matrix(plain, pitch, 1), all_notes, count.value)
 
@@ -90,8 +92,8 @@ class PairedRows:
     def corrected(self, k: Kernel, i: Value, j: Lanes, sums: Value) -> Value:
         op, notes, phase = self.op, self.notes + i * _NOTES, j.start // k.lanes & 1
         assert op.pairing
-        columns = k.pointer(op.pairing) + (phase * op.columns + j.start + 1 + op.depth)
-        correction = k.fma(columns.load(j.mask), notes[_IS_PAIRED], notes[phase])
+        columns = k.pointer(op.pairing) + (phase * op.columns + j.start + op.depth)
+        correction = k.fma(columns.load(j.mask), notes[_COLUMN_FACTOR], notes[phase])
         return (sums - correction) * notes[_UNSCALE]
 
 
@@ -114,7 +116,17 @@ def _start_of(op: steps.Linear, place: Value) -> Value:
     return place // ROWS * (ROWS * FLOAT32.pitch(op.depth)) + place % ROWS * PERIOD
 
 
-def _measure(k: Kernel, op: steps.Linear, row: Pointer) -> tuple[Value, Value, list[Value]]:
+def _gain(k: Kernel, op: steps.Linear) -> Value:
+    """How many times larger than the model's weights those in the panels are."""
+    assert op.pairing
+    if storage_of(op) != "bfloat16":
+        return k.constant(1, "float32")
+    return k.pointer(op.pairing)[op.depth + 2 * op.columns + 1]
+
+
+def _measure(
+    k: Kernel, op: steps.Linear, row: Pointer, gain: Value
+) -> tuple[Value, Value, list[Value]]:
     """Whether a row suits the identity, its scale, and by phase its sum of ±a₁a₂."""
     assert op.pairing
     table = k.pointer(op.pairing)
@@ -127,7 +139,7 @@ def _measure(k: Kernel, op: steps.Linear, row: Pointer) -> tuple[Value, Value, l
             start = j.start * ways + way * k.lanes
             x = (row + start).load(j.mask)
             squares.value += x * x
-            weighed.value = k.fma(x * x, (table + (start + 1)).load(j.mask), weighed.value)
+            weighed.value = k.fma(x * x, (table + start).load(j.mask), weighed.value)
             sizes.value += abs(x)
             # Pairs of opposite signs lie half a period apart, and cancel before they can pile up.
             products = x * _swapped(x, 1)
@@ -145,9 +157,10 @@ def _measure(k: Kernel, op: steps.Linear, row: Pointer) -> tuple[Value, Value, l
         is_first = (k.lane_numbers("int32") & PERIOD - 1).equals(2 * signs.index(1))
         corrections.append(k.sum(k.where(is_first, difference, 0.0)))
         suits &= abs(corrections[-1]) <= square * _MOST_CORRECTION
-    ratio = table[0] * k.math("sqrt", (2 * op.depth) / square)
+    ratio = table[op.depth + 2 * op.columns] * gain * k.math("sqrt", (2 * op.depth) / square)
     scale = (ratio.reinterpret("int32") & _EXPONENT).reinterpret("float32")
-    return suits, k.where(suits, scale, 1.0), corrections
+    # With the gain, a plain sum could overflow. Without it, a tiny row could underflow.
+    return suits, k.where(suits, scale, k.where(square > 1, 1 / gain, 1.0)), corrections
 
 
 def _swapped(x: Value, distance: int) -> Value:

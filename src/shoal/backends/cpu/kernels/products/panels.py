@@ -14,9 +14,10 @@ from shoal.backends.cpu.language import Pointer, Value
 from shoal.ir import steps
 
 
-def storage_of(op: steps.Product) -> str:
-    """The panels' 16-bit format, or "" if they hold words."""
-    return op.weights.storage if op.arithmetic == "float32" else ""
+def storage_of(op: steps.Product, pairs: int = 0) -> str:
+    """The panels' 16-bit format, or "" if they hold words. For `pairs`, bfloat16 is scaled."""
+    storage = op.weights.storage if op.arithmetic == "float32" else ""
+    return "float16" if storage and pairs else storage
 
 
 def per_line(panel: Pointer) -> int:
