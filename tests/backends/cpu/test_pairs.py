@@ -135,7 +135,9 @@ def test_a_result_whose_rounding_would_show_gets_no_table():
     for last, expected in (("Tanh", True), ("Floor", False)):
         b = Builder()
         x = b.input("x", ["rows", DEPTH])
-        first, second = (b.Transpose(b.MatMul(x, b.normal(DEPTH, COLUMNS))) for _ in range(2))
+        # Two projections that are only viewed become one product.
+        products = (b.MatMul(x, b.normal(DEPTH, COLUMNS)) for _ in range(2))
+        first, second = (b.Reshape(each, b.constant([0, 7, 29])) for each in products)
         assert has_table(b.model(y=first, z=getattr(b, last)(second))) == expected
 
 

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from shoal.backends.cpu.execution.program import Program
 from shoal.backends.cpu.execution.sequences import SequenceProgram, SequenceRunner
+from shoal.backends.cpu.kernels.products import pairs
+from shoal.backends.cpu.kernels.products.blocking import Blocking
 from shoal.base.memory import address_of, reserve
 from shoal.base.sizes import evaluate
 from shoal.errors import InputError
@@ -24,12 +26,12 @@ from shoal.runtime.model import Model
 _NEW, _PAST, _WANTED = map(str, (roles.NEW, roles.PAST, roles.WANTED))
 _CAPACITY, _ENCODER_LENGTH = map(str, (roles.CAPACITY, roles.ENCODER_LENGTH))
 _LINE = 64
-# A product takes so many rows in one pass over its weights.
-_TILE_ROWS = 6
 # Beyond so many, reading the weights is a small part of a step.
-_MOST_SEQUENCES = 6 * _TILE_ROWS
+_MOST_SEQUENCES = 36
 # Each of these brings a long cache of its own to read.
-_MOST_WITH_ENCODER = 3 * _TILE_ROWS
+_MOST_WITH_ENCODER = 18
+# A plain product takes so many rows in one pass over its weights.
+_TILE_ROWS = 6
 
 
 class CompiledDecoder:
@@ -47,7 +49,10 @@ class CompiledDecoder:
         encoder: Model | None,
     ) -> None:
         self.cross, self.encoder, self.pieces = cross, encoder, "any"
-        self.most_sequences = _MOST_WITH_ENCODER if encoder else _MOST_SEQUENCES
+        is_paired = any(isinstance(x, Blocking) and x.pairs for x in step.choices.configs)
+        self.tile_rows = pairs.ROWS if is_paired else _TILE_ROWS
+        most = _MOST_WITH_ENCODER if encoder else _MOST_SEQUENCES
+        self.most_sequences = -(-most // self.tile_rows) * self.tile_rows
         self.growing = [each for each in cache if not each.is_cross]
         self.token_bytes = sum(each.bytes_at(1) for each in self.growing)
         by_token = {*roles.TOKENS, *roles.POSITIONS, *(each.past for each in self.growing)}
@@ -84,7 +89,7 @@ class CompiledStepper(Stepper):
     def __init__(self, decoder: CompiledDecoder) -> None:
         self._decoder, self._runner = decoder, SequenceRunner(decoder.step)
         self.most_sequences, self.can_resume = decoder.most_sequences, decoder.pieces != "whole"
-        self.cheap_tokens = _TILE_ROWS if self.can_resume else 1
+        self.cheap_tokens = decoder.tile_rows if self.can_resume else 1
 
     def open(self, capacity: int, encoder_feed: Feed | None) -> CacheState:
         decoder, found, length = self._decoder, {}, 1
