@@ -200,3 +200,11 @@ def test_each_sequence_is_reversed_up_to_its_length(time):
     c = Case()
     x, lengths = c.given("n", "n", 3), c.given("n", dtype="int64", values=range(1, 6))
     c.check(c.ReverseSequence(x, lengths, time_axis=time, batch_axis=1 - time), at=[{"n": 5}])
+
+
+@pytest.mark.parametrize("perm", [[0, 2, 1], [2, 1, 0], [1, 2, 0]])
+def test_a_transpose_of_whole_and_partial_squares(perm):
+    c = Case()
+    x, turned = c.given("a", "b", "c"), c.given(*(["a", "b", "c"][axis] for axis in perm))
+    sizes = [{"a": 3, "b": 300, "c": 37}, {"a": 17, "b": 1, "c": 16}, {"a": 1, "b": 5, "c": 1}]
+    c.check(c.Sub(c.Transpose(x, perm=perm), turned), at=sizes)

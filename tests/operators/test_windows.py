@@ -45,7 +45,9 @@ def test_random_pooling(seed):
     taps, attributes = random_geometry(c.random, rank, pooling=True)
     if is_fixed and "pads" in attributes:
         attributes["ceil_mode"] = int(c.random.integers(2))
-    x = c.given("n", 11, *([9, 11, 23] if is_fixed else ["d", "h", "w"])[-rank:])
+    x = c.given(
+        "n", 2 if seed % 5 < 2 else 11, *([9, 11, 23] if is_fixed else ["d", "h", "w"])[-rank:]
+    )
     if seed % 2:
         y = c.MaxPool(x, kernel_shape=taps, **attributes)
     else:

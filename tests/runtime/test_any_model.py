@@ -222,3 +222,17 @@ def test_weights_too_large_for_one_message_are_fed_to_their_piece(monkeypatch):
     engine = Engine(b.model(y=b.Add(x, [1.0, 2.0])))
     assert engine.fallback.session.load().parts[1].fed_weights
     assert engine.run({"x": [1, 1]})[0].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("cell", "gates", "how", "sizes"),
+    [("LSTM", 4, {"clip": 1.0}, (2, 0)), ("GRU", 3, {"clip": 1.0}, (2, 0)), ("GRU", 3, {}, (0, 2))],
+)
+def test_an_empty_input_on_which_ort_would_abort_is_an_error(cell, gates, how, sizes):
+    b = Builder()
+    x, weights = b.input("x", ["t", "n", 3]), b.normal(1, gates * 3, 3)
+    model = b.model(y=getattr(b, cell)(x, weights, weights, hidden_size=3, **how))
+    session, feed = shoal.InferenceSession(model), {"x": np.ones((2, 2, 3), np.float32)}
+    assert_close(session.run(None, feed)[0], on_ort(model, feed)[0])
+    with pytest.raises(shoal.ShoalError, match="cannot take an empty input"):
+        session.run(None, {"x": np.ones((*sizes, 3), np.float32)})

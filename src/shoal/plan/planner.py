@@ -11,6 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from shoal.analysis.workarounds.aborts import without_aborts
 from shoal.analysis.workarounds.summing import inexact_sums, with_exact_sums
 from shoal.base.sizes import name_of, symbols_of
 from shoal.ir.folding import MAX_SIZES
@@ -261,7 +262,7 @@ class _Planner:
         require(size < _MOST_PROTOBUF_BYTES, "the nodes without kernels have over 2 GiB of weights")
         sums = self._table.inexact_sums
         sums = sums | {new for new, old in survey.renamed.items() if old in sums}
-        model = with_exact_resizes(with_exact_sums(model, sums))
+        model = with_exact_resizes(with_exact_sums(without_aborts(model), sums))
         return OrtRegion(
             tuple(inputs),
             tuple(outputs),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.base.sizes import Dim, floor_divide, greatest, product
+from shoal.base.sizes import Dim, at_most, floor_divide, greatest, product
 from shoal.ir.attributes import Span
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, replaced, require, static
@@ -18,6 +18,7 @@ _NO_SPAN = Span(1, 1, 1, 1, 0)
 # Kernels count positions within a window in 32 bits.
 LARGEST_WINDOW = 1 << 15
 _MOST_VIEWS = 64
+_FEW_TAPS, _FEW_CHANNELS = 15, 3
 
 
 @dataclass
@@ -52,16 +53,25 @@ class Windows:
             y = g.node(op, [planes, *others], shape, dtype, spans=(down, across), **attributes)
             return g.reshape(y, (x.shape[0], *self.counts, features))
 
+        def taps_of(x: Node, axis: int) -> list[Node]:
+            fill = -math.inf if attributes.get("kind") == "max" else 0
+            return taps_along(g, x, 1 + axis, self.spans[axis], self.counts[axis], fill)
+
+        def pooled(x: Node, axis: int) -> Node:
+            combine = "max" if attributes["kind"] == "max" else "add"
+            return reduce(partial(g.map, combine), taps_of(x, axis))
+
+        # The kernels' vectors run along the channels, which a heat map or a picture cannot fill.
+        is_short = max(span.taps for span in self.spans) <= _FEW_TAPS
+        if not others and is_short and at_most(features, _FEW_CHANNELS):
+            return reduce(pooled, range(len(self.spans)), x)
         if len(self.spans) < 3:
             return on_planes(x, *others)
         # Kernels know two axes, so each tap along the first of three is a view of its own.
         require(x.dtype == "float32", "element type")
-        is_max = attributes.get("kind") == "max"
-        taps = taps_along(g, x, 1, self.spans[0], self.counts[0], -math.inf if is_max else 0)
         if not others:
-            x = reduce(partial(g.map, "max" if is_max else "add"), taps)
-            is_done = all(span == replace(_NO_SPAN, size=span.size) for span in self.spans[1:])
-            return x if is_done else on_planes(x)
+            return on_planes(pooled(x, 0))
+        taps = taps_of(x, 0)
         filters = np.split(np.asarray(others[0].array), len(taps))
         if op == "sliding":
             return reduce(partial(g.map, "add"), map(on_planes, taps, map(g.const, filters)))

@@ -53,11 +53,12 @@ def fallback_session(
             )
 
     def respelled() -> "onnx.ModelProto":
+        from shoal.analysis.workarounds.aborts import without_aborts
         from shoal.analysis.workarounds.summing import with_exact_sums
         from shoal.operators.spatial.exact_resize import with_exact_resizes
 
         check_files()
-        return with_exact_resizes(with_exact_sums(normalised(source)))
+        return with_exact_resizes(with_exact_sums(without_aborts(normalised(source))))
 
     def as_it_stands() -> bytes | str:
         check_files()

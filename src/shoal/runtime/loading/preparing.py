@@ -11,6 +11,7 @@ from onnx import TensorProto
 from shoal import operators
 from shoal.analysis.strings import strip_edges
 from shoal.analysis.workarounds import rewrites
+from shoal.analysis.workarounds.aborts import aborting_layers
 from shoal.analysis.workarounds.departures import departures
 from shoal.analysis.workarounds.summing import inexact_sums
 from shoal.backends.ort import OrtSettings
@@ -91,7 +92,7 @@ def _planned(model: onnx.ModelProto, store: Store, stored: tensors.ExternalData)
     """The plan, and how the general back ends must run what it leaves to them."""
     weights = sum(tensors.byte_size(t.data_type, t.dims) for t in model.graph.initializer)
     fits, resizes = weights <= _MOST_MESSAGE_BYTES, bool(inexact_resizes(model))
-    respell = resizes or (fits and bool(inexact_sums(model)))
+    respell = resizes or (fits and bool(inexact_sums(model) or aborting_layers(model)))
     plan = make_plan(model, store, stored)
     # Few feeds of a wholly compiled model ever reach ONNX Runtime, whose session then finds them.
     needs_ort = not plan.regions or any(isinstance(each, OrtRegion) for each in plan.regions)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
-from shoal.backends.cpu.kernels import forest, random, ranking, recurrent, rowwise, sliding
+from shoal.backends.cpu.kernels import forest, maps, random, ranking, recurrent, rowwise, sliding
 from shoal.backends.cpu.kernels.attention import attention
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.products import linear, matmul, packed, toom_cook, winograd
@@ -16,7 +16,7 @@ from shoal.ir import steps
 Config = Blocking | matmul.Tile | sliding.Strip | forest.Traversal | None
 
 _KERNELS: dict[type[steps.Operation], Callable[[Kernel, Any, Any], None]] = {
-    steps.Map: rowwise.elementwise,
+    steps.Map: maps.elementwise,
     steps.Random: random.uniform,
     steps.Scatter: rowwise.scatter,
     steps.Reduce: rowwise.reduce_rows,

@@ -1,8 +1,7 @@
-"""Kernels that pass over memory a row at a time: maps, reductions, norms and softmax."""
+"""Kernels that pass over memory a row at a time: scatters, reductions, norms and softmax."""
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
@@ -12,7 +11,7 @@ from shoal.backends.cpu.kernels.products.noise_meter import note_length
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, exp_nonpositive, maximum, minimum
 from shoal.backends.cpu.kernels.sums import may_be_long, runs, vectors_in_runs
 from shoal.backends.cpu.language import Lanes, Operand, Pointer, Value
-from shoal.base.sizes import at_most, floor_divide, product
+from shoal.base.sizes import floor_divide, product
 from shoal.ir import steps
 from shoal.ir.attributes import LONGEST_SUM
 
@@ -22,7 +21,6 @@ _REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
     "min": (minimum, math.inf),
 }
 _PIECE = 4096
-_SHORT = 4
 _LOWEST = -3.4028234663852886e38
 
 
@@ -32,30 +30,6 @@ def _reduction(op: steps.Reduce) -> tuple[Callable[[Value, Value], Value], float
     if identity and "int" in dtype:
         return combine, np.iinfo(dtype).max if identity > 0 else np.iinfo(dtype).min
     return combine, identity
-
-
-def elementwise(k: Kernel, op: steps.Map, _: None) -> None:
-    """Long rows are cut into pieces, so that a tensor of one row still uses every thread.
-
-    Rows too short to fill half a vector are taken a column at a time.
-    """
-    *rows, width = op.shape
-    columns = 1
-    if rows and isinstance(width, int) and width <= _SHORT and not at_most(rows[-1], 2 * width):
-        op, columns, width = steps.with_accesses(op, _with_last_axes_swapped), width, rows.pop()
-    pieces = floor_divide(width + _PIECE - 1, _PIECE)
-    with k.parallel((*rows, pieces), k.min(k.size(width), _PIECE) * columns) as (*row, piece):
-        start = piece * _PIECE
-        count = k.size(width) if pieces == 1 else k.min(k.size(width) - start, _PIECE)
-        for column in k.each(columns) if columns > 1 else [0]:
-            line = [*row, column][: len(op.shape) - 1]
-            for j in k.vectors(count):
-                j = Lanes(start + j.start, j.mask)
-                k.write(op.out, line, j, k.compute(op.formula, line, j))
-
-
-def _with_last_axes_swapped(access: steps.Access) -> steps.Access:
-    return replace(access, strides=(*access.strides[:-2], *access.strides[:-3:-1]))
 
 
 def scatter(k: Kernel, op: steps.Scatter, _: None) -> None:
