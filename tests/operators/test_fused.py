@@ -70,3 +70,20 @@ def test_gathering_rows_of_a_few_bits(dtype, bits, width, has_zeros):
     operands = levels(width), c.given("n", "m", dtype="int64", values=range(-9, 9)), c.normal(9, 3)
     zeros = [levels(3)] if has_zeros else []
     c.check(c.GatherBlockQuantized(*operands, *zeros, bits=bits, block_size=16, **MS), at=SIZES)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("Relu", []), ("Tanh", []), ("LeakyRelu", [0.3]), ("HardSigmoid", [0.3, 0.6])],
+)
+def test_products_with_an_activation(name, parameters):
+    c, how = Case(), {"activation": name, **MS}
+    listed = {"activation_params": parameters} if parameters else {}
+    named = dict(zip(["activation_alpha", "activation_beta"], parameters, strict=False))
+    x, residual = c.given("n", 3, 6, 6), c.given("n", 5, 5, 5)
+    c.check(
+        c.FusedConv(x, c.normal(5, 3, 2, 2), c.normal(5), residual, **how, **listed),
+        c.FusedConv(x, c.normal(5, 3, 1, 1), activation="Clip", activation_params=[0.0, 0.5], **MS),
+        c.FusedGemm(c.given("n", 8), c.normal(8, 5), c.normal(5), **how, **named),
+        at=[{"n": 2}],
+    )

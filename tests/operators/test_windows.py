@@ -201,6 +201,14 @@ def test_a_window_over_whole_rows_is_one_along_a_line():
     assert "of 20 channels" in c.check(y, at=SIZES).explain()
 
 
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_a_few_features_get_one_for_each_tap_along_the_width(rank):
+    c, how = Case(), {"pads": [2] * rank + [1] * rank, "dilations": [2] * rank}
+    x = c.given("n", 24, *["d", "h", "w"][-rank:])
+    y = c.Conv(x, filters(c, 3, 24, *[2, 3, 5][-rank:]), c.normal(3), **how)
+    assert "× 15, windows" in c.check(y, at=SIZES).explain()
+
+
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_volumes(groups):
     c = Case()

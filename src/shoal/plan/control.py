@@ -144,7 +144,7 @@ def _loop(survey: Survey, node: OnnxNode, divide: Divide) -> None:
         may_stop,
         is_steady,
     )
-    places = [*range(1, len(body.outputs)), *[0] * may_stop]
+    places = [*range(1, len(body.outputs)), *([0] if may_stop else [])]
     is_counted = starts and not may_stop and not (isinstance(turns, int) and turns < 0)
     _hold_loop(survey, node, Hosted(loop, [body], places), shapes, turns if is_counted else None)
 

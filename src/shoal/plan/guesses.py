@@ -80,5 +80,5 @@ def inferred(
 def detail(kind: onnx.TypeProto) -> tuple[bool, int]:
     """Of two types for one value, the greater says more."""
     dims = kind.tensor_type.shape.dim
-    known = sum(2 * (dim.dim_value > 0) + bool(dim.dim_param) for dim in dims)
+    known = sum(2 if dim.dim_value > 0 else 1 if dim.dim_param else 0 for dim in dims)
     return kind.tensor_type.HasField("shape"), known

@@ -12,13 +12,16 @@ from numpy.typing import NDArray
 
 from shoal import operators
 from shoal.analysis.sensitivity import magnifies_rounding
-from shoal.ir.graph import Graph, Node, has_weights
+from shoal.ir.graph import Graph, Node, has_weights, unrepeated
 from shoal.ir.walks import in_order, rewrite
 from shoal.model.graph.view import OnnxNode
 from shoal.operators.registry import Trait
 
 _WINDOWS = ("conv", "sliding")
-_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "FusedMatMul", "Einsum")
+_PRODUCTS = (
+    *("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum"),
+    *("FusedConv", "FusedGemm", "FusedMatMul"),
+)
 # Multiples of this, times whole numbers, add up exactly.
 _UNIT = 2**-10
 _FEW_VALUES = 16
@@ -70,9 +73,9 @@ def mark_rounding(g: Graph, outputs: Mapping[str, Node], discerned: set[int]) ->
 
 
 def _product_behind(result: Node) -> Node:
-    """Lowering follows them with views and a bias."""
+    """Lowering follows them with views, a bias and perhaps an activation."""
     while result.op not in (*_WINDOWS, "matmul") and result.inputs:
-        result = result.inputs[0]
+        result = min(result.inputs, key=lambda x: unrepeated(x).array is not None)
     return result
 
 

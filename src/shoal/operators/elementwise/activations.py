@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import helper
 
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, require
@@ -18,7 +19,15 @@ from shoal.operators.elementwise.broadcasting import (
     define_unary,
     same_name,
 )
-from shoal.operators.registry import MICROSOFT, Trait, define, lowers
+from shoal.operators.registry import MICROSOFT, Trait, define, lowers, of
+
+# The activations that ONNX Runtime fuses into products, and the attributes of each in order.
+_FUSED: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(["Relu", "Sigmoid", "Tanh", "Softplus", "Softsign"], ()),
+    **dict.fromkeys(["LeakyRelu", "Elu"], ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Clip": ("min", "max"),
+}
 
 
 @lowers("Relu")
@@ -112,6 +121,20 @@ def clip(g: Graph, call: Call) -> Node:
     # Unlike Min and Max, Clip ignores a bound that is NaN.
     x = g.map("where", g.map("lt", x, low), low, x)
     return g.map("where", g.map("lt", high, x), high, x)
+
+
+def activated(g: Graph, x: Node, name: str | None, parameters: Sequence[float]) -> Node:
+    """After the activation, if any, that one of ONNX Runtime's fused operators names."""
+    if not name:
+        return x
+    require(name in _FUSED and len(_FUSED[name]) == len(parameters), f"the activation {name}")
+    node = helper.make_node(name, [], [])
+    node.attribute.extend(map(helper.make_attribute, _FUSED[name], parameters))
+    lowering = of(node).lowering
+    assert lowering
+    y = lowering(g, Call(node, [x], 1, {}))
+    assert isinstance(y, Node)
+    return y
 
 
 def _clip_bounds(flow: Flow, values: Sequence[Bounds]) -> Bounds:

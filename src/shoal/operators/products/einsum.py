@@ -169,7 +169,7 @@ def _contracted(equation: str) -> list[list[int]]:
     left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
     kept = {".", *(right if arrow else (c for c in left if left.count(c) == 1))}
     return [
-        [i - len(term) * ("." in term[:i]) for i, c in enumerate(term) if c not in kept]
+        [i - len(term) if "." in term[:i] else i for i, c in enumerate(term) if c not in kept]
         for term in left.split(",")
     ]
 

@@ -18,6 +18,7 @@ from shoal.model.rows.rules import OutputSite
 from shoal.model.shards.cuts import Cut
 from shoal.model.shards.site import ShardSite, Takes, insist
 from shoal.model.spelling import Occurrence, Summed
+from shoal.operators.elementwise.activations import activated
 from shoal.operators.registry import (
     MICROSOFT,
     Trait,
@@ -74,6 +75,13 @@ def gemm(g: Graph, call: Call) -> Node:
     if c is None or beta == 0:
         return y
     return g.map("add", y, g.expand(c if beta == 1 else g.map("mul", c, beta), y.shape))
+
+
+@lowers("FusedGemm", domain=MICROSOFT, traits=Trait.HEAVY | Trait.HIDES_ROUNDING)
+def fused_gemm(g: Graph, call: Call) -> Node:
+    given = (call.attribute(f"activation_{name}") for name in ("alpha", "beta"))
+    parameters = [x for x in given if x is not None]
+    return activated(g, gemm(g, call), call.attribute("activation"), parameters)
 
 
 def multiplied(g: Graph, a: Node, b: Node) -> Node:

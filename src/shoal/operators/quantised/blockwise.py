@@ -80,7 +80,7 @@ def _as_bytes(x: Node, least: int = 0) -> NDArray[np.uint8]:
     require(x.dtype in ("uint8", "uint4", "int4"), "element type")
     levels = _constant(x, x.dtype)
     if x.dtype != "uint8":
-        nibbles = (levels.astype(np.int8) + 8 * (x.dtype == "int4")).astype(np.uint8)
+        nibbles = (levels.astype(np.int8) + (8 if x.dtype == "int4" else 0)).astype(np.uint8)
         nibbles = _padded(nibbles, nibbles.shape[-1] % 2)
         levels = nibbles[..., ::2] | nibbles[..., 1::2] << 4
     return _padded(levels, least - levels.shape[-1])

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
 
 from shoal.base.sizes import product
 from shoal.ir.call import Call
@@ -29,6 +32,7 @@ from shoal.model.inference.facts import FIX_SHAPES, Axis, Fact, ShapeCall
 from shoal.model.inference.shapes import by_library
 from shoal.model.rows.flow import Flow
 from shoal.model.rows.rules import OutputSite, by_first_axis, spelled
+from shoal.operators.elementwise.activations import activated
 from shoal.operators.registry import (
     MICROSOFT,
     Trait,
@@ -40,15 +44,24 @@ from shoal.operators.registry import (
 )
 from shoal.operators.spatial.windows import Windows, windows_of
 
+_FEW_FEATURES, _MOST_TAPS_AS_FEATURES, _LEAST_DEPTH = 4, 15, 24
+
 
 @lowers("Conv")
 def convolution(g: Graph, call: Call) -> Node:
     x, weights, bias = call[0], call[1], call.optional(2)
     require(x.dtype == weights.dtype == "float32", "element type")
-    if (a := activation_behind(g, x)) and (w := weights_behind(weights, 0)):
+    if x.rank < 5 and (a := activation_behind(g, x)) and (w := weights_behind(weights, 0)):
         return g.move_axis(rescaled(g, convolve_integers(g, call, a, w), a, w, bias), -1, 1)
     y = convolve(g, call, x, weights)
     return g.move_axis(g.map("add", y, g.expand(bias, y.shape)) if bias else y, -1, 1)
+
+
+@lowers("FusedConv", domain=MICROSOFT, traits=Trait.HEAVY | Trait.HIDES_ROUNDING)
+def fused_convolution(g: Graph, call: Call) -> Node:
+    y, residual = convolution(g, call), call.optional(3)
+    y = g.map("add", y, g.expand(residual, y.shape)) if residual else y
+    return activated(g, y, call.attribute("activation"), call.attribute("activation_params", []))
 
 
 def convolve_integers(g: Graph, call: Call, x: Quantised, w: Quantised) -> Node:
@@ -94,11 +107,34 @@ def _as_matrix(g: Graph, call: Call, weights: Node) -> Node:
 
 def filtered(g: Graph, windows: Windows, x: Node, matrix: Node, groups: int) -> Node:
     """Floats with channels first, times (taps · a group's channels) × features."""
-    (features,) = static(matrix.shape[1:])
+    depth, features = static(matrix.shape)
     if x.shape[1] == groups > 1:
         x = _each_channel_repeated(g, x, features // groups)
         return windows.apply(g, "sliding", [x, matrix], features, kind="sum")
+    span = windows.spans[-1]
+    is_narrow = features <= _FEW_FEATURES and 1 < span.taps <= _MOST_TAPS_AS_FEATURES
+    if is_narrow and groups == span.stride == 1 and depth >= _LEAST_DEPTH * span.taps:
+        return _with_taps_as_features(g, windows, x, matrix)
     return windows.apply(g, "conv", [x, matrix], features, groups=groups)
+
+
+def _with_taps_as_features(g: Graph, windows: Windows, x: Node, matrix: Node) -> Node:
+    """A picture's few features cannot fill a vector, so each tap along the width gets its own.
+
+    The result is then the sum of those, each shifted by its tap.
+    """
+    span, count = windows.spans[-1], windows.counts[-1]
+    channels, features = static([x.shape[1], matrix.shape[1]])
+    filters = np.asarray(matrix.array).reshape(-1, span.taps, channels, features)
+    matrix = g.const(
+        np.concatenate([*filters.swapaxes(0, 1)], -1).reshape(-1, span.taps * features)
+    )
+    spans = [*windows.spans[:-1], replace(span, taps=1, dilation=1)]
+    columns = Windows(spans, [*windows.counts[:-1], count + span.reach - 1], windows.ends)
+    y = columns.apply(g, "conv", [x, matrix], span.taps * features, groups=1)
+    shifted = (g.slice(y, y.rank - 2, tap * span.dilation, count) for tap in range(span.taps))
+    parts = (g.slice(x, y.rank - 1, tap * features, features) for tap, x in enumerate(shifted))
+    return reduce(partial(g.map, "add"), parts)
 
 
 def _without_zero_padding(x: Node, windows: Windows) -> Node:

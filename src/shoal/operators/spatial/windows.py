@@ -62,7 +62,7 @@ class Windows:
             return reduce(partial(g.map, combine), taps_of(x, axis))
 
         # The kernels' vectors run along the channels, which a heat map or a picture cannot fill.
-        is_short = max(span.taps for span in self.spans) <= _FEW_TAPS
+        is_short = 1 < max(span.taps for span in self.spans) <= _FEW_TAPS
         if not others and is_short and at_most(features, _FEW_CHANNELS):
             return reduce(pooled, range(len(self.spans)), x)
         if len(self.spans) < 3:

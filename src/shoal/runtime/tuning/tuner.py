@@ -21,6 +21,7 @@ from shoal.errors import ShoalError
 from shoal.ir.steps import (
     DRIFTING_SUM,
     Forest,
+    Map,
     Operation,
     OutsidePlan,
     Reduce,
@@ -82,12 +83,7 @@ class Tuner:
             self._tolerance = max(tolerance, _FLIPS)
         self.records = [] if records is None else records
         self.optimiser_is_wrong = False
-        # ONNX Runtime's maxima and minima lose some NaNs, and its pools take -inf for a number.
-        self._takes_extremes = any(
-            op.kind != "sum"
-            for op in parts_of(runner.plan, Operation)
-            if isinstance(op, Sliding | Reduce)
-        )
+        self._takes_extremes = any(map(_takes_extremes, parts_of(runner.plan, Operation)))
 
     def tune(self, feeds: Sequence[Feed], deadline: float) -> None:
         """Each size gets an equal share of the time left, and a result if that was enough.
@@ -292,3 +288,11 @@ def _out_of_memory() -> None:
 
 def _configs(execution: Execution) -> list[object]:
     return [choices.configs for choices in execution.choices]
+
+
+def _takes_extremes(op: Operation) -> bool:
+    """ONNX Runtime's maxima and minima lose some NaNs, and its pools take -inf for a number."""
+    if isinstance(op, Map):  # A pool over few channels is the maximum of several loads.
+        maxima = (term for term in op.formula if term.op == "max")
+        return any(all(op.formula[i].op == "load" for i in term.args) for term in maxima)
+    return isinstance(op, Sliding | Reduce) and op.kind != "sum"
