@@ -66,7 +66,8 @@ def float16_table(content: Bits) -> Bits:
 def _scaled_table(scale: float) -> Bits:
     with np.errstate(all="ignore"):
         values = widened(np.arange(1 << 16, dtype=np.uint16), "bfloat16") * np.float32(scale)
-        return values.astype(np.float16).view(np.uint16)
+        bits: Bits = values.astype(np.float16).view(np.uint16)
+    return bits
 
 
 def storages_of(region: CompiledRegion) -> dict[int, str]:
