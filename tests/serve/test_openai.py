@@ -79,7 +79,9 @@ def test_completions_continue_texts_or_tokens(client):
 def test_a_chat_streams_what_it_would_answer_whole(client):
     text, count, reason = greedy([USER, *b"hi", END, ASSISTANT], 12)
     asked = {"model": "writer", "messages": HELLO, "max_completion_tokens": 12, "temperature": 0}
-    [choice] = client.chat.completions.create(**asked, frequency_penalty=0).choices
+    [choice] = client.chat.completions.create(
+        **asked, frequency_penalty=0, tool_choice="auto"
+    ).choices
     assert (choice.message.content, choice.finish_reason) == (text, reason)
     usage = {"include_usage": True}
     *chunks, last = client.chat.completions.create(**asked, stream=True, stream_options=usage)
@@ -150,6 +152,13 @@ def test_what_is_wrong_or_not_implemented_is_refused_by_name(client, more):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model="writer", messages=HELLO, stream=True, extra_body=more)
     assert (caught.value.type, caught.value.param) == ("invalid_request_error", min(more))
+
+
+def test_an_error_names_parameters_and_not_flags(client):
+    with pytest.raises(openai.BadRequestError, match="min_tokens is more than max_tokens"):
+        client.completions.create(
+            model="writer", prompt="a", max_tokens=1, extra_body={"min_tokens": 2}
+        )
 
 
 def test_a_prompt_is_never_cut_and_is_only_text(client):

@@ -68,6 +68,30 @@ def test_no_rows_get_no_rows(server):
     assert server.ask(CHURN, []).json == {"rows": []}
 
 
+def test_one_line_is_not_taken_for_an_empty_table(server):
+    for body in ("a text", '"a text"', "a,b,c1,2,3"):
+        assert "--data-binary" in server.ask("/models/embedder/predict", body).json["error"]
+    assert server.ask(CHURN, "a,b,c\n").json == {"rows": []}
+
+
+def test_an_object_of_columns_is_told_what_to_be(server):
+    error = server.ask("/models/embedder/predict", {"text": ["a", "b"]}).json["error"]
+    assert error.endswith("send several as an array of objects")
+
+
+def test_a_file_may_come_in_a_form(server):
+    def part(disposition, content):
+        return f"--b\r\nContent-Disposition: form-data; {disposition}\r\n\r\n{content}\r\n"
+
+    def ask(*parts):
+        form = "multipart/form-data; boundary=b"
+        return server.ask(CHURN, "".join([*parts, "--b--\r\n"]), content_type=form).json
+
+    file = part('name="file"; filename="a.csv"', "a,b,c\n1,2.5,3\n")
+    assert ask(file) == {"rows": [{"risk": 326}]}
+    assert "'top' is not implemented" in ask(file, part('name="top"', 3))["error"]
+
+
 def test_a_rerankers_query_is_known_by_its_name(server, paths):
     [score] = shoal.load(paths["reranker"])([("a", "b c")])["score"]
     for row in ({"passage": "b c", "query": "a"}, {"text": "a", "text_pair": "b c"}) * 2:

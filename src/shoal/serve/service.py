@@ -42,10 +42,13 @@ class Service:
         self.has_started = True
 
     async def answer(self, call: Invocation, emit: Emit) -> Reply:
+        endpoint = ENDPOINTS[call.endpoint]
         try:
-            return await ENDPOINTS[call.endpoint].handler(self._models[call.model], call, emit)
+            return await endpoint.handler(self._models[call.model], call, emit)
         except Exception as error:
-            raise as_refusal(error) from None
+            refusal = as_refusal(error)
+            message = endpoint.reworded(refusal.message)
+            raise Refused(refusal.status, message, refusal.param, refusal.code) from None
 
     async def close(self) -> None:
         for model in list(self._models.values()):

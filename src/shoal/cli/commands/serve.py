@@ -63,7 +63,10 @@ def serve(
         ),
     ] = None,
     workers: Annotated[
-        int | None, _limit("--workers", "N", "Run the models in N processes, which may die.")
+        int | None,
+        _limit(
+            "--workers", "N", "Run the models in N processes, so that a crash costs no request."
+        ),
     ] = None,
     max_body: Annotated[int, _limit("--max-body", "MIB", "The largest request.")] = 32,
     max_rows: Annotated[int, _limit("--max-rows", "N", "The most rows in a request.")] = 10_000,

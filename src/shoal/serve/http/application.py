@@ -175,10 +175,8 @@ async def _named_in_form(call: Invocation) -> str | None:
 
 def _error_reply(scope: Scope, error: Exception, *, is_streaming: bool) -> Reply:
     if isinstance(error, HTTPException):
-        refusal, headers = (
-            Refused(error.status_code, error.detail.lower()),
-            {**(error.headers or {})},
-        )
+        message = f"{error.detail.lower()}; /openapi.json lists the paths and their methods"
+        refusal, headers = Refused(error.status_code, message), {**(error.headers or {})}
     else:
         refusal = as_refusal(error)
         headers = _EXTRA_HEADERS.get(refusal.status, {})

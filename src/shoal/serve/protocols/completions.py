@@ -40,7 +40,7 @@ _INERT_IN_CHAT = _INERT | {
     "logprobs": False,
     "top_logprobs": 0,
     "tools": [],
-    "tool_choice": "none",
+    "tool_choice": ("none", "auto"),
     "modalities": ["text"],
 }
 _Stop = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]

@@ -1,5 +1,6 @@
 """The endpoints that run a model, and how each protocol spells an error."""
 
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,6 +16,16 @@ from shoal.serve.protocols.transcriptions import TranscriptionRequest, transcrib
 
 # Each route of the Open Inference Protocol may name a version, of which there is one.
 MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/1")
+_FLAG = re.compile(r"(?<!\S)(?<!curl )--[a-z-]+")
+# The parameters that stand for flags of a job's.
+_PARAMETERS = {
+    "--dimensions": "dimensions",
+    "--language": "language",
+    "--max-new-tokens": "max_tokens",
+    "--min-new-tokens": "min_tokens",
+    "--schema": "response_format",
+    "--stop": "stop",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,13 @@ class Endpoint:
     request: Any
     task: str = ""
     body: Literal["json", "form", "tensors", "table"] = "json"
+
+    def reworded(self, message: str) -> str:
+        """A task's errors name flags, where a client has only this request's parameters."""
+        own = getattr(self.request, "__struct_fields__", ())
+        names = {flag: name for flag, name in _PARAMETERS.items() if name in own}
+        message = _FLAG.sub(lambda flag: names.get(flag[0], flag[0]), message)
+        return f"{message} (flags are for `shoal serve`)" if _FLAG.search(message) else message
 
 
 ENDPOINTS = {

@@ -70,20 +70,24 @@ def parameters(
     *,
     strict: bool = True,
 ) -> Parameters:
-    """`inert` has those that are not implemented, with the value at which each does nothing."""
+    """`inert` has those that are not implemented, with the values at which each does nothing."""
     own = {}
     for name, value in given.items():
         if value is None:
             continue
         if name in kind.__struct_fields__:
             own[name] = value
-        elif name not in inert or inert[name] not in (ANY, value):
+        elif name not in inert or not _is_inert(value, inert[name]):
             raise not_implemented(name)
     try:
         return msgspec.convert(own, kind, strict=strict)
     except msgspec.ValidationError as error:
         named = _FIELD_AT_FAULT.search(str(error))
         raise Refused(400, str(error), named and named[1]) from None
+
+
+def _is_inert(value: object, inert: object) -> bool:
+    return inert is ANY or value in (inert if isinstance(inert, tuple) else (inert,))
 
 
 def not_implemented(name: str, what: str = "") -> Refused:

@@ -9,17 +9,19 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 import pyarrow as pa
+from starlette.datastructures import UploadFile
 
 from shoal.base.notes import Omission
 from shoal.base.options import NO_OPTIONS, Options
 from shoal.batching.windows import Window
+from shoal.errors import DataError, ShoalError
 from shoal.serve.exchange import JSON, Emit, Invocation, Refused, Reply
 from shoal.serve.models.lanes import SMALL_BYTES
 from shoal.serve.models.records import REQUEST, Record
 from shoal.serve.models.rows import RowScorer, Scored
 from shoal.serve.models.served import Bound, ServedModel
 from shoal.serve.protocols.arrow_body import FILE_MAGIC, STREAM_MAGIC, read_arrow
-from shoal.serve.protocols.parsing import check_json, check_values, not_implemented
+from shoal.serve.protocols.parsing import check_json, check_values, not_implemented, read_form
 from shoal.serve.protocols.truncation import cut_header, reply_for
 from shoal.tables.media import MEDIA
 from shoal.tables.readers.arrow_source import TableSource
@@ -49,6 +51,8 @@ _Form = tuple[tuple[tuple[str, ...], tuple[Hashable, ...]], ...]
 
 
 async def predict(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
+    if call.headers.get("content-type", "").startswith("multipart/"):
+        call = await _uploaded(call)
     accepted = _ANSWER_FORM.search(call.headers.get("accept", ""))
     form = _ANSWER_FORMS[accepted[0]] if accepted else JSON
     render = _as_lines if form == JSON else _as_batch
@@ -81,7 +85,27 @@ async def predict(model: ServedModel, call: Invocation, emit: Emit) -> Reply:
         headers = cut_header(scored) | _warnings_header(warnings)
         return Reply(body, form, headers=headers, prompt_tokens=sum(scored.tokens))
 
-    return await model.lanes.alone(run)
+    try:
+        return await model.lanes.alone(run)
+    except ShoalError as error:
+        cells = records[0].values() if records and call.body.lstrip().startswith(b"{") else ()
+        if not (cells and all(isinstance(cell, list) for cell in cells)):
+            raise
+        hint = "an object is one row, so send several as an array of objects"
+        raise DataError(error.message, hint) from None
+
+
+async def _uploaded(call: Invocation) -> Invocation:
+    """The same request, with its form's one file for a body."""
+    form = await read_form(call)
+    if fields := [name for name, value in form.multi_items() if isinstance(value, str)]:
+        raise not_implemented(fields[0])
+    file = next(iter(form.values()), None)
+    if not isinstance(file, UploadFile):
+        raise Refused(400, "the form has no file")
+    body, headers = await file.read(), call.headers | {"content-type": file.content_type or ""}
+    await form.close()
+    return msgspec.structs.replace(call, body=body, headers=headers)
 
 
 def _open(model: ServedModel, call: Invocation) -> Source:
@@ -100,10 +124,15 @@ def _open(model: ServedModel, call: Invocation) -> Source:
         if not is_array and _is_one_value(body):  # It may be spread over lines.
             body, is_array = b"[" + body + b"]", True
         return JsonSource(Content(REQUEST, body), is_array, {}, options)
-    if body.startswith((b"PAR1", b"PK\3\4", b"\x1f\x8b")) or "multipart" in declared:
+    if body.startswith((b"PAR1", b"PK\3\4", b"\x1f\x8b")):
         raise Refused(415, "the body is not JSON, CSV, Arrow, an image or a recording")
     check_values(sum(map(body.count, (b",", b";", b"\t", b"|", b"\n"))))
-    return CsvSource(Content(REQUEST, body), options=options)
+    source = CsvSource(Content(REQUEST, body), options=options)
+    # It would pass for the header of an empty table. `curl -d @FILE` drops all line ends.
+    if b"\n" not in body and not source.count_rows():
+        message = 'the body is one line, and has no rows; send a text as ["TEXT"]'
+        raise Refused(400, f"{message}, and a CSV file with `curl --data-binary`")
+    return source
 
 
 def _options_for(model: ServedModel, source: Source) -> Options:
