@@ -7,21 +7,18 @@ import socket
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from shoal.errors import InputError
 from shoal.serve.http.application import AsgiApplication
-from shoal.serve.http.conversation import PATIENCE_SECONDS
+from shoal.serve.http.connection import Connection, Outbox
 
-MOST_HEAD_BYTES = 64 << 10
 # Longer than clients and load balancers keep a connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
 _DRAIN_SECONDS = 600
-_MOST_HELD_BYTES = 16 << 10
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -41,7 +38,7 @@ def serve(
     """Returns once a signal has come and all that was accepted is answered."""
     config = uvicorn.Config(
         application,
-        http=cast(type[asyncio.Protocol], partial(_Protocol, _Outbox())),
+        http=cast(type[asyncio.Protocol], partial(Connection, Outbox())),
         ws="none",
         lifespan="off",
         interface="asgi3",
@@ -87,93 +84,3 @@ class _Server(uvicorn.Server):
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-
-
-class _Outbox:
-    """Has all connections send at once, as the loop's turn ends.
-
-    A reply's head and body then take one system call, and a client is woken once for many replies.
-    """
-
-    def __init__(self) -> None:
-        self._flushes: list[Callable[[], None]] = []
-
-    def add(self, flush: Callable[[], None]) -> None:
-        if not self._flushes:
-            asyncio.get_running_loop().call_soon(self._send)
-        self._flushes.append(flush)
-
-    def _send(self) -> None:
-        flushes, self._flushes = self._flushes, []
-        for flush in flushes:
-            flush()
-
-
-class _Corked:
-    """A transport that holds what is written until its outbox is sent."""
-
-    def __init__(self, transport: asyncio.Transport, outbox: _Outbox) -> None:
-        self._transport, self._outbox, self._held = transport, outbox, b""
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if not self._held:
-            self._outbox.add(self._flush)
-        self._held += data
-        # Only the transport can make a writer wait for a slow client.
-        if len(self._held) > _MOST_HELD_BYTES:
-            self._flush()
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        held, self._held = self._held, b""
-        if held and not self.is_closing():
-            self._transport.write(held)
-
-
-class _Protocol(HttpToolsProtocol):
-    """uvicorn would wait for a request's headers for ever, and keep any amount of them."""
-
-    _head_bytes: int | None = 0
-    _deadline: asyncio.TimerHandle | None = None
-
-    def __init__(self, outbox: _Outbox, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._outbox = outbox
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, _Corked(transport, self._outbox)))
-        self._deadline = self.loop.call_later(PATIENCE_SECONDS, transport.abort)
-
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            self._deadline = self._deadline or self.loop.call_later(
-                PATIENCE_SECONDS, self.transport.abort
-            )
-            if self._head_bytes > MOST_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response("The request's headers are too large.")
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes = 0
-
-    def on_headers_complete(self) -> None:
-        self._stop_waiting()
-        super().on_headers_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_waiting()
-        super().connection_lost(exc)
-
-    def _stop_waiting(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-        self._head_bytes = self._deadline = None
