@@ -14,13 +14,15 @@ from shoal.tasks.limits import FeedLimits
 # A feed of its own costs about as much as this many more tokens in another.
 _MOST_PADDING = 16
 # Less, where there are other feeds to run beside it.
-_MOST_PADDING_BESIDE = 4
+_MOST_PADDING_IN_WINDOW = 4
+# And less again for one text, which is likely to find better company in the next feed.
+_MOST_PADDING_FOR_TEXT = 2
 
 
 def is_worth_joining(parts: Sequence[Part], other: Part, limits: FeedLimits, most: float) -> bool:
     """Whether their feed would be within `most` work, with little padding or none."""
     own = sum(part.size for part in parts), max(part.width for part in parts)
-    return _fit(own, (other.size, other.width), limits, most, _MOST_PADDING)
+    return _fit(own, _shape(other), limits, _MOST_PADDING, most)
 
 
 def nearest_in_length(lengths: Sequence[int], limits: FeedLimits) -> set[int]:
@@ -28,7 +30,7 @@ def nearest_in_length(lengths: Sequence[int], limits: FeedLimits) -> set[int]:
     first, *others = sorted(range(len(lengths)), key=lambda at: abs(lengths[at] - lengths[0]))
     places, width = {first}, lengths[first]
     for at in others:
-        if _fit((len(places), width), (1, lengths[at]), limits):
+        if _fit((len(places), width), (1, lengths[at]), limits, _MOST_PADDING_FOR_TEXT):
             places.add(at)
             width = max(width, lengths[at])
     return places
@@ -38,11 +40,14 @@ def with_padding(window: Window, limits: FeedLimits) -> Window:
     """A few texts have hardly a length in common, so neighbouring lengths share a feed."""
     parts: list[Part] = []
     for part in window.parts:
-        last = parts[-1:]
-        is_near = last and _fit((last[0].size, last[0].width), (part.size, part.width), limits)
-        if is_near and limits.may_pad():
-            size, width = last[0].size + part.size, max(last[0].width, part.width)
-            parts[-1] = Part(np.concatenate([last[0].segments, part.segments]), size, size * width)
+        last = parts[-1] if parts else None
+        if (
+            last
+            and _fit(_shape(last), _shape(part), limits, _MOST_PADDING_IN_WINDOW)
+            and limits.may_pad()
+        ):
+            size, width = last.size + part.size, max(last.width, part.width)
+            parts[-1] = Part(np.concatenate([last.segments, part.segments]), size, size * width)
         else:
             parts.append(part)
     return window if len(parts) == len(window.parts) else replace(window, parts=parts)
@@ -59,12 +64,16 @@ def joined(feeds: Sequence[Tensors]) -> Tensors:
     return {name: _joined([feed[name] for feed in feeds]) for name in feeds[0]}
 
 
+def _shape(part: Part) -> tuple[int, int]:
+    return part.size, part.width
+
+
 def _fit(
     first: tuple[int, int],
     second: tuple[int, int],
     limits: FeedLimits,
+    most_padding: int,
     most: float = math.inf,
-    most_padding: int = _MOST_PADDING_BESIDE,
 ) -> bool:
     """Whether two feeds, of so many rows and such a width, are better as one."""
     work = (first[0] + second[0]) * max(first[1], second[1])
