@@ -11,8 +11,6 @@ from shoal.backends.cpu.language.compiler import Cpu
 from shoal.backends.cpu.language.listing import Listing
 from shoal.backends.cpu.language.values import Operand, Value, literal, type_name, type_suffix
 
-_WITHOUT_EFFECTS = "memory(none) nounwind willreturn"
-
 
 @dataclass(frozen=True)
 class Lanes:
@@ -74,15 +72,6 @@ class Function:
     def pure(self, text: str, dtype: str, lanes: int = 1, *, may_trap: bool = False) -> Value:
         """An instruction whose result depends on its operands alone."""
         return Value(self, self._body.share(text, may_trap=may_trap), dtype, lanes)
-
-    def base_for(self, pointer: str, offset: Value) -> str:
-        """The pointer, with its origin hidden if a loop moves only the offset.
-
-        LLVM would spend a fifth of its time on other ways to split that address, and gain nothing.
-        """
-        if offset.lanes > 1 or not self._body.varies_beside(offset.name, pointer):
-            return pointer
-        return self._body.share(f'call ptr asm "", "=r,0"(ptr {pointer}) {_WITHOUT_EFFECTS}')
 
     def reserve(self, of_type: str) -> str:
         name = self._body.name("%slot")

@@ -59,11 +59,6 @@ class Listing:
         name = scopes[depth].known[expression] = self._define(expression, depth)
         return name
 
-    def varies_beside(self, name: str, other: str) -> bool:
-        """Whether the first is computed in a loop that does not change the other."""
-        between = self._scopes[self._depths.get(other, 0) + 1 : self._depths.get(name, 0) + 1]
-        return any(scope.is_loop for scope in between)
-
     def _define(self, expression: str, depth: int) -> str:
         name = self.name("%v")
         self._scopes[depth].lines.append(f"{name} = {expression}")

@@ -255,8 +255,7 @@ class Pointer:
         step = self.k.value(offset)
         if step.known == 0:
             return self
-        base = self.k.base_for(self.name, step)
-        text = f"getelementptr {type_name(self._stored)}, ptr {base}, {step}"
+        text = f"getelementptr {type_name(self._stored)}, {self}, {step}"
         return Pointer(self.k, self.k.pure(text, "int64").name, self.dtype)
 
     def __getitem__(self, offset: Operand) -> Value:
@@ -270,6 +269,14 @@ class Pointer:
 
     def address(self) -> Value:
         return self.k.pure(f"ptrtoint {self} to i64", "int64")
+
+    def opaque(self) -> Pointer:
+        """The same address, whose terms LLVM cannot see.
+
+        For a loop with many accesses it would try every way to split them, which is slow.
+        """
+        text = f'call ptr asm "", "=r,0"({self}) memory(none) nounwind willreturn'
+        return Pointer(self.k, self.k.pure(text, "int64").name, self.dtype)
 
     def view(self, dtype: str) -> Pointer:
         return Pointer(self.k, self.name, dtype)

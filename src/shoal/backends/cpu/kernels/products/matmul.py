@@ -164,6 +164,7 @@ def accumulate(
         with k.when(earlier[0]):
             for cell in cells:
                 sums[cell].value = earlier[1][cell].load()
+    a, panels = replace(a, start=a.start.opaque()), [panel.opaque() for panel in panels]
     across = k.size(a.across)
     offsets = [i * k.size(a.down) for i in rows or range(tile.rows)]
 
