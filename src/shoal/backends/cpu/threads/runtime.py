@@ -27,7 +27,9 @@ _PROGRAM, _STEPS, _FRAME_COUNT, _FRAME_WORDS, SLOTS, WORKSPACE, SCRATCH, THREAD_
 _NEXT, _DONE, JOB_WORDS = 24, 40, 56
 # The words of a pool. Sixteen are room enough for any system's mutex or condition.
 MUTEX, CONDITION, POOL_WORDS = 0, 16, 48
-_EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, _TAKEN, IDLE_SPINS = range(32, 39)
+_EPOCH, _JOB, _ACTIVE, _SLEEPERS, _STARTED, _TAKEN, IDLE_SPINS, _CALLERS_CORE = range(32, 40)
+# The words of Linux's set of cores.
+_CORE_WORDS = 16
 # The words of a loop: the next turn, the turn to stop before, the address that is told the turn,
 # that of the bool which lets it go on, and the numbers of moves before and after. These follow.
 TURN, _STOP, _COUNTER, _GOING, _BEFORE, _AFTER, _LOOP_WORDS = range(7)
@@ -138,6 +140,8 @@ def _run(cpu: Cpu, work: Function) -> Function:
     (pool + _JOB).atomic("xchg", job.address())
     (pool + _EPOCH).atomic("add", 1)
     with k.when((pool + _SLEEPERS).atomic_load() > 0):
+        if "linux" in cpu.triple:
+            pool[_CALLERS_CORE] = _current_core(k)
         k.call("pthread_mutex_lock", [pool + MUTEX], "int32")
         k.call("pthread_mutex_unlock", [pool + MUTEX], "int32")
         k.call("pthread_cond_broadcast", [pool + CONDITION], "int32")
@@ -195,6 +199,8 @@ def _serve(cpu: Cpu, work: Function) -> Function:
                 k.call("pthread_cond_wait", [pool + CONDITION, pool + MUTEX], "int32")
             (pool + _SLEEPERS).atomic("add", -1)
             k.call("pthread_mutex_unlock", [pool + MUTEX], "int32")
+            if "linux" in cpu.triple:
+                leave_core(k, pool[_CALLERS_CORE])
         seen.value = (pool + _EPOCH).atomic_load()
         (pool + _ACTIVE).atomic("add", 1)
         job = (pool + _JOB).atomic_load()
@@ -202,3 +208,22 @@ def _serve(cpu: Cpu, work: Function) -> Function:
             k.invoke(work, job, thread)
         (pool + _ACTIVE).atomic("add", -1)
     return k
+
+
+def _current_core(k: Function) -> Value:
+    return k.call("sched_getcpu", [], "int32").cast("int64")
+
+
+def leave_core(k: Function, core: Value) -> None:
+    """Linux often wakes a thread on its waker's core, and is slow to part the two.
+
+    Banning that core for a moment moves it. Where no other is allowed, the ban fails.
+    """
+    with k.when(_current_core(k).equals(core) & (core >= 0) & (core < 64 * _CORE_WORDS)):
+        cores = Pointer(k, k.reserve(f"[{_CORE_WORDS} x i64]"), "int64")
+        arguments = [k.constant(0, "int32"), k.value(8 * _CORE_WORDS), cores]
+        with k.when(k.call("sched_getaffinity", arguments, "int32").equals(0)):
+            allowed = cores[core // 64]
+            for word in (allowed & (k.value(1) << core % 64 ^ -1), allowed):
+                cores[core // 64] = word
+                k.call("sched_setaffinity", arguments, "int32")
