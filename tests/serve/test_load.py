@@ -70,7 +70,7 @@ def test_texts_of_like_lengths_run_side_by_side(paths, monkeypatch):
 def test_a_padded_feed_that_is_divided_is_pooled_without_its_padding(server, monkeypatch):
     """As after a slow feed. The second half is narrower than the whole was, and still padded."""
     texts = ["a b c d", "b c d e", "c d e", "d e"]
-    monkeypatch.setattr(server.models["embedder"].usual.queue._batcher._timer, "most_work", 12)
+    monkeypatch.setattr(server.models["embedder"].usual.express._batcher._timer, "most_work", 12)
     found = server.ask("/v1/embeddings", {"input": texts}).json["data"]
     np.testing.assert_allclose([x["embedding"] for x in found], [*map(vector, texts)], atol=1e-5)
 
@@ -127,6 +127,18 @@ def test_a_large_request_does_not_starve_a_small_one(server, gate):
     assert answer_on(small).status == 200
     steps.release(1000)
     assert len(answer_on(large).json["rows"]) == 500
+
+
+def test_a_few_texts_do_not_wait_for_the_feeds_of_many(server, gate, monkeypatch):
+    engine = server.models["embedder"].engine
+    run_batches, held = engine.run_batches, gate("embedder")
+    large = server.send("/v1/embeddings", {"input": ["a", "b c"] * 100})
+    held.reached.wait()
+    monkeypatch.setattr(engine, "run_batches", run_batches)
+    for texts in (["a"], ["a", "b c"]):
+        assert server.ask("/v1/embeddings", {"input": texts}).status == 200
+    held.opened.set()
+    assert answer_on(large).status == 200
 
 
 def test_under_a_tolerance_a_large_request_gives_up_its_turn(paths, monkeypatch):

@@ -35,6 +35,11 @@ def length_of(feed: Tensors) -> int:
 class Binding:
     def __init__(self, setup: Setup, turn: Turns) -> None:
         self.setup, self.queue, self._turn = setup, LiveQueue(setup, turn), turn
+        # For a few rows, which would wait behind the feeds that the model has read ahead for many.
+        # Only texts can be prepared on two threads at once.
+        self.express = (
+            LiveQueue(setup, turn) if isinstance(setup.feeder, TextFeeder) else self.queue
+        )
         self._warned: set[str] = set()
         layout = setup.layout
         self._outputs = [result.output for result in layout.results]
@@ -44,6 +49,9 @@ class Binding:
         self._has_short_way = setup.task.is_one_pass and is_plain
         # To name a bad row's cell among several, the batcher must first have seen a good row.
         self._can_explain = len(setup.feeder.reads) == 1
+
+    def report_batches(self, watch: Callable[[int], None] | None) -> None:
+        self.queue.watch = self.express.watch = watch
 
     def table(self, source: Source) -> pa.Table:
         setup = self.on(source)

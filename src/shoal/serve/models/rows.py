@@ -17,6 +17,7 @@ from shoal.batching.windows import Window
 from shoal.errors import DataError
 from shoal.job.rejects import describe
 from shoal.pipeline.binding import Binding, length_of
+from shoal.pipeline.live_queue import LiveQueue
 from shoal.serve.exchange import Refused
 from shoal.serve.models.lanes import SMALL_BYTES, SMALL_ROWS, Work
 from shoal.serve.models.records import Record, Records
@@ -75,14 +76,14 @@ class RowScorer(Work, frozen=True):
         records = [record for request in items for record in request]
         source = Records(records, has_ids=self.cells == "ids")
         source.tolerant = True
-        whole = self._plain_numbers(records) or self._score(source, lambda: True)
+        whole = self._plain_numbers(records) or self._score(self.binding.express, source)
         edges = accumulate(map(len, items), initial=0)
         return [self._share(whole, start, stop, source) for start, stop in pairwise(edges)]
 
     def alone(self, source: Source, size: int, is_wanted: Callable[[], bool]) -> Scored:
         if size > MOST_TEXT_BYTES and self.model.task not in ("table", "images", "transcribe"):
             self._check_lengths(source)
-        scored = self._score(source, is_wanted)
+        scored = self._score(self.binding.queue, source, is_wanted)
         if scored.rejects:
             raise self._error(scored.rejects[0], source)
         return scored
@@ -102,7 +103,9 @@ class RowScorer(Work, frozen=True):
         self.model.count_batch(len(records))
         return Scored(self.render_values(values))
 
-    def _score(self, source: Source, is_wanted: Callable[[], bool]) -> Scored:
+    def _score(
+        self, queue: LiveQueue, source: Source, is_wanted: Callable[[], bool] = lambda: True
+    ) -> Scored:
         binding, scored, room = self.binding, Scored(), self.model.limits.reply
         setup = binding.on(source)
 
@@ -111,7 +114,7 @@ class RowScorer(Work, frozen=True):
             for window in setup.windows(skip):
                 yield joining.with_padding(window, setup.feed_limits)
 
-        with closing(binding.queue.follow(windows, is_wanted)) as items:
+        with closing(queue.follow(windows, is_wanted)) as items:
             for answers in (item for item in items if isinstance(item, Answers)):
                 scored.rejects += answers.rejects
                 if scored.rejects and not source.tolerant:

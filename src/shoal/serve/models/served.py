@@ -89,7 +89,7 @@ class ServedModel(Pipeline):
         self._watch = watch
         self._by_form.clear()
         if self.usual:
-            self.usual.queue.watch = watch
+            self.usual.report_batches(watch)
 
     def require(self, task: str) -> Binding:
         if not self.usual or self.task != task:
@@ -183,7 +183,7 @@ class ServedModel(Pipeline):
         job = replace(self._job, options=self._job.options.updated(options))
         with self._turn:
             binding = Binding(set_up(job, source, note, self._load), self._turn)
-        binding.queue.watch = self._watch
+        binding.report_batches(self._watch)
         return binding
 
 
