@@ -209,6 +209,21 @@ def test_a_few_features_get_one_for_each_tap_along_the_width(rank):
     assert "× 15, windows" in c.check(y, at=SIZES).explain()
 
 
+@pytest.mark.parametrize("each", [2, 4])
+def test_small_groups_keep_an_infinity_to_themselves(each):
+    c = Case()
+    x = c.given("n", 5 * each, "h", "w", values=[*range(-50, 50), np.inf])
+    y = c.Conv(x, filters(c, 5 * each, each, 2, 3), group=5, pads=[1] * 4, strides=[2, 1])
+    assert f"in groups of {each}" in c.check(y, at=SIZES).explain()
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+def test_a_wide_pool_takes_one_axis_at_a_time(op_type):
+    c, how = Case(), {"kernel_shape": [5, 9], "strides": [1, 2], "pads": [2, 4, 1, 3]}
+    y = getattr(c, op_type)(c.given("n", 11, "h", "w"), **how)
+    assert kinds(c.check(y, at=SIZES).plan).count("Sliding") == 2
+
+
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_volumes(groups):
     c = Case()

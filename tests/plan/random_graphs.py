@@ -165,7 +165,7 @@ def _signal(g, x):
     def each_axis(low, high):
         return [g.r.randint(low, high) for _ in range(rank)]
 
-    match g.r.randrange(10):
+    match g.r.randrange(11):
         case 0:
             groups = g.r.choice([1, channels])
             filters = g.numbers([channels, g.r.randint(1, 3), *each_axis(1, 5)], "float32") / 4
@@ -200,6 +200,12 @@ def _signal(g, x):
             return g.op(g.r.choice(["DepthToSpace", "SpaceToDepth"]), y, blocksize=2)
         case 8:
             return g.op("LRN", x, size=3, alpha=0.5)
+        case 9:
+            y, groups = g.op("Conv", x, g.normal(24, channels, *[1] * rank)), g.r.choice([1, 6, 12])
+            filters = g.numbers(
+                [24 if groups > 1 else 2, 24 // groups, *each_axis(1, 3)], "float32"
+            )
+            return g.op("Conv", y, filters / 16, group=groups, pads=each_axis(0, 2) * 2)
     frame = g.r.choice([2, 4])
     g.need(g.arrays[x][0][0].size >= frame)
     return g.op("STFT", g.op("Flatten", x), g.r.randint(1, 3), g.numbers([frame], "float32"))

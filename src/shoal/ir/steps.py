@@ -258,7 +258,8 @@ def reads_planes(a: Access, across: Span, channels: int) -> bool:
 class Sliding(Operation):
     """out = epilogue(the "max" or "sum" of each channel's window), leaving padding out.
 
-    With `weights`, which are taps × channels, the sum is a depthwise convolution.
+    With `weights`, which are taps × `group` × channels, the sum is a convolution in which each
+    channel reads only those of its group. A group of 1 makes it depthwise.
     """
 
     core: ClassVar[int] = 3
@@ -267,6 +268,7 @@ class Sliding(Operation):
     a: Access
     weights: Access | None
     epilogue: Formula
+    group: int = 1
 
 
 @dataclass(frozen=True)
@@ -404,7 +406,7 @@ def _sum_lengths(op: Operation) -> Shape:
         case Reduce(kind="sum") | CumSum() | Norm() | Softmax():
             return (op.shape[-op.core],)
         case Sliding(kind="sum"):
-            return (op.spans[0].taps * op.spans[1].taps,)
+            return (op.spans[0].taps * op.spans[1].taps * op.group,)
         case Forest():
             return (op.layout.trees,)
     return ()

@@ -24,6 +24,8 @@ def title(operation: steps.Operation) -> str:
     elif isinstance(operation, steps.Sliding):
         name = "depthwise conv" if operation.weights else f"{operation.kind} pool"
         shape += f", {_window(operation.spans)}"
+        if operation.group > 1:
+            name, shape = "conv", f"{shape} in groups of {operation.group} channels"
     elif isinstance(operation, steps.Attention):
         shape += f", depth {operation.depth}"
     elif isinstance(operation, steps.Forest):

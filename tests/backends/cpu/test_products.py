@@ -67,8 +67,9 @@ def check(default, model, feeds, tolerance, some=slice(None)):
         ((10, 24, 2), {"group": 2, "strides": [2, 1], "dilations": [1, 2]}, slice(0, None, 4)),
         ((21, 21, 3), {"group": 21, "pads": [1] * 4}, slice(None)),
         ((32, 32, 5), {"group": 32, "pads": [2] * 4, "strides": [2, 2]}, slice(1)),
+        ((20, 20, 3), {"group": 5, "pads": [1] * 4}, slice(1)),
     ],
-    ids=["winograd", "grouped", "depthwise", "strided"],
+    ids=["winograd", "grouped", "depthwise", "strided", "small groups"],
 )
 def test_convolution_candidates(cpu, arguments, attributes, some):
     model, feeds = convolution(*arguments, **attributes)

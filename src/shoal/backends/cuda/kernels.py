@@ -240,17 +240,20 @@ def _sliding(c: Speller, op: steps.Sliding) -> tuple[str, Dim]:
     start, index, threads = _each(c, op.shape)
     image, *pixel, channel = index
     (place, inside), taps = _tap(c, op.spans, pixel), op.spans[0].taps * op.spans[1].taps
-    value = c.load(op.a, [image, "y", "x", channel])
+    source = f"(({channel}) / {op.group} * {op.group} + member)"
+    value = c.load(op.a, [image, "y", "x", source])
     update = f"{op.kind}_of<T>(total, {value})"
     if op.weights:
-        weight = c.load(op.weights, [], f" + tap * {c.size(op.shape[-1])} + {channel}")
+        row = f"(tap * {op.group} + member)"
+        weight = c.load(op.weights, [], f" + {row} * {c.size(op.shape[-1])} + {channel}")
         update = f"add_product({value}, {weight}, total)"
     body = f"""{start}
-    typedef {_sum_type(taps)} T;
+    typedef {_sum_type(taps * op.group)} T;
     T total = {"-INF" if op.kind == "max" else 0};
     for (int tap = 0; tap < {taps}; tap++) {{
         {place}
-        if ({inside}) total = {update};
+        for (int member = 0; member < {op.group}; member++)
+            if ({inside}) total = {update};
     }}
     {c.store(index, c.value(op.epilogue, index, "(float)total"))}"""
     return body, threads

@@ -44,6 +44,8 @@ from shoal.operators.registry import (
 )
 from shoal.operators.spatial.windows import Windows, windows_of
 
+# These divide every CPU's vectors, and would leave most of a product's tile idle.
+_GROUPS_WITHIN_VECTORS = (2, 4)
 _FEW_FEATURES, _MOST_TAPS_AS_FEATURES, _LEAST_DEPTH = 4, 15, 24
 
 
@@ -111,7 +113,9 @@ def filtered(g: Graph, windows: Windows, x: Node, matrix: Node, groups: int) -> 
     if x.shape[1] == groups > 1:
         x = _each_channel_repeated(g, x, features // groups)
         return windows.apply(g, "sliding", [x, matrix], features, kind="sum")
-    span = windows.spans[-1]
+    group, span = features // groups, windows.spans[-1]
+    if groups > 1 and x.shape[1] == features and group in _GROUPS_WITHIN_VECTORS:
+        return windows.apply(g, "sliding", [x, matrix], features, kind="sum", group=group)
     is_narrow = features <= _FEW_FEATURES and 1 < span.taps <= _MOST_TAPS_AS_FEATURES
     if is_narrow and groups == span.stride == 1 and depth >= _LEAST_DEPTH * span.taps:
         return _with_taps_as_features(g, windows, x, matrix)

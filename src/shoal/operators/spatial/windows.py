@@ -65,6 +65,8 @@ class Windows:
         is_short = 1 < max(span.taps for span in self.spans) <= _FEW_TAPS
         if not others and is_short and at_most(features, _FEW_CHANNELS):
             return reduce(pooled, range(len(self.spans)), x)
+        if not others and len(self.spans) == 2 and all(map(_overlaps_much, self.spans)):
+            return self._one_axis_at_a_time(g, x, attributes["kind"])
         if len(self.spans) < 3:
             return on_planes(x, *others)
         # Kernels know two axes, so each tap along the first of three is a view of its own.
@@ -76,6 +78,18 @@ class Windows:
         if op == "sliding":
             return reduce(partial(g.map, "add"), map(on_planes, taps, map(g.const, filters)))
         return on_planes(*_as_channels(g, taps, filters, attributes["groups"]))
+
+    def _one_axis_at_a_time(self, g: Graph, x: Node, kind: str) -> Node:
+        """A pool of images with channels last, in a sum of the sides' taps for their product."""
+        for axis, (span, count) in enumerate(zip(self.spans, self.counts, strict=True)):
+            spans = [replace(_NO_SPAN, size=size) for size in x.shape[1:3]]
+            spans[axis], shape = span, replaced(x.shape, 1 + axis, count)
+            x = g.node("sliding", [x], shape, x.dtype, spans=tuple(spans), kind=kind)
+        return x
+
+
+def _overlaps_much(span: Span) -> bool:
+    return span.taps > 4 * span.stride
 
 
 def _as_channels(

@@ -354,7 +354,8 @@ class Fusion(LazyValues):
         (x, *filters), kind, spans = node.inputs, node.attributes["kind"], node.attributes["spans"]
         a = self._channels_together(x)
         weights = self._weights(filters[0], node.rank) if filters else None
-        sliding = steps.Sliding(node.shape, _UNPLACED, kind, spans, a, weights, RESULT)
+        group = node.attributes.get("group", 1)
+        sliding = steps.Sliding(node.shape, _UNPLACED, kind, spans, a, weights, RESULT, group)
         return Lazy(node.shape, RESULT, sliding)
 
     def _channels_together(self, x: Node) -> Access:

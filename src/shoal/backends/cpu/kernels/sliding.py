@@ -1,14 +1,14 @@
-"""Depthwise convolution and pooling: windows in which each channel keeps to itself."""
+"""Depthwise convolution and pooling: windows in which each channel keeps to its group."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shoal.backends.cpu.kernels.kernel import Kernel
 from shoal.backends.cpu.kernels.scalar import maximum
 from shoal.backends.cpu.kernels.sums import may_be_long
 from shoal.backends.cpu.kernels.windows import origin, taps_inside
-from shoal.backends.cpu.language import Cpu, Value
+from shoal.backends.cpu.language import Cpu, Pointer, Value, Variable
 from shoal.base.sizes import floor_divide
 from shoal.ir import steps
 
@@ -62,7 +62,8 @@ def _pixels(k: Kernel, op: steps.Sliding, image: Value, y: Value, x: Value, pixe
     top, left = origin(k, down, y), origin(k, across, x)
     (first_row, last_row), (first, last) = taps_inside(k, down, top), taps_inside(k, across, left)
     channels, step = k.size(op.shape[-1]), k.size(op.a.strides[2])
-    dtype = "float64" if op.kind == "sum" and may_be_long(down.taps * across.taps) else "float32"
+    terms = down.taps * across.taps * op.group
+    dtype = "float64" if op.kind == "sum" and may_be_long(terms) else "float32"
     for j in k.vectors(channels):
         totals = [k.accumulator(-math.inf if op.kind == "max" else 0, dtype) for _ in range(pixels)]
         with k.loop(last_row, start=first_row) as row:
@@ -70,17 +71,35 @@ def _pixels(k: Kernel, op: steps.Sliding, image: Value, y: Value, x: Value, pixe
             unrolled = pixels > 1 and across.taps <= _MOST_UNROLLED_TAPS
             # LLVM loads once what the unrolled taps of neighbouring pixels share.
             for tap in range(across.taps) if unrolled else k.each(last, start=first):
+                offsets = (
+                    (tap * across.dilation + i * across.stride) * step for i in range(pixels)
+                )
+                values = [(line + offset).load(j.mask).cast(dtype) for offset in offsets]
                 if op.weights:
-                    place = (row * across.taps + tap) * channels + j.start
-                    weight = (k.pointer(op.weights) + place).load(j.mask)
-                for i, total in enumerate(totals):
-                    value = (line + (tap * across.dilation + i * across.stride) * step).load(j.mask)
-                    if op.weights:
-                        total.value = k.fma(value.cast(dtype), weight.cast(dtype), total.value)
-                    elif op.kind == "max":
-                        total.value = maximum(total.value, value)
-                    else:
-                        total.value += value.cast(dtype)
+                    place = (row * across.taps + tap) * op.group * channels + j.start
+                    _add_products(k, op, totals, values, k.pointer(op.weights) + place, j.mask)
+                    continue
+                for total, value in zip(totals, values, strict=True):
+                    total.value = (
+                        maximum(total.value, value) if op.kind == "max" else total.value + value
+                    )
         for i, total in enumerate(totals):
             pixel = [image, y, x + i]
             k.write(op.out, pixel, j, k.compute(op.epilogue, pixel, j, total.value.cast("float32")))
+
+
+def _add_products(
+    k: Kernel,
+    op: steps.Sliding,
+    totals: Sequence[Variable],
+    values: Sequence[Value],
+    weights: Pointer,
+    mask: Value | None,
+) -> None:
+    """Of one tap. Each channel of a group is spread over that group's lanes in turn."""
+    for member in range(op.group):
+        weight = (weights + member * k.size(op.shape[-1])).load(mask).cast(values[0].dtype)
+        picks = [lane - lane % op.group + member for lane in range(k.lanes)]
+        for total, value in zip(totals, values, strict=True):
+            spread = value.shuffle(value, picks) if op.group > 1 else value
+            total.value = k.fma(spread, weight, total.value)
