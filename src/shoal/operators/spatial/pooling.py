@@ -1,5 +1,8 @@
 """Pools, over windows or over whole images."""
 
+import math
+from functools import partial, reduce
+
 from shoal.base import sizes
 from shoal.base.sizes import Dim, at_most, product
 from shoal.ir.attributes import Span
@@ -23,10 +26,11 @@ from shoal.operators.registry import (
     infers_shapes,
     lowers,
 )
-from shoal.operators.spatial.windows import Windows, windows_of
+from shoal.operators.spatial.windows import Windows, taps_along, windows_of
 
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 _GLOBAL_POOLS = ("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+_FEW_TAPS, _FEW_CHANNELS = 15, 3
 _SAME = (b"SAME_UPPER", b"SAME_LOWER")
 
 
@@ -64,7 +68,27 @@ def _pool(g: Graph, call: Call, kind: str) -> tuple[Node, Windows]:
         g.assume_at_most(span.dilation, span.size)
         if is_static([span.pad, end]):
             require(max(static([span.pad, end])) < span.taps, "pads as long as the window")
-    return windows.apply(g, "sliding", [x], x.shape[1], kind=kind), windows
+    return g.move_axis(_combined(g, x, windows, kind), 1, -1), windows
+
+
+def _combined(g: Graph, x: Node, windows: Windows, kind: str) -> Node:
+    """The max or sum of each window, which may be taken along one axis after the other.
+
+    The kernel knows two axes, and its vectors need more channels than a heat map or a picture has.
+    Elementwise work on a view for each tap does the rest.
+    """
+    spans, axes = windows.spans, range(len(windows.spans))
+    is_thin = at_most(x.shape[1], _FEW_CHANNELS) and 1 < max(s.taps for s in spans) <= _FEW_TAPS
+    by_views, by_kernel = (axes, ()) if is_thin else (axes[:-2], axes[-2:])
+    combine, fill = ("max", -math.inf) if kind == "max" else ("add", 0)
+    for axis in by_views:
+        taps = taps_along(g, x, 2 + axis, spans[axis], windows.counts[axis], fill)
+        x = reduce(partial(g.map, combine), taps)
+    overlap_much = all(spans[axis].taps > 4 * spans[axis].stride for axis in by_kernel)
+    for together in [[axis] for axis in by_kernel] if overlap_much else [by_kernel]:
+        part = windows.only_along(together, x.shape[2:])
+        x = g.move_axis(part.apply(g, "sliding", [x], x.shape[1], kind=kind), -1, 1)
+    return x
 
 
 def _taps_between(g: Graph, span: Span, count: Dim, low: Dim, high: Dim) -> Node:

@@ -1,7 +1,6 @@
 """The windows of convolutions and pools, in up to three dimensions, with channels last."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.base.sizes import Dim, at_most, floor_divide, greatest, product
+from shoal.base.sizes import Dim, floor_divide, greatest, product
 from shoal.ir.attributes import Span
 from shoal.ir.call import Call
 from shoal.ir.graph import Graph, Node, replaced, require, static
@@ -18,7 +17,6 @@ _NO_SPAN = Span(1, 1, 1, 1, 0)
 # Kernels count positions within a window in 32 bits.
 LARGEST_WINDOW = 1 << 15
 _MOST_VIEWS = 64
-_FEW_TAPS, _FEW_CHANNELS = 15, 3
 
 
 @dataclass
@@ -33,7 +31,10 @@ class Windows:
     def apply(
         self, g: Graph, op: str, inputs: Sequence[Node], features: Dim, **attributes: Any
     ) -> Node:
-        """The primitive on an input with channels first, whose result has them last."""
+        """The primitive on an input with channels first, whose result has them last.
+
+        A pool's windows span only the last two axes.
+        """
         x, *others = inputs
         x = g.move_axis(x, 1, -1)
         for span in self.spans:
@@ -53,43 +54,23 @@ class Windows:
             y = g.node(op, [planes, *others], shape, dtype, spans=(down, across), **attributes)
             return g.reshape(y, (x.shape[0], *self.counts, features))
 
-        def taps_of(x: Node, axis: int) -> list[Node]:
-            fill = -math.inf if attributes.get("kind") == "max" else 0
-            return taps_along(g, x, 1 + axis, self.spans[axis], self.counts[axis], fill)
-
-        def pooled(x: Node, axis: int) -> Node:
-            combine = "max" if attributes["kind"] == "max" else "add"
-            return reduce(partial(g.map, combine), taps_of(x, axis))
-
-        # The kernels' vectors run along the channels, which a heat map or a picture cannot fill.
-        is_short = 1 < max(span.taps for span in self.spans) <= _FEW_TAPS
-        if not others and is_short and at_most(features, _FEW_CHANNELS):
-            return reduce(pooled, range(len(self.spans)), x)
-        if not others and len(self.spans) == 2 and all(map(_overlaps_much, self.spans)):
-            return self._one_axis_at_a_time(g, x, attributes["kind"])
-        if len(self.spans) < 3:
+        if len(self.spans) < 3 or not others:
             return on_planes(x, *others)
         # Kernels know two axes, so each tap along the first of three is a view of its own.
         require(x.dtype == "float32", "element type")
-        if not others:
-            return on_planes(pooled(x, 0))
-        taps = taps_of(x, 0)
+        taps = taps_along(g, x, 1, self.spans[0], self.counts[0], 0)
         filters = np.split(np.asarray(others[0].array), len(taps))
         if op == "sliding":
             return reduce(partial(g.map, "add"), map(on_planes, taps, map(g.const, filters)))
         return on_planes(*_as_channels(g, taps, filters, attributes["groups"]))
 
-    def _one_axis_at_a_time(self, g: Graph, x: Node, kind: str) -> Node:
-        """A pool of images with channels last, in a sum of the sides' taps for their product."""
-        for axis, (span, count) in enumerate(zip(self.spans, self.counts, strict=True)):
-            spans = [replace(_NO_SPAN, size=size) for size in x.shape[1:3]]
-            spans[axis], shape = span, replaced(x.shape, 1 + axis, count)
-            x = g.node("sliding", [x], shape, x.dtype, spans=tuple(spans), kind=kind)
-        return x
-
-
-def _overlaps_much(span: Span) -> bool:
-    return span.taps > 4 * span.stride
+    def only_along(self, axes: Container[int], sizes: Sequence[Dim]) -> "Windows":
+        """Along the other axes, which have these sizes, each pixel is its own window."""
+        spans, counts = [replace(_NO_SPAN, size=size) for size in sizes], list(sizes)
+        for axis in range(len(sizes)):
+            if axis in axes:
+                spans[axis], counts[axis] = self.spans[axis], self.counts[axis]
+        return Windows(spans, counts, [])
 
 
 def _as_channels(
