@@ -17,6 +17,7 @@ _MOST_PADDING = 16
 _MOST_PADDING_IN_WINDOW = 4
 # And less again for one text, which is likely to find better company in the next feed.
 _MOST_PADDING_FOR_TEXT = 2
+_LEAST_OLDEST = 4
 
 
 def is_worth_joining(parts: Sequence[Part], other: Part, limits: FeedLimits, most: float) -> bool:
@@ -26,11 +27,18 @@ def is_worth_joining(parts: Sequence[Part], other: Part, limits: FeedLimits, mos
 
 
 def nearest_in_length(lengths: Sequence[int], limits: FeedLimits) -> set[int]:
-    """Of texts that wait, the places of the first and of those that are to share its feed."""
-    first, *others = sorted(range(len(lengths)), key=lambda at: abs(lengths[at] - lengths[0]))
+    """Of texts that wait, oldest first, the places of the first and of those to share its feed.
+
+    Only the oldest are worth any padding, as each that goes out of turn holds up all the others.
+    """
+    oldest = max(_LEAST_OLDEST, len(lengths) // 3)
+    first, *others = sorted(
+        range(len(lengths)), key=lambda at: (at >= oldest, abs(lengths[at] - lengths[0]))
+    )
     places, width = {first}, lengths[first]
     for at in others:
-        if _fit((len(places), width), (1, lengths[at]), limits, _MOST_PADDING_FOR_TEXT):
+        most_padding = _MOST_PADDING_FOR_TEXT if at < oldest else 0
+        if _fit((len(places), width), (1, lengths[at]), limits, most_padding):
             places.add(at)
             width = max(width, lengths[at])
     return places
