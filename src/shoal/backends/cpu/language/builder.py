@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shoal.backends.cpu.language.compiler import Cpu
 from shoal.backends.cpu.language.listing import Listing
@@ -123,7 +123,9 @@ class Function:
 
     def first_lanes(self, count: Operand) -> Value:
         """A mask of the first `count` lanes."""
-        return self.lane_numbers("int32") < self.min(count, self.lanes).cast("int32")
+        count = self.min(count, self.lanes)
+        mask = self.lane_numbers("int32") < count.cast("int32")
+        return replace(mask, prefix=max(0, count.known or 0))
 
     def where(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
         a, b = self.alike(chosen, otherwise)
@@ -301,18 +303,19 @@ class Function:
         """A loop that is unrolled if it is short."""
         return range(count) if count <= most_unrolled else self.each(count)
 
-    def vectors(self, count: Operand, *, whole: bool = False) -> Iterator[Lanes]:
+    def vectors(self, count: Operand, *, tail: int | None = None) -> Iterator[Lanes]:
         """Loop over `count` elements by vectors.
 
-        The body is built twice, masked for the tail, unless the count is known to be `whole`.
+        The body is built twice, masked for the tail. The caller may know that any `tail` has so many
+        lanes, or with 0 that there is none.
         """
         stop = count // self.lanes * self.lanes
         if isinstance(stop, Value) or stop:
             with self.loop(stop, step=self.lanes) as start:
                 yield Lanes(start)
-        if not whole and (isinstance(count, Value) or count != stop):
+        if tail != 0 and (isinstance(count, Value) or count != stop):
             with self.when(self.value(stop) < count):
-                yield Lanes(self.value(stop), self.first_lanes(count - stop))
+                yield Lanes(self.value(stop), self.first_lanes(tail or count - stop))
 
     def cases(self, selector: Value, options: Iterable[int]) -> Iterator[int]:
         """Build the body once for each option, and run the one that `selector` equals."""

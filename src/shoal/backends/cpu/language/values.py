@@ -55,7 +55,8 @@ def literal(number: float, dtype: str) -> str:
 class Value:
     """A scalar or a vector. Integer division rounds toward zero.
 
-    `known` is the number in a constant scalar of type int64 or bool.
+    `known` is the number in a constant scalar of type int64 or bool. `prefix` is set in a constant
+    mask of so many first lanes.
     """
 
     k: Function
@@ -63,6 +64,7 @@ class Value:
     dtype: str
     lanes: int = 1
     known: int | None = None
+    prefix: int = 0
 
     @property
     def type(self) -> str:
@@ -293,6 +295,13 @@ class Pointer:
         if mask is None:
             vector = value.vector().cast(self._stored)
             self.k.statement(f"store {vector}, {self}, align {_BYTES[self.dtype]}")
+        elif mask.prefix and not self.k.cpu.has("avx512f"):
+            # LLVM makes a few plain stores of this. A masked one takes AMD's cores 20 cycles.
+            vector = value.vector().cast(self._stored)
+            first = (
+                vector.shuffle(vector, range(mask.prefix)) if mask.prefix > 1 else vector.first()
+            )
+            self.k.statement(f"store {first}, {self}, align {_BYTES[self.dtype]}")
         else:
             self._masked_write("store", value, str(self), "p0", mask)
 

@@ -218,8 +218,9 @@ class Sweep:
                     expect(top, column, blocking.rows, width)
             is_whole, tile = k.constant(False, "bool"), blocking
             is_plain = not (in_blocks or self._totals or blocking.pairs)
-            if blocking.direct and is_plain and self._columns >= width:
-                is_whole = count.equals(blocking.rows) & (column + width <= self._columns)
+            if blocking.direct and is_plain:
+                used = min(width, self._columns)
+                is_whole = count.equals(blocking.rows) & (column + used <= self._columns)
                 with k.when(is_whole):
                     sums = accumulate(k, tile, depth, left, [weights], arithmetic, None, prefetch)
                     for j in range(blocking.vectors if arithmetic.has_remainder else 0):
@@ -227,7 +228,10 @@ class Sweep:
                         whole = completed(top, j * k.lanes, [sums[cell] for cell in cells])
                         sums.update(zip(cells, whole, strict=True))
                     for (i, j), value in sums.items():
-                        deliver([top + i], j * k.lanes, Lanes(column + j * k.lanes), [value])
+                        if (rest := used - j * k.lanes) > 0:
+                            mask = k.first_lanes(rest) if rest < k.lanes else None
+                            lanes = Lanes(column + j * k.lanes, mask)
+                            deliver([top + i], j * k.lanes, lanes, [value])
                 tile = replace(blocking, unroll=1)
             with k.when(~is_whole):
                 first = top * width if in_blocks else 0

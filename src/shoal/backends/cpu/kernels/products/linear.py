@@ -67,7 +67,11 @@ def blockings(op: steps.Product, cpu: Cpu) -> Iterator[Blocking]:
             blocking = replace(blocking, block_rows=_WIDE_BLOCK_ROWS, ahead=int(not is_staged(op)))
         if is_resident:
             rows = 96 if blocking.sparse else blocking.block_rows if is_wide else _streamed_rows(op)
-            return replace(blocking, block_rows=rows, prefetches=0)
+            # With one panel, each row is read only once, and too soon for the processor to foresee.
+            ahead = blocking.ahead or int(
+                op.columns <= tile.vectors * cpu.lanes and not is_staged(op)
+            )
+            return replace(blocking, block_rows=rows, prefetches=0, ahead=ahead)
         # Every task copies its rows, so fewer tasks copy less.
         return replace(blocking, shares=1) if is_staged(op) or blocking.sparse else blocking
 

@@ -223,8 +223,8 @@ def tile_lanes(
         for j in range(0, width, k.lanes):
             yield k.value(j), Lanes(first + j)
     else:
-        whole = isinstance(columns, int) and columns % k.lanes == 0
-        for lanes in k.vectors(k.min(k.size(columns) - first, width), whole=whole):
+        tail = columns % k.lanes if isinstance(columns, int) else None
+        for lanes in k.vectors(k.min(k.size(columns) - first, width), tail=tail):
             yield lanes.start, Lanes(first + lanes.start, lanes.mask)
 
 

@@ -133,7 +133,7 @@ def multiply_sparse(
                         carry(sums + n, long_sums + n, stop > run)
         columns = k.min(k.min(first + count, share.stop) * width, op.columns) - first * width
         with k.loop(share.height) as i:
-            for j in k.vectors(columns, whole=op.columns % k.lanes == 0):
+            for j in k.vectors(columns, tail=op.columns % k.lanes):
                 result = (sums + (i * span + j.start)).load()
                 finish([i], Lanes(first * width + j.start, j.mask), [result])
 

@@ -295,7 +295,7 @@ class _Convolution:
         k, op = self.k, self.op
         with k.loop(outputs) as n:
             pixel = self._pixel(patch, n)
-            for lanes in k.vectors(columns, whole=op.columns % k.lanes == 0):
+            for lanes in k.vectors(columns, tail=op.columns % k.lanes):
                 j = Lanes(start + lanes.start, lanes.mask)
                 result = (results + (n * self.line + lanes.start)).load()
                 k.write(op.out, pixel, j, k.compute(op.epilogue, pixel, j, result))

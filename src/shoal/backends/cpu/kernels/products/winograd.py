@@ -235,7 +235,7 @@ def _inverse(
     floor = k.sum(total.value) * (1 / (k.value(count).cast("float32") * (side**2 * most)))
     with k.loop(k.min(-y * m + k.size(op.shape[1]), m)) as a:
         peaks = [k.accumulator() for _ in range(m)]
-        for lanes in k.vectors(count, whole=op.columns % k.lanes == 0):
+        for lanes in k.vectors(count, tail=op.columns % k.lanes):
             j = Lanes(column + lanes.start, lanes.mask)
             row = products + (a * side * width + lanes.start)
             values = interpolate([(row + i * width).load() for i in range(side)], m)
