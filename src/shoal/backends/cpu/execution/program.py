@@ -277,7 +277,7 @@ class Program:
         if len(launch.frames) == 1:
             job[launch.edges] = addresses
         else:  # Each frame holds how far into the edges its chunk starts.
-            job[launch.edges] += np.tile(addresses, len(launch.frames))
+            job[launch.edges] += addresses * len(launch.frames)
         return job
 
     def _new_launch(
