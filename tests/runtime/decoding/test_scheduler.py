@@ -105,6 +105,12 @@ def test_right_guesses_save_steps():
     assert row.tokens == [0, 1, 2, 3, 4] * 12 and len(model.steps) < 20
 
 
+def test_a_long_repetition_is_guessed_further():
+    model, phrase = Lists(follow=lambda tokens: tokens[-7]), list(range(7))
+    [row] = generate(Scheduler(model, 1000), [phrase * 3], [56])
+    assert row.tokens == phrase * 8 and len(model.steps[1]) == 2 * model.cheap_tokens
+
+
 def test_forcing_ending_and_withdrawing():
     scheduler, seen, answers = Scheduler(Lists(), 1000), [], iter([[1, 2], 3, None])
     forced = Generation([5], 9, lambda logits: seen.append(logits.argmax()) or next(answers))

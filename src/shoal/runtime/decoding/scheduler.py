@@ -151,10 +151,14 @@ class Scheduler:
                 turns[each] = pieces = self._lacking(each, max(room, _LEAST_PIECE))
                 room -= 0 if is_answering else len(pieces[0].tokens)
         rows = sum(len(piece.tokens) for pieces in turns.values() for piece in pieces)
-        spare = (self._stepper.cheap_tokens - rows) // max(1, len(turns))
+        cheap = self._stepper.cheap_tokens
+        spare = (cheap - rows) // max(1, len(turns))
+        # Twice as many tokens take half as long again, which pays only for a guess that fills them.
+        longest = spare + cheap if len(turns) == 1 and spare > 0 else spare
         for each, pieces in turns.items():
-            most = min(spare, each.left - 1) if pieces[-1].wanted else 0
-            each.guessed = each.guesser.guess(each.tokens, most) if most > 0 else ()
+            most = min(longest, each.left - 1) if pieces[-1].wanted else 0
+            guessed = each.guesser.guess(each.tokens, most) if most > 0 else ()
+            each.guessed = guessed if len(guessed) == longest else guessed[:spare]
             if each.guessed:
                 count = len(each.guessed)
                 pieces += Piece(each.state, len(each.tokens), each.guessed, count).singly()
@@ -220,7 +224,7 @@ class Scheduler:
                 self._bound = min(self._cache_bytes, (self._free_bytes() + held) // 2)
 
     def _make_room(self) -> None:
-        growth = self._stepper.cheap_tokens
+        growth = 2 * self._stepper.cheap_tokens
         while (needed := self._bytes_of((*self._ended, *self._running), growth)) > self._bound:
             if self._ended:
                 self._ended.popleft()

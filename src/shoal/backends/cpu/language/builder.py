@@ -306,8 +306,8 @@ class Function:
     def vectors(self, count: Operand, *, tail: int | None = None) -> Iterator[Lanes]:
         """Loop over `count` elements by vectors.
 
-        The body is built twice, masked for the tail. The caller may know that any `tail` has so many
-        lanes, or with 0 that there is none.
+        The body is built twice, masked for the tail. The caller may know that any `tail` has so
+        many lanes, or with 0 that there is none.
         """
         stop = count // self.lanes * self.lanes
         if isinstance(stop, Value) or stop:
