@@ -310,8 +310,13 @@ def test_codes_that_no_split_uses_are_no_fault(values):
 
 
 def test_too_few_rows_to_judge_by_get_a_warning(caplog):
-    scores(MATRIX, columns(STORES))
+    scores(MATRIX, columns(STORES[:1]))
     assert "if these are levels" in caplog.text
+
+
+def test_two_values_far_beyond_the_codes_stop_the_job():
+    with pytest.raises(DataError, match="--categories codes"):
+        scores(MATRIX, columns(STORES[:2]))
 
 
 @pytest.mark.parametrize("values", [[0, 2] * 1024, [1] + [50] * 40_000], ids=["first", "later"])

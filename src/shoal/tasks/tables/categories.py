@@ -238,7 +238,9 @@ class Coded:
         numbers = sorted(self._numbers)
         odd = [x for x in numbers if x % 1 or not 0 <= x <= self._codes[-1] + 1]
         odd = numbers if self._count_from_one(np.array(numbers)) else odd
-        if self._count >= (_TELLING if odd else FULL_WINDOW):
+        # One stray value may be a code that no split uses, but hardly every one of several.
+        is_beyond = len(numbers) > 1 and numbers[0] > 2 * self._codes[-1] + 1
+        if is_beyond or self._count >= (_TELLING if odd else FULL_WINDOW):
             raise self._error(numbers)
         if self._words and not numbers:
             raise self._error(self._words)
