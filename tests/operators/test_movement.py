@@ -208,3 +208,13 @@ def test_a_transpose_of_whole_and_partial_squares(perm):
     x, turned = c.given("a", "b", "c"), c.given(*(["a", "b", "c"][axis] for axis in perm))
     sizes = [{"a": 3, "b": 300, "c": 37}, {"a": 17, "b": 1, "c": 16}, {"a": 1, "b": 5, "c": 1}]
     c.check(c.Sub(c.Transpose(x, perm=perm), turned), at=sizes)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_running_sums_down_the_columns(dtype):
+    c = Case()
+    x = c.given("a", "b", "c", dtype=dtype, values=range(-9, 9))
+    sizes = [{"a": 3, "b": 7, "c": 300}, {"a": 4200, "b": 2, "c": 1}, {"a": 1, "b": 1, "c": 9}]
+    c.check(
+        c.CumSum(x, 0), c.CumSum(x, 1, reverse=1), c.CumSum(c.given(4, 1, dtype=dtype), 0), at=sizes
+    )

@@ -17,6 +17,12 @@ def contiguous(buffer: int | None, shape: Shape) -> Access:
     return Access(buffer, 0, tuple(strides))
 
 
+def laid_out(buffer: int | None, shape: Shape, order: Sequence[int]) -> Access:
+    """Without gaps, and with the axes in this order."""
+    strides = contiguous(None, tuple(shape[axis] for axis in order)).strides
+    return Access(buffer, 0, tuple(strides[order.index(axis)] for axis in range(len(shape))))
+
+
 def load(access: Access, dtype: str) -> Formula:
     return (Term("load", dtype, access=access),)
 

@@ -19,7 +19,7 @@ from shoal.ir import steps
 from shoal.ir.folding import ELEMENTWISE
 from shoal.ir.graph import VIEWS, Node, has_weights, source_of, static
 from shoal.ir.quantising import arithmetic_for
-from shoal.ir.steps import Access, Buffer, Operation, Term, with_accesses
+from shoal.ir.steps import Access, Buffer, Operation, Term, parts_of, with_accesses
 from shoal.ir.walks import in_order, users_of
 from shoal.plan.scheduling import formulas
 from shoal.plan.scheduling.formulas import RESULT, SUMS, contiguous, load, plain
@@ -235,11 +235,15 @@ class Fusion(LazyValues):
         return result
 
     def _cumsum(self, node: Node) -> Lazy:
-        x = self._settled(node.inputs[0])
-        result = self._whole(Buffer("temporary", "", node.dtype, node.shape))
-        operation = steps.CumSum(node.shape, self._access(result), x.formula)
-        self.calls.append((operation, x.origins | node.origins))
-        return result
+        """Where the terms lie along another axis, so do the sums, and vectors can follow it."""
+        x, order = self._settled(node.inputs[0]), list(range(node.rank))
+        strides = next((access.strides for access in parts_of(x.formula, Access)), ())
+        if 1 in strides[:-1]:
+            order.append(order.pop(strides.index(1)))
+        whole = self._access(self._whole(Buffer("temporary", "", node.dtype, node.shape)))
+        out = formulas.laid_out(whole.buffer, node.shape, order)
+        self.calls.append((steps.CumSum(node.shape, out, x.formula), x.origins | node.origins))
+        return Lazy(node.shape, load(out, node.dtype))
 
     def _top(self, node: Node) -> Lazy:
         x, largest = self._settled(node.inputs[0]), node.attributes["largest"]
@@ -386,8 +390,7 @@ class Fusion(LazyValues):
         buffer = self._access(self._whole(Buffer("temporary", "", node.dtype, node.shape))).buffer
         for x in (node, *(user for user in self._users[node] if user.op == "reshape")):
             for order in (y.attributes["perm"] for y in self._users[x] if y.op == "transpose"):
-                strides = contiguous(None, tuple(x.shape[axis] for axis in order)).strides
-                out = Access(buffer, 0, tuple(strides[order.index(i)] for i in range(x.rank)))
+                out = formulas.laid_out(buffer, x.shape, order)
                 found = formulas.reshaped(out, x.shape, node.shape)
                 if found and found.strides[-1] == 1:
                     return found

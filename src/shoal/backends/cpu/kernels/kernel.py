@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from shoal.backends.cpu import frame
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, quantise
 from shoal.backends.cpu.language import Cpu, Function, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import FUNCTIONS, Dim, Shape, evaluate, product
-from shoal.ir.steps import Access, Formula, Operation, Term, parts_of, symbols_in
+from shoal.ir.steps import Access, Formula, Operation, Term, parts_of, symbols_in, with_accesses
+
+Op = TypeVar("Op", bound=Operation)
 
 LINE = 16  # floats in a cache line
 
@@ -189,3 +192,13 @@ class Kernel(Function):
                 )
                 self._frame[frame.FAULT_SIZE] = size
         return self.where(wild, 0, position)
+
+
+def swapped(op: Op, a: int, b: int) -> Op:
+    """With two axes in each other's place."""
+    order = list(range(len(op.shape)))
+    order[a], order[b] = order[b], order[a]
+    return with_accesses(
+        replace(op, shape=tuple(op.shape[axis] for axis in order)),
+        lambda access: replace(access, strides=tuple(access.strides[axis] for axis in order)),
+    )

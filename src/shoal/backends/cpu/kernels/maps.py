@@ -1,8 +1,6 @@
 """Writes a formula's values, in an order that suits the memory which it reads."""
 
-from dataclasses import replace
-
-from shoal.backends.cpu.kernels.kernel import LINE, Kernel
+from shoal.backends.cpu.kernels.kernel import LINE, Kernel, swapped
 from shoal.backends.cpu.language import Lanes, Value
 from shoal.base.sizes import at_most, floor_divide
 from shoal.ir import steps
@@ -17,10 +15,10 @@ _TURNED_PIECE = 256
 def elementwise(k: Kernel, op: steps.Map, _: None) -> None:
     *rows, width = op.shape
     if rows and at_most(width, _SHORT_ROW) and not at_most(rows[-1], 2 * _SHORT_ROW):
-        return _by_rows(k, _swapped(op, -2, -1), together=True)
+        return _by_rows(k, swapped(op, -2, -1), together=True)
     for i, term in enumerate(op.formula):
         if (axis := _axis_to_turn(op, term)) is not None:
-            return _by_blocks(k, _swapped(op, axis, -2), i)
+            return _by_blocks(k, swapped(op, axis, -2), i)
     return _by_rows(k, op, together=False)
 
 
@@ -85,12 +83,3 @@ def _by_blocks(k: Kernel, op: steps.Map, turned: int) -> None:
                 value = (block + (line * _TURNED_PIECE + j.start)).load(j.mask)
                 j = Lanes(left + j.start, j.mask)
                 k.write(op.out, row, j, k.compute(formula, row, j, value))
-
-
-def _swapped(op: steps.Map, a: int, b: int) -> steps.Map:
-    order = list(range(len(op.shape)))
-    order[a], order[b] = order[b], order[a]
-    return steps.with_accesses(
-        replace(op, shape=tuple(op.shape[axis] for axis in order)),
-        lambda access: replace(access, strides=tuple(access.strides[axis] for axis in order)),
-    )

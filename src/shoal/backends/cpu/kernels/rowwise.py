@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from shoal.backends.cpu.kernels.kernel import Kernel
+from shoal.backends.cpu.kernels.kernel import LINE, Kernel, swapped
 from shoal.backends.cpu.kernels.products.noise_meter import note_length
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, exp_nonpositive, maximum, minimum
 from shoal.backends.cpu.kernels.sums import may_be_long, runs, vectors_in_runs
@@ -106,6 +106,9 @@ def _reduce_down(k: Kernel, op: steps.ReduceColumns, row: list[Value], strip: li
 
 
 def cumulative_sum(k: Kernel, op: steps.CumSum, _: None) -> None:
+    if op.out.strides[-1] not in (0, 1):
+        _cumulative_columns(k, swapped(swapped(op, op.out.strides.index(1), -2), -2, -1))
+        return
     width, dtype = k.size(op.shape[-1]), op.formula[-1].dtype
     with k.parallel(op.shape[:-1], width) as row:
         for j in k.vectors(width):
@@ -119,6 +122,23 @@ def cumulative_sum(k: Kernel, op: steps.CumSum, _: None) -> None:
             with k.when(is_long), k.loop(width, start=1) as i:
                 total.value += y[i].cast("float64")
                 y[i] = total.value
+
+
+def _cumulative_columns(k: Kernel, op: steps.CumSum) -> None:
+    """Along the last axis but one. A task takes a strip of columns, row after row."""
+    *outer, height, width = op.shape
+    dtype, strip = op.formula[-1].dtype, 16 * LINE
+    wide = "float64" if dtype == "float32" and may_be_long(k.size(height)) else dtype
+    totals = k.scratch(2 * strip).view(wide)
+    strips = floor_divide(width + strip - 1, strip)
+    with k.parallel((*outer, strips), k.size(height) * strip) as (*row, column):
+        first = column * strip
+        with k.loop(k.size(height)) as i:
+            for j in k.vectors(k.min(k.size(width) - first, strip)):
+                total, j = totals + j.start, Lanes(first + j.start, j.mask)
+                term = k.compute(op.formula, [*row, i], j).cast(wide)
+                total.store(running := k.where(i > 0, total.load() + term, term))
+                k.write(op.out, [*row, i], j, running.cast(dtype))
 
 
 def norm(k: Kernel, op: steps.Norm, _: None) -> None:
