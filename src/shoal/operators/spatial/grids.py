@@ -31,18 +31,14 @@ def grid_sample(g: Graph, call: Call) -> Node:
     corners = np.array([*np.ndindex(*[1 if mode == "nearest" else 2] * len(sizes))], np.float32)
     place, weight, is_inside = g.const(0, "int32"), g.const(1, "float32"), g.const(True)
     for axis, size in enumerate(sizes):
-        g.assume_at_most(1 + (is_aligned and padding == "reflection"), size)
+        g.assume_at_most(2 if is_aligned and padding == "reflection" else 1, size)
         g.assume_at_most(size, _LONGEST_SIDE)
-        given = g.reshape(
-            g.slice(grid, x.rank - 1, len(sizes) - 1 - axis, 1), replaced(shape, 1, 1)
-        )
-        position = _in_pixels(g, given, size, is_aligned)
+        given = g.slice(grid, x.rank - 1, len(sizes) - 1 - axis, 1)
+        position = _in_pixels(g, g.reshape(given, replaced(shape, 1, 1)), size, is_aligned)
         pixel = g.map("round" if mode == "nearest" else "floor", position)
         pixel = g.map("add", pixel, g.const(corners[:, axis, None]))
-        if mode != "nearest":
-            weight = g.map(
-                "mul", weight, g.map("sub", 1, g.map("abs", g.map("sub", position, pixel)))
-            )
+        distance = g.map("abs", g.map("sub", position, pixel))
+        weight = g.map("mul", weight, g.map("sub", 1, distance))
         if padding == "reflection":
             pixel = _reflected(g, pixel, size, is_aligned)
         nearest = g.map("min", g.map("max", pixel, 0), g.float_size(size - 1))
