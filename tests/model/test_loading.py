@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 
 from shoal import ShoalError
 from shoal.model.reading import limits, proto
-from shoal.model.reading.source import ModelSource
+from shoal.model.reading.source import ModelSource, hashing_once
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 
@@ -292,10 +292,12 @@ def test_a_mutated_file_gives_a_result_or_a_shoal_error(tmp_path):
     assert outcomes == {("loads", True), ("loads", False), ("refused", False)}
 
 
-def test_a_file_is_hashed_again_once_it_changes(tmp_path, monkeypatch):
+def test_a_file_is_hashed_again_though_its_times_stay(tmp_path, monkeypatch):
+    """As they do when it is changed through a memory map."""
+    monkeypatch.setattr("shoal.model.reading.source._version", lambda status: ())
     (path := tmp_path / "m.onnx").write_bytes(b"one")
-    fresh = ModelSource(path).digest
-    monkeypatch.setattr("shoal.model.reading.source._CLOCK_STEP", -1)
-    assert ModelSource(path).digest == ModelSource(path).digest == fresh
-    path.write_bytes(b"another")
-    assert ModelSource(path).digest == ModelSource(b"another").digest
+    with hashing_once():
+        first = ModelSource(path).digest
+        path.write_bytes(b"two")
+        assert ModelSource(path).digest == first
+    assert ModelSource(path).digest == ModelSource(b"two").digest

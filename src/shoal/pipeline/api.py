@@ -26,6 +26,7 @@ from shoal.job.keywords import (
 from shoal.job.options import Job, is_path
 from shoal.job.setup import loader_of, open_data, set_up, wanted_by
 from shoal.model.reading.hub import locate
+from shoal.model.reading.source import hashing_once
 from shoal.pipeline.binding import Binding
 from shoal.pipeline.turns import Turns
 from shoal.tables.arrays import is_text
@@ -149,6 +150,7 @@ class Pipeline:
 
         return TextStream(self._bound(NoRows()), prompt, row, options)
 
+    @hashing_once()
     def loaded(self) -> Self:
         """Load now all that can be known without rows."""
         job, wanted = self._job, self._wanted

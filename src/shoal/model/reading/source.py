@@ -1,16 +1,16 @@
 """A model's bytes, wherever they came from, identified by their content."""
 
 import os
-import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shoal.base.cache import digest, digest_of_pieces
 from shoal.base.memory import allocate
-from shoal.base.recent import Recent
 from shoal.base.settings import check_platform
 from shoal.errors import InputError, ModelError
 from shoal.model.reading.foreign import HEAD_BYTES, refuse_foreign
@@ -22,9 +22,7 @@ OWN_FILE = "#own file"
 _PIECE = 1 << 20
 # Every model starts with the tag of its IR version.
 _ONNX_HEAD = b"\x08"
-# Within so many seconds, a file could change again and keep its times.
-_CLOCK_STEP = 2
-_DIGESTS: Recent[str] = Recent()
+_DIGESTS = ContextVar[dict[tuple[int, ...], str]]("digests")
 
 
 @dataclass(frozen=True)
@@ -138,6 +136,19 @@ class ModelSource:
             )
 
 
+@contextmanager
+def hashing_once() -> Iterator[None]:
+    """For one load that looks at its model's file first.
+
+    No digest is trusted for longer, since a write through a memory map can keep a file's times.
+    """
+    token = _DIGESTS.set({})
+    try:
+        yield
+    finally:
+        _DIGESTS.reset(token)
+
+
 def _serialised(model: Any) -> bytes:
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
@@ -173,15 +184,10 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _digest_of(file: int) -> str:
-    """A job looks at its model several times before it loads it, and reads it only once."""
-    status = os.fstat(file)
-    if known := _DIGESTS.get(version := _version(status)):
-        return known
-    is_settled = time.time() - status.st_ctime > _CLOCK_STEP
-    found = digest_of_pieces(_pieces(file))
-    if is_settled:
-        _DIGESTS.put(version, found)
-    return found
+    known, version = _DIGESTS.get({}), _version(os.fstat(file))
+    if version not in known:
+        known[version] = digest_of_pieces(_pieces(file))
+    return known[version]
 
 
 def _pieces(file: int) -> Iterator[bytes]:
