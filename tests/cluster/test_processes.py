@@ -26,7 +26,8 @@ def pool():
 
 @pytest.fixture(autouse=True)
 def services_on_the_path(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    """Only on the parent's, as a notebook's or a zipped program's libraries are."""
+    monkeypatch.syspath_prepend(Path(__file__).parent)
 
 
 def start(entry_point="services:Echo"):

@@ -111,8 +111,9 @@ class Process:
 
 
 def _environment() -> dict[str, str]:
+    """A child imports from where its parent does, but for the working directory, which may move."""
     own = ENVIRONMENT | os.environ
-    home = Path(__file__).parents[2]  # The folder that holds `shoal`.
-    if home.name not in ("site-packages", "dist-packages"):  # It may be on this path only.
-        own["PYTHONPATH"] = os.pathsep.join(filter(None, [own.get("PYTHONPATH"), str(home)]))
-    return own
+    home = str(Path(__file__).parents[2])  # The folder that holds `shoal`.
+    asked = [*own.get("PYTHONPATH", "").split(os.pathsep), home]
+    path = [*(x for x in asked if x not in sys.path), *sys.path]
+    return own | {"PYTHONPATH": os.pathsep.join(x for x in path if x and isinstance(x, str))}
