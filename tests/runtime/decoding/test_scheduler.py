@@ -124,6 +124,13 @@ def test_forcing_ending_and_withdrawing():
     assert seen == list(map(by_history, [[5], [5, 1, 2], [5, 1, 2, 3]]))
 
 
+def test_a_long_sequence_is_read_in_the_same_pieces_after_it_gave_up_its_cache():
+    model, prompts = Lists(can_resume=False), random_prompts([4, 4], WORDS)
+    done = generate(Scheduler(model, 800, short_length=20), prompts, [600] * 2)
+    assert [row.tokens for row in done] == [alone(prompt, 600) for prompt in prompts]
+    assert [x for step in model.steps for x in step if x > 1] == [4, 4, 21, 21, 21]
+
+
 def test_a_sequence_that_outgrows_the_bound_alone():
     with pytest.raises(InputError, match="all caches may take"):
         generate(Scheduler(Lists(), 50), [[1] * 20], [40])

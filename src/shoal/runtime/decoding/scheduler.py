@@ -186,8 +186,9 @@ class Scheduler:
         """About so many of the tokens that its cache lacks."""
         state, tokens, start = running.state, running.tokens, running.cached
         stop, prompt = len(tokens), len(running.prompt)
-        if start <= self._short_length < stop:
-            return [Piece(state, 0, tokens, 1)]
+        if stop > self._short_length:  # All up to the first token past it becomes the prompt.
+            prompt = max(prompt, self._short_length + 1)
+            start = start if start >= prompt else 0
         if start + room + _LEAST_PIECE <= prompt:
             return [Piece(state, start, tokens[start : start + room], 0)]
         answer = Piece(state, max(start, prompt), tokens[max(start, prompt) :], 1).singly()
