@@ -226,7 +226,12 @@ def test_weights_too_large_for_one_message_are_fed_to_their_piece(monkeypatch):
 
 @pytest.mark.parametrize(
     ("cell", "gates", "how", "sizes"),
-    [("LSTM", 4, {"clip": 1.0}, (2, 0)), ("GRU", 3, {"clip": 1.0}, (2, 0)), ("GRU", 3, {}, (0, 2))],
+    [
+        ("LSTM", 4, {"clip": 1.0}, (2, 0)),
+        ("GRU", 3, {"clip": 1.0}, (2, 0)),
+        ("GRU", 3, {}, (0, 2)),
+        ("LSTM", 4, {}, (0, 0)),
+    ],
 )
 def test_an_empty_input_on_which_ort_would_abort_is_an_error(cell, gates, how, sizes):
     b = Builder()

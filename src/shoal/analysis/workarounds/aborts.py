@@ -31,7 +31,10 @@ def without_aborts(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _checked(w: NodeWriter, use: Occurrence) -> None:
     x, *others = use.node.inputs
-    same = w("Reshape", x, w("Shape", x).at_least(list(_LEAST[use.node.op_type])))
+    shape = w("Shape", x)
+    # Every axis grows, or another empty one would let the Reshape succeed.
+    lack = w.summed(shape.at_least(list(_LEAST[use.node.op_type])) - shape, 0, keep=True)
+    same = w("Reshape", x, shape + lack)
     w.nodes[-1].name = f"{same.name}: the {use.node.op_type} cannot take an empty input"
     w.like(use.node, same, *others)
     w.nodes[-1].output.extend(use.node.outputs[1:])
