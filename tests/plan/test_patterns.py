@@ -190,3 +190,18 @@ def test_a_projection_of_a_normalised_table_is_worked_out_once():
     table = c.LayerNormalization(c.normal(12, 8), c.normal(8), c.normal(8))
     y = c.Add(c.given("n", 12, 6), c.MatMul(table, c.normal(8, 6)))
     assert kinds(c.check(y, at=[{"n": 2}]).plan) == ["Map"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda c, x, z, g: c.Add(c.Mul(c.Sub(1.0, z), g), c.Mul(z, x)),
+        lambda c, x, z, g: c.Concat(z, c.Neg(z), g, axis=1),
+    ],
+    ids=["highway", "concat"],
+)
+def test_a_product_that_two_steps_need_is_computed_once(use):
+    c = Case()
+    x = c.given("n", 12)
+    z, g = (c.Sigmoid(c.MatMul(each, c.normal(12, 12))) for each in (x, c.given("n", 12)))
+    assert kinds(c.check(use(c, x, z, g), at=SIZES).plan).count("Linear") == 2

@@ -23,7 +23,7 @@ from shoal.ir.steps import Access, Buffer, Operation, Term, parts_of, with_acces
 from shoal.ir.walks import in_order, users_of
 from shoal.plan.scheduling import formulas
 from shoal.plan.scheduling.formulas import RESULT, SUMS, contiguous, load, plain
-from shoal.plan.scheduling.lazy import Lazy, LazyValues
+from shoal.plan.scheduling.lazy import Lazy, LazyValues, Pending
 from shoal.plan.scheduling.pairing import pairing_table
 from shoal.plan.scheduling.saturation import room_for_spills
 from shoal.plan.scheduling.sharing import shared_nodes
@@ -35,28 +35,47 @@ _LEAST_SHARED_WEIGHTS = 1 << 17
 _UNPLACED = Access(None, 0, ())
 
 
+def fused(
+    outputs: Mapping[str, Node], store: Callable[[NDArray[Any]], str], most_terms: int
+) -> Fusion:
+    """A formula that is no epilogue is stored once it has over `most_terms`.
+
+    That a product would be computed twice, like z's in z·h + (1 − z)·g, shows only on trying. It
+    must not be, since its weights are laid out for one step.
+    """
+    early: set[Node] = set()
+    while (fusion := Fusion(outputs, store, most_terms, early)).repeated:
+        early |= fusion.repeated
+    return fusion
+
+
 class Fusion(LazyValues):
-    """A formula that is no epilogue is stored once it has over `most_terms`."""
+    """The `early` nodes are stored at once. `repeated` are those that several steps compute."""
 
     def __init__(
         self,
         outputs: Mapping[str, Node],
         store: Callable[[NDArray[Any]], str],
-        most_terms: int = MAX_TERMS,
+        most_terms: int,
+        early: set[Node],
     ) -> None:
         super().__init__()
         self._store_constant = store
         nodes = in_order(outputs.values())
         self._users = users_of(nodes)
         self._outputs = set(outputs.values())
-        shared = shared_nodes(nodes, self._users, self._outputs)
+        shared = shared_nodes(nodes, self._users, self._outputs) | early
+        starts: dict[int, tuple[Node, Pending]] = {}
         for node in nodes:
             value = self._visit(node)
+            if value.pending:
+                starts.setdefault(id(value.pending), (node, value.pending))
             value = replace(value, origins=value.origins | node.origins)
             too_long = len(value.formula) > (MAX_TERMS if value.pending else most_terms)
             self._values[node] = self._cheap(value) if node in shared or too_long else value
         for name, node in outputs.items():
             self._output(name, self._values[node])
+        self.repeated = {node for key, (node, _) in starts.items() if self._times_stored[key] > 1}
 
     def _visit(self, node: Node) -> Lazy:
         if node.op in ELEMENTWISE:

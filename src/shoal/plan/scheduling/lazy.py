@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from shoal.base.sizes import Shape, product
@@ -40,6 +41,7 @@ class LazyValues:
         self.calls: list[tuple[Operation, frozenset[int]]] = []
         self.buffers: list[Buffer] = []
         self._values: dict[Node, Lazy] = {}
+        self._times_stored = Counter[int]()  # By the id of a pending operation.
 
     def _output(self, name: str, value: Lazy) -> None:
         access = plain(value.formula)
@@ -69,6 +71,7 @@ class LazyValues:
         if pending is None:
             operation: Operation = steps.Map(value.shape, self._access(result), value.formula)
         else:
+            self._times_stored[id(pending)] += 1
             if value.scores and isinstance(pending, steps.Softmax):  # No attention after all.
                 scores = self._store(Lazy(pending.shape, pending.formula, value.scores))
                 pending = replace(pending, formula=scores.formula)

@@ -17,7 +17,7 @@ from shoal.plan.passes.patterns import recognise, share_heads
 from shoal.plan.passes.scales import fold_scales
 from shoal.plan.passes.siblings import join_concats, join_integer_projections, join_projections
 from shoal.plan.scheduling.constants import Constants
-from shoal.plan.scheduling.fusion import MAX_TERMS, Fusion
+from shoal.plan.scheduling.fusion import MAX_TERMS, fused
 from shoal.plan.scheduling.rows import batch_symbol
 from shoal.plan.scheduling.templates import templates_of
 
@@ -49,7 +49,7 @@ def schedule(
     # Where they would be many, every node gets a step of its own instead, and those share kernels.
     for most_terms in (MAX_TERMS, 1):
         constants = Constants()
-        fusion = Fusion(dict(zip(outputs, nodes, strict=True)), constants.hold, most_terms)
+        fusion = fused(dict(zip(outputs, nodes, strict=True)), constants.hold, most_terms)
         calls, named = constants.store([call for call, _ in fusion.calls], fusion.buffers, store)
         numbered = [_by_position(_with_fewest_axes(call)) for call in calls]
         cut = {op for op, _ in numbered if isinstance(op, Map) and len(op.formula) > MAX_TERMS}
