@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from shoal.ir.attributes import Activation, ForestLayout, Packing, RecurrentLayo
 from shoal.model.reading import limits
 
 T = TypeVar("T")
+Op = TypeVar("Op", bound="Operation")
 Part = TypeVar("Part")
 
 DRIFTING_SUM = limits.DRIFTING_SUM
@@ -429,6 +430,16 @@ def parts_of(value: object, kind: type[T]) -> Iterator[T]:
             waiting += part[::-1]
         elif hasattr(part, "__dataclass_fields__"):
             waiting += reversed(vars(part).values())
+
+
+def with_axes(op: Op, order: Sequence[int]) -> Op:
+    """The operation with its axes in this order."""
+
+    def ordered(sizes: Shape) -> Shape:
+        return tuple(sizes[axis] for axis in order)
+
+    op = replace(op, shape=ordered(op.shape))
+    return with_accesses(op, lambda x: replace(x, strides=ordered(x.strides)))
 
 
 def with_parts(value: T, kind: type[Part], change: Callable[[Part], Any]) -> T:

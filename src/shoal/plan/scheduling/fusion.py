@@ -229,11 +229,7 @@ class Fusion(LazyValues):
         order = [i for i in range(node.rank) if i != axis]
         order.insert(node.rank - kind.core, axis)
         operation = kind(x.shape, self._access(result), x.formula, node.attributes["kind"])
-        operation = with_accesses(
-            replace(operation, shape=tuple(x.shape[i] for i in order)),
-            lambda access: replace(access, strides=tuple(access.strides[i] for i in order)),
-        )
-        self.calls.append((operation, x.origins | node.origins))
+        self.calls.append((steps.with_axes(operation, order), x.origins | node.origins))
         return result
 
     def _extremes(self, node: Node) -> Lazy:

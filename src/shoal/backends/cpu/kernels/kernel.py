@@ -3,17 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any
 
 from shoal.backends.cpu import frame
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, quantise
 from shoal.backends.cpu.language import Cpu, Function, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import FUNCTIONS, Dim, Shape, evaluate, product
-from shoal.ir.steps import Access, Formula, Operation, Term, parts_of, symbols_in, with_accesses
-
-Op = TypeVar("Op", bound=Operation)
+from shoal.ir.steps import Access, Formula, Op, Operation, Term, parts_of, symbols_in, with_axes
 
 LINE = 16  # floats in a cache line
 
@@ -198,7 +195,4 @@ def swapped(op: Op, a: int, b: int) -> Op:
     """With two axes in each other's place."""
     order = list(range(len(op.shape)))
     order[a], order[b] = order[b], order[a]
-    return with_accesses(
-        replace(op, shape=tuple(op.shape[axis] for axis in order)),
-        lambda access: replace(access, strides=tuple(access.strides[axis] for axis in order)),
-    )
+    return with_axes(op, order)
