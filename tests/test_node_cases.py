@@ -19,6 +19,7 @@ FAILURES = {
     ),
     r"attention_4d_causal_fp16": "off by one rounding of a float16",
     r"geglu_tanh_expanded": "may be off by 3e-7, where 1 + tanh(x) cancels",
+    r"dft_inverse_opset19": "expects 2e-7, a rounding of NumPy's, where the exact result is 0",
     r"loop16_seq_none": "ONNX's comparison cannot take a sequence that holds a scalar",
 }
 
