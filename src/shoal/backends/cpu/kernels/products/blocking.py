@@ -25,6 +25,7 @@ PANEL_BYTES = 192 << 10
 TASK_PRODUCTS = 4 << 20
 # Less than this is done before another thread has seen it.
 _LEAST_SHARED_PRODUCTS = 1 << 15
+_RARE_UNROLL = 2
 
 
 # Takes some rows' numbers, a vector of columns, and each row's values there.
@@ -179,7 +180,9 @@ class Sweep:
         depth, in_blocks = blocking.block_depth, blocking.block_depth < self._words
         # The tiles of a block share the fetching of the next weights evenly between them.
         passes, step = max(1, depth // blocking.unroll), per_line(panel)
-        stride = k.ceil_divide(depth * width, k.ceil_divide(height, blocking.rows) * passes)
+        kinds = (paired.count, height - paired.count) if paired else (height,)
+        tiles = sum(k.ceil_divide(rows, blocking.rows) for rows in kinds)
+        stride = k.ceil_divide(depth * width, tiles * passes)
 
         def row_notes(i: Value) -> Pointer:
             return a + (i * k.value(k.size(pitch)) + self._row_notes)
@@ -213,6 +216,11 @@ class Sweep:
                     for line in range(0, min(each, 2 * LINE), LINE):
                         (left.start + (number * each + (tile_words + line))).prefetch()
 
+            def prefetch_in_short_passes(number: Value) -> None:
+                start = upcoming + number * _RARE_UNROLL * stride // blocking.unroll
+                for line in range(0, _RARE_UNROLL * width, step):
+                    (start + line).prefetch(level=blocking.level)
+
             if expect:
                 with k.when(is_last):
                     expect(top, column, blocking.rows, width)
@@ -239,9 +247,10 @@ class Sweep:
                 for chosen, rows_read in either(k, arithmetic, left, paired, top, p):
                     # Beside the identity the plain sum is seldom needed, and gets little code.
                     is_rare = bool(blocking.pairs) and chosen is arithmetic
+                    each_pass = prefetch_in_short_passes if is_rare else prefetch
                     multiply(
                         k,
-                        replace(tile, unroll=2) if is_rare else tile,
+                        replace(tile, unroll=_RARE_UNROLL) if is_rare else tile,
                         count,
                         depth,
                         rows_read,
@@ -250,7 +259,7 @@ class Sweep:
                         arithmetic=chosen,
                         resume=p > 0 if in_blocks else None,
                         totals=self._totals + first if self._totals else None,
-                        each_pass=prefetch if tile is blocking and not is_rare else None,
+                        each_pass=each_pass if tile is blocking else None,
                         heights=(2, tile.rows)[is_rare:] if blocking.pairs else (),
                     )
                 # Rows past the block's end lie in scratch too, and are never delivered.

@@ -132,13 +132,14 @@ def _paired(op: steps.Product, cpu: Cpu) -> list[Blocking]:
         blocking_for(tile, op.depth, cpu, span=PERIOD),
         pairs=1,
         together=_waits(op),
-        block_rows=100,
+        # Each block may end in two short tiles, but its rows should stay in the cache.
+        block_rows=200 if op.depth <= 400 else 100,
         shares=1,
         streams=streams_for(op, tile, cpu),
     )
     return [
         first,
-        replace(first, block_rows=200),
+        replace(first, block_rows=100 if first.block_rows == 200 else 200),
         replace(first, prefetches=1),
         replace(first, shares=2),
     ]
