@@ -273,5 +273,5 @@ if __name__ == "__main__":
     parser.add_argument(
         "parts", nargs="*", default=["latency", "throughput", "trees", "chats", "soak"]
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     uvloop.run(main(**vars(parser.parse_args())))
