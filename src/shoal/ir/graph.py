@@ -36,6 +36,7 @@ from shoal.ir import folding
 from shoal.ir.guards import Guard, factors_of, is_modest
 
 VIEWS = frozenset({"reshape", "transpose", "expand", "slice"})
+WINDOWS = frozenset({"conv", "sliding"})
 DTYPES = frozenset({"float32", "float64", "int64", "int32", "bool"})
 # These are only moved, converted, or multiplied by weights.
 NARROW = frozenset({"uint8", "int8", "int16", "float16"})

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from shoal import operators
 from shoal.analysis.sensitivity import magnifies_rounding
-from shoal.ir.graph import Graph, Node, has_weights, unrepeated
+from shoal.ir.graph import WINDOWS, Graph, Node, has_weights, unrepeated
 from shoal.ir.walks import in_order, rewrite
 from shoal.model.graph.view import OnnxNode
 from shoal.operators.registry import Trait
 
-_WINDOWS = ("conv", "sliding")
 _PRODUCTS = (
     *("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum"),
     *("FusedConv", "FusedGemm", "FusedMatMul"),
@@ -58,7 +57,7 @@ def mark_rounding(g: Graph, outputs: Mapping[str, Node], discerned: set[int]) ->
     for node in in_order(outputs.values()):
         if not discerned.isdisjoint(node.origins):
             marked.add(_product_behind(node))
-        if node.op in _WINDOWS and _has_float_weights(node):
+        if node.op in WINDOWS and _has_float_weights(node):
             down, across = node.attributes["spans"]
             if is_made_by_hand(np.asarray(node.inputs[1].array), down.taps * across.taps):
                 marked.add(node)
@@ -74,14 +73,14 @@ def mark_rounding(g: Graph, outputs: Mapping[str, Node], discerned: set[int]) ->
 
 def _product_behind(result: Node) -> Node:
     """Lowering follows them with views, a bias and perhaps an activation."""
-    while result.op not in (*_WINDOWS, "matmul") and result.inputs:
+    while result.op not in (*WINDOWS, "matmul") and result.inputs:
         result = min(result.inputs, key=lambda x: unrepeated(x).array is not None)
     return result
 
 
 def _has_float_weights(node: Node) -> bool:
     return (
-        (node.op in _WINDOWS or has_weights(node))
+        (node.op in WINDOWS or has_weights(node))
         and node.dtype == "float32"
         and len(node.inputs) == 2
     )

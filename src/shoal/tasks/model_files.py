@@ -81,8 +81,12 @@ class JsonSettings:
         return head in str(self.values.get("architectures"))
 
 
+def settings_beside(model: Any, filename: str) -> JsonSettings:
+    return JsonSettings.read(beside(model, filename))
+
+
 def model_config(model: Any) -> JsonSettings:
-    return JsonSettings.read(beside(model, "config.json"))
+    return settings_beside(model, "config.json")
 
 
 def readable_config(model: Any) -> JsonSettings:

@@ -11,12 +11,10 @@ from typing import NamedTuple
 
 from shoal.base.sizes import Shape, divide, product
 from shoal.ir.folding import ELEMENTWISE
-from shoal.ir.graph import Graph, Node, has_weights
+from shoal.ir.graph import WINDOWS, Graph, Node, has_weights
 from shoal.ir.walks import in_order, rewrite
 
 Order = tuple[int, ...]
-
-_WINDOWS = ("conv", "sliding")
 
 
 class _Laid(NamedTuple):
@@ -70,7 +68,7 @@ def _after_windows(outputs: Sequence[Node]) -> set[Node]:
     for node in in_order(outputs):
         if has_weights(node) or (node.op in ELEMENTWISE and not projected.isdisjoint(node.inputs)):
             projected.add(node)
-        elif node.op in _WINDOWS or (node.op != "matmul" and not found.isdisjoint(node.inputs)):
+        elif node.op in WINDOWS or (node.op != "matmul" and not found.isdisjoint(node.inputs)):
             found.add(node)
     return found
 

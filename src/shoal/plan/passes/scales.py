@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.ir.graph import Graph, Node
+from shoal.ir.graph import WINDOWS, Graph, Node
 from shoal.ir.storage import narrowest
 from shoal.ir.walks import in_order, rewrite, users_of
 
@@ -27,7 +27,7 @@ def fold_scales(g: Graph, outputs: Sequence[Node]) -> list[Node]:
         """Of the node, and of all between it and the windows that it comes from."""
         while len(users[node]) == 1 and node not in outputs:
             if node.op not in ("add", "mul", "reshape"):
-                return node.op in ("conv", "sliding") and "rounding_shows" not in node.attributes
+                return node.op in WINDOWS and "rounding_shows" not in node.attributes
             node = next((x for x in node.inputs if _row(x) is None), node.inputs[0])
         return False
 
@@ -50,7 +50,7 @@ def _folded(g: Graph, x: Node, op: str, row: NDArray[Any]) -> Node | None:
     if op == "mul" and x.op == "reshape" and x.shape[-1:] == x.inputs[0].shape[-1:]:
         inner = _folded(g, x.inputs[0], op, row)
         return inner and g.reshape(inner, x.shape)
-    if op == "mul" and x.op in ("conv", "sliding") and len(x.inputs) == 2:
+    if op == "mul" and x.op in WINDOWS and len(x.inputs) == 2:
         if x.op == "conv" and narrowest(np.asarray(x.inputs[1].array))[0]:
             return None  # Scaled, the filters would no longer fit 16 bits.
         scaled = g.map("mul", x.inputs[1], g.const(row))

@@ -23,7 +23,7 @@ from shoal.runtime.decoding.compiled import CompiledDecoder, CompiledStepper
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.runtime.decoding.roles import BRANCH, CacheTensor
 from shoal.runtime.decoding.stepper import Piece
-from shoal.runtime.loading.loaded import ConstantStore, LostConstant
+from shoal.runtime.loading.loaded import ConstantStore, LostConstant, with_new_constants
 from shoal.runtime.model import Model
 
 _LARGE_BYTES = 8 << 20
@@ -68,9 +68,7 @@ def compile_decoder(
     if entry := cache.get_json("plans", key):
         with suppress(LostConstant):
             return load(entry, ConstantStore(cache))
-    with suppress(LostConstant):  # Somebody is cleaning the cache.
-        return anew(ConstantStore(cache))
-    return anew(ConstantStore(cache, hold=True))
+    return with_new_constants(cache, anew)
 
 
 def _embeddings(region: CompiledRegion) -> set[str]:

@@ -130,9 +130,14 @@ def load(source: ModelSource, cache: Cache, settings: OrtSettings, use: Callable
         cache.put_json("plans", key, entry)
         return use(_from_entry(source, entry, constants, settings))
 
-    with suppress(LostConstant):  # Somebody is cleaning the cache.
-        return anew(ConstantStore(cache))
-    return anew(ConstantStore(cache, hold=True))
+    return with_new_constants(cache, anew)
+
+
+def with_new_constants(cache: Cache, build: Callable[[ConstantStore], T]) -> T:
+    """If somebody cleans the cache meanwhile, it is built again with its constants in memory."""
+    with suppress(LostConstant):
+        return build(ConstantStore(cache))
+    return build(ConstantStore(cache, hold=True))
 
 
 def left_to_ort(reason: str) -> Plan:

@@ -8,7 +8,7 @@ from shoal.base.cache import digest
 from shoal.errors import DataError
 from shoal.runtime.decoding.files import DecoderFiles
 from shoal.tasks.generate.decoding.settings import Decoding, generation_file
-from shoal.tasks.model_files import JsonSettings, beside, read_text
+from shoal.tasks.model_files import JsonSettings, beside, read_text, settings_beside
 from shoal.tasks.text.recipe import Tokenizing
 from shoal.tasks.text.recipe.transformers import TransformersFiles
 
@@ -38,11 +38,11 @@ class GenerateRecipe:
     @classmethod
     def read(cls, model: Any, graphs: DecoderFiles, *, has_own_tokenizer: bool) -> Self:
         files, file = TransformersFiles(model, {}), generation_file(model)
-        tokenizer = JsonSettings.read(beside(model, "tokenizer_config.json"))
+        tokenizer = settings_beside(model, "tokenizer_config.json")
         # The builder's config.json, if there is one, describes the model that it started from.
         config = files.config.updated(files.config.part("text_config").values)
         if not config.values:
-            config = JsonSettings.read(beside(model, "genai_config.json")).part("model")
+            config = settings_beside(model, "genai_config.json").part("model")
         vocabulary = vocabulary_of(graphs, config)
         decoding = Decoding.read(file, vocabulary)
         if graphs.encoder and not decoding.decoder_start_token_id:
@@ -98,7 +98,7 @@ def _chat_template(model: Any, tokenizer: JsonSettings) -> str | None:
     if path := beside(model, "chat_template.jinja"):
         return read_text(path)
     if "chat_template" not in tokenizer:
-        tokenizer = JsonSettings.read(beside(model, "chat_template.json"))
+        tokenizer = settings_beside(model, "chat_template.json")
     found = tokenizer.get("chat_template", str | list)
     if not isinstance(found, list):
         return found or None

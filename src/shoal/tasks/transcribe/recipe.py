@@ -10,7 +10,7 @@ from shoal.runtime.decoding.files import DecoderFiles
 from shoal.tables.source import brief
 from shoal.tasks.generate.decoding.settings import Decoding, generation_file
 from shoal.tasks.generate.recipe import vocabulary_of
-from shoal.tasks.model_files import JsonSettings, beside, model_config
+from shoal.tasks.model_files import JsonSettings, model_config, settings_beside
 from shoal.tasks.transcribe.features import Features
 from shoal.tasks.transcribe.languages import language_code
 from shoal.tasks.transcribe.timestamps import Timestamps
@@ -60,7 +60,7 @@ class SpeechRecipe:
         codes = {language_code(name): token for name, token in _tokens(file, "lang_to_id").items()}
         opening = [*decoding.decoder_start_token_id, *_after_start(file, config, codes, language)]
         latest_start = file.get("max_initial_timestamp_index", int)
-        tokenizer = JsonSettings.read(beside(model, "tokenizer_config.json"))
+        tokenizer = settings_beside(model, "tokenizer_config.json")
         return cls(
             features,
             decoding,
@@ -89,11 +89,9 @@ class SpeechRecipe:
 
 
 def _features(model: Any) -> Features:
-    settings = JsonSettings.read(beside(model, PREPROCESSOR))
+    settings = settings_beside(model, PREPROCESSOR)
     if not settings.path:  # transformers 5 saves a whole processor in one file.
-        settings = JsonSettings.read(beside(model, "processor_config.json")).part(
-            "feature_extractor"
-        )
+        settings = settings_beside(model, "processor_config.json").part("feature_extractor")
     if not settings.values:
         raise DataError(f"there is no {PREPROCESSOR} beside the model", hint=_FETCH)
     if (kind := settings.get("feature_extractor_type", str)) not in (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from shoal.tasks.model_files import JsonSettings, beside
+from shoal.tasks.model_files import JsonSettings, model_config, settings_beside
 from shoal.tasks.text.recipe import Feeding, Tokenizing
 
 _TASKS = {"ForSequenceClassification": "classify", "ForTokenClassification": "entities"}
@@ -38,10 +38,8 @@ class TransformersFiles:
 
     def __init__(self, model: Any, overrides: Mapping[str, Any]) -> None:
         self._model = model
-        self.config = JsonSettings.read(beside(model, "config.json"))
-        self._tokenizer = JsonSettings.read(beside(model, "tokenizer_config.json")).updated(
-            overrides
-        )
+        self.config = model_config(model)
+        self._tokenizer = settings_beside(model, "tokenizer_config.json").updated(overrides)
         # A model of text and images keeps the settings for text apart.
         self._text = self.config.updated(self.config.part("text_config").values)
 
@@ -144,7 +142,7 @@ class TransformersFiles:
 
     @cached_property
     def _special_tokens(self) -> JsonSettings:
-        return JsonSettings.read(beside(self._model, "special_tokens_map.json"))
+        return settings_beside(self._model, "special_tokens_map.json")
 
 
 def _length(settings: JsonSettings, key: str) -> int | None:
