@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from plan.support import Case, assert_same, kinds, plan_of, unoptimised
 
-from shoal.ir.steps import Access, parts_of
+from shoal.ir.parts import parts_of
+from shoal.ir.steps import Access
 from shoal.runtime.engine import Engine
 
 SIZES = [{"n": 1, "d": 8, "h": 9, "w": 10}, {"n": 3, "d": 11, "h": 14, "w": 31}]

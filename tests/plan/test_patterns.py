@@ -8,7 +8,8 @@ from encoders import SPELLINGS, encoder, tokens
 from plan.support import Case, assert_same, kinds, on_plan, plan_of, unoptimised
 
 from shoal.base.sizes import evaluate
-from shoal.ir.steps import Linear, Term, parts_of
+from shoal.ir.parts import parts_of
+from shoal.ir.steps import Linear, Term
 from shoal.runtime.engine import Engine
 
 SIZES = ({"n": 1, "m": 1}, {"n": 3, "m": 11})

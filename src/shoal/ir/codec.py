@@ -5,6 +5,7 @@ from typing import Any
 
 from shoal.base.sizes import Atom, Polynomial
 from shoal.ir import regions, steps
+from shoal.ir.parts import LEAVES
 
 _SIZES = {"Polynomial": Polynomial, "Atom": Atom}
 _CLASSES = {
@@ -16,7 +17,7 @@ _FIELDS = {name: [x.name for x in dataclasses.fields(kind)] for name, kind in _C
 
 
 def encode(value: Any) -> Any:
-    if type(value) in steps.LEAVES:
+    if type(value) in LEAVES:
         return value
     if isinstance(value, tuple):
         return [encode(item) for item in value]
@@ -31,7 +32,7 @@ def encode(value: Any) -> Any:
 
 def decode(data: Any) -> Any:
     if isinstance(data, list):
-        return tuple([item if type(item) in steps.LEAVES else decode(item) for item in data])
+        return tuple([item if type(item) in LEAVES else decode(item) for item in data])
     if isinstance(data, dict):
         ((name, fields),) = data.items()
         if name in _SIZES:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from shoal.base.sizes import Dim, Polynomial, Shape, evaluate, product, symbols_of
+from shoal.base.sizes import Dim, Shape, evaluate, product
 from shoal.ir.attributes import Activation, ForestLayout, Packing, RecurrentLayout, Span
+from shoal.ir.parts import parts_of, with_parts
 from shoal.model.reading import limits
 
 T = TypeVar("T")
 Op = TypeVar("Op", bound="Operation")
-Part = TypeVar("Part")
 
 DRIFTING_SUM = limits.DRIFTING_SUM
 
@@ -413,25 +413,6 @@ def _sum_lengths(op: Operation) -> Shape:
     return ()
 
 
-# Most of a plan's parts are of these types, which hold no others.
-LEAVES = frozenset({int, str, bool, float, type(None)})
-
-
-def parts_of(value: object, kind: type[T]) -> Iterator[T]:
-    """Everything of a given class inside a piece of a plan."""
-    waiting = [value]
-    while waiting:
-        part = waiting.pop()
-        if type(part) in LEAVES:
-            continue
-        if isinstance(part, kind):
-            yield part
-        elif isinstance(part, tuple):
-            waiting += part[::-1]
-        elif hasattr(part, "__dataclass_fields__"):
-            waiting += reversed(vars(part).values())
-
-
 def with_axes(op: Op, order: Sequence[int]) -> Op:
     """The operation with its axes in this order."""
 
@@ -442,25 +423,5 @@ def with_axes(op: Op, order: Sequence[int]) -> Op:
     return with_accesses(op, lambda x: replace(x, strides=ordered(x.strides)))
 
 
-def with_parts(value: T, kind: type[Part], change: Callable[[Part], Any]) -> T:
-    """A piece of a plan with everything of a given class in it changed."""
-    if type(value) in LEAVES:
-        return value
-    changed: Any = value
-    if isinstance(value, kind):
-        changed = change(value)
-    elif isinstance(value, tuple):
-        changed = tuple([with_parts(item, kind, change) for item in value])
-    elif hasattr(value, "__dataclass_fields__"):
-        fields = {name: with_parts(x, kind, change) for name, x in vars(value).items()}
-        changed = type(value)(**fields)
-    result: T = changed
-    return result
-
-
 def with_accesses(value: T, change: Callable[[Access], Access]) -> T:
     return with_parts(value, Access, change)
-
-
-def symbols_in(value: object) -> list[str]:
-    return sorted({name for dim in parts_of(value, Polynomial) for name in symbols_of(dim)})

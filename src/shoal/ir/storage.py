@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.ir.parts import parts_of
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Access, parts_of
+from shoal.ir.steps import Access
 
 Bits = NDArray[np.uint16]
 

@@ -10,8 +10,9 @@ from shoal.base.sizes import Dim, Shape, name_of, symbols_of
 from shoal.ir.call import axis_in
 from shoal.ir.graph import Node, NoKernel, require
 from shoal.ir.guards import Guard
+from shoal.ir.parts import symbols_in
 from shoal.ir.regions import Block, Branch, Loop, Renaming, Selection, SlicedTensor
-from shoal.ir.steps import Tensor, symbols_in
+from shoal.ir.steps import Tensor
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.plan.scope import made_node
 from shoal.plan.survey import Hosted, Setting, Survey

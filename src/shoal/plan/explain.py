@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from shoal.base.sizes import Shape, product
 from shoal.ir import regions, steps
 from shoal.ir.attributes import Span
+from shoal.ir.parts import parts_of
 
 _WIDTH = 100
 
@@ -44,7 +45,7 @@ def title(operation: steps.Operation) -> str:
         )
     fused = dict.fromkeys(
         "gather" if term.gathers else term.op
-        for term in steps.parts_of(operation, steps.Term)
+        for term in parts_of(operation, steps.Term)
         if term.args
     )
     return f"{name} {shape}" + (f", with {' '.join(fused)}" if fused else "")

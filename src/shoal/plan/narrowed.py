@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from shoal.ir.parts import symbols_in
 from shoal.ir.regions import CompiledRegion, Plan
-from shoal.ir.steps import Norm, Operation, Product, Reduce, symbols_in
+from shoal.ir.steps import Norm, Operation, Product, Reduce
 
 # A region's position in the plan, and a step's in that region.
 Layer = tuple[int, int]

@@ -16,6 +16,7 @@ from shoal.analysis.workarounds.summing import inexact_sums, with_exact_sums
 from shoal.base.sizes import name_of, symbols_of
 from shoal.ir.folding import MAX_SIZES
 from shoal.ir.graph import Graph, Node, NoKernel, require, static
+from shoal.ir.parts import symbols_in
 from shoal.ir.regions import (
     Block,
     Branch,
@@ -28,7 +29,7 @@ from shoal.ir.regions import (
     Reading,
     Region,
 )
-from shoal.ir.steps import Tensor, symbols_in
+from shoal.ir.steps import Tensor
 from shoal.model.graph.view import OnnxGraph
 from shoal.model.reading.tensors import ExternalData
 from shoal.operators.spatial.exact_resize import with_exact_resizes

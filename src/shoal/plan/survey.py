@@ -21,8 +21,9 @@ from shoal.ir.call import Unread
 from shoal.ir.folding import MAX_SIZES
 from shoal.ir.graph import DTYPES, NARROW, Graph, Node, NoKernel, require, static
 from shoal.ir.guards import Guard
+from shoal.ir.parts import symbols_in
 from shoal.ir.regions import Reading, UncompiledRegion
-from shoal.ir.steps import Tensor, symbols_in
+from shoal.ir.steps import Tensor
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.operators.movement.constants import constant
 from shoal.plan.guesses import Guesses, detail, inferred

@@ -10,6 +10,7 @@ from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.kernels.products.toom_cook import ToomCook
 from shoal.backends.cpu.language import host
 from shoal.ir import steps
+from shoal.ir.parts import parts_of
 
 
 def convolution(sizes, taps, channels=16, features=20, **attributes):
@@ -78,6 +79,6 @@ def test_it_is_the_default_unless_the_filters_are_made_by_hand(is_by_hand):
     c = Case()
     filters = c.random.standard_normal((16, 16, 7))
     y = c.Conv(c.given("n", 16, "t"), np.rint(9 * filters) if is_by_hand else filters)
-    options = kernels.candidates(next(steps.parts_of(plan_of(c.giving(y)), steps.Conv)), host())
+    options = kernels.candidates(next(parts_of(plan_of(c.giving(y)), steps.Conv)), host())
     is_faster = [isinstance(x, ToomCook) for x in options]
     assert not any(is_faster) if is_by_hand else is_faster[0]

@@ -13,6 +13,7 @@ from shoal.backends.cpu.execution.program import Choices
 from shoal.backends.cpu.kernels.products.winograd import Winograd
 from shoal.backends.cpu.language import host
 from shoal.ir import steps
+from shoal.ir.parts import parts_of
 
 SHAPE = (1, 16, 18, 23)
 TRAINED = np.random.default_rng(0).standard_normal((20, 16, 3, 3), np.float32)
@@ -31,7 +32,7 @@ def model_of(filters, after=lambda b, y: y):
 
 def may_take_winograd(model):
     """Tuning picks among the same candidates."""
-    first = next(steps.parts_of(plan_of(model), steps.Conv))
+    first = next(parts_of(plan_of(model), steps.Conv))
     return any(isinstance(config, Winograd) for config in kernels.candidates(first, host()))
 
 

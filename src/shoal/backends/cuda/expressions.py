@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.base.sizes import Dim, Polynomial
-from shoal.ir.steps import Access, Formula, Operation, Term, parts_of
+from shoal.ir.parts import parts_of
+from shoal.ir.steps import Access, Formula, Operation, Term
 
 C_TYPES = {"float32": "float", "int64": "i64", "int32": "int", "bool": "bool", "float16": "Half"}
 _VALUE_TYPES = C_TYPES | {"float16": "float"}

@@ -18,6 +18,7 @@ from shoal.backends.cuda.expressions import (
 from shoal.base.sizes import Dim, floor_divide, product
 from shoal.ir import steps
 from shoal.ir.attributes import LONGEST_SUM, Span
+from shoal.ir.parts import parts_of
 
 THREADS = 256
 _WARP = 32
@@ -38,7 +39,7 @@ def has_kernel(op: steps.Operation) -> bool:
     """An operation, a type or an arithmetic that is not known here is left to the CPU."""
     if op.extremes or (isinstance(op, steps.Product) and op.arithmetic != "float32"):
         return False
-    return type(op) in _KERNELS and all(map(can_spell, steps.parts_of(op, steps.Term)))
+    return type(op) in _KERNELS and all(map(can_spell, parts_of(op, steps.Term)))
 
 
 def generate(op: steps.Operation, dtypes: Sequence[str]) -> CudaKernel:

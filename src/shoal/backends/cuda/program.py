@@ -21,8 +21,9 @@ from shoal.backends.cuda.rules import CudnnRules
 from shoal.base.cache import Cache, key_of
 from shoal.base.sizes import evaluate, product
 from shoal.errors import InputError, UnsupportedError
+from shoal.ir.parts import parts_of
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import OutsidePlan, Term, parts_of
+from shoal.ir.steps import OutsidePlan, Term
 from shoal.tuning.logs.records import Record, Result
 
 if TYPE_CHECKING:

@@ -8,8 +8,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from shoal.base.sizes import Dim, divide, symbol
+from shoal.ir.parts import symbols_in
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Step, symbols_in
+from shoal.ir.steps import Step
 from shoal.plan.scheduling.rows import keeps_rows_apart
 from shoal.plan.scheduling.templates import filled
 

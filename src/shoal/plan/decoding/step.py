@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from shoal.base.sizes import Dim, greatest, least, symbols_of
 from shoal.ir.graph import Graph, Node, replaced, require
+from shoal.ir.parts import symbols_in
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Tensor, symbols_in
+from shoal.ir.steps import Tensor
 from shoal.ir.walks import in_order, rewrite
 from shoal.model.graph.view import OnnxGraph, OnnxNode
 from shoal.model.reading.tensors import MappedData

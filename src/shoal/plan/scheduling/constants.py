@@ -7,7 +7,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from shoal.base.side_threads import side_threads
-from shoal.ir.steps import Access, Buffer, Operation, Product, Term, parts_of, with_accesses
+from shoal.ir.parts import parts_of
+from shoal.ir.steps import Access, Buffer, Operation, Product, Term, with_accesses
 from shoal.ir.storage import narrowest
 
 # Such weights are widened two vectors at a time, and a narrower product would waste much of them.

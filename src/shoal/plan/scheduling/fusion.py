@@ -18,8 +18,9 @@ from shoal.base.sizes import Dim, Shape, at_most, product
 from shoal.ir import steps
 from shoal.ir.folding import ELEMENTWISE
 from shoal.ir.graph import VIEWS, Node, has_weights, source_of, static
+from shoal.ir.parts import parts_of
 from shoal.ir.quantising import arithmetic_for
-from shoal.ir.steps import Access, Buffer, Operation, Term, parts_of, with_accesses
+from shoal.ir.steps import Access, Buffer, Operation, Term, with_accesses
 from shoal.ir.walks import in_order, users_of
 from shoal.plan.scheduling import formulas
 from shoal.plan.scheduling.formulas import RESULT, SUMS, contiguous, load, plain

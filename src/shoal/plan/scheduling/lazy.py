@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from shoal.base.sizes import Shape, product
 from shoal.ir import steps
 from shoal.ir.graph import Node
-from shoal.ir.steps import Access, Buffer, Formula, Operation, parts_of
+from shoal.ir.parts import parts_of
+from shoal.ir.steps import Access, Buffer, Formula, Operation
 from shoal.plan.scheduling import formulas
 from shoal.plan.scheduling.formulas import contiguous, load, plain
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 from shoal.base.sizes import divide, name_of, product, symbol, symbols_of
 from shoal.ir.graph import replaced
 from shoal.ir.guards import Guard
-from shoal.ir.steps import Access, Buffer, Operation, Random, Tensor, parts_of, symbols_in
+from shoal.ir.parts import parts_of, symbols_in
+from shoal.ir.steps import Access, Buffer, Operation, Random, Tensor
 
 
 def batch_symbol(

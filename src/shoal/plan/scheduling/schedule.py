@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from shoal.base.sizes import Dim, at_most, product
 from shoal.ir.graph import Graph, Node
+from shoal.ir.parts import parts_of
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Access, Buffer, Map, Operation, Step, Tensor, parts_of, with_accesses
+from shoal.ir.steps import Access, Buffer, Map, Operation, Step, Tensor, with_accesses
 from shoal.plan.passes.categories import look_up_categories
 from shoal.plan.passes.layouts import sink_transposes
 from shoal.plan.passes.narrowing import narrow

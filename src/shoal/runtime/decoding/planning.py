@@ -7,8 +7,9 @@ import onnx
 from shoal.analysis.inference import analyse
 from shoal.base.sizes import Shape
 from shoal.ir.graph import Graph, Node, require
+from shoal.ir.parts import symbols_in
 from shoal.ir.regions import CompiledRegion
-from shoal.ir.steps import Tensor, symbols_in
+from shoal.ir.steps import Tensor
 from shoal.model.graph import opsets
 from shoal.model.reading import proto
 from shoal.model.reading.tensors import MappedData

@@ -9,8 +9,9 @@ from shoal.backends.cpu.execution import program as on_cpu
 from shoal.backends.cuda.checked import Checked
 from shoal.backends.cuda.lowering import obstacle
 from shoal.backends.cuda.program import CudaMachine, CudaProgram
+from shoal.ir.parts import parts_of
 from shoal.ir.regions import CompiledRegion, Loop, Plan
-from shoal.ir.steps import Term, parts_of
+from shoal.ir.steps import Term
 from shoal.runtime.boundary.feeds import Feed
 from shoal.runtime.execution.execution import Execution
 from shoal.runtime.execution.replays import Replays

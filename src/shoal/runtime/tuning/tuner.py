@@ -18,6 +18,7 @@ from shoal.backends.cpu.tuning.workload import BACKEND, RegionWorkload
 from shoal.backends.mixed import General
 from shoal.base.memory import tuning_memory_errors
 from shoal.errors import ShoalError
+from shoal.ir.parts import parts_of
 from shoal.ir.steps import (
     DRIFTING_SUM,
     Forest,
@@ -27,7 +28,6 @@ from shoal.ir.steps import (
     Reduce,
     Sliding,
     longest_sum,
-    parts_of,
 )
 from shoal.plan.explain import title
 from shoal.runtime.boundary.feeds import Feed

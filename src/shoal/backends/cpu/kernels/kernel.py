@@ -10,7 +10,8 @@ from shoal.backends.cpu import frame
 from shoal.backends.cpu.kernels.scalar import ELEMENTWISE, quantise
 from shoal.backends.cpu.language import Cpu, Function, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import FUNCTIONS, Dim, Shape, evaluate, product
-from shoal.ir.steps import Access, Formula, Op, Operation, Term, parts_of, symbols_in, with_axes
+from shoal.ir.parts import parts_of, symbols_in
+from shoal.ir.steps import Access, Formula, Op, Operation, Term, with_axes
 
 LINE = 16  # floats in a cache line
 

@@ -27,7 +27,8 @@ from shoal.base.sizes import (
     with_atoms,
 )
 from shoal.ir import codec
-from shoal.ir.steps import Operation, symbols_in, with_parts
+from shoal.ir.parts import symbols_in, with_parts
+from shoal.ir.steps import Operation
 
 Wanted = tuple[Operation, kernels.Config]
 

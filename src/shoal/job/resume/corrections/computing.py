@@ -9,6 +9,7 @@ import onnx
 from shoal.analysis.workarounds import rewrites, summing
 from shoal.backends.cpu.kernels.products import winograd
 from shoal.ir import steps
+from shoal.ir.parts import parts_of
 from shoal.ir.regions import Plan, UncompiledRegion
 from shoal.job.options import Job
 from shoal.job.setup import Setup
@@ -52,7 +53,7 @@ class ModelTests:
 
     def is_narrowed(self) -> bool:
         job = self._job
-        products = steps.parts_of(self._plan, steps.Product)
+        products = parts_of(self._plan, steps.Product)
         return bool(job.tolerance) and not job.shards and any(not op.is_integer for op in products)
 
     def misleads_ort(self) -> bool:
@@ -71,7 +72,7 @@ class ModelTests:
 
     def shows_rounding(self) -> bool:
         """The pixels of an image span too small a range to spoil their neighbours."""
-        for op in steps.parts_of(self._plan, steps.Conv):
+        for op in parts_of(self._plan, steps.Conv):
             had_shortcut = any(winograd.sizes(replace(op, rounding_shows=False)))
             may_span = had_shortcut and not isinstance(self._task, ImageTask)
             if not op.is_integer and (op.rounding_shows or may_span):

@@ -28,6 +28,7 @@ from shoal.backends.cpu.language import Cpu, Lanes, Operand, Value, dots
 from shoal.base.sizes import at_most, evaluate, product
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD
+from shoal.ir.parts import parts_of
 from shoal.plan.narrowed import is_narrowed
 from shoal.plan.scheduling.formulas import merged
 
@@ -231,7 +232,7 @@ def linear(k: Kernel, op: steps.Product, blocking: Blocking) -> None:
 def _row_index(k: Kernel, op: steps.Product) -> Callable[[Value], list[Operand]]:
     """From a row's number to its index. Evenly spaced rows need no division."""
     leading = op.shape[:-1]
-    accesses = steps.parts_of((op.out, op.epilogue), steps.Access)
+    accesses = parts_of((op.out, op.epilogue), steps.Access)
     if leading[-1] != 1 and all(
         len(merged(list(zip(leading, x.strides, strict=False)))) == 1 for x in accesses
     ):

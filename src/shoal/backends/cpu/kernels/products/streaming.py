@@ -17,6 +17,7 @@ from shoal.backends.cpu.language import Cpu, Lanes, Pointer
 from shoal.base.sizes import evaluate, product
 from shoal.ir import steps
 from shoal.ir.attributes import PERIOD
+from shoal.ir.parts import symbols_in
 
 _FEW_ROWS = 3
 _STREAMS = 4
@@ -31,7 +32,7 @@ def few_rows(op: steps.Product) -> int:
 
 def streams_for(op: steps.Product, tile: Tile, cpu: Cpu) -> int:
     """How many panels to read side by side, or 0 if the rows are never few."""
-    fewest = evaluate(product(op.shape[:-1]), dict.fromkeys(steps.symbols_in(op), 1))
+    fewest = evaluate(product(op.shape[:-1]), dict.fromkeys(symbols_in(op), 1))
     is_small = op.depth * op.columns < _LEAST_WEIGHTS or op.columns <= tile.vectors * cpu.lanes
     if isinstance(op, steps.Conv) or fewest > few_rows(op) or is_small:
         return 0

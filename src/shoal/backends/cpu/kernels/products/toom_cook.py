@@ -24,6 +24,7 @@ from shoal.backends.cpu.language import Cpu, Lanes, Operand, Pointer, Value
 from shoal.base.sizes import Dim, Shape, floor_divide, product
 from shoal.ir import steps
 from shoal.ir.attributes import LONGEST_SUM, Span
+from shoal.ir.parts import with_parts
 
 _POINTS = (6, 8, 10)
 # The transform, and then each two more points, must save this share of the work to be worth their
@@ -134,7 +135,7 @@ def opened(op: steps.Operation, symbol_for: Callable[[Dim, str], Dim]) -> steps.
         given: dict[str, Any] = {name: symbol_for(getattr(span, name), name) for name in names}
         return replace(span, **given)
 
-    return steps.with_parts(op, Span, open_span)
+    return with_parts(op, Span, open_span)
 
 
 def toom_cook(k: Kernel, op: steps.Conv, config: ToomCook) -> None:
